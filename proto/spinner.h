@@ -20,6 +20,10 @@ class Spinner {
 
   // Begins a new wait.
   void Reset() { began_ = {}; }
+  void Reset(std::chrono::nanoseconds limit) {
+    limit_ = limit;
+    Reset();
+  }
 
   // Waits for a moment, or returns false if it is time to sleep.
   bool Spin() {

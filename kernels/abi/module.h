@@ -33,6 +33,7 @@ typedef enum ExpertdOp {
 
 typedef struct ExpertdDevice ExpertdDevice;
 typedef struct ExpertdStream ExpertdStream;
+typedef struct ExpertdGraph ExpertdGraph;
 
 typedef struct ExpertdDeviceOptions {
   size_t struct_size;
@@ -51,6 +52,7 @@ typedef struct ExpertdDeviceInfo {
   uint64_t free_bytes;
   uint8_t host_memory;  // The device's memory is the host's.
   uint8_t can_export;   // `allocate` can return a descriptor.
+  uint8_t time_sliced;  // Known to take turns with other processes: an NVIDIA GPU without MPS.
 } ExpertdDeviceInfo;
 
 typedef struct ExpertdAllocation {
@@ -71,6 +73,18 @@ typedef struct ExpertdCopy {
   uint64_t to_pitch;
   uint64_t from_pitch;
 } ExpertdCopy;
+
+enum { EXPERTD_MAX_GATES = 16 };
+
+// Words of pinned host memory that a stream sets to `value`.
+typedef struct ExpertdSignal {
+  size_t struct_size;
+  // Once other processes' work on the device can see what the stream has written.
+  uint32_t* gates[EXPERTD_MAX_GATES];
+  int32_t gate_count;
+  uint32_t value;
+  uint32_t* done;  // After the gates, once the host can see it all too.
+} ExpertdSignal;
 
 // One way to run an op. `args` has passed the op's check in kernels/ops and has
 // at least one token. `supports` and `scratch_bytes` read no tensor, and their
@@ -148,6 +162,16 @@ typedef struct ExpertdModule {
   // bytes stand for the same weights in any others of the same spec, and an expert may be stored
   // again. Weights that stay in host memory are streamed through the device this way.
   void* (*experts_memory)(ExpertdExperts* experts);
+
+  // The rest is optional, all or none, and a table may end before it.
+  // Only enqueues. A device that has failed never signals: `wait` tells of that.
+  ExpertdCode (*signal)(ExpertdStream* stream, const ExpertdSignal* signal, ExpertdError* error);
+  // The launches, fills and signals between these two do not run, but become a graph. The capture
+  // ends even if end_graph fails.
+  ExpertdCode (*begin_graph)(ExpertdStream* stream, ExpertdError* error);
+  ExpertdCode (*end_graph)(ExpertdStream* stream, ExpertdGraph** graph, ExpertdError* error);
+  ExpertdCode (*launch_graph)(ExpertdStream* stream, ExpertdGraph* graph, ExpertdError* error);
+  void (*destroy_graph)(ExpertdGraph* graph);
 } ExpertdModule;
 
 #ifdef __cplusplus

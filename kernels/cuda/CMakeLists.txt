@@ -38,6 +38,7 @@ set(kernels
     moe_unpermute.cu
     per_token_group_quant.cu
     project.cu
+    replay.cu
     route.cu
     streamed_moe.cu
     top_k_per_row.cu)

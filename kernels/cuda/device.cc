@@ -93,6 +93,13 @@ ExpertdCode OpenDevice(int32_t index, const ExpertdDeviceOptions* options, Exper
   return EXPERTD_OK;
 }
 
+// False also where the driver is older than 12.3, and cannot say.
+bool IsTimeSliced(int index) {
+  constexpr auto kMpsEnabled = static_cast<cudaDeviceAttr>(133);
+  int shared = 0;
+  return cudaDeviceGetAttribute(&shared, kMpsEnabled, index) == cudaSuccess && shared == 0;
+}
+
 ExpertdCode DescribeDevice(ExpertdDevice* device, ExpertdDeviceInfo* info, ExpertdError* error) {
   EXPERTD_CUDA_TRY(cudaSetDevice(device->index));
   EXPERTD_CUDA_TRY(cudaMemGetInfo(&info->free_bytes, &info->total_bytes));
@@ -101,6 +108,7 @@ ExpertdCode DescribeDevice(ExpertdDevice* device, ExpertdDeviceInfo* info, Exper
   std::memcpy(info->uuid, device->properties.uuid.bytes, sizeof info->uuid);
   info->host_memory = false;
   info->can_export = device->can_export;
+  info->time_sliced = IsTimeSliced(device->index);
   return EXPERTD_OK;
 }
 

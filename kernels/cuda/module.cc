@@ -54,6 +54,7 @@ ExpertdModule MakeModule() {
   AddDeviceFunctions(module);
   AddMemoryFunctions(module);
   AddStreamFunctions(module);
+  AddReplayFunctions(module);
   AddExpertsFunctions(module);
   return module;
 }

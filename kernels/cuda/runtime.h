@@ -48,6 +48,7 @@ bool PreloadAtOpen(const void* function);
 void AddDeviceFunctions(ExpertdModule& module);
 void AddMemoryFunctions(ExpertdModule& module);
 void AddStreamFunctions(ExpertdModule& module);
+void AddReplayFunctions(ExpertdModule& table);
 void AddExpertsFunctions(ExpertdModule& module);
 
 // Whether the driver can export this device's memory as a descriptor.

@@ -206,14 +206,14 @@ void Batch::Sample(Stream& stream, const Instruction::Share& share, Sampling sam
   member.sample_weight = sampling.weight * tokens / ids.shape[0];
 }
 
-void Batch::Launch(Stream& stream, ExpertdStatusRecord* records, Sampling sampling) {
+void Batch::Attach(ExpertdStatusRecord* records) {
   for (Member& member : members_) {
     member.records = records;
-    for (ops::Step& step : member.steps) {
-      ops::ResetStatus(*records);
-      step.set_status(records++);
-    }
+    for (ops::Step& step : member.steps) step.set_status(records++);
   }
+}
+
+void Batch::Launch(Stream& stream, Sampling sampling) {
   for (Instruction& instruction : program_) {
     // What a failed job has not copied in is another client's data, so it goes no further.
     auto& shares = instruction.shares;
@@ -229,6 +229,12 @@ void Batch::Launch(Stream& stream, ExpertdStatusRecord* records, Sampling sampli
         Sample(stream, share, sampling);
     }
   }
+}
+
+absl::Status Batch::Repeat(Stream& stream) {
+  for (const Member& member : members_) EXPERTD_RETURN_IF_ERROR(member.status);
+  for (const Instruction& instruction : program_) EXPERTD_RETURN_IF_ERROR(Run(stream, instruction));
+  return absl::OkStatus();
 }
 
 void Batch::Complete(const absl::Status& device, Clock::time_point began, Clock::time_point ended) {

@@ -32,12 +32,15 @@ class Batch {
   // Places the jobs in `workspace`, and chooses kernels. Returns the size that this takes; if the
   // workspace is smaller, lay out again in a larger one.
   absl::StatusOr<uint64_t> LayOut(const KernelChooser& choose, char* workspace);
-  // The status records that Launch takes.
   size_t record_count() const;
+  // Gives each step one of so many records, which the caller resets.
+  void Attach(ExpertdStatusRecord* records);
 
   // A job whose launch fails half way has still enqueued work on its memory, so the failure waits
   // for Complete. It does not stop the other jobs.
-  void Launch(Stream& stream, ExpertdStatusRecord* records, Sampling sampling);
+  void Launch(Stream& stream, Sampling sampling);
+  // After Launch, for a stream that is capturing: the same work again. No job learns of a failure.
+  absl::Status Repeat(Stream& stream);
 
   // Once the stream has passed the batch. Unless `device` is OK, it is every job's status.
   void Complete(const absl::Status& device, Clock::time_point began, Clock::time_point ended);

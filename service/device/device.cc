@@ -37,6 +37,25 @@ absl::Status Stream::Fill(void* data, uint8_t value, uint64_t bytes) {
   return CallModule(module_->fill, handle(), data, value, bytes);
 }
 
+absl::Status Stream::Signal(ExpertdSignal signal) {
+  signal.struct_size = sizeof signal;
+  return CallModule(module_->signal, handle(), &signal);
+}
+
+absl::StatusOr<Graph> Stream::Capture(absl::FunctionRef<absl::Status()> enqueue) {
+  if (auto status = CallModule(module_->begin_graph, handle()); !status.ok()) return status;
+  const absl::Status enqueued = enqueue();
+  ExpertdGraph* made = nullptr;
+  if (auto status = CallModule(module_->end_graph, handle(), &made); !status.ok()) return status;
+  Graph graph(made, module_->destroy_graph);
+  if (!enqueued.ok()) return enqueued;
+  return graph;
+}
+
+absl::Status Stream::Launch(const Graph& graph) {
+  return CallModule(module_->launch_graph, handle(), graph.get());
+}
+
 absl::StatusOr<uint64_t> Stream::Record() {
   uint64_t token = 0;
   if (auto status = CallModule(module_->record, handle(), &token); !status.ok()) return status;

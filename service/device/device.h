@@ -12,6 +12,7 @@
 #include <string>
 #include <utility>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "kernels/abi/module.h"
@@ -39,6 +40,8 @@ class Buffer {
 // While it lives, the device can address a range of host memory. Empty by default.
 using Pinning = Owned<void>;
 
+using Graph = Owned<ExpertdGraph>;
+
 // An ordered queue of work, used by one thread at a time. Its destructor waits for that work.
 class Stream {
  public:
@@ -47,6 +50,12 @@ class Stream {
   absl::Status Copy(ExpertdCopy copy);
   absl::Status Copy(void* to, const void* from, uint64_t bytes);
   absl::Status Fill(void* data, uint8_t value, uint64_t bytes);
+
+  // These three are for a device that replays(). `struct_size` may be left out.
+  absl::Status Signal(ExpertdSignal signal);
+  // What `enqueue` does to the stream, which does not run.
+  absl::StatusOr<Graph> Capture(absl::FunctionRef<absl::Status()> enqueue);
+  absl::Status Launch(const Graph& graph);
 
   // A token for the work enqueued so far.
   absl::StatusOr<uint64_t> Record();
@@ -121,6 +130,10 @@ class Device {
   // As of opening.
   const ExpertdDeviceInfo& info() const { return info_; }
   bool is_host() const { return info_.host_memory != 0; }
+  // Whether its streams have signals and graphs.
+  bool replays() const {
+    return module_->struct_size >= sizeof(ExpertdModule) && module_->signal != nullptr;
+  }
   absl::StatusOr<uint64_t> FreeBytes() const;
   // What an allocation takes of them.
   uint64_t Footprint(uint64_t bytes) const;

@@ -72,6 +72,15 @@ struct Outcome {
   ExpertSample experts;
 };
 
+// A word of pinned memory that a client's GPU waits on. The device can open it, and so spare the
+// client the way through the daemon's host thread. The call's status then follows later.
+struct Gate {
+  static constexpr uint32_t kOpen = 1U << 31;
+
+  uint32_t* word = nullptr;
+  bool handed_over = false;  // The queue sets it: the device will open the gate, unless it fails.
+};
+
 // A checked call, whichever door it came by. It keeps alive all that its tensors point to.
 class Job {
  public:
@@ -84,6 +93,10 @@ class Job {
   // Called once for each submission, when the device has finished with the job's memory. From
   // within it, the job may be submitted again.
   virtual void Complete(const Outcome& outcome) = 0;
+  // The same for each of its submissions, or null.
+  virtual Gate* gate() { return nullptr; }
+
+  uint32_t plain_launches = 0;  // For Replays.
 };
 
 struct QueuedJob {

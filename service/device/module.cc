@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 
+#include <cstddef>
 #include <filesystem>
 
 #include "absl/strings/str_cat.h"
@@ -34,10 +35,10 @@ absl::StatusOr<const ExpertdModule*> LoadModule(const std::string& directory,
         absl::StrCat(path, " has interface version ", module->abi_version,
                      ", but this build needs ", int{EXPERTD_ABI_VERSION}));
   }
-  if (module->struct_size < sizeof(ExpertdModule)) {
+  constexpr size_t kRequired = offsetof(ExpertdModule, signal);
+  if (module->struct_size < kRequired) {
     return absl::FailedPreconditionError(absl::StrCat(path, " has a table of ", module->struct_size,
-                                                      " bytes, but this build needs ",
-                                                      sizeof(ExpertdModule)));
+                                                      " bytes, but this build needs ", kRequired));
   }
   return module;
 }

@@ -10,6 +10,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/time.h"
+#include "kernels/ops/status_record.h"
 #include "proto/spinner.h"
 #include "service/device/status.h"
 #include "service/device/streamer.h"
@@ -20,10 +21,15 @@ namespace {
 
 constexpr uint64_t kRecordBytes = 64 << 10;  // For each flight. Whole pages, at any page size.
 constexpr uint64_t kFlightBytes = kRecordBytes + Batch::kSampleBytes;
-constexpr size_t kRecords = kRecordBytes / sizeof(ExpertdStatusRecord);
+constexpr size_t kRecords = (kRecordBytes - 64) / sizeof(ExpertdStatusRecord);  // And `done`.
 
 // How long a submitting thread waits for a GPU before it leaves its job to the queue's.
 constexpr std::chrono::microseconds kTinyJob{100};
+
+constexpr std::chrono::milliseconds kAskEvery{1};
+
+// A GPU cannot wake the thread, so the thread spins through the pause between two decode steps.
+constexpr int kSilentSpins = 20;
 
 // The queue whose driver_ this thread holds.
 thread_local const DeviceQueue* driven = nullptr;
@@ -31,6 +37,19 @@ thread_local const DeviceQueue* driven = nullptr;
 // At most an eighth more, so that calls which grow a token at a time seldom reallocate.
 uint64_t WithHeadroom(uint64_t bytes) {
   return RoundUp(bytes, std::max<uint64_t>(std::bit_floor(bytes) / 8, 1 << 20));
+}
+
+void ResetRecords(ExpertdStatusRecord* records, size_t count) {
+  std::for_each_n(records, count, ops::ResetStatus);
+}
+
+ExpertdSignal SignalFor(const Jobs& jobs, uint32_t* done) {
+  static_assert(int{EXPERTD_MAX_GATES} >= int{EXPERTD_MAX_SEGMENTS});
+  ExpertdSignal signal = {.value = Gate::kOpen, .done = done};
+  for (const QueuedJob& queued : jobs) {
+    if (const Gate* const gate = queued.job->gate()) signal.gates[signal.gate_count++] = gate->word;
+  }
+  return signal;
 }
 
 }  // namespace
@@ -45,6 +64,13 @@ absl::StatusOr<std::unique_ptr<DeviceQueue>> DeviceQueue::Start(Device& device,
   constexpr uint64_t kBytes = kMaxFlights * kFlightBytes;
   EXPERTD_ASSIGN_OR_RETURN(queue->records_, AllocateHostPages("status records", kBytes));
   EXPERTD_ASSIGN_OR_RETURN(queue->records_pinning_, device.Pin(queue->records_.get(), kBytes));
+  char* pages = queue->records_.get();
+  for (Flight& flight : queue->flights_) {
+    flight.records = reinterpret_cast<ExpertdStatusRecord*>(pages);
+    flight.done = reinterpret_cast<uint32_t*>(flight.records + kRecords);
+    flight.samples = pages + kRecordBytes;
+    pages += kFlightBytes;
+  }
   queue->thread_ = std::thread(&DeviceQueue::Run, queue.get());
   return queue;
 }
@@ -53,6 +79,7 @@ DeviceQueue::DeviceQueue(Device& device, Stream stream, QueueOptions options)
     : device_(device),
       options_(std::move(options)),
       choose_(options_.streaming ? Streamer::Chooser(device) : device.chooser()),
+      signals_(device.replays() && !options_.streaming),
       scheduler_(options_.merge),
       stream_(std::move(stream)),
       random_(std::random_device()()) {}
@@ -67,6 +94,7 @@ DeviceQueue::~DeviceQueue() {
 absl::Status DeviceQueue::Reserve(uint64_t bytes, uint64_t limit) {
   const std::lock_guard lock(driver_);
   workspace_limit_ = limit;
+  replays_.Clear();
   workspace_ = {};
   EXPERTD_ASSIGN_OR_RETURN(workspace_, device_.Allocate(bytes));
   return absl::OkStatus();
@@ -108,17 +136,22 @@ void DeviceQueue::Run() {
   pthread_setname_np(pthread_self(), "queue");
   driver_.lock();
   driven = this;
-  for (Spinner spinner(options_.spin);;) {
+  Spinner spinner(options_.spin);
+  const auto restart = [&] {
+    const bool silent = options_.inlet != nullptr && options_.inlet->silent();
+    spinner.Reset(options_.spin * (silent ? kSilentSpins : 1));
+  };
+  while (true) {
     const bool collected = Collect();
     if (Advance() || collected) {
-      spinner.Reset();
+      restart();
     } else if (launched_ != completed_) {
       // A GPU is polled, as a blocking wait ends later than most calls do.
       if (!spinner.Spin()) std::this_thread::yield();
     } else if (stopping_ && scheduler_.empty() && !any_pending_) {
       break;
-    } else if (!spinner.Spin()) {
-      Sleep();
+    } else if (!spinner.Spin() && Sleep()) {
+      restart();
     }
   }
   driver_.unlock();
@@ -156,23 +189,26 @@ bool DeviceQueue::Advance() {
   return true;
 }
 
-void DeviceQueue::Sleep() {
+bool DeviceQueue::Sleep() {
   Inlet* const inlet = stopping_ ? nullptr : options_.inlet;
   if (inlet != nullptr) inlet->Doze();
   asleep_ = true;
-  if (!Collect()) {
-    const bool holding = !scheduler_.empty();
-    const timespec timeout = absl::ToTimespec(absl::FromChrono(
-        holding ? std::max(scheduler_.stands_until() - Clock::now(), {}) : Clock::duration()));
+  const bool collected = Collect();
+  if (!collected) {
+    constexpr Clock::duration kForEver = Clock::duration::max();
+    Clock::duration most = inlet == nullptr ? kForEver : inlet->Nap().value_or(kForEver);
+    if (!scheduler_.empty()) most = std::clamp(scheduler_.stands_until() - Clock::now(), {}, most);
+    const timespec timeout = absl::ToTimespec(absl::FromChrono(most));
     pollfd causes[] = {{bell_.get(), POLLIN}, {inlet == nullptr ? -1 : inlet->fd(), POLLIN}};
     driver_.unlock();
-    ppoll(causes, std::size(causes), holding ? &timeout : nullptr, nullptr);
+    ppoll(causes, std::size(causes), most == kForEver ? nullptr : &timeout, nullptr);
     if (eventfd_t rung = 0; causes[0].revents != 0) eventfd_read(bell_.get(), &rung);
     driver_.lock();
     last_poll_ = Clock::now();
   }
   asleep_ = false;
   if (inlet != nullptr) inlet->Rise();
+  return collected;
 }
 
 void DeviceQueue::Launch(Jobs jobs) {
@@ -186,27 +222,71 @@ void DeviceQueue::Launch(Jobs jobs) {
   }
   if (jobs.empty()) return;
   DrainTo(kMaxFlights - 1);
-  const size_t turn = launched_ % kMaxFlights;
-  Flight& flight = flights_[turn];
+  const bool idle = launched_ == completed_;
+  if (idle) launched_ = completed_ = 0;
+  Flight& flight = flights_[launched_ % kMaxFlights];
   flight.batch.Reset(jobs);
-  if (const absl::Status refused = Prepare(flight.batch); !refused.ok()) {
-    flight.batch.Reset({});
-    if (jobs.size() == 1) return Refuse(jobs[0], refused);
-    // The cause may be one job's, or only their sum.
-    for (QueuedJob& queued : jobs) Launch({std::move(queued)});
-    return;
+  flight.token.reset();
+  *flight.done = 0;
+  const ExpertdSignal signal = SignalFor(jobs, flight.done);
+  const bool sampled = options_.sample_every != 0 && random_() % options_.sample_every == 0;
+  // Behind other work, the launches are hidden as they are.
+  const bool replayable = idle && jobs.size() == 1 && !sampled && signals_ && lost_.ok();
+  if (!replayable || !Replay(flight)) {
+    if (const absl::Status refused = Prepare(flight.batch); !refused.ok()) {
+      flight.batch.Reset({});
+      if (jobs.size() == 1) return Refuse(jobs[0], refused);
+      // The cause may be one job's, or only their sum.
+      for (QueuedJob& queued : jobs) Launch({std::move(queued)});
+      return;
+    }
+    Enqueue(flight, signal, sampled);
+    if (replayable) CountForReplay(flight, signal);
   }
+  for (const QueuedJob& queued : jobs) {
+    if (Gate* const gate = queued.job->gate()) gate->handed_over = flight.signalled;
+  }
+  flight.asked = flight.launched;
+  ++launched_;
+}
+
+bool DeviceQueue::Replay(Flight& flight) {
+  const Replays::Replay* const replay = replays_.Find(flight.batch.jobs()[0].job);
+  if (replay == nullptr) return false;
+  ResetRecords(flight.records, replay->records);
+  flight.launched = Clock::now();
+  if (!stream_.Launch(replay->graph).ok()) return false;
+  flight.signalled = true;
+  // Only its completion needs this, which has succeeded before with the same arguments.
+  flight.batch.LayOut(choose_, workspace_.data()).IgnoreError();
+  flight.batch.Attach(flight.records);
+  return true;
+}
+
+void DeviceQueue::Enqueue(Flight& flight, const ExpertdSignal& signal, bool sampled) {
   flight.launched = Clock::now();
   if (launched_ == completed_) busy_since_ = flight.launched;
-  char* const pages = records_.get() + turn * kFlightBytes;
-  const uint32_t every = options_.sample_every;
-  const bool sampled = every != 0 && random_() % every == 0;
-  flight.batch.Launch(stream_, reinterpret_cast<ExpertdStatusRecord*>(pages),
-                      {sampled ? pages + kRecordBytes : nullptr, static_cast<double>(every)});
+  ResetRecords(flight.records, flight.batch.record_count());
+  flight.batch.Attach(flight.records);
+  flight.batch.Launch(
+      stream_, {sampled ? flight.samples : nullptr, static_cast<double>(options_.sample_every)});
+  flight.signalled = signals_ && stream_.Signal(signal).ok();
+  if (flight.signalled) return;
   const absl::StatusOr<uint64_t> token = stream_.Record();
   if (!token.ok()) Lose(token.status());
   flight.token = token.value_or(0);
-  ++launched_;
+}
+
+void DeviceQueue::CountForReplay(Flight& flight, const ExpertdSignal& signal) {
+  replays_.Count(flight.batch.jobs()[0].job, flight.batch.record_count(), [&] {
+    absl::StatusOr<Graph> graph = stream_.Capture([&] {
+      EXPERTD_RETURN_IF_ERROR(flight.batch.Repeat(stream_));
+      return stream_.Signal(signal);
+    });
+    if (graph.ok()) return *std::move(graph);
+    spdlog::debug("{}: a call gets no graph: {}", device_.name(), graph.status().ToString());
+    return Graph();
+  });
 }
 
 absl::Status DeviceQueue::Prepare(Batch& batch) {
@@ -235,6 +315,7 @@ absl::Status DeviceQueue::Grow(uint64_t bytes) {
                                                      " bytes of workspace, but ", device_.name(),
                                                      " has ", available, " free"));
   }
+  replays_.Clear();
   workspace_ = {};
   const uint64_t ample = std::min({WithHeadroom(bytes), available, workspace_limit_});
   EXPERTD_ASSIGN_OR_RETURN(workspace_, device_.Allocate(ample));
@@ -247,10 +328,26 @@ void DeviceQueue::Refuse(const QueuedJob& queued, const absl::Status& cause) {
   queued.job->Complete({.status = cause});
 }
 
+absl::StatusOr<bool> DeviceQueue::Await(Flight& flight, std::chrono::nanoseconds timeout) {
+  if (!flight.signalled) return stream_.Wait(flight.token.value_or(0), timeout);
+  for (Spinner spinner(timeout); !std::atomic_ref(*flight.done).load(std::memory_order_acquire);) {
+    const Clock::time_point now = Clock::now();
+    if (now - flight.asked > kAskEvery) {
+      flight.asked = now;
+      if (!flight.token) {
+        EXPERTD_ASSIGN_OR_RETURN(flight.token, stream_.Record());
+      }
+      EXPERTD_RETURN_IF_ERROR(stream_.Wait(flight.token.value_or(0), {}).status());
+    }
+    if (timeout == timeout.zero() || !spinner.Spin()) return false;
+  }
+  return true;
+}
+
 bool DeviceQueue::CompleteOldest(std::chrono::nanoseconds timeout) {
   Flight& flight = flights_[completed_ % kMaxFlights];
   if (lost_.ok()) {
-    const absl::StatusOr<bool> done = stream_.Wait(flight.token, timeout);
+    const absl::StatusOr<bool> done = Await(flight, timeout);
     if (done.ok() && !*done) return false;
     if (!done.ok()) Lose(done.status());
   }

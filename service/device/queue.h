@@ -10,6 +10,7 @@
 #include <functional>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <random>
 #include <thread>
 #include <vector>
@@ -21,6 +22,7 @@
 #include "service/device/file_descriptor.h"
 #include "service/device/host_memory.h"
 #include "service/device/job.h"
+#include "service/device/replays.h"
 #include "service/device/scheduler.h"
 
 namespace expertd::service {
@@ -36,6 +38,9 @@ class Inlet {
   virtual void Doze() = 0;
   virtual void Rise() = 0;
   virtual int fd() const = 0;
+  // If some arrivals cannot do that: how long the thread may sleep before it polls again.
+  virtual std::optional<Clock::duration> Nap() const = 0;
+  virtual bool silent() const = 0;  // Whether there is such a limit.
 };
 
 struct QueueOptions {
@@ -74,23 +79,36 @@ class DeviceQueue {
   struct Flight {
     Batch batch;
     Clock::time_point launched;
-    uint64_t token = 0;
+    // Pinned.
+    ExpertdStatusRecord* records = nullptr;
+    char* samples = nullptr;
+    uint32_t* done = nullptr;
+    // It ends with a signal to `done`, or else with its token. A signalled one gets a token only if
+    // it takes so long that the device may have failed.
+    bool signalled = false;
+    std::optional<uint64_t> token;
+    Clock::time_point asked;
   };
 
   DeviceQueue(Device& device, Stream stream, QueueOptions options);
 
   void Run();
-  // Each says whether it did anything.
+  // Each says whether it did or found anything.
   bool Collect();
   bool Advance();
-  void Sleep();
+  bool Sleep();
   bool RunHere(std::shared_ptr<Job>& job);
   void Wake();
 
   void Launch(Jobs jobs);
+  // False if the flight's one job has no graph.
+  bool Replay(Flight& flight);
+  void Enqueue(Flight& flight, const ExpertdSignal& signal, bool sampled);
+  void CountForReplay(Flight& flight, const ExpertdSignal& signal);
   absl::Status Prepare(Batch& batch);
   absl::Status Grow(uint64_t bytes);
   void Refuse(const QueuedJob& queued, const absl::Status& cause);
+  absl::StatusOr<bool> Await(Flight& flight, std::chrono::nanoseconds timeout);
   // Completes the oldest batch in flight, if it is done within `timeout`.
   bool CompleteOldest(std::chrono::nanoseconds timeout);
   void DrainTo(size_t flights);
@@ -99,13 +117,15 @@ class DeviceQueue {
   Device& device_;
   const QueueOptions options_;
   const KernelChooser choose_;
+  const bool signals_;
 
   std::mutex driver_;  // Guards this group. The thread holds it unless it sleeps.
   Scheduler scheduler_;
-  HostPages records_;  // For each flight, its status records and then its samples.
+  HostPages records_;  // The pinned memory of the flights.
   Pinning records_pinning_;
   Buffer workspace_;
   uint64_t workspace_limit_ = UINT64_MAX;
+  Replays replays_;  // For the first flight.
   Stream stream_;
   std::array<Flight, kMaxFlights> flights_;  // In turn.
   uint64_t launched_ = 0;

@@ -55,7 +55,7 @@ ABSL_FLAG(uint32_t, max_lease_mib, 0, "MiB of regions and weights per lease; 0 f
 ABSL_FLAG(uint32_t, max_lease_regions, 4096,
           "Regions and sets of weights per lease; 0 for no limit");
 ABSL_FLAG(uint32_t, max_lease_calls, 1024, "Calls in flight per lease; 0 for no limit");
-ABSL_FLAG(uint32_t, max_lease_rings, 64, "Rings per lease; 0 for no limit");
+ABSL_FLAG(uint32_t, max_lease_rings, 128, "Rings per lease; 0 for no limit");
 ABSL_FLAG(uint32_t, max_lease_plans, 1024, "Plans per lease; 0 for no limit");
 ABSL_FLAG(uint32_t, max_total_mib, 0, "MiB of regions and weights of all leases; 0 for no limit");
 ABSL_FLAG(uint32_t, max_total_regions, 65536,

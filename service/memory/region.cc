@@ -82,10 +82,13 @@ Region::~Region() {
   // still pinned would outlast the punch.
   pinnings_.clear();
   munmap(data_, mapped_bytes_);
-  if (punching) fallocate(fd(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0, mapped_bytes_);
+  if (!punching) return;
+  fallocate(fd(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, left_bytes_, mapped_bytes_);
 }
 
 void Region::LeavePagesToClients() { punching = false; }
+
+void Region::LeaveFirstPageToClient() { left_bytes_ = sysconf(_SC_PAGESIZE); }
 
 absl::StatusOr<char*> Region::Locate(absl::string_view what, uint64_t offset,
                                      uint64_t bytes) const {

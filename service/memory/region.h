@@ -30,6 +30,8 @@ class Region {
   // For a daemon that is stopping. Its clients may yet read the results of their last calls, so
   // from now on the pages of a host region last as long as they are mapped.
   static void LeavePagesToClients();
+  // The same for this region's first page, at any time.
+  void LeaveFirstPageToClient();
 
   Device* device() const { return device_; }  // Null for host memory.
   uint64_t bytes() const { return bytes_; }
@@ -53,6 +55,7 @@ class Region {
   char* data_ = nullptr;
   uint64_t bytes_ = 0;
   uint64_t mapped_bytes_ = 0;
+  uint64_t left_bytes_ = 0;
   Buffer buffer_;
   FileDescriptor memfd_;
 

@@ -17,6 +17,7 @@ absl::Status Handle(const v1::ListDevicesRequest&, v1::ListDevicesResponse& resp
     message.set_total_bytes(info.total_bytes);
     message.set_free_bytes(free_bytes);
     message.set_mappable_regions(device->is_host() || info.can_export != 0);
+    message.set_time_sliced(info.time_sliced != 0);
   }
   return absl::OkStatus();
 }

@@ -1,6 +1,7 @@
 #include "service/rpc/ring.h"
 
 #include <sys/socket.h>
+#include <unistd.h>
 
 #include <utility>
 
@@ -17,6 +18,24 @@ constexpr int64_t kLeastMessageBytes = 1024;
 Ring::Ring(Daemon& daemon, Lease& lease, v1::RingLayout layout, std::shared_ptr<Region> memory)
     : Session(daemon, lease.shared_from_this()), layout_(layout), memory_(std::move(memory)) {}
 
+Ring::~Ring() {
+  if (stream_ordered_) layout_.cell(0).withdrawn = 1;
+}
+
+void Ring::MakeStreamOrdered() {
+  static_assert(Gate::kOpen == v1::RingCell::kAnswered);
+  stream_ordered_ = true;
+  gate_.word = reinterpret_cast<uint32_t*>(&layout_.cell(0).state);
+  memory_->LeaveFirstPageToClient();
+  for (const std::unique_ptr<Device>& device : daemon().devices) {
+    if (!device->replays()) continue;
+    absl::StatusOr<Pinning> pinning = device->Pin(layout_.base, sysconf(_SC_PAGESIZE));
+    if (pinning.ok()) pinnings_[device.get()] = *std::move(pinning);
+  }
+}
+
+Gate* Ring::GateFor(const Device& device) { return pinnings_.contains(&device) ? &gate_ : nullptr; }
+
 void Ring::Connect(uint64_t handle, FileDescriptor socket) {
   handle_ = handle;
   socket_ = std::move(socket);
@@ -28,26 +47,34 @@ bool Ring::Poll(const std::shared_ptr<Ring>& ring) {
   const v1::RingLayout& layout = self.layout_;
   const uint32_t number = layout.cell(self.head_).state;
   if (!v1::RingCell::IsCall(number)) return false;
+  // Its client learns from the cell that a call came after the end.
+  if (self.stream_ordered_ && self.Abandoned()) return false;
   self.busy_.store(true, std::memory_order_relaxed);
   self.self_ = ring;
   ++self.daemon().in_flight;
-  if (number > layout.entries) {
-    self.Refuse(
-        absl::StatusCode::kInvalidArgument,
-        absl::StrCat("the cell names entry ", number - 1, ", but the ring has ", layout.entries));
-    return true;
+  const absl::Status read = self.Read(number - 1);
+  if (self.stream_ordered_) {
+    self.gate_.handed_over = false;
+    ++layout.header().taken;
+    layout.cell(0).state.store(0, std::memory_order_release);
   }
-  v1::RingEntry& entry = layout.entry(number - 1);
-  const uint32_t bytes = entry.request_bytes.load(std::memory_order_relaxed);
-  if (bytes > layout.message_bytes) {
-    self.Refuse(absl::StatusCode::kInvalidArgument,
-                absl::StrCat("request_bytes is ", bytes, ", but an entry has room for ",
-                             layout.message_bytes));
-    return true;
-  }
-  self.request_.assign(entry.request(), bytes);
-  self.Execute(self.request_);
+  read.ok() ? self.Execute(self.request_) : self.Refuse(read.code(), std::string(read.message()));
   return true;
+}
+
+absl::Status Ring::Read(uint32_t index) {
+  if (index >= layout_.entries) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("the cell names entry ", index, ", but the ring has ", layout_.entries));
+  }
+  v1::RingEntry& entry = layout_.entry(index);
+  const uint32_t bytes = entry.request_bytes.load(std::memory_order_relaxed);
+  if (bytes > layout_.message_bytes) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        "request_bytes is ", bytes, ", but an entry has room for ", layout_.message_bytes));
+  }
+  request_.assign(entry.request(), bytes);
+  return absl::OkStatus();
 }
 
 void Ring::DrainSocket() {
@@ -81,17 +108,35 @@ void Ring::Answer(const v1::ExecuteResponse& response) {
                                layout_.message_bytes));
   }
   const std::shared_ptr<Ring> self = std::move(self_);
-  v1::RingCell& cell = layout_.cell(head_);
-  response.SerializeWithCachedSizesToArray(reinterpret_cast<uint8_t*>(cell.reply()));
-  cell.state = v1::RingCell::kAnswered + bytes;
-  if (layout_.header().client_asleep != 0) send(socket_.get(), "", 1, MSG_DONTWAIT | MSG_NOSIGNAL);
-
+  stream_ordered_ ? Settle(response) : WriteAnswer(response);
   head_ = (head_ + 1) % layout_.cells;
   const v1::RingCell& next = layout_.cell(head_);
   busy_ = false;
   // Its bell may have come while the ring was busy.
   if (daemon().rings.dozing() && v1::RingCell::IsCall(next.state)) daemon().rings.Wake();
   --daemon().in_flight;
+}
+
+void Ring::WriteAnswer(const v1::ExecuteResponse& response) {
+  v1::RingCell& cell = layout_.cell(head_);
+  response.SerializeWithCachedSizesToArray(reinterpret_cast<uint8_t*>(cell.reply()));
+  cell.state = v1::RingCell::kAnswered + response.GetCachedSize();
+  if (layout_.header().client_asleep != 0) send(socket_.get(), "", 1, MSG_DONTWAIT | MSG_NOSIGNAL);
+}
+
+void Ring::Settle(const v1::ExecuteResponse& response) {
+  v1::RingHeader& header = layout_.header();
+  v1::RingCell& cell = layout_.cell(0);
+  if (response.code() != 0 && header.failure_bytes == 0) {
+    response.SerializeWithCachedSizesToArray(reinterpret_cast<uint8_t*>(cell.reply()));
+    header.failure_bytes = response.GetCachedSize();
+  }
+  if (!gate_.handed_over) {
+    cell.state = v1::RingCell::kAnswered;
+  } else if (response.code() == static_cast<int>(absl::StatusCode::kUnavailable)) {
+    cell.withdrawn = 1;  // The device has failed, before or after it opened the gate.
+  }
+  ++header.settled;
 }
 
 absl::Status Handle(const v1::CreateRingRequest& request, v1::CreateRingResponse& response,
@@ -104,15 +149,17 @@ absl::Status Handle(const v1::CreateRingRequest& request, v1::CreateRingResponse
   check.Range("message_bytes", layout.message_bytes, kLeastMessageBytes, kMaxRingBytes / 4);
   check.Require(layout.message_bytes % 64 == 0, "message_bytes is ", layout.message_bytes,
                 ", but must be a multiple of 64");
+  check.Require(!request.stream_ordered() || layout.cells == 1, "cells is ", layout.cells,
+                ", but a stream-ordered ring has 1");
   if (check.ok()) check.Range("the ring's size in bytes", layout.bytes(), 0, kMaxRingBytes);
   EXPERTD_RETURN_IF_ERROR(check.status());
 
   EXPERTD_ASSIGN_OR_RETURN(const std::shared_ptr<Region> memory,
                            Region::OnHost(layout.bytes(), "expertd-ring"));
   EXPERTD_ASSIGN_OR_RETURN(layout.base, memory->Locate("the ring", 0, layout.bytes()));
-  EXPERTD_ASSIGN_OR_RETURN(
-      const uint64_t handle,
-      lease.Add(std::make_unique<Ring>(daemon, lease, layout, memory), std::move(allowance)));
+  auto made = std::make_unique<Ring>(daemon, lease, layout, memory);
+  if (request.stream_ordered()) made->MakeStreamOrdered();
+  EXPERTD_ASSIGN_OR_RETURN(const uint64_t handle, lease.Add(std::move(made), std::move(allowance)));
   EXPERTD_ASSIGN_OR_RETURN(const std::weak_ptr<Ring> owned, lease.Find<Ring>("ring", handle));
   const auto adopt = [&rings = daemon.rings, owned, handle](FileDescriptor socket) {
     const std::shared_ptr<Ring> ring = owned.lock();

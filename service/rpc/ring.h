@@ -4,6 +4,7 @@
 #define EXPERTD_SERVICE_RPC_RING_H_
 
 #include <atomic>
+#include <map>
 #include <memory>
 #include <string>
 
@@ -17,6 +18,11 @@ namespace expertd::service {
 class Ring final : Session {
  public:
   Ring(Daemon& daemon, Lease& lease, v1::RingLayout layout, std::shared_ptr<Region> memory);
+  ~Ring();
+
+  // Before Connect. It pins the cell, which may block.
+  void MakeStreamOrdered();
+  bool stream_ordered() const { return stream_ordered_; }
 
   // Once, before it is polled. `handle` is the ring's in its lease.
   void Connect(uint64_t handle, FileDescriptor socket);
@@ -33,10 +39,16 @@ class Ring final : Session {
  private:
   bool Abandoned() const override;
   void Answer(const v1::ExecuteResponse& response) override;
+  Gate* GateFor(const Device& device) override;
+  absl::Status Read(uint32_t index);
   void Refuse(absl::StatusCode code, std::string message);
+  void WriteAnswer(const v1::ExecuteResponse& response);
+  void Settle(const v1::ExecuteResponse& response);
 
   const v1::RingLayout layout_;
   const std::shared_ptr<Region> memory_;
+  bool stream_ordered_ = false;
+  std::map<const Device*, Pinning> pinnings_;  // Of the devices that can open the gate.
   uint64_t handle_ = 0;
   FileDescriptor socket_;  // Closes before the memory goes.
   std::atomic<bool> hung_up_ = false;
@@ -46,6 +58,7 @@ class Ring final : Session {
   std::shared_ptr<Ring> self_;
   uint32_t head_ = 0;
   std::string request_;
+  Gate gate_;
 };
 
 }  // namespace expertd::service

@@ -15,6 +15,11 @@ constexpr uint64_t kBellKey = 0;
 // A thread that never sleeps must still learn of clients that have gone.
 constexpr std::chrono::milliseconds kTendEvery{2};
 
+// A nap delays a call by a small part of the pause before it.
+constexpr int kPausesToNap = 16;
+constexpr Clock::duration kShortestNap = std::chrono::microseconds(50);
+constexpr Clock::duration kLongestNap = std::chrono::milliseconds(8);
+
 bool Watch(int epoll, int fd, uint64_t key) {
   epoll_event event = {.events = EPOLLIN | EPOLLRDHUP, .data = {.u64 = key}};
   return epoll_ctl(epoll, EPOLL_CTL_ADD, fd, &event) == 0;
@@ -32,7 +37,7 @@ absl::Status Rings::Open() {
 void Rings::Add(uint64_t key, const std::shared_ptr<Ring>& ring, int socket) {
   {
     const std::lock_guard lock(mutex_);
-    added_.push_back({key, ring, socket});
+    added_.push_back({key, ring, socket, ring->stream_ordered()});
     any_added_ = true;
   }
   Wake();
@@ -42,11 +47,17 @@ void Rings::Wake() const { eventfd_write(bell_.get(), 1); }
 
 bool Rings::Poll() {
   if (any_added_ || (!watched_.empty() && Clock::now() - tended_ > kTendEvery)) Tend();
-  bool started = false;
+  bool started = std::exchange(roused_, false);
   for (const Watched& watched : watched_) {
     if (const std::shared_ptr<Ring> ring = watched.ring.lock()) started |= Ring::Poll(ring);
   }
+  if (started) called_ = tended_;
   return started;
+}
+
+std::optional<Clock::duration> Rings::Nap() const {
+  if (!silent_) return std::nullopt;
+  return std::clamp((Clock::now() - called_) / kPausesToNap, kShortestNap, kLongestNap);
 }
 
 void Rings::Doze() {
@@ -78,6 +89,7 @@ void Rings::Tend() {
     if (ring == nullptr) continue;
     if (event.events == EPOLLIN) {
       ring->DrainSocket();
+      roused_ |= watched->stream_ordered;
       continue;
     }
     epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, watched->socket, nullptr);
@@ -85,6 +97,7 @@ void Rings::Tend() {
     ring->HangUp();
   }
   std::erase_if(watched_, [](const Watched& watched) { return watched.ring.expired(); });
+  silent_ = std::ranges::any_of(watched_, &Watched::stream_ordered);
 
   // After the bell is emptied, so that a ring which comes later rings it again.
   if (!any_added_) return;
@@ -96,6 +109,8 @@ void Rings::Tend() {
     const std::shared_ptr<Ring> ring = watched.ring.lock();
     if (ring == nullptr) continue;
     ring->SetAsleep(dozing_);
+    silent_ |= watched.stream_ordered;
+    roused_ |= watched.stream_ordered;
     Watch(epoll_.get(), watched.socket, watched.key) ? watched_.push_back(watched) : ring->HangUp();
   }
 }

@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -31,12 +32,15 @@ class Rings final : public Inlet {
   void Doze() override;
   void Rise() override;
   int fd() const override { return epoll_.get(); }
+  std::optional<Clock::duration> Nap() const override;
+  bool silent() const override { return silent_; }
 
  private:
   struct Watched {
     uint64_t key;
     std::weak_ptr<Ring> ring;
     int socket;
+    bool stream_ordered;
   };
 
   // Takes in new rings, empties the sockets, and drops the rings that have ended.
@@ -48,6 +52,9 @@ class Rings final : public Inlet {
   std::atomic<bool> dozing_ = false;
   std::vector<Watched> watched_;
   Clock::time_point tended_;
+  bool silent_ = false;       // Some are stream-ordered.
+  bool roused_ = false;       // One of those has rung, so a call is on its way.
+  Clock::time_point called_;  // About when a call last came.
 
   std::mutex mutex_;
   std::vector<Watched> added_;  // Guarded by mutex_.

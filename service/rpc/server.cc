@@ -12,6 +12,7 @@
 #include "grpcpp/ext/proto_server_reflection_plugin.h"
 #include "grpcpp/grpcpp.h"
 #include "service/device/status.h"
+#include "service/rpc/poller.h"
 #include "service/rpc/stream_rpcs.h"
 #include "service/rpc/unary_rpc.h"
 
@@ -68,9 +69,9 @@ void AcceptOneOfEach(Door& door) {
   Accept(door, &Service::RequestReleaseExperts, {&daemon.housekeeping, Purpose::kReleasing});
 }
 
-void Poll(Door& door) {
-  void* tag = nullptr;
-  for (bool ok = false; door.queue->Next(&tag, &ok);) (*static_cast<Event*>(tag))(ok);
+// A daemon without a GPU needs its cores for the work.
+std::chrono::microseconds PollingSpin(const Daemon& daemon) {
+  return std::ranges::all_of(daemon.devices, &Device::is_host) ? daemon.spin.zero() : daemon.spin;
 }
 
 std::shared_ptr<grpc::ServerCredentials> Credentials(const Endpoint& endpoint, const Tls& tls) {
@@ -133,7 +134,7 @@ class GrpcServer final : public Server {
     }
     for (int i = 0; i < kPollingThreads; ++i) {
       AcceptOneOfEach(door_);
-      pollers_.emplace_back(Poll, std::ref(door_));
+      pollers_.emplace_back([this] { poller_.Run(*door_.queue, PollingSpin(door_.daemon)); });
     }
     if (!status.ok()) Stop({});
     return status;
@@ -164,6 +165,7 @@ class GrpcServer final : public Server {
   Door door_;
   Health& health_;
   std::unique_ptr<grpc::Server> server_;
+  Poller poller_;
   std::vector<std::jthread> pollers_;
   std::list<TicketServer> ticket_servers_;
   std::vector<std::string> addresses_;

@@ -29,6 +29,7 @@ class LeaseRpc final : Rpc {
     daemon.metrics.CountCall(daemon.metrics.Of("OpenLease"), lease.status().code());
     if (!lease.ok()) return writer_.Finish(ToGrpc(lease.status()), &settled_);
     event_.set_lease(*lease);
+    event_.set_stream_ordered_rings(true);
     if (daemon.model) {
       event_.set_model_fingerprint(daemon.model->fingerprint);
       event_.set_sharded(daemon.model->shard.count > 1);

@@ -20,6 +20,7 @@ class Caller {
   virtual bool Abandoned() const = 0;
   // Exactly once for each Start, from any thread.
   virtual void Reply(const absl::Status& status) = 0;
+  virtual Gate* GateFor(const Device& /*device*/) { return nullptr; }
 
  protected:
   ~Caller() = default;
@@ -69,6 +70,10 @@ class Submission final : public Job, public std::enable_shared_from_this<Submiss
   absl::Span<const Part* const> parts() const override { return parts_; }
   absl::Status CheckWanted() const override;
   void Complete(const Outcome& outcome) override;
+  Gate* gate() override {
+    if (calls_.front()->tensors().SlowToWriteBack()) return nullptr;
+    return caller_->GateFor(queue_->device());
+  }
 
   Daemon& daemon_;
   const Lease& lease_;

@@ -5,21 +5,33 @@
 // Files in the folder that it was loaded from are switches: no_driver, hold_launch, hold_store,
 // hold_wait, fail_describe, fail_launch and fail_wait. It appends [allocate], [release], [pin],
 // [unpin], [launch], [launch experts], [store] and [destroy_experts] to the file `events` there.
+//
+// With the switch as_cuda it takes the CUDA module's name, and has signals and graphs. It then also
+// appends [launch graph] and [destroy graph].
 
 #include <dlfcn.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <cstring>
 #include <filesystem>
 #include <fstream>
+#include <functional>
 #include <map>
 #include <mutex>
 #include <thread>
+#include <utility>
+#include <vector>
 
+#include "kernels/abi/fused_moe.h"
 #include "kernels/abi/module.h"
 #include "kernels/abi/moe_sum.h"
 #include "kernels/abi/support.h"
+
+struct ExpertdGraph {
+  std::vector<std::function<ExpertdCode(ExpertdError*)>> nodes;
+};
 
 namespace expertd::test {
 namespace {
@@ -138,8 +150,72 @@ const ExpertdKernel& CpuKernel(const ExpertdDevice* device, const void* args) {
   return **kernel;
 }
 
+thread_local ExpertdGraph* capture = nullptr;
+
+ExpertdCode Signal(ExpertdStream* stream, const ExpertdSignal* signal, ExpertdError* error) {
+  if (capture != nullptr) {
+    capture->nodes.emplace_back([=, own = *signal](auto* to) { return Signal(stream, &own, to); });
+    return EXPERTD_OK;
+  }
+  uint64_t token = 0;
+  Cpu().record(stream, &token, error);
+  if (const ExpertdCode code = Cpu().wait(stream, token, 60'000'000'000, error)) return code;
+  for (int i = 0; i < signal->gate_count; ++i) std::atomic_ref(*signal->gates[i]) = signal->value;
+  // The client gets ahead of the status.
+  std::this_thread::sleep_for(std::chrono::microseconds(200));
+  std::atomic_ref(*signal->done) = signal->value;
+  return EXPERTD_OK;
+}
+
+void ActAsCuda(ExpertdModule& module) {
+  module.name = "cuda";
+  module.signal = Signal;
+  module.begin_graph = [](ExpertdStream*, ExpertdError*) {
+    capture = new ExpertdGraph;
+    return EXPERTD_OK;
+  };
+  module.end_graph = [](ExpertdStream*, ExpertdGraph** graph, ExpertdError*) {
+    *graph = std::exchange(capture, nullptr);
+    return EXPERTD_OK;
+  };
+  module.launch_graph = [](ExpertdStream*, ExpertdGraph* graph, ExpertdError* error) {
+    Note("launch graph");
+    for (const auto& node : graph->nodes) {
+      if (const ExpertdCode code = node(error)) return code;
+    }
+    return EXPERTD_OK;
+  };
+  module.destroy_graph = [](ExpertdGraph* graph) {
+    Note("destroy graph");
+    delete graph;
+  };
+}
+
+template <ExpertdOp kOp>
+ExpertdCode Launch(ExpertdStream* stream, const void* args, void* scratch, ExpertdError* error);
+
+// A FusedMoe in a graph has one segment.
+template <ExpertdOp kOp>
+void CaptureLaunch(ExpertdStream* stream, const void* args, void* scratch) {
+  const auto* const first = static_cast<const char*>(args);
+  std::vector<char> own(first, first + *static_cast<const size_t*>(args));
+  ExpertdMoeSegment segment = {};
+  if (kOp == EXPERTD_OP_FUSED_MOE)
+    segment = **static_cast<const ExpertdFusedMoeArgs*>(args)->segments;
+  capture->nodes.emplace_back([=](ExpertdError* error) mutable {
+    const ExpertdMoeSegment* const segments[] = {&segment};
+    if (kOp == EXPERTD_OP_FUSED_MOE)
+      reinterpret_cast<ExpertdFusedMoeArgs*>(own.data())->segments = segments;
+    return Launch<kOp>(stream, own.data(), scratch, error);
+  });
+}
+
 template <ExpertdOp kOp>
 ExpertdCode Launch(ExpertdStream* stream, const void* args, void* scratch, ExpertdError* error) {
+  if (capture != nullptr) {
+    CaptureLaunch<kOp>(stream, args, scratch);
+    return EXPERTD_OK;
+  }
   if (kOp == EXPERTD_OP_FUSED_MOE) Note("launch experts");
   NoteAndHold("launch");
   if (On("fail_launch")) return Fail(error, EXPERTD_INTERNAL, "the launch failed");
@@ -225,6 +301,7 @@ ExpertdModule MakeModule() {
     Note("destroy_experts");
   };
   module.kernels = Kernels;
+  if (On("as_cuda")) ActAsCuda(module);
   return module;
 }
 

@@ -13,6 +13,18 @@
 // Those writes and reads are sequentially consistent.
 //
 // When a ring ends, the daemon closes the socket, and then the memory turns to zeros.
+//
+// A *stream-ordered* ring is for a GPU, which can write a word and wait for one, but can neither
+// send a byte nor read a reply. It has one cell, and differs in these ways:
+//
+// - The daemon looks at it every few milliseconds even when asleep. A byte still wakes it.
+// - The daemon copies a call's request, counts it in `taken`, and sets `state` to 0. Once the
+//   outputs are written, or the call has failed, `state` becomes kAnswered and the next may come.
+// - The call is counted in `settled` after that. If it has failed and `failure_bytes` is 0, the
+//   daemon first writes the reply and sets that to its size. The client clears it.
+// - Either side sets `withdrawn` to end the ring, and it stays set. So a GPU that waits for
+//   kReleased in the 64 bits at `state` is never left waiting.
+// - The first page of the memory keeps its contents after the end.
 
 #ifndef EXPERTD_PROTO_EXPERTD_V1_RING_H_
 #define EXPERTD_PROTO_EXPERTD_V1_RING_H_
@@ -26,11 +38,15 @@ using RingWord = std::atomic<uint32_t>;
 
 struct RingHeader {
   alignas(64) RingWord daemon_asleep;
+  RingWord taken;
+  RingWord settled;
+  RingWord failure_bytes;
   alignas(64) RingWord client_asleep;
 };
 
 struct alignas(64) RingCell {
   static constexpr uint32_t kAnswered = 1U << 31;
+  static constexpr uint64_t kReleased = kAnswered | uint64_t{1} << 32;
 
   RingWord state;
   // The client sets it to give up. The call may still run, and is answered in either case.
