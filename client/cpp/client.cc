@@ -84,6 +84,13 @@ std::string Client::lease() const { return connection_ ? connection_->lease() : 
 
 bool Client::local() const { return connection_ && !connection_->socket_path().empty(); }
 
+bool Client::orders_streams() const { return connection_ && connection_->orders_streams(); }
+
+absl::Status Client::Check() const {
+  if (fleet_) return absl::OkStatus();
+  return connection_ ? connection_->lanes().Check() : ClosedError();
+}
+
 absl::Status Client::CheckHealth(Timeout timeout) const {
   if (fleet_) return fleet_->CheckHealth(timeout);
   if (!connection_) return ClosedError();
@@ -111,7 +118,8 @@ absl::StatusOr<DeviceList> Client::ListDevices(Timeout timeout) const {
                             .uuid = device.uuid(),
                             .total_bytes = device.total_bytes(),
                             .free_bytes = device.free_bytes(),
-                            .mappable_regions = device.mappable_regions()});
+                            .mappable_regions = device.mappable_regions(),
+                            .time_sliced = device.time_sliced()});
   }
   return list;
 }

@@ -159,6 +159,7 @@ absl::Status Connection::Relink(uint64_t links, absl::Duration timeout) {
     }
     state_->fingerprint = event.model_fingerprint();
     sharded_ = event.sharded();
+    orders_streams_ = event.stream_ordered_rings() && !socket_path_.empty();
     link->lease = event.lease();
   }
   rings_.DropSpares();
@@ -243,6 +244,7 @@ absl::Status Connection::Execute(const Message& request, Message* response,
 
 void Connection::Close() {
   if (GrpcIsInherited()) return;
+  lanes_.Close();
   rings_.Close();
   if (v1::CloseLeaseResponse closed; options_.grace > absl::ZeroDuration()) {
     CallDaemon(this, "CloseLease", v1::CloseLeaseRequest(), &closed, absl::Seconds(2))

@@ -11,6 +11,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
+#include "client/cpp/lanes.h"
 #include "client/cpp/ring_pool.h"
 #include "expertd/client.h"
 
@@ -59,6 +60,7 @@ class Connection {
   // An ExecuteRequest, on a stream that no other call uses meanwhile.
   absl::Status Execute(const Message& request, Message* response, absl::Duration timeout);
   RingPool& rings() { return rings_; }
+  Lanes& lanes() { return lanes_; }
 
   // Returns once the calls in flight have been cancelled.
   void Close();
@@ -67,6 +69,7 @@ class Connection {
   std::string lease() const;
   // Whether the daemon said that it holds one of several shards, when the lease was opened.
   bool sharded() const { return sharded_; }
+  bool orders_streams() const { return orders_streams_; }
   // Empty unless the address is "unix:PATH".
   const std::string& socket_path() const { return socket_path_; }
 
@@ -85,8 +88,10 @@ class Connection {
   const std::string socket_path_;
   std::atomic<uint64_t> links_ = 0;  // How many have been made.
   std::atomic<bool> sharded_ = false;
+  std::atomic<bool> orders_streams_ = false;
   std::unique_ptr<State> state_;
   RingPool rings_{*this};
+  Lanes lanes_{*this};
 };
 
 std::string PathOf(absl::string_view method);

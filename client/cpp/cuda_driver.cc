@@ -37,6 +37,24 @@ absl::StatusOr<const CudaDriver*> Load() {
   find(driver.map, "cuMemMap");
   find(driver.unmap, "cuMemUnmap");
   find(driver.set_access, "cuMemSetAccess");
+  find(driver.device_get_attribute, "cuDeviceGetAttribute");
+  find(driver.host_register, "cuMemHostRegister_v2");
+  find(driver.host_unregister, "cuMemHostUnregister");
+  find(driver.host_device_pointer, "cuMemHostGetDevicePointer_v2");
+  find(driver.module_load, "cuModuleLoadData");
+  find(driver.module_unload, "cuModuleUnload");
+  find(driver.module_get_function, "cuModuleGetFunction");
+  find(driver.launch, "cuLaunchKernel");
+  find(driver.copy, "cuMemcpyAsync");
+  find(driver.stream_write, "cuStreamWriteValue32_v2");
+  find(driver.stream_wait, "cuStreamWaitValue64_v2");
+  find(driver.stream_get_id, "cuStreamGetId");
+  find(driver.stream_is_capturing, "cuStreamIsCapturing");
+  find(driver.capture_info, "cuStreamGetCaptureInfo_v2");
+  find(driver.exchange_capture_mode, "cuThreadExchangeStreamCaptureMode");
+  find(driver.user_object_create, "cuUserObjectCreate");
+  find(driver.user_object_release, "cuUserObjectRelease");
+  find(driver.graph_retain, "cuGraphRetainUserObject");
   if (missing != nullptr) {
     return absl::FailedPreconditionError(absl::StrCat("the CUDA driver lacks ", missing));
   }

@@ -26,6 +26,12 @@ struct CudaDriver {
     int flags = 3;  // CU_MEM_ACCESS_FLAGS_PROT_READWRITE
   };
   static constexpr int kPosixDescriptor = 1;  // CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
+  static constexpr int kMpsEnabled = 133;     // CU_DEVICE_ATTRIBUTE_MPS_ENABLED
+  static constexpr int kRelaxedCapture = 2;   // CU_STREAM_CAPTURE_MODE_RELAXED
+  static constexpr int kCaptureActive = 1;    // CU_STREAM_CAPTURE_STATUS_ACTIVE
+  static constexpr unsigned kDeviceMap = 2;   // CU_MEMHOSTREGISTER_DEVICEMAP
+  static constexpr unsigned kWaitForAny = 2;  // CU_STREAM_WAIT_VALUE_AND
+  static constexpr unsigned kNoSync = 1;      // CU_USER_OBJECT_NO_DESTRUCTOR_SYNC
 
   // Loaded and initialised once.
   static absl::StatusOr<const CudaDriver*> Get();
@@ -52,6 +58,29 @@ struct CudaDriver {
   int (*map)(uint64_t address, size_t bytes, size_t offset, uint64_t handle, uint64_t flags);
   int (*unmap)(uint64_t address, size_t bytes);
   int (*set_access)(uint64_t address, size_t bytes, const Access* access, size_t count);
+
+  int (*device_get_attribute)(int* value, int attribute, int device);
+  int (*host_register)(void* data, size_t bytes, unsigned flags);
+  int (*host_unregister)(void* data);
+  int (*host_device_pointer)(uint64_t* address, void* data, unsigned flags);
+  int (*module_load)(void** module, const void* image);
+  int (*module_unload)(void* module);
+  int (*module_get_function)(void** function, void* module, const char* name);
+  int (*launch)(void* function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
+                unsigned block_y, unsigned block_z, unsigned shared_bytes, void* stream,
+                void** parameters, void** extra);
+  int (*copy)(uint64_t to, uint64_t from, size_t bytes, void* stream);
+  int (*stream_write)(void* stream, uint64_t address, uint32_t value, unsigned flags);
+  int (*stream_wait)(void* stream, uint64_t address, uint64_t value, unsigned flags);
+  int (*stream_get_id)(void* stream, uint64_t* id);
+  int (*stream_is_capturing)(void* stream, int* status);
+  int (*capture_info)(void* stream, int* status, uint64_t* id, void** graph, void* dependencies,
+                      size_t* count);
+  int (*exchange_capture_mode)(int* mode);
+  int (*user_object_create)(void** object, void* data, void (*destroy)(void*), unsigned references,
+                            unsigned flags);
+  int (*user_object_release)(void* object, unsigned references);
+  int (*graph_retain)(void* graph, void* object, unsigned references, unsigned flags);
 };
 
 }  // namespace api

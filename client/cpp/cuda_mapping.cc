@@ -1,11 +1,14 @@
 // Maps a daemon's device memory into the primary context, the one that CUDA's runtime uses.
 
+#include <atomic>
+#include <cstdio>
+#include <cstdlib>
 #include <string_view>
+#include <utility>
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
-#include "client/cpp/cuda_driver.h"
-#include "client/cpp/fork.h"
+#include "client/cpp/cuda_context.h"
 #include "client/cpp/macros.h"
 #include "client/cpp/mapping.h"
 #include "expertd/region.h"
@@ -16,12 +19,11 @@ namespace {
 
 class CudaMapping final : public Mapping {
  public:
-  CudaMapping(const CudaDriver& cuda, int ordinal, uint64_t bytes)
-      : cuda_(cuda), ordinal_(ordinal), bytes_(bytes) {}
+  CudaMapping(std::shared_ptr<const CudaContext> context, uint64_t bytes)
+      : context_(std::move(context)), cuda_(context_->cuda()), bytes_(bytes) {}
 
   ~CudaMapping() override {
-    if (context_ == nullptr || owner_.forked()) return;
-    InContext([this] {
+    const auto unmap = [this] {
       if (mapped_) {
         // Unlike cudaFree, cuMemUnmap does not wait for kernels that use the memory.
         cuda_.context_synchronize();
@@ -29,43 +31,28 @@ class CudaMapping final : public Mapping {
       }
       if (address_ != 0) cuda_.address_free(address_, bytes_);
       return absl::OkStatus();
-    }).IgnoreError();
-    cuda_.primary_context_release(device_);
+    };
+    context_->Run(unmap).IgnoreError();
   }
 
   absl::Status Map(int fd) {
-    EXPERTD_CLIENT_TRY(cuda_.Check(cuda_.device_get(&device_, ordinal_), "cuDeviceGet"));
-    EXPERTD_CLIENT_TRY(
-        cuda_.Check(cuda_.primary_context_retain(&context_, device_), "cuDevicePrimaryCtxRetain"));
-    return InContext([&] { return Import(fd); });
+    return context_->Run([&] { return Import(fd); });
   }
 
   // NOLINTNEXTLINE(performance-no-int-to-ptr): the driver's addresses are integers.
   void* data() const override { return reinterpret_cast<void*>(address_); }
-  std::optional<int> cuda_ordinal() const override { return ordinal_; }
+  std::optional<int> cuda_ordinal() const override { return context_->ordinal(); }
 
   absl::Status Synchronize(std::optional<void*> stream) const override {
-    if (owner_.forked()) return absl::FailedPreconditionError("CUDA does not survive fork()");
-    return InContext([&] {
-      return stream ? cuda_.Check(cuda_.stream_synchronize(*stream), "cuStreamSynchronize")
-                    : cuda_.Check(cuda_.context_synchronize(), "cuCtxSynchronize");
-    });
+    if (!stream) return context_->Synchronize();
+    return context_->Run(
+        [&] { return cuda_.Check(cuda_.stream_synchronize(*stream), "cuStreamSynchronize"); });
   }
 
   // The driver keeps exported memory for as long as anyone maps it.
   absl::Status Unshare() override { return absl::OkStatus(); }
 
  private:
-  // Leaves the calling thread's current context as it was.
-  template <typename Work>
-  absl::Status InContext(Work work) const {
-    EXPERTD_CLIENT_TRY(cuda_.Check(cuda_.context_push(context_), "cuCtxPushCurrent"));
-    absl::Status status = work();
-    void* popped = nullptr;
-    cuda_.context_pop(&popped);
-    return status;
-  }
-
   absl::Status Import(int fd) {
     uint64_t handle = 0;
     // NOLINTNEXTLINE(performance-no-int-to-ptr): the descriptor itself is the pointer.
@@ -78,27 +65,42 @@ class CudaMapping final : public Mapping {
         cuda_.Check(cuda_.address_reserve(&address_, bytes_, 0, 0, 0), "cuMemAddressReserve"));
     EXPERTD_CLIENT_TRY(cuda_.Check(cuda_.map(address_, bytes_, 0, handle, 0), "cuMemMap"));
     mapped_ = true;
-    const CudaDriver::Access access = {.ordinal = ordinal_};
+    const CudaDriver::Access access = {.ordinal = context_->ordinal()};
     return cuda_.Check(cuda_.set_access(address_, bytes_, &access, 1), "cuMemSetAccess");
   }
 
+  const std::shared_ptr<const CudaContext> context_;
   const CudaDriver& cuda_;
-  const ProcessMark owner_;
-  const int ordinal_;
   const uint64_t bytes_;
-  int device_ = 0;
-  void* context_ = nullptr;
   uint64_t address_ = 0;
   bool mapped_ = false;
 };
 
+void WarnOfTimeSlices(const CudaContext& context, const DeviceInfo& device) {
+  static std::atomic<bool> warned = false;
+  const char* const wanted = std::getenv("EXPERTD_MPS_WARNING");
+  if (!(device.time_sliced || context.LacksMps()) || warned.exchange(true) ||
+      (wanted != nullptr && std::string_view(wanted) == "0")) {
+    return;
+  }
+  std::fprintf(stderr,
+               "expertd: warning: this process and the daemon share %s, but are not both under "
+               "MPS, so every call pays for two context switches: about 300 us, against 15 under "
+               "MPS. Run `nvidia-cuda-mps-control -d`, then start both as the same user, with the "
+               "same CUDA_MPS_PIPE_DIRECTORY. EXPERTD_MPS_WARNING=0 silences this.\n",
+               device.name.c_str());
+}
+
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Mapping>> MapCuda(int fd, uint64_t bytes, int ordinal) {
-  const absl::StatusOr<const CudaDriver*> cuda = CudaDriver::Get();
-  if (!cuda.ok()) return cuda.status();
-  auto mapping = std::make_unique<CudaMapping>(**cuda, ordinal, bytes);
+absl::StatusOr<std::unique_ptr<Mapping>> MapCuda(int fd, uint64_t bytes, const DeviceInfo& device) {
+  int ordinal = 0;
+  EXPERTD_CLIENT_ASSIGN(ordinal, LocalCudaOrdinal(device));
+  const auto context = CudaContext::Retain(ordinal);
+  if (!context.ok()) return context.status();
+  auto mapping = std::make_unique<CudaMapping>(*context, bytes);
   EXPERTD_CLIENT_TRY(mapping->Map(fd));
+  WarnOfTimeSlices(**context, device);
   return mapping;
 }
 

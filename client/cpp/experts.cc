@@ -97,6 +97,7 @@ Experts::~Experts() { Release().IgnoreError(); }
 absl::Status Experts::Release() {
   const std::shared_ptr<Connection> connection = std::move(connection_);
   if (!connection) return absl::OkStatus();
+  connection->lanes().Drain();
   v1::ReleaseExpertsRequest request;
   request.set_handle(handle_);
   v1::ReleaseExpertsResponse response;

@@ -33,6 +33,12 @@ void ForEachRun(const Tensor& tensor, Visit visit) {
 }  // namespace
 
 absl::StatusOr<int64_t> DenseBytes(absl::string_view name, const Tensor& tensor) {
+  if (!tensor.cuda) return DenseBytesAnywhere(name, tensor);
+  return absl::InvalidArgumentError(absl::StrCat(
+      name, " is in CUDA memory outside a region, which only a stream-ordered call takes"));
+}
+
+absl::StatusOr<int64_t> DenseBytesAnywhere(absl::string_view name, const Tensor& tensor) {
   const auto refuse = [&](const auto&... why) {
     return absl::InvalidArgumentError(absl::StrCat(name, why...));
   };

@@ -14,6 +14,8 @@ inline namespace api {
 
 // The size of a host tensor once dense, or why it cannot be copied.
 absl::StatusOr<int64_t> DenseBytes(absl::string_view name, const Tensor& tensor);
+// The same for one that may be in CUDA memory.
+absl::StatusOr<int64_t> DenseBytesAnywhere(absl::string_view name, const Tensor& tensor);
 
 inline bool IsInline(const Tensor& tensor) {
   return tensor.dtype != DType::kAbsent && !tensor.region;

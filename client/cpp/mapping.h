@@ -12,6 +12,7 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "client/cpp/fork.h"
+#include "expertd/info.h"
 
 namespace expertd {
 inline namespace api {
@@ -42,7 +43,7 @@ absl::StatusOr<Redeemed> RedeemTicket(const std::string& socket_path, const std:
 
 // Neither takes over `fd`.
 absl::StatusOr<std::unique_ptr<Mapping>> MapHost(int fd, uint64_t bytes);
-absl::StatusOr<std::unique_ptr<Mapping>> MapCuda(int fd, uint64_t bytes, int ordinal);
+absl::StatusOr<std::unique_ptr<Mapping>> MapCuda(int fd, uint64_t bytes, const DeviceInfo& device);
 
 }  // namespace api
 }  // namespace expertd

@@ -2,13 +2,50 @@
 
 #include <algorithm>
 
+#include "absl/strings/str_cat.h"
 #include "client/cpp/doors.h"
 #include "client/cpp/fleet.h"
+#include "client/cpp/host_tensor.h"
+#include "client/cpp/lane.h"
 #include "client/cpp/macros.h"
 #include "proto/bulk.h"
 
 namespace expertd {
 inline namespace api {
+namespace {
+
+bool WritesOnlyParts(const v1::OpRequest& op) {
+  return op.has_gather_indexer_k_quant_cache() ||
+         (op.has_fp8_mqa_logits() && !op.fp8_mqa_logits().clean()) ||
+         (op.has_fp8_paged_mqa_logits() && !op.fp8_paged_mqa_logits().clean());
+}
+
+// `way` has the directions of the copies.
+absl::Status DescribeOrdered(TensorFields tensors, Carried way, google::protobuf::Message& request,
+                             OrderedCall& call) {
+  for (const auto& [name, tensor] : tensors) {
+    if (!IsInline(tensor)) {
+      EXPERTD_CLIENT_TRY(Describe({{name, tensor}}, &request));
+      continue;
+    }
+    EXPERTD_CLIENT_ASSIGN(way.bytes, DenseBytesAnywhere(name, tensor));
+    if (way.bytes > 0 && !(tensor.cuda && IsDense(tensor))) {
+      return absl::InvalidArgumentError(
+          absl::StrCat(name, tensor.cuda ? " has gaps" : " is in host memory",
+                       ", but a stream-ordered call takes regions and dense CUDA memory"));
+    }
+    v1::Tensor& message = *TensorIn(&request, name);
+    message.set_dtype(static_cast<v1::DType>(tensor.dtype));
+    message.mutable_shape()->Add(tensor.shape.begin(), tensor.shape.end());
+    if (way.bytes == 0) continue;
+    way.place = message.mutable_region();
+    way.data = tensor.data;
+    call.carried.push_back(way);
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
 
 OpCall::OpCall(const Client& client, const CallOptions& options)
     : client_(client),
@@ -20,6 +57,23 @@ bool OpCall::MayBeUnary() const {
   if (door == Door::kAuto && client_.fleet_) door = client_.fleet_->options().door;
   if (door == Door::kAuto && client_.connection_) door = client_.connection_->options().door;
   return options_.record == nullptr && (door == Door::kAuto || door == Door::kUnary);
+}
+
+Client::Result OpCall::Enqueue(CudaStream stream, google::protobuf::Message& request,
+                               TensorFields inputs, TensorFields outputs) {
+  EXPERTD_CLIENT_TRY(client_.CheckSingle("a stream-ordered call"));
+  if (!client_.connection_) return ClosedError();
+  if (options_.report || options_.record != nullptr ||
+      (options_.door != Door::kAuto && options_.door != Door::kRing)) {
+    return absl::InvalidArgumentError(
+        "a stream-ordered call has no report, is not recorded, and takes no door but the ring");
+  }
+  OrderedCall call = {request_, stream, options_.timeout, {}, &client_};
+  EXPERTD_CLIENT_TRY(DescribeOrdered(inputs, {.in = true}, request, call));
+  EXPERTD_CLIENT_TRY(
+      DescribeOrdered(outputs, {.in = WritesOnlyParts(op()), .out = true}, request, call));
+  EXPERTD_CLIENT_TRY(client_.connection_->lanes().Enqueue(call));
+  return CallReport();
 }
 
 Client::Result OpCall::EncodeAndSend(google::protobuf::Message& request, TensorFields inputs,

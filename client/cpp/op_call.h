@@ -25,6 +25,7 @@ class OpCall {
     if (options_.report) request.mutable_options()->set_report(true);
     if (!options_.device.empty()) request.mutable_options()->set_device(options_.device);
     if (!options_.merge) request.mutable_options()->set_no_merge(true);
+    if (options_.stream) return Enqueue(*options_.stream, request, inputs, outputs);
     return EncodeAndSend(request, inputs, outputs);
   }
 
@@ -32,6 +33,8 @@ class OpCall {
   bool MayBeUnary() const;
   Client::Result EncodeAndSend(google::protobuf::Message& request, TensorFields inputs,
                                TensorFields outputs);
+  Client::Result Enqueue(CudaStream stream, google::protobuf::Message& request, TensorFields inputs,
+                         TensorFields outputs);
 
   const Client& client_;
   const CallOptions& options_;

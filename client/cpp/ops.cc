@@ -123,7 +123,7 @@ Client::Result Client::MoeSum(const MoeSumArgs& args, const CallOptions& options
 }
 
 Client::Result Client::FusedMoe(const FusedMoeArgs& args, const CallOptions& options) const {
-  if (fleet_) return RunSharded(*fleet_, args, options);
+  if (fleet_ && !options.stream) return RunSharded(*fleet_, args, options);
   OpCall call(*this, options);
   auto& request = *call.op().mutable_fused_moe();
   if (const auto* layer = std::get_if<LayerRef>(&args.experts)) {
@@ -141,7 +141,7 @@ Client::Result Client::FusedMoe(const FusedMoeArgs& args, const CallOptions& opt
 }
 
 Client::Result Client::MoeLayer(const MoeLayerArgs& args, const CallOptions& options) const {
-  if (fleet_) return RunSharded(*fleet_, args, options);
+  if (fleet_ && !options.stream) return RunSharded(*fleet_, args, options);
   OpCall call(*this, options);
   auto& request = *call.op().mutable_moe_layer();
   Encode(args.layer, request.mutable_layer());

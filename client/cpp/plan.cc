@@ -1,6 +1,7 @@
 #include "expertd/plan.h"
 
 #include "client/cpp/doors.h"
+#include "client/cpp/lane.h"
 #include "client/cpp/macros.h"
 
 namespace expertd {
@@ -40,9 +41,18 @@ absl::Status Plan::Launch(int64_t tokens, Timeout timeout, Door door) const {
   return Send(connection_.get(), request, response, {door, timeout}).status();
 }
 
+absl::Status Plan::Enqueue(int64_t tokens, CudaStream stream, Timeout timeout) const {
+  if (!connection_) return absl::FailedPreconditionError("the plan has been released");
+  v1::ExecuteRequest request;
+  request.mutable_launch()->set_plan(handle_);
+  request.mutable_launch()->set_tokens(tokens);
+  return connection_->lanes().Enqueue({request, stream, timeout});
+}
+
 absl::Status Plan::Release() {
   const std::shared_ptr<Connection> connection = std::move(connection_);
   if (!connection) return absl::OkStatus();
+  connection->lanes().Drain();
   v1::ReleasePlanRequest request;
   request.set_plan(handle_);
   v1::ReleasePlanResponse response;

@@ -16,8 +16,8 @@ namespace {
 constexpr uint64_t kChunkBytes = 16 << 20;
 
 // None for host memory.
-absl::StatusOr<std::optional<int>> OrdinalOf(const Client& client, const std::string& device,
-                                             Timeout timeout) {
+absl::StatusOr<std::optional<DeviceInfo>> GpuOf(const Client& client, const std::string& device,
+                                                Timeout timeout) {
   if (device.empty() || device == "cpu") return std::nullopt;
   const absl::StatusOr<DeviceList> list = client.ListDevices(timeout);
   if (!list.ok()) return list.status();
@@ -25,7 +25,8 @@ absl::StatusOr<std::optional<int>> OrdinalOf(const Client& client, const std::st
   if (found == list->devices.end()) {
     return absl::NotFoundError(absl::StrCat("the daemon has no device ", device));
   }
-  return LocalCudaOrdinal(*found);
+  EXPERTD_CLIENT_TRY(LocalCudaOrdinal(*found).status());
+  return *found;
 }
 
 // Checked whole, so that a copy in several messages does not stop half way.
@@ -55,15 +56,15 @@ absl::StatusOr<Region> Client::CreateRegion(const RegionOptions& options, Timeou
   region.bytes_ = options.bytes;
   if (!options.map) return region;
 
-  const absl::StatusOr<std::optional<int>> ordinal = OrdinalOf(*this, options.device, timeout);
-  if (!ordinal.ok()) return ordinal.status();
+  std::optional<DeviceInfo> gpu;
+  EXPERTD_CLIENT_ASSIGN(gpu, GpuOf(*this, options.device, timeout));
   const absl::StatusOr<Redeemed> redeemed =
       RedeemTicket(connection_->socket_path(), response.ticket(),
                    timeout.value_or(connection_->options().timeout));
   if (!redeemed.ok()) return redeemed.status();
   const int fd = redeemed->memory->get();
-  auto mapping = ordinal->has_value() ? MapCuda(fd, response.mapped_bytes(), **ordinal)
-                                      : MapHost(fd, response.mapped_bytes());
+  auto mapping =
+      gpu ? MapCuda(fd, response.mapped_bytes(), *gpu) : MapHost(fd, response.mapped_bytes());
   if (!mapping.ok()) return mapping.status();
   region.mapping_ = *std::move(mapping);
   return region;
@@ -140,6 +141,7 @@ absl::Status Region::Synchronize(std::optional<void*> stream) const {
 absl::Status Region::Unshare() { return mapping_ ? mapping_->Unshare() : absl::OkStatus(); }
 
 absl::Status Region::Release() {
+  if (connection_) connection_->lanes().Drain();
   mapping_.reset();
   bytes_ = 0;
   v1::ReleaseRegionRequest request;

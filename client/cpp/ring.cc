@@ -11,35 +11,44 @@
 namespace expertd {
 inline namespace api {
 
-absl::StatusOr<std::unique_ptr<Ring>> Ring::Open(Connection& connection, absl::Duration timeout) {
+void RingEnds::Wake() const { send(socket->get(), "", 1, MSG_DONTWAIT | MSG_NOSIGNAL); }
+
+absl::StatusOr<RingEnds> OpenRing(Connection& connection, v1::RingLayout sizes, RingKind kind,
+                                  absl::Duration timeout) {
   v1::CreateRingRequest request;
-  request.set_cells(1);
-  request.set_entries(1);
-  request.set_message_bytes(kMessageBytes);
+  request.set_cells(sizes.cells);
+  request.set_entries(sizes.entries);
+  request.set_message_bytes(sizes.message_bytes);
+  request.set_stream_ordered(kind == RingKind::kStreamOrdered);
   v1::CreateRingResponse response;
   EXPERTD_CLIENT_TRY(connection.Call(PathOf("CreateRing"), request, &response, timeout));
   absl::StatusOr<Redeemed> redeemed =
       RedeemTicket(connection.socket_path(), response.ticket(), timeout);
   if (!redeemed.ok()) return redeemed.status();
-  auto memory = MapHost(redeemed->memory->get(), response.mapped_bytes());
-  if (!memory.ok()) return memory.status();
+  RingEnds ends = {.layout = sizes,
+                   .socket = std::move(redeemed->socket),
+                   .spin = std::chrono::microseconds(response.spin_us())};
+  EXPERTD_CLIENT_ASSIGN(ends.memory, MapHost(redeemed->memory->get(), response.mapped_bytes()));
+  ends.layout.base = static_cast<char*>(ends.memory->data());
+  return ends;
+}
 
-  std::unique_ptr<Ring> ring(new Ring(connection, std::chrono::microseconds(response.spin_us())));
-  ring->memory_ = *std::move(memory);
-  ring->socket_ = std::move(redeemed->socket);
-  ring->layout_.base = static_cast<char*>(ring->memory_->data());
-  return ring;
+absl::StatusOr<std::unique_ptr<Ring>> Ring::Open(Connection& connection, absl::Duration timeout) {
+  const v1::RingLayout sizes = {.cells = 1, .entries = 1, .message_bytes = kMessageBytes};
+  absl::StatusOr<RingEnds> ends = OpenRing(connection, sizes, RingKind::kPlain, timeout);
+  if (!ends.ok()) return ends.status();
+  return std::unique_ptr<Ring>(new Ring(connection, *std::move(ends)));
 }
 
 absl::Status Ring::Call(const Connection::Message& request, Connection::Message* response,
                         absl::Duration timeout) {
-  v1::RingEntry& entry = layout_.entry(0);
-  v1::RingCell& cell = layout_.cell(0);
+  v1::RingEntry& entry = ends_.layout.entry(0);
+  v1::RingCell& cell = ends_.layout.cell(0);
   request.SerializeWithCachedSizesToArray(reinterpret_cast<uint8_t*>(entry.request()));
   entry.request_bytes.store(request.GetCachedSize(), std::memory_order_relaxed);
   cell.withdrawn.store(0, std::memory_order_relaxed);
   cell.state = 1;
-  if (layout_.header().daemon_asleep != 0) send(socket_->get(), "", 1, MSG_DONTWAIT | MSG_NOSIGNAL);
+  if (ends_.layout.header().daemon_asleep != 0) ends_.Wake();
 
   const absl::StatusOr<uint32_t> state = Wait(timeout);
   if (!state.ok()) return state.status();
@@ -47,13 +56,13 @@ absl::Status Ring::Call(const Connection::Message& request, Connection::Message*
   if (bytes == 0) return absl::OkStatus();
   const bool parsed = bytes <= kMessageBytes && response->ParseFromArray(cell.reply(), bytes);
   // Had the ring ended, a part of what was read might be zeros.
-  pollfd end = {socket_->get(), POLLRDHUP};
+  pollfd end = {ends_.socket->get(), POLLRDHUP};
   if (poll(&end, 1, 0) > 0) return Ended();
   return parsed ? absl::OkStatus() : absl::InternalError("the reply in the ring cannot be parsed");
 }
 
 absl::StatusOr<uint32_t> Ring::Wait(absl::Duration timeout) {
-  v1::RingCell& cell = layout_.cell(0);
+  v1::RingCell& cell = ends_.layout.cell(0);
   const Clock::time_point began = Clock::now();
   spinner_.Reset();
   for (bool open = true;;) {
@@ -71,14 +80,14 @@ absl::StatusOr<uint32_t> Ring::Wait(absl::Duration timeout) {
 }
 
 bool Ring::Sleep(absl::Duration most) const {
-  layout_.header().client_asleep = 1;
-  pollfd bell = {socket_->get(), POLLIN | POLLRDHUP};
+  ends_.layout.header().client_asleep = 1;
+  pollfd bell = {ends_.socket->get(), POLLIN | POLLRDHUP};
   if (busy()) {
     const timespec limit = absl::ToTimespec(std::min(most, absl::Hours(1)));
     ppoll(&bell, 1, &limit, nullptr);
   }
-  layout_.header().client_asleep = 0;
-  if (char rung = 0; bell.revents == POLLIN) recv(socket_->get(), &rung, 1, MSG_DONTWAIT);
+  ends_.layout.header().client_asleep = 0;
+  if (char rung = 0; bell.revents == POLLIN) recv(ends_.socket->get(), &rung, 1, MSG_DONTWAIT);
   return (bell.revents & ~POLLIN) == 0;
 }
 
@@ -87,7 +96,7 @@ absl::Status Ring::Ended() const {
                   "the ring has ended");
 }
 
-void Ring::HangUp() const { shutdown(socket_->get(), SHUT_RDWR); }
+void Ring::HangUp() const { shutdown(ends_.socket->get(), SHUT_RDWR); }
 
 }  // namespace api
 }  // namespace expertd

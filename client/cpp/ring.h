@@ -5,6 +5,7 @@
 
 #include <chrono>
 #include <memory>
+#include <utility>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
@@ -17,6 +18,21 @@
 namespace expertd {
 inline namespace api {
 
+// What a client has of any ring.
+struct RingEnds {
+  v1::RingLayout layout = {};
+  std::unique_ptr<Mapping> memory;
+  std::unique_ptr<UnsharedFd> socket;
+  std::chrono::microseconds spin{};
+
+  void Wake() const;
+};
+
+enum class RingKind { kPlain, kStreamOrdered };
+
+absl::StatusOr<RingEnds> OpenRing(Connection& connection, v1::RingLayout sizes, RingKind kind,
+                                  absl::Duration timeout);
+
 // It has one cell, and one user at a time.
 class Ring {
  public:
@@ -28,15 +44,15 @@ class Ring {
   absl::Status Call(const Connection::Message& request, Connection::Message* response,
                     absl::Duration timeout);
   // Whether the daemon has yet to answer a call that timed out.
-  bool busy() const { return v1::RingCell::IsCall(layout_.cell(0).state); }
+  bool busy() const { return v1::RingCell::IsCall(ends_.layout.cell(0).state); }
   // From any thread: ends the ring, and wakes a call that sleeps.
   void HangUp() const;
 
  private:
   using Clock = Spinner::Clock;
 
-  Ring(const Connection& connection, std::chrono::microseconds spin)
-      : connection_(connection), spinner_(spin) {}
+  Ring(const Connection& connection, RingEnds ends)
+      : connection_(connection), ends_(std::move(ends)), spinner_(ends_.spin) {}
 
   // Returns the cell's state once it is answered.
   absl::StatusOr<uint32_t> Wait(absl::Duration timeout);
@@ -45,9 +61,7 @@ class Ring {
   absl::Status Ended() const;
 
   const Connection& connection_;
-  v1::RingLayout layout_ = {.cells = 1, .entries = 1, .message_bytes = kMessageBytes};
-  std::unique_ptr<Mapping> memory_;
-  std::unique_ptr<UnsharedFd> socket_;
+  const RingEnds ends_;
   Spinner spinner_;
 };
 

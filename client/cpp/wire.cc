@@ -14,12 +14,12 @@ const google::protobuf::FieldDescriptor* FieldOf(const Message& message, const c
   return message.GetDescriptor()->FindFieldByName(name);
 }
 
+}  // namespace
+
 v1::Tensor* TensorIn(Message* request, const char* name) {
   return static_cast<v1::Tensor*>(
       request->GetReflection()->MutableMessage(request, FieldOf(*request, name)));
 }
-
-}  // namespace
 
 absl::Status Describe(TensorFields tensors, Message* request) {
   int64_t inline_bytes = 0;

@@ -20,6 +20,8 @@ struct TensorField {
 };
 using TensorFields = std::initializer_list<TensorField>;
 
+v1::Tensor* TensorIn(google::protobuf::Message* request, const char* name);
+
 // Each passes over absent tensors.
 absl::Status EncodeInputs(TensorFields inputs, google::protobuf::Message* request);
 // All but the data.

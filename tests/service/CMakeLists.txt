@@ -20,5 +20,14 @@ expertd_test(doors_test
   PRIVATE expertd_proto expertd_ring expertd_service_harness)
 set_target_properties(doors_test PROPERTIES UNITY_BUILD ON)
 
+# It has the driver's name, so the client finds it loaded.
+add_library(expertd_mock_driver SHARED mock_driver.cc)
+expertd_expose_headers(expertd_mock_driver PRIVATE)
+target_include_directories(expertd_mock_driver PRIVATE ${PROJECT_SOURCE_DIR}/client/cpp/include)
+target_compile_options(expertd_mock_driver PRIVATE -O0)
+set_target_properties(expertd_mock_driver PROPERTIES OUTPUT_NAME cuda SOVERSION 1
+  LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/mock_driver)
+expertd_test(ordered_test SOURCES ordered_test.cc PRIVATE expertd_mock_driver expertd_service_harness)
+
 expertd_test(scheduler_test SOURCES scheduler_test.cc PRIVATE expertd_device)
 target_compile_options(scheduler_test PRIVATE -O1)

@@ -74,8 +74,8 @@ class Experts {
   ExpertsInfo info_;
 };
 
-// Thread-safe. Every call blocks until its outputs are written or its timeout passes.
-// Regions, experts and plans belong to the client that made them.
+// Thread-safe. A call blocks until its outputs are written or its timeout passes, unless it is
+// stream-ordered. Regions, experts and plans belong to the client that made them.
 //
 // A call that finds its connection lost connects again, and is repeated once. If the lease has
 // ended meanwhile, the client has a new one, in which its earlier handles are NOT_FOUND.
@@ -96,7 +96,7 @@ class Client {
   ~Client();
 
   // Ends the lease, which frees all that it owns. Calls in flight and later calls fail
-  // with FAILED_PRECONDITION.
+  // with FAILED_PRECONDITION. After any stream-ordered call, it first waits for that GPU.
   void Close();
 
   std::string address() const;
@@ -104,6 +104,13 @@ class Client {
   std::string lease() const;
   // Whether regions can be mapped.
   bool local() const;
+  // Whether calls can be stream-ordered: with a lease, on one daemon's Unix socket.
+  bool orders_streams() const;
+
+  // The first failure of the stream-ordered calls that their streams have got past, since the last
+  // check. It does not wait for a stream, so synchronise first. A failure goes to the first thread
+  // that checks, and to each other that has enqueued a call since it last checked.
+  absl::Status Check() const;
 
   // OK if the daemon is serving.
   absl::Status CheckHealth(Timeout timeout = {}) const;

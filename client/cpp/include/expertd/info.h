@@ -24,6 +24,7 @@ struct DeviceInfo {
   uint64_t total_bytes = 0;
   uint64_t free_bytes = 0;
   bool mappable_regions = false;
+  bool time_sliced = false;  // The daemon is known to run on it without MPS.
 };
 
 struct DeviceList {

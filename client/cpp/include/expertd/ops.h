@@ -10,6 +10,7 @@
 #include <variant>
 
 #include "absl/time/time.h"
+#include "expertd/cuda.h"
 #include "expertd/info.h"
 #include "expertd/tensor.h"
 
@@ -34,6 +35,10 @@ struct CallOptions {
   Door door = Door::kAuto;
   // Appends the op to a plan's recording, and does not run it.
   Recording* record = nullptr;
+  // Makes the call stream-ordered: it is only enqueued, runs after the stream's earlier work and
+  // before its later work, and can be captured in a graph. Client::Check returns its failure. Its
+  // tensors lie in regions or are Tensor::Cuda, and it has no report.
+  std::optional<CudaStream> stream;
 };
 
 struct TopkSoftmaxArgs {

@@ -39,6 +39,8 @@ class Plan {
 
   // Thread-safe. It blocks until all the ops are done, and fails as the first that failed.
   absl::Status Launch(int64_t tokens, Timeout timeout = {}, Door door = Door::kAuto) const;
+  // The same as a stream-ordered call: see CallOptions::stream.
+  absl::Status Enqueue(int64_t tokens, CudaStream stream, Timeout timeout = {}) const;
 
   // What the destructor does, with the daemon's answer.
   absl::Status Release();

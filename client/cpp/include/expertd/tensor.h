@@ -54,6 +54,11 @@ struct Tensor {
     return {dtype, std::move(shape), std::move(strides), std::nullopt, const_cast<void*>(data)};
   }
 
+  // Dense memory of the caller's GPU, for a stream-ordered call. The stream copies it.
+  static Tensor Cuda(const void* data, DType dtype, Dims shape) {
+    return {dtype, std::move(shape), {}, std::nullopt, const_cast<void*>(data), true};
+  }
+
   DType dtype = DType::kAbsent;
   Dims shape;
   // In elements; empty for row-major. Host memory may have any strides. In a region
@@ -61,6 +66,7 @@ struct Tensor {
   Dims strides;
   std::optional<RegionOffset> region;
   void* data = nullptr;  // Used if there is no `region`.
+  bool cuda = false;     // Whether `data` is a device pointer.
 };
 
 }  // namespace api

@@ -1,0 +1,116 @@
+// The wait is a stream's memory operation, not a kernel. One that spun would keep the daemon's
+// persistent kernels off its multiprocessor, and without MPS would use up its whole time slice.
+
+#include "client/cpp/doorbell.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "client/cpp/macros.h"
+#include "proto/expertd/v1/ring.h"
+
+namespace expertd {
+inline namespace api {
+namespace {
+
+// One block copies a small input and rings, which is sooner than a copy and a stream's write. It is
+// PTX so that the client builds without a toolkit.
+constexpr char kKernel[] = R"(
+.version 7.0
+.target sm_70
+.address_size 64
+.visible .entry expertd_ring(.param .u64 to, .param .u64 from, .param .u64 bytes,
+                             .param .u64 cell, .param .u32 number) {
+  .reg .pred done;
+  .reg .b32 thread, threads, value, a<4>;
+  .reg .b64 target, source, end, at, step, address;
+  ld.param.u64 target, [to];
+  ld.param.u64 source, [from];
+  ld.param.u64 end, [bytes];
+  mov.u32 thread, %tid.x;
+  mov.u32 threads, %ntid.x;
+  mul.wide.u32 at, thread, 16;
+  mul.wide.u32 step, threads, 16;
+copy:
+  setp.ge.u64 done, at, end;
+  @done bra ring;
+  add.u64 address, source, at;
+  ld.global.v4.b32 {a0, a1, a2, a3}, [address];
+  add.u64 address, target, at;
+  st.global.v4.b32 [address], {a0, a1, a2, a3};
+  add.u64 at, at, step;
+  bra copy;
+ring:
+  barrier.sync 0;
+  setp.ne.u32 done, thread, 0;
+  @done ret;
+  setp.eq.u64 done, end, 0;
+  @!done fence.acq_rel.gpu;
+  ld.param.u64 address, [cell];
+  ld.param.u32 value, [number];
+  st.relaxed.sys.global.u32 [address], value;
+  ret;
+}
+)";
+
+constexpr uint64_t kUnitBytes = 16;
+constexpr uint64_t kMaxThreads = 1024;
+constexpr uint64_t kMaxFusedBytes = 64 << 10;
+
+bool SuitsKernel(const DeviceCopy& copy) {
+  return copy.bytes <= kMaxFusedBytes && (copy.to | copy.from | copy.bytes) % kUnitBytes == 0;
+}
+
+}  // namespace
+
+Doorbell::Doorbell(std::shared_ptr<const CudaContext> context)
+    : context_(std::move(context)), cuda_(context_->cuda()) {
+  const auto load = [this] {
+    if (cuda_.module_load(&module_, kKernel) == 0) {
+      cuda_.module_get_function(&kernel_, module_, "expertd_ring");
+    }
+    return absl::OkStatus();
+  };
+  context_->Run(load).IgnoreError();
+}
+
+Doorbell::~Doorbell() {
+  if (module_ == nullptr) return;
+  context_->Run([this] { return cuda_.Check(cuda_.module_unload(module_), "cuModuleUnload"); })
+      .IgnoreError();
+}
+
+absl::Status Doorbell::Copy(void* stream, const DeviceCopy& copy) const {
+  return cuda_.Check(cuda_.copy(copy.to, copy.from, copy.bytes, stream), "cuMemcpyAsync");
+}
+
+absl::Status Doorbell::Ring(void* stream, absl::Span<const DeviceCopy> copies, bool on_device,
+                            uint64_t cell, uint32_t number) const {
+  DeviceCopy fused = {};
+  for (const DeviceCopy& copy : copies) {
+    if (kernel_ != nullptr && on_device && fused.bytes == 0 && SuitsKernel(copy)) {
+      fused = copy;
+    } else {
+      EXPERTD_CLIENT_TRY(Copy(stream, copy));
+    }
+  }
+  if (kernel_ == nullptr) {
+    return cuda_.Check(cuda_.stream_write(stream, cell, number, 0), "cuStreamWriteValue32");
+  }
+  void* parameters[] = {&fused.to, &fused.from, &fused.bytes, &cell, &number};
+  const unsigned threads = std::clamp<uint64_t>(fused.bytes / kUnitBytes, 1, kMaxThreads);
+  return cuda_.Check(cuda_.launch(kernel_, 1, 1, 1, threads, 1, 1, 0, stream, parameters, nullptr),
+                     "cuLaunchKernel");
+}
+
+absl::Status Doorbell::Wait(void* stream, uint64_t cell,
+                            absl::Span<const DeviceCopy> copies) const {
+  EXPERTD_CLIENT_TRY(
+      cuda_.Check(cuda_.stream_wait(stream, cell, v1::RingCell::kReleased, CudaDriver::kWaitForAny),
+                  "cuStreamWaitValue64"));
+  for (const DeviceCopy& copy : copies) EXPERTD_CLIENT_TRY(Copy(stream, copy));
+  return absl::OkStatus();
+}
+
+}  // namespace api
+}  // namespace expertd

@@ -1,0 +1,22 @@
+// The CUDA stream of a stream-ordered call. docs/calls.md describes such calls.
+
+#ifndef EXPERTD_CUDA_H_
+#define EXPERTD_CUDA_H_
+
+namespace expertd {
+inline namespace api {
+
+struct CudaStream {
+  void* handle = nullptr;  // A cudaStream_t of the primary context; null is the legacy default one.
+  int ordinal = 0;         // Of its GPU, in this process's numbering.
+
+  bool operator==(const CudaStream&) const = default;
+};
+
+// Whether work on it now goes into a graph.
+bool IsCapturing(const CudaStream& stream);
+
+}  // namespace api
+}  // namespace expertd
+
+#endif  // EXPERTD_CUDA_H_

@@ -1,0 +1,114 @@
+// A stream-ordered ring, with buffers, for calls that a GPU makes one after another.
+
+#ifndef EXPERTD_CLIENT_CPP_LANE_H_
+#define EXPERTD_CLIENT_CPP_LANE_H_
+
+#include <atomic>
+#include <chrono>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/container/inlined_vector.h"
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "client/cpp/doorbell.h"
+#include "client/cpp/ring.h"
+#include "expertd/v1/execute.pb.h"
+
+namespace expertd {
+inline namespace api {
+
+// A tensor in the caller's CUDA memory, which passes through the lane's buffer.
+struct Carried {
+  v1::RegionOffset* place;  // In the request, for the lane to fill in.
+  void* data;
+  uint64_t bytes;
+  bool in;
+  bool out;
+};
+
+struct OrderedCall {
+  const v1::ExecuteRequest& request;
+  CudaStream stream;
+  Timeout timeout;
+  absl::InlinedVector<Carried, 8> carried;
+  const Client* client = nullptr;  // Makes the buffer, if anything is carried.
+};
+
+// Thread-safe. Only Enqueue calls CUDA or takes a lock, so a stream that waits holds up no other
+// method.
+class Lane {
+ public:
+  // As many as the daemon remembers checked.
+  static constexpr uint32_t kEntries = 512;
+
+  // In the doorbell's context.
+  static absl::StatusOr<std::shared_ptr<Lane>> Open(Connection& connection,
+                                                    std::shared_ptr<const Doorbell> doorbell,
+                                                    absl::Duration timeout);
+  Lane(const Connection& connection, std::shared_ptr<const Doorbell> doorbell, RingEnds ring);
+  // Waits for the GPU. No graph may hold its calls.
+  ~Lane();
+
+  const CudaContext& context() const { return doorbell_->context(); }
+  bool ended() const { return ring_.layout.cell(0).withdrawn != 0; }
+
+  // In the context. A call that runs at once takes the entries in turn, and waits if all are in
+  // use. One that is captured takes `entry`, which the caller has set aside for the graph's life.
+  absl::Status Enqueue(const OrderedCall& call, std::optional<uint32_t> entry);
+  // Until the daemon is done with the calls that were enqueued to run at once.
+  void Drain(absl::Duration timeout) const;
+
+  // For one thread, every so often: ends the lane if the daemon has gone or a call is overdue.
+  void Watch();
+  // Releases the GPU from every wait, present or future.
+  void End() const;
+
+  // For one thread at a time: the first failure since it last asked, of the calls that the GPU has
+  // got past.
+  absl::Status TakeFailure();
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  struct Buffer {
+    Region region;
+    uint64_t address = 0;  // For the GPU.
+    bool on_host = false;
+  };
+
+  absl::StatusOr<uint64_t> Register(void* data, uint64_t bytes);
+  absl::Status Reserve(const Client& client, uint64_t bytes, absl::Duration timeout);
+  // False if the lane ends or the time passes before the daemon has settled so many calls.
+  bool AwaitSettled(uint32_t calls, absl::Duration timeout) const;
+
+  const std::string address_;
+  const absl::Duration default_timeout_;
+  const std::shared_ptr<const Doorbell> doorbell_;
+  const RingEnds ring_;
+  uint64_t cell_ = 0;  // For the GPU.
+
+  std::mutex mutex_;             // Guards this group.
+  std::vector<Buffer> buffers_;  // The last is the largest. Earlier calls may name the others.
+  std::vector<void*> registered_;
+  std::atomic<uint32_t> posted_ = 0;
+  std::atomic<Clock::duration> timeout_ = {};  // The longest of the calls that may yet run.
+
+  // For Watch.
+  uint32_t settled_seen_ = 0;
+  Clock::time_point busy_since_ = Clock::time_point::max();
+  std::atomic<bool> overdue_ = false;
+
+  // For TakeFailure: how many calls the daemon had taken when the last was reported as lost.
+  std::optional<uint32_t> given_up_;
+};
+
+}  // namespace api
+}  // namespace expertd
+
+#endif  // EXPERTD_CLIENT_CPP_LANE_H_

@@ -1,0 +1,257 @@
+#include "client/cpp/lanes.h"
+
+#include <algorithm>
+#include <condition_variable>
+#include <functional>
+#include <map>
+#include <mutex>
+#include <thread>
+#include <tuple>
+#include <utility>
+#include <vector>
+
+#include "client/cpp/lane.h"
+#include "client/cpp/macros.h"
+
+namespace expertd {
+inline namespace api {
+
+// Whose calls a lane carries. They never overlap, so they can share its cell and its buffer.
+struct LaneUser {
+  int ordinal = 0;
+  uint64_t stream = 0;
+  std::optional<uint64_t> capture;
+
+  bool operator==(const LaneUser&) const = default;
+};
+
+struct LaneUse {
+  std::shared_ptr<Lane> lane;
+  LaneUser user;
+  // For a capture:
+  std::weak_ptr<void> graph;  // It expires with the graph's last copy and launch.
+  uint32_t entries = 0;
+};
+
+namespace {
+
+constexpr std::chrono::milliseconds kWatchEvery{20};
+
+// CUDA cannot be called when it reports the end of a graph. So the lanes of closed clients' graphs
+// wait here for a later Close.
+void Retire(std::vector<LaneUse> uses) {
+  static std::mutex mutex;
+  static auto& retired = *new std::vector<LaneUse>;
+  const std::lock_guard lock(mutex);
+  std::ranges::move(uses, std::back_inserter(retired));
+  std::erase_if(retired, [](const LaneUse& one) { return one.graph.expired(); });
+}
+
+// `graph` is null unless the stream is capturing.
+absl::Status Identify(const CudaDriver& cuda, const CudaStream& stream, LaneUser& user,
+                      void*& graph) {
+  int capturing = 0;
+  uint64_t capture = 0;
+  EXPERTD_CLIENT_TRY(
+      cuda.Check(cuda.capture_info(stream.handle, &capturing, &capture, &graph, nullptr, nullptr),
+                 "cuStreamGetCaptureInfo"));
+  user.ordinal = stream.ordinal;
+  if (capturing == 0) {
+    return cuda.Check(cuda.stream_get_id(stream.handle, &user.stream), "cuStreamGetId");
+  }
+  user.stream = reinterpret_cast<uint64_t>(stream.handle);
+  user.capture = capture;
+  if (capturing == CudaDriver::kCaptureActive) return absl::OkStatus();
+  return absl::FailedPreconditionError("an earlier error has spoilt the stream's capture");
+}
+
+absl::StatusOr<std::weak_ptr<void>> FollowGraph(const CudaDriver& cuda, void* graph) {
+  using Token = std::shared_ptr<void>;
+  const Token token = std::make_shared<char>();
+  auto* const held = new Token(token);
+  const auto destroy = [](void* owned) { delete static_cast<Token*>(owned); };
+  void* object = nullptr;
+  if (const int made = cuda.user_object_create(&object, held, destroy, 1, CudaDriver::kNoSync)) {
+    destroy(held);
+    return cuda.Check(made, "cuUserObjectCreate");
+  }
+  const int retained = cuda.graph_retain(graph, object, 1, 0);
+  cuda.user_object_release(object, 1);
+  EXPERTD_CLIENT_TRY(cuda.Check(retained, "cuGraphRetainUserObject"));
+  return token;
+}
+
+}  // namespace
+
+class Lanes::State {
+ public:
+  explicit State(Connection& connection) : connection_(connection) {}
+
+  absl::Status Enqueue(const OrderedCall& call) {
+    std::shared_ptr<const Doorbell> doorbell;
+    EXPERTD_CLIENT_ASSIGN(doorbell, DoorbellOf(call.stream.ordinal));
+    return doorbell->context().Run([&]() -> absl::Status {
+      LaneUser user;
+      void* graph = nullptr;
+      EXPERTD_CLIENT_TRY(Identify(doorbell->context().cuda(), call.stream, user, graph));
+      std::optional<uint32_t> entry;
+      std::shared_ptr<Lane> lane;
+      while ((lane = Find(user, entry)) == nullptr) {
+        EXPERTD_CLIENT_TRY(Assign(doorbell, user, graph, call.timeout));
+      }
+      return lane->Enqueue(call, entry);
+    });
+  }
+
+  absl::Status Check() {
+    const std::lock_guard checking(checking_);
+    absl::Status failure = std::exchange(unreported_, {});
+    for (const LaneUse& one : Uses()) failure.Update(one.lane->TakeFailure());
+    const std::lock_guard lock(mutex_);
+    if (closed_) return ClosedError();
+    for (auto& [thread, owed] : owed_) owed.Update(failure);
+    const auto own = owed_.extract(std::this_thread::get_id());
+    return own ? own.mapped() : failure;
+  }
+
+  void Drain() {
+    for (const LaneUse& one : Uses()) {
+      if (!one.user.capture) one.lane->Drain(kReleaseTimeout);
+    }
+  }
+
+  void Close() {
+    std::unique_lock lock(mutex_);
+    if (std::exchange(closed_, true)) return;
+    const auto doorbells = std::exchange(doorbells_, {});
+    lock.unlock();
+    for (const auto& [ordinal, doorbell] : doorbells)
+      doorbell->context().Synchronize().IgnoreError();
+    watcher_ = {};
+    lock.lock();
+    std::vector<LaneUse> ended = std::exchange(uses_, {});
+    lock.unlock();
+    for (const LaneUse& one : ended) one.lane->End();
+    if (!ended.empty()) Retire(std::move(ended));
+  }
+
+ private:
+  std::vector<LaneUse> Uses() {
+    const std::lock_guard lock(mutex_);
+    return uses_;
+  }
+
+  absl::StatusOr<std::shared_ptr<const Doorbell>> DoorbellOf(int ordinal) {
+    std::unique_lock lock(mutex_);
+    if (const auto known = doorbells_.find(ordinal); known != doorbells_.end())
+      return known->second;
+    lock.unlock();
+    const auto context = CudaContext::Retain(ordinal);
+    if (!context.ok()) return context.status();
+    const auto doorbell = std::make_shared<const Doorbell>(*context);
+    const std::lock_guard again(mutex_);
+    if (closed_) return ClosedError();
+    if (!watcher_.joinable()) watcher_ = std::jthread(std::bind_front(&State::Watch, this));
+    return doorbells_.emplace(ordinal, doorbell).first->second;
+  }
+
+  // Sets an entry aside for a captured call.
+  std::shared_ptr<Lane> Find(const LaneUser& user, std::optional<uint32_t>& entry) {
+    const std::lock_guard lock(mutex_);
+    owed_.try_emplace(std::this_thread::get_id());
+    for (LaneUse& one : uses_) {
+      if (one.user != user || one.lane->ended() || one.entries == Lane::kEntries) continue;
+      if (user.capture) entry = one.entries++;
+      return one.lane;
+    }
+    return nullptr;
+  }
+
+  absl::Status Assign(const std::shared_ptr<const Doorbell>& doorbell, const LaneUser& user,
+                      void* graph, Timeout timeout) {
+    LaneUse made = {.user = user};
+    if (user.capture) {
+      EXPERTD_CLIENT_ASSIGN(made.graph, FollowGraph(doorbell->context().cuda(), graph));
+      if (Inherit(made)) return absl::OkStatus();
+    } else {
+      DropEnded();
+    }
+    const absl::Duration limit = timeout.value_or(connection_.options().timeout);
+    EXPERTD_CLIENT_ASSIGN(made.lane, Lane::Open(connection_, doorbell, limit));
+    const std::lock_guard lock(mutex_);
+    if (closed_) return ClosedError();
+    uses_.push_back(made);
+    return absl::OkStatus();
+  }
+
+  // Gives `heir` the lane of a graph that has gone.
+  bool Inherit(LaneUse& heir) {
+    const std::lock_guard lock(mutex_);
+    for (LaneUse& one : uses_) {
+      if (!one.user.capture || !one.graph.expired() || one.lane->ended() ||
+          one.user.ordinal != heir.user.ordinal) {
+        continue;
+      }
+      heir.lane = one.lane;
+      one = heir;
+      return true;
+    }
+    return false;
+  }
+
+  // Frees the buffers that went with an earlier daemon. That waits for the GPU.
+  void DropEnded() {
+    const std::lock_guard checking(checking_);
+    for (const LaneUse& one : Uses()) {
+      if (!one.lane->ended() || !one.graph.expired()) continue;
+      one.lane->context().Synchronize().IgnoreError();
+      unreported_.Update(one.lane->TakeFailure());
+      const std::lock_guard lock(mutex_);
+      std::erase_if(uses_, [&](const LaneUse& other) { return other.lane == one.lane; });
+    }
+  }
+
+  // It calls nothing that could wait for a stream, nor may it be the last to hold a lane.
+  void Watch(const std::stop_token& stop) {
+    std::condition_variable_any never;
+    std::unique_lock lock(mutex_);
+    while (!never.wait_for(lock, stop, kWatchEvery, [&] { return stop.stop_requested(); })) {
+      for (const LaneUse& one : uses_) one.lane->Watch();
+    }
+  }
+
+  Connection& connection_;
+  std::mutex checking_;      // Taken before mutex_.
+  absl::Status unreported_;  // Guarded by checking_.
+
+  std::mutex mutex_;  // Guards the rest. It is never held while CUDA is called.
+  bool closed_ = false;
+  std::map<int, std::shared_ptr<const Doorbell>> doorbells_;
+  std::vector<LaneUse> uses_;
+  // For each thread that has called since it last checked, a failure that another has found.
+  std::map<std::thread::id, absl::Status> owed_;
+  std::jthread watcher_;
+};
+
+Lanes::Lanes(Connection& connection) : state_(std::make_unique<State>(connection)) {}
+
+Lanes::~Lanes() {
+  if (owner_.forked()) std::ignore = state_.release();
+}
+
+absl::Status Lanes::Enqueue(const OrderedCall& call) {
+  return owner_.forked() ? ForkedError() : state_->Enqueue(call);
+}
+
+absl::Status Lanes::Check() { return owner_.forked() ? ForkedError() : state_->Check(); }
+
+void Lanes::Drain() {
+  if (!owner_.forked()) state_->Drain();
+}
+
+void Lanes::Close() {
+  if (!owner_.forked()) state_->Close();
+}
+
+}  // namespace api
+}  // namespace expertd

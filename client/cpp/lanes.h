@@ -1,0 +1,41 @@
+// A lane for each CUDA stream that calls, and for each stream of each captured graph.
+
+#ifndef EXPERTD_CLIENT_CPP_LANES_H_
+#define EXPERTD_CLIENT_CPP_LANES_H_
+
+#include <memory>
+
+#include "absl/status/status.h"
+#include "client/cpp/fork.h"
+
+namespace expertd {
+inline namespace api {
+
+class Connection;
+struct OrderedCall;
+
+// Thread-safe.
+class Lanes {
+ public:
+  explicit Lanes(Connection& connection);
+  ~Lanes();
+
+  absl::Status Enqueue(const OrderedCall& call);
+  // See Client::Check.
+  absl::Status Check();
+  // Before a release: waits for the calls that may still name the object. Not for graphs' calls.
+  void Drain();
+  // Waits for the GPU, then ends every lane. The memory of a graph's lane outlasts this.
+  void Close();
+
+ private:
+  class State;
+
+  const ProcessMark owner_;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace api
+}  // namespace expertd
+
+#endif  // EXPERTD_CLIENT_CPP_LANES_H_

@@ -1,0 +1,183 @@
+#include "tests/service/mock_driver.h"
+
+#include <sys/mman.h>
+
+#include <atomic>
+#include <cstring>
+#include <future>
+#include <mutex>
+#include <set>
+#include <thread>
+#include <utility>
+#include <vector>
+
+namespace expertd::test {
+namespace {
+
+using Work = std::function<void()>;
+
+std::atomic<uint64_t> last_id = 0;
+std::mutex streams_mutex;
+std::set<MockStream*> streams;
+
+}  // namespace
+
+MockDriver& Driver() {
+  static MockDriver driver;
+  return driver;
+}
+
+struct MockGraph {
+  const uint64_t id = ++last_id;
+  std::vector<Work> work;
+  std::vector<std::shared_ptr<void>> objects;
+};
+
+struct MockStream::State {
+  const uint64_t id = ++last_id;
+  std::shared_ptr<MockGraph> capture;
+  std::mutex mutex;
+  std::shared_future<void> last;
+};
+
+MockStream::MockStream() : state(std::make_unique<State>()) {
+  const std::lock_guard lock(streams_mutex);
+  streams.insert(this);
+}
+
+MockStream::~MockStream() {
+  Synchronize();
+  const std::lock_guard lock(streams_mutex);
+  streams.erase(this);
+}
+
+void MockStream::Enqueue(Work work) {
+  if (state->capture) return state->capture->work.push_back(std::move(work));
+  const std::lock_guard lock(state->mutex);
+  auto run = [before = state->last, work = std::move(work)]() mutable {
+    if (before.valid()) std::exchange(before, {}).wait();
+    std::exchange(work, {})();
+  };
+  state->last = std::async(std::launch::async, std::move(run));
+}
+
+void MockStream::Synchronize() {
+  std::unique_lock lock(state->mutex);
+  const std::shared_future<void> last = state->last;
+  lock.unlock();
+  if (last.valid()) last.wait();
+}
+
+std::shared_ptr<MockGraph> MockStream::Capture(const Work& enqueue) {
+  state->capture = std::make_shared<MockGraph>();
+  enqueue();
+  return std::move(state->capture);
+}
+
+void MockStream::Replay(const std::shared_ptr<MockGraph>& graph) {
+  Enqueue([graph] {
+    for (const Work& work : graph->work) work();
+  });
+}
+
+// Addresses and handles are declared as pointers, which are passed as the driver's integers are.
+#pragma GCC visibility push(default)
+extern "C" {
+
+// NOLINTBEGIN(bugprone-macro-parentheses,readability-identifier-naming)
+#define EXPERTD_SUCCEEDS(name) \
+  int name() { return 0; }
+EXPERTD_SUCCEEDS(cuInit)
+EXPERTD_SUCCEEDS(cuGetErrorString)
+EXPERTD_SUCCEEDS(cuDeviceGet)
+EXPERTD_SUCCEEDS(cuDeviceGetUuid_v2)
+EXPERTD_SUCCEEDS(cuDevicePrimaryCtxRetain)
+EXPERTD_SUCCEEDS(cuDevicePrimaryCtxRelease_v2)
+EXPERTD_SUCCEEDS(cuCtxPushCurrent_v2)
+EXPERTD_SUCCEEDS(cuCtxPopCurrent_v2)
+EXPERTD_SUCCEEDS(cuMemRelease)
+EXPERTD_SUCCEEDS(cuMemSetAccess)
+EXPERTD_SUCCEEDS(cuMemUnmap)
+EXPERTD_SUCCEEDS(cuMemHostRegister_v2)
+EXPERTD_SUCCEEDS(cuMemHostUnregister)
+EXPERTD_SUCCEEDS(cuModuleUnload)
+EXPERTD_SUCCEEDS(cuThreadExchangeStreamCaptureMode)
+#undef EXPERTD_SUCCEEDS
+
+int cuDeviceGetCount(int* count) { return *count = 1, 0; }
+int cuDeviceGetAttribute(int* mps) { return *mps = Driver().mps, 0; }
+int cuMemHostGetDevicePointer_v2(void** address, void* data) { return *address = data, 0; }
+int cuMemImportFromShareableHandle(intptr_t* handle, intptr_t fd) { return *handle = fd, 0; }
+int cuMemAddressFree(void* address, size_t bytes) { return munmap(address, bytes); }
+int cuModuleLoadData() { return Driver().compiles ? 0 : 1; }
+int cuModuleGetFunction(void** function) { return *function = &last_id, 0; }
+int cuStreamSynchronize(MockStream* stream) { return stream->Synchronize(), 0; }
+int cuStreamGetId(MockStream* stream, uint64_t* id) { return *id = stream->state->id, 0; }
+int cuUserObjectRelease(std::shared_ptr<void>* object) { return delete object, 0; }
+
+int cuMemAddressReserve(void** address, size_t bytes) {
+  *address = mmap(nullptr, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  return *address == MAP_FAILED;
+}
+
+int cuMemMap(void* address, size_t bytes, size_t, intptr_t fd) {
+  return mmap(address, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd, 0) != address;
+}
+
+int cuCtxSynchronize() {
+  const std::lock_guard lock(streams_mutex);
+  for (MockStream* stream : streams) stream->Synchronize();
+  return 0;
+}
+
+int cuMemcpyAsync(void* to, const void* from, size_t bytes, MockStream* stream) {
+  stream->Enqueue([=] { std::memcpy(to, from, bytes); });
+  return 0;
+}
+
+int cuStreamWriteValue32_v2(MockStream* stream, std::atomic<uint32_t>* word, uint32_t value) {
+  stream->Enqueue([=] { *word = value; });
+  return 0;
+}
+
+int cuStreamWaitValue64_v2(MockStream* stream, std::atomic<uint32_t>* words, uint64_t bits) {
+  stream->Enqueue([=] {
+    while (((words[0] | uint64_t{words[1]} << 32) & bits) == 0) {
+      std::this_thread::sleep_for(std::chrono::microseconds(20));
+    }
+  });
+  return 0;
+}
+
+// The doorbell's kernel.
+int cuLaunchKernel(void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
+                   MockStream* stream, void** parameters) {
+  const auto pointer = [&](int index) { return *static_cast<void**>(parameters[index]); };
+  const size_t bytes = *static_cast<size_t*>(parameters[2]);
+  if (bytes > 0) cuMemcpyAsync(pointer(0), pointer(1), bytes, stream);
+  return cuStreamWriteValue32_v2(stream, static_cast<std::atomic<uint32_t>*>(pointer(3)),
+                                 *static_cast<uint32_t*>(parameters[4]));
+}
+
+int cuStreamIsCapturing(MockStream* stream, int* status) {
+  return *status = stream->state->capture != nullptr, 0;
+}
+
+int cuStreamGetCaptureInfo_v2(MockStream* stream, int* status, uint64_t* id, MockGraph** graph) {
+  *graph = stream->state->capture.get();
+  if (*graph != nullptr) *id = (*graph)->id;
+  return cuStreamIsCapturing(stream, status);
+}
+
+int cuUserObjectCreate(std::shared_ptr<void>** object, void* data, void (*destroy)(void*)) {
+  return *object = new std::shared_ptr<void>(data, destroy), 0;
+}
+
+int cuGraphRetainUserObject(MockGraph* graph, std::shared_ptr<void>* object) {
+  return graph->objects.push_back(*object), 0;
+}
+// NOLINTEND(bugprone-macro-parentheses,readability-identifier-naming)
+}
+#pragma GCC visibility pop
+
+}  // namespace expertd::test

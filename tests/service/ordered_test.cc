@@ -1,0 +1,334 @@
+// Stream-ordered calls, on a mock CUDA driver. tests/python/test_ordered.py has them on a real one.
+
+#include <sys/wait.h>
+
+#include <algorithm>
+#include <csignal>
+#include <future>
+
+#include "absl/time/clock.h"
+#include "tests/service/harness.h"
+#include "tests/service/mock_driver.h"
+
+namespace expertd::test {
+namespace {
+
+using testing::Each;
+using testing::HasSubstr;
+
+// The CPU's daemon shares host memory. The mock "cuda:0" shares its own, and opens gates itself.
+class Ordered : public testing::TestWithParam<const char*> {
+ protected:
+  static constexpr int64_t kWidth = 16;
+
+  Ordered() {
+    Driver() = {};
+    modules.Set("as_cuda");
+    modules.Clear("libexpertd_cuda.so");
+    std::filesystem::copy_symlink(modules.path() / "libexpertd_mock.so",
+                                  modules.path() / "libexpertd_cuda.so");
+    Start();
+    client = Must(Client::Connect({.address = address, .timeout = absl::Minutes(1)}));
+  }
+
+  void Start() {
+    daemon = Must(Daemon::Launch({.devices = GetParam(),
+                                  .listen = {address},
+                                  .flags = {modules.flag(), "--max_lease_rings=4"},
+                                  .log_file = modules.path() / "log"}));
+  }
+
+  bool on_gpu() const { return GetParam() != std::string("cpu"); }
+
+  // values *= scale
+  absl::Status Scale(std::vector<float>& values, float scale, MockStream& on,
+                     Timeout timeout = {}) {
+    const int64_t width = std::ssize(values);
+    return client
+        .MoeSum({.x = Tensor::Cuda(values.data(), DType::kF32, {1, 1, width}),
+                 .scale = scale,
+                 .out = Tensor::Cuda(values.data(), DType::kF32, {1, width})},
+                {.timeout = timeout, .stream = on.handle()})
+        .status();
+  }
+
+  // Runs `experts` on `id`, and puts the result in x.
+  absl::Status RunExpert(const Experts& experts) {
+    return client
+        .FusedMoe({.experts = experts.handle(),
+                   .x = Tensor::Cuda(ones.data(), DType::kBf16, {1, kWidth}),
+                   .topk_weights = Tensor::Cuda(&weight, DType::kF32, {1, 1}),
+                   .topk_ids = Tensor::Cuda(&id, DType::kI32, {1, 1}),
+                   .out = Tensor::Cuda(x.data(), DType::kF32, {1, kWidth})},
+                  {.stream = stream.handle()})
+        .status();
+  }
+
+  absl::Status Finish() {
+    stream.Synchronize();
+    return client.Check();
+  }
+
+  absl::Status Replay(const std::shared_ptr<MockGraph>& graph) {
+    stream.Replay(graph);
+    return Finish();
+  }
+
+  std::shared_ptr<MockGraph> CaptureScale(std::vector<float>& values, float scale) {
+    return stream.Capture([&] { EXPECT_OK(Scale(values, scale, stream)); });
+  }
+
+  // Holds the stream until the result is destroyed.
+  std::promise<void> Hold() {
+    std::promise<void> gate;
+    stream.Enqueue([open = gate.get_future().share()] { open.wait(); });
+    return gate;
+  }
+
+  std::vector<float> x = std::vector<float>(kWidth, 1);
+  const std::vector<uint16_t> ones = std::vector<uint16_t>(kWidth, 0x3f80);
+  const float weight = 1;
+  int32_t id = 1;
+  const Modules modules;
+  const std::string address = "unix:" + (modules.path() / "socket").string();
+  Daemon daemon;
+  MockStream stream;
+  Client client;
+};
+
+INSTANTIATE_TEST_SUITE_P(, Ordered, testing::Values("cpu", "cuda:0"));
+
+TEST_P(Ordered, CallTakesItsPlaceInTheStream) {
+  {
+    const std::promise<void> held = Hold();
+    stream.Enqueue([&] { std::ranges::fill(x, 3); });
+    ASSERT_OK(Scale(x, 2, stream));
+    stream.Enqueue([&] { std::ranges::for_each(x, [](float& value) { value += 1; }); });
+    ASSERT_OK(Scale(x, 10, stream));
+    EXPECT_OK(client.Check());
+    EXPECT_THAT(x, Each(1));
+  }
+  EXPECT_OK(Finish());
+  EXPECT_THAT(x, Each(70));
+}
+
+TEST_P(Ordered, DriverThatCannotCompileStillRings) {
+  Driver().compiles = false;
+  ASSERT_OK(Scale(x, 2, stream));
+  EXPECT_OK(Finish());
+  EXPECT_THAT(x, Each(2));
+}
+
+TEST_P(Ordered, HostThatRunsAheadOverwritesNoRequest) {
+  std::promise<void> held = Hold();
+  for (int i = 0; i < 512; ++i) ASSERT_OK(Scale(x, i == 0 ? 3 : -1, stream));
+  EXPECT_THAT(Scale(x, 5, stream, absl::Milliseconds(20)),
+              StatusIs(Code::kDeadlineExceeded, HasSubstr("512 earlier calls")));
+  held.set_value();
+  ASSERT_OK(Scale(x, 7, stream));
+  EXPECT_OK(Finish());
+  EXPECT_THAT(x, Each(-21));
+}
+
+TEST_P(Ordered, BufferGrowsUnderQueuedCalls) {
+  std::vector<float> large(1 << 19, 1);
+  {
+    const std::promise<void> held = Hold();
+    ASSERT_OK(Scale(x, 2, stream));
+    ASSERT_OK(client.MoeSum({.x = Tensor::Cuda(large.data(), DType::kF32, {256, 2, 1024}),
+                             .out = Tensor::Cuda(large.data(), DType::kF32, {256, 1024})},
+                            {.stream = stream.handle()}));
+  }
+  EXPECT_OK(Finish());
+  EXPECT_THAT(x, Each(2));
+  EXPECT_EQ(std::ranges::count(large, 2), 1 << 18);
+}
+
+TEST_P(Ordered, GraphsKeepTheirOwnSlotsAndBuffers) {
+  std::vector<float> other(kWidth, 1);
+  const auto twice = CaptureScale(x, 2), negate = CaptureScale(other, -1);
+  EXPECT_THAT(x, Each(1));
+  MockStream second;
+  for (int i = 0; i < 41; ++i) {
+    stream.Replay(twice);
+    second.Replay(negate);
+  }
+  second.Synchronize();
+  EXPECT_OK(Finish());
+  EXPECT_THAT(x, Each(0x1p41));
+  EXPECT_THAT(other, Each(-1));
+}
+
+TEST_P(Ordered, GraphThatHasGoneLeavesItsRingToTheNext) {
+  for (const float scale : {2, 3, 4, 5, 6, 7}) ASSERT_OK(Replay(CaptureScale(x, scale)));
+  EXPECT_THAT(x, Each(5040));
+  const auto kept = {CaptureScale(x, 1), CaptureScale(x, 1), CaptureScale(x, 1)};
+  stream.Capture([&] {
+    EXPECT_THAT(Scale(x, 1, stream),
+                StatusIs(Code::kResourceExhausted, HasSubstr("--max_lease_rings")));
+  });
+}
+
+TEST_P(Ordered, GraphMayHaveMoreCallsThanARing) {
+  const auto graph = stream.Capture([&] {
+    for (int i = 0; i < 515; ++i) ASSERT_OK(Scale(x, i % 512 == 0 ? 3 : -1, stream));
+  });
+  EXPECT_OK(Replay(graph));
+  EXPECT_THAT(x, Each(-9));
+}
+
+TEST_P(Ordered, ReplayReachesADaemonThatSleeps) {
+  const auto graph = CaptureScale(x, 2);
+  absl::SleepFor(absl::Milliseconds(300));
+  EXPECT_OK(Replay(graph));
+  EXPECT_THAT(x, Each(2));
+}
+
+TEST_P(Ordered, FirstFailureIsKeptUntilTheCheck) {
+  const Experts experts = Must(LoadOnes(client));
+  const auto graph = stream.Capture([&] { ASSERT_OK(RunExpert(experts)); });
+  // Often enough for the daemon to replay a graph of its own.
+  for (int i = 0; i < 20; ++i) {
+    for (const int32_t next : {7, 9, 1}) {
+      stream.Enqueue([this, next] { id = next; });
+      stream.Replay(graph);
+    }
+    ASSERT_THAT(Finish(), StatusIs(Code::kInvalidArgument, HasSubstr("topk_ids[0,0] is 7")));
+    ASSERT_THAT(x, Each(testing::FloatNear(2048, 0.01)));
+    ASSERT_OK(Replay(graph));
+  }
+  EXPECT_EQ(modules.Count("launch graph") > 0, on_gpu());
+}
+
+TEST_P(Ordered, DaemonsGraphDoesNotOutliveItsWorkspace) {
+  const Experts experts = Must(LoadOnes(client));
+  const auto graph = stream.Capture([&] { ASSERT_OK(RunExpert(experts)); });
+  for (int i = 0; i < 20; ++i) ASSERT_OK(Replay(graph));
+  std::vector<float> large(1 << 20);
+  ASSERT_OK(client.MoeSum({.x = Tensor::Host(large.data(), DType::kF32, {1024, 1, 1024}),
+                           .out = Tensor::Host(large.data(), DType::kF32, {1024, 1024})}));
+  EXPECT_EQ(modules.Count("destroy graph"), on_gpu());
+  std::ranges::fill(x, 0);
+  EXPECT_OK(Replay(graph));
+  EXPECT_THAT(x, Each(testing::FloatNear(2048, 0.01)));
+}
+
+TEST_P(Ordered, AnotherThreadsCheckHidesNoFailure) {
+  const Experts experts = Must(LoadOnes(client));
+  id = 7;
+  ASSERT_OK(RunExpert(experts));
+  EXPECT_THAT(std::async([&] { return Finish(); }).get(),
+              StatusIs(Code::kInvalidArgument, HasSubstr("is 7")));
+  EXPECT_THAT(client.Check(), StatusIs(Code::kInvalidArgument, HasSubstr("is 7")));
+  EXPECT_OK(client.Check());
+}
+
+TEST_P(Ordered, ReleaseWaitsForQueuedCallsButNotForGraphs) {
+  Experts experts = Must(LoadOnes(client));
+  const auto graph = stream.Capture([&] { ASSERT_OK(RunExpert(experts)); });
+  stream.Enqueue([] { absl::SleepFor(absl::Milliseconds(50)); });
+  ASSERT_OK(RunExpert(experts));
+  ASSERT_OK(experts.Release());
+  EXPECT_OK(Finish());
+  EXPECT_THAT(Replay(graph), StatusIs(Code::kNotFound, HasSubstr("weights handle")));
+}
+
+TEST_P(Ordered, PlanCanBeEnqueued) {
+  const Region region = Must(client.CreateRegion({.bytes = 64}));
+  Store<float>(region, 0, {1, 2, 3});
+  Recording recording;
+  ASSERT_OK(client.MoeSum({.x = region.View(DType::kF32, {kTokens, 1, 1}),
+                           .scale = 2,
+                           .out = region.View(DType::kF32, {kTokens, 1}, 32)},
+                          {.record = &recording}));
+  const Plan plan = Must(client.CreatePlan(recording, 3));
+  ASSERT_OK(plan.Enqueue(2, stream.handle()));
+  EXPECT_OK(Finish());
+  EXPECT_THAT(Contents<float>(region, 32, 3), testing::ElementsAre(2, 4, 0));
+}
+
+TEST_P(Ordered, DaemonsEndReleasesTheStreamAndMakesGraphsStale) {
+  const auto stale = StatusIs(Code::kUnavailable, HasSubstr("capture it again"));
+  for (const int signal : {SIGKILL, SIGTERM}) {
+    std::ranges::fill(x, 1);
+    const auto graph = CaptureScale(x, 2);
+    {
+      const std::promise<void> held = Hold();
+      for (int i = 0; i < 3; ++i) ASSERT_OK(Scale(x, 2, stream));
+      kill(daemon.pid(), signal);
+      daemon = {};
+    }
+    EXPECT_THAT(Finish(), stale);
+    Start();
+    EXPECT_OK(client.Check());
+    EXPECT_THAT(Replay(graph), stale);
+    EXPECT_THAT(Replay(graph), stale);
+
+    std::ranges::fill(x, 1);
+    ASSERT_OK(Scale(x, 3, stream));
+    EXPECT_OK(Replay(CaptureScale(x, 5)));
+    EXPECT_THAT(x, Each(15));
+  }
+}
+
+TEST_P(Ordered, TimeoutReleasesTheStream) {
+  ASSERT_OK(Scale(x, 2, stream));
+  ASSERT_OK(Finish());
+  kill(daemon.pid(), SIGSTOP);
+  siginfo_t stopped = {};
+  EXPECT_EQ(waitid(P_PID, daemon.pid(), &stopped, WSTOPPED), 0);
+  EXPECT_OK(Scale(x, 2, stream, absl::Milliseconds(50)));
+  EXPECT_THAT(Finish(), StatusIs(Code::kDeadlineExceeded, HasSubstr("deadline passed")));
+  kill(daemon.pid(), SIGCONT);
+  std::ranges::fill(x, 1);
+  ASSERT_OK(Scale(x, 3, stream));
+  EXPECT_OK(Finish());
+  EXPECT_THAT(x, Each(3));
+}
+
+TEST_P(Ordered, CloseFinishesQueuedCallsAndLeavesGraphsHarmless) {
+  const auto graph = CaptureScale(x, 2);
+  stream.Enqueue([] { absl::SleepFor(absl::Milliseconds(50)); });
+  ASSERT_OK(Scale(x, 3, stream));
+  client.Close();
+  EXPECT_THAT(x, Each(3));
+  const auto closed = StatusIs(Code::kFailedPrecondition, HasSubstr("closed"));
+  EXPECT_THAT(Replay(graph), closed);
+  EXPECT_THAT(Scale(x, 3, stream), closed);
+}
+
+TEST_P(Ordered, WhatCannotBeOrderedIsRefusedAtOnce) {
+  MoeSumArgs args = {.x = Tensor::Cuda(x.data(), DType::kF32, {2, 1, 2}),
+                     .out = Tensor::Cuda(x.data(), DType::kF32, {2, 2})};
+  const auto refused = [](const char* cause) {
+    return StatusIs(Code::kInvalidArgument, HasSubstr(cause));
+  };
+  const CallOptions ordered = {.stream = stream.handle()};
+  EXPECT_THAT(client.MoeSum(args), refused("only a stream-ordered call"));
+  EXPECT_THAT(client.MoeSum(args, {.report = true, .stream = stream.handle()}), refused("report"));
+  const Client leaseless = Must(Client::Connect({.address = address, .lease = false}));
+  EXPECT_THAT(leaseless.MoeSum(args, ordered),
+              StatusIs(Code::kFailedPrecondition, HasSubstr("needs a lease")));
+  args.out.strides = {4, 1};
+  EXPECT_THAT(client.MoeSum(args, ordered), refused("out has gaps"));
+  args.x.cuda = false;
+  EXPECT_THAT(client.MoeSum(args, ordered), refused("x is in host memory"));
+}
+
+TEST_P(Ordered, SharingAGpuWithoutMpsGivesOneWarning) {
+  const auto printed = [&] {
+    testing::internal::CaptureStderr();
+    EXPECT_OK(Replay(CaptureScale(x, 2)));
+    if (on_gpu()) Must(client.CreateRegion({.bytes = 64, .device = "cuda:0"}));
+    return testing::internal::GetCapturedStderr();
+  };
+  EXPECT_EQ(printed(), "");
+  Driver().mps = false;
+  const std::string warning = printed();
+  EXPECT_EQ(std::ranges::count(warning, '\n'), on_gpu());
+  EXPECT_EQ(warning.find("nvidia-cuda-mps-control") != std::string::npos, on_gpu());
+  EXPECT_EQ(printed(), "");
+}
+
+}  // namespace
+}  // namespace expertd::test
