@@ -2,9 +2,13 @@
 
 import copy
 import json
+import os
 import pickle
 import shutil
+import signal
+import time
 
+import mps
 import pytest
 import torch
 import transformers
@@ -12,6 +16,7 @@ from families import CASES, GRANITE, LARGE, make_model, moe_blocks, save_as_publ
 from sharing import Engine, Job, check_sharing, distance
 
 import expertd
+from expertd import _steps
 from expertd.transformers import from_pretrained
 
 TOKENS = torch.tensor(Job.random().texts)
@@ -147,13 +152,69 @@ def test_it_compiles_as_one_graph(model):
         torch.testing.assert_close(compiled(TOKENS).logits, logits_of(model))
 
 
-def test_cuda_graphs(cuda, folder):
-    with expertd.launch(devices=cuda, model=folder) as client:
-        model = from_pretrained(folder, client, device_map=cuda)
-        x = torch.zeros(1, 1, model.config.hidden_size, dtype=model.dtype, device=cuda)
-        with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(expertd.Error, match="graph"):
-            model.model.layers[1].mlp(x + 1)
-        assert not model.model.layers[1].mlp(x).any()
+@pytest.mark.parametrize("compiled", [False, True])
+def test_no_token_leaves_unchecked(model, daemon, compiled, monkeypatch):
+    def fail():
+        raise expertd.Error("UNAVAILABLE", "a call has failed")
+
+    forward = torch.compile(model, backend="aot_eager", fullgraph=True) if compiled else model
+    monkeypatch.setattr(daemon, "check", fail)
+    for run in forward, model.model, lambda tokens: model.generate(tokens, max_new_tokens=1):
+        with torch.no_grad(), pytest.raises(expertd.Error, match="a call has failed"):
+            run(TOKENS)
+        assert not _steps.within()
+
+
+@pytest.fixture
+def on_gpu(cuda, folder):
+    """A daemon, and a model on it."""
+    with expertd.launch(devices=cuda, model=folder, timeout=20) as client:
+        yield client, from_pretrained(folder, client, device_map=cuda)
+
+
+@torch.no_grad()
+def test_only_a_whole_models_layers_leave_the_host_free(on_gpu):
+    _, model = on_gpu
+    block, idle = model.model.layers[1].mlp, []
+    expected = logits_of(model)
+    block.register_forward_pre_hook(lambda *_: torch.cuda._sleep(500_000_000))
+    block.register_forward_hook(lambda *_: idle.append(began.query()))
+    block.register_forward_pre_hook(lambda *_: began.record())
+    began = torch.cuda.Event()
+    assert torch.equal(logits_of(model), expected)
+    block(torch.zeros(1, 1, model.config.hidden_size, dtype=model.dtype, device=model.device))
+    assert idle == [False, True]
+
+
+@torch.no_grad()
+def test_a_layer_in_a_cuda_graph(on_gpu):
+    client, model = on_gpu
+    block, graph = model.model.layers[1].mlp, torch.cuda.CUDAGraph()
+    x = torch.zeros(1, 3, model.config.hidden_size, dtype=model.dtype, device=model.device)
+    with torch.cuda.graph(graph):
+        y = block(x)
+    x.normal_()
+    graph.replay()
+    assert y.any() and torch.equal(y, block(x))
+    client.check()
+
+
+@pytest.mark.skipif(mps.active(), reason="under MPS this could harm other processes")
+@pytest.mark.parametrize("compiled", [False, True])
+@torch.no_grad()
+def test_a_dead_daemon_gives_no_logits(on_gpu, compiled):
+    client, model = on_gpu
+    tokens, expected = TOKENS.to(model.device), logits_of(model)
+    forward = torch.compile(model, mode="reduce-overhead", fullgraph=True) if compiled else model
+    for _ in range(4):
+        logits = forward(tokens, use_cache=False).logits
+        assert typical_distance(logits.cpu().float(), expected) <= 2e-2
+    os.kill(client.pid, signal.SIGKILL)
+    # Only a replay gets as far as the check once the daemon is known to have gone.
+    time.sleep(1)
+    cause = "capture it again" if compiled else "no answer"
+    with pytest.raises(expertd.Error, match=cause):
+        forward(tokens, use_cache=False)
 
 
 def test_a_copy_shares_the_experts(folder, daemon, model):

@@ -49,7 +49,7 @@ for message, options in {
 on_a_gpu = config()
 on_a_gpu.compilation_config.cudagraph_mode = CUDAGraphMode.PIECEWISE
 on_a_gpu.model_config.quantization = "fp8"
-with refused("online quantisation, CUDA graphs (pass --enforce-eager)"):
+with refused("online quantisation, piecewise CUDA graphs (pass"):
     get_model(vllm_config=on_a_gpu)
 
 with refused("--load-format must be one of"):

@@ -71,6 +71,19 @@ class Client(RouteOps, SortOps, ExpertOps, IndexerOps):
     def sglang_ops(self) -> SglangOps:
         return SglangOps(self)
 
+    @property
+    def orders_streams(self) -> bool:
+        """Whether calls can be stream-ordered, and so captured in CUDA graphs."""
+        return self._session.orders_streams
+
+    def check(self) -> None:
+        """Raises the first failure of the stream-ordered calls since the last check.
+
+        It covers those that their streams have got past, and waits for no stream. So call it once
+        the results have reached the host, and before they are used.
+        """
+        self._session.check()
+
     def check_health(self) -> None:
         """Raises unless the daemon is serving."""
         self._session.check_health()

@@ -16,6 +16,7 @@ from expertd._types import CallOptions, Error
 _SMALLEST = 64 << 10
 _LARGEST_POOLED = 256 << 20
 _VIEWS_PER_SLOT = 16
+_STAGE_DENSELY = 1 << 31
 
 _Made = TypeVar("_Made")
 
@@ -108,7 +109,11 @@ class Stager:
             for index, given in enumerate(tensors):
                 if unstaged >> index & 1:
                     array = _arrays.adopt("an argument", given)
-                    tensors[index] = stand_in = self._stand_in(array, slots)
+                    if unstaged & _STAGE_DENSELY:
+                        stand_in = array.new_empty(array.shape)
+                    else:
+                        stand_in = self._stand_in(array, slots)
+                    tensors[index] = stand_in
                     if index < len(inputs) or keep:
                         _arrays.copy(stand_in, array)
                     if index >= len(inputs):
@@ -118,7 +123,8 @@ class Stager:
                 _arrays.copy(array, stand_in)
             # Closed by another thread, the session may have lost the results before that copy.
             self._session.check_open()
-            self._abandoned = []
+            if not unstaged & _STAGE_DENSELY:
+                self._abandoned = []
         except Error as error:
             if error.code == "DEADLINE_EXCEEDED":
                 self._abandoned += slots

@@ -109,3 +109,6 @@ class CallOptions(TypedDict, total=False):
     """False keeps the call out of a batch with others, so that its bits depend on it alone."""
     door: Literal["auto", "unary", "stream", "ring"]
     """By default the fastest that the call can take."""
+    stream_ordered: bool
+    """Where it can, the call is only enqueued on the current CUDA stream, and `Client.check` raises
+    its failure. A call that is captured in a graph always is."""

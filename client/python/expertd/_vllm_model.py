@@ -23,7 +23,8 @@ from expertd import _checkpoint
 from expertd._client import Client, connect
 from expertd._remote import Remote
 from expertd._types import Error
-from expertd._vllm_settings import LOAD_FORMATS, check_settings
+from expertd._vllm_check import add_checks
+from expertd._vllm_settings import LOAD_FORMATS, check_graphs, check_settings
 
 _logger = init_logger("vllm.plugins.expertd")
 
@@ -114,7 +115,9 @@ class ExpertdLoader(DefaultModelLoader):
         if not model_config.is_moe:
             return super().create_model(vllm_config, model_config, prefix)
         check_settings(vllm_config)
-        token = _layers.set(self._bind(connect(), model_config))
+        client = connect()
+        check_graphs(vllm_config, client)
+        token = _layers.set(self._bind(client, model_config))
         try:
             model = super().create_model(vllm_config, model_config, prefix)
         finally:
@@ -126,8 +129,13 @@ class ExpertdLoader(DefaultModelLoader):
                 "UNIMPLEMENTED",
                 f"{type(model).__name__} has no MoE layer of a kind that expertd can take over",
             )
+        # A stage hands its activations on before any check, so there each call waits.
+        if vllm_config.parallel_config.pipeline_parallel_size == 1:
+            add_checks(client)
         # This is part of the compile cache's key. A graph names the remotes that it calls.
-        vllm_config.additional_config["expertd"] = [remote.key for remote in remotes]
+        vllm_config.additional_config["expertd"] = [
+            (remote.key, remote.capturable) for remote in remotes
+        ]
         _logger.info("The experts of %d layers run in expertd", len(remotes))
         return model
 

@@ -20,6 +20,7 @@ from transformers.utils.hub import cached_file
 from expertd import _checkpoint
 from expertd._client import Client, connect
 from expertd._transformers_blocks import ExpertdLayer, StandIn, replace_blocks
+from expertd._transformers_check import add_checks
 from expertd._transformers_interface import experts_forward, set_client
 from expertd._transformers_quantised import check_local_scales, loading_options
 from expertd._types import Error
@@ -98,6 +99,7 @@ def from_pretrained(
     model = loaded[0] if kwargs.get("output_loading_info") else loaded
     model.__class__ = stock
     _guard(model)
+    add_checks(model)
     return loaded
 
 

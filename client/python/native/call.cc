@@ -18,6 +18,7 @@ bool FitsRegionLayout(const Tensor& tensor, uint64_t offset) {
 struct Options {
   CallOptions call;
   nb::handle report;
+  bool stream_ordered = false;
 };
 
 Door DoorOf(nb::handle name) {
@@ -39,6 +40,8 @@ Options Parse(const nb::dict& given) {
       if (!value.is_none()) options.call.device = nb::str(value).c_str();
     } else if (name == "merge") {
       options.call.merge = nb::cast<bool>(nb::bool_(value));
+    } else if (name == "stream_ordered") {
+      options.stream_ordered = nb::cast<bool>(nb::bool_(value));
     } else if (name == "door") {
       options.call.door = DoorOf(value);
     } else if (name == "report") {
@@ -83,7 +86,12 @@ void Call::Bind(nb::handle objects, Access access, std::initializer_list<Field> 
       field->tensor = nb::cast<const Remote&>(object).View(field->name, session_);
     } else if (!object.is_none()) {
       Imported imported = Import(field->name, object, access);
-      if (!Place(imported)) unstaged_ |= 1U << bound_;
+      if (!Place(imported)) {
+        unstaged_ |= 1U << bound_;
+        imported.tensor.cuda = imported.cuda;
+        if (imported.cuda && imported.tensor.strides.empty()) dense_cuda_ |= 1U << bound_;
+      }
+      NoteStream(imported);
       field->tensor = std::move(imported.tensor);
     }
     ++field;
@@ -109,6 +117,24 @@ bool Call::Place(Imported& imported) {
   return true;
 }
 
+void Call::NoteStream(const Imported& imported) {
+  const std::optional<CudaStream> own =
+      imported.stream ? std::optional(CudaStream{*imported.stream, imported.ordinal})
+                      : std::nullopt;
+  if (!stream_) stream_ = own;
+  if (std::ranges::count(imported.tensor.shape, 0) == 0) all_on_stream_ &= own && own == stream_;
+}
+
+const char* Call::Obstacle(const CallOptions& options) const {
+  if (!session_.client().orders_streams()) {
+    return "that needs the Unix socket of one daemon that takes stream-ordered calls";
+  }
+  if (!all_on_stream_) return "its tensors are not all on that GPU";
+  if (options.report) return "it asks for a report";
+  if (options.door == Door::kAuto || options.door == Door::kRing) return nullptr;
+  return "it asks for another door than the ring";
+}
+
 void Call::Run(absl::FunctionRef<absl::Status()> work) const {
   const absl::Status status = WithoutGil([&] {
     for (const auto& [region, stream] : streams_) {
@@ -123,7 +149,21 @@ void Call::Run(absl::FunctionRef<absl::Status()> work) const {
 
 uint32_t Call::RunOp(const nb::dict& options,
                      absl::FunctionRef<Client::Result(const CallOptions&)> op) const {
-  const Options parsed = Parse(options);
+  Options parsed = Parse(options);
+  if (const bool captured = stream_ && IsCapturing(*stream_);
+      captured || (stream_ && parsed.stream_ordered)) {
+    const char* const obstacle = Obstacle(parsed.call);
+    if (obstacle == nullptr) {
+      if (const uint32_t strided = unstaged_ & ~dense_cuda_) return strided | kStageDensely;
+      parsed.call.stream = stream_;
+      Check(WithoutGil([&] { return op(parsed.call).status(); }));
+      return 0;
+    }
+    if (captured) {
+      Check(absl::UnimplementedError(
+          absl::StrCat("the call cannot be captured in a CUDA graph: ", obstacle)));
+    }
+  }
   if (unstaged_ != 0) return unstaged_;
   Client::Result result;
   Run([&] {

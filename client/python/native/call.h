@@ -36,6 +36,8 @@ class Call {
 
   // Bit i is set if the i-th object bound has to be staged before the call can run.
   uint32_t unstaged() const { return unstaged_; }
+  // Set besides for a stream-ordered call, which only needs those objects to be dense.
+  static constexpr uint32_t kStageDensely = 1U << 31;
 
   // Waits for the streams of the CUDA tensors, then does `work`, all without the GIL.
   void Run(absl::FunctionRef<absl::Status()> work) const;
@@ -48,11 +50,17 @@ class Call {
  private:
   // False if the tensor has to be staged.
   bool Place(Imported& imported);
+  void NoteStream(const Imported& imported);
+  // Why the call cannot be stream-ordered, or null.
+  const char* Obstacle(const CallOptions& options) const;
 
   const Session& session_;
   const bool borrow_host_;
   int bound_ = 0;
   uint32_t unstaged_ = 0;
+  uint32_t dense_cuda_ = 0;           // Of those, the ones that a stream can copy.
+  std::optional<CudaStream> stream_;  // Of the first CUDA tensor that names one.
+  bool all_on_stream_ = true;
   std::vector<std::pair<const Region*, std::optional<void*>>> streams_;
 };
 

@@ -102,7 +102,7 @@ Imported Convert(const char* name, nb::handle object, const dltensor& view) {
   }
   return {Tensor::Host(static_cast<const char*>(view.data) + view.byte_offset, dtype,
                        Dims(view.shape, view.shape + view.ndim), Strides(view)),
-          cuda};
+          cuda, view.device.device_id};
 }
 
 Imported ImportByExchange(const char* name, nb::handle object, const ExchangeApi& api) {

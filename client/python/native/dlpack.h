@@ -17,6 +17,7 @@ enum class Access { kRead, kWrite };
 struct Imported {
   Tensor tensor;  // Its `data` is a device pointer if `cuda`; no strides if row-major.
   bool cuda = false;
+  int ordinal = 0;
   std::optional<void*> stream;  // The producer's current CUDA stream, if it says.
 };
 

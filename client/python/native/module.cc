@@ -175,6 +175,10 @@ NB_MODULE(_native, module) {
       .def_prop_ro("lease", [](const Session& self) { return self.client().lease(); })
       .def_prop_ro("address", [](const Session& self) { return self.client().address(); })
       .def_prop_ro("local", &Session::local)
+      .def_prop_ro("orders_streams",
+                   [](const Session& self) { return self.client().orders_streams(); })
+      .def("check",
+           [](const Session& self) { Check(WithoutGil([&] { return self.client().Check(); })); })
       .def("check_open", &Session::CheckOpen)
       .def("check_health",
            [](const Session& self) {
