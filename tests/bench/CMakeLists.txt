@@ -1,3 +1,6 @@
+add_executable(bench_in_process EXCLUDE_FROM_ALL in_process.cc)
+target_link_libraries(bench_in_process PRIVATE expertd_device)
+
 add_executable(bench_shards EXCLUDE_FROM_ALL echo.cc shards.cc)
 expertd_expose_headers(bench_shards PRIVATE)
 target_link_libraries(bench_shards PRIVATE expertd_abi expertd_client expertd_test_support

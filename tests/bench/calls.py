@@ -1,7 +1,7 @@
 """What a call costs by each door, and what merging gains.
 
-Every figure is `expertctl bench`'s, the median over alternating rounds. The model has random
-weights in Qwen3-30B's layer shape.
+Every figure but the in-process one is `expertctl bench`'s, the median over alternating rounds. The
+model has random weights in Qwen3-30B's layer shape.
 """
 
 import argparse
@@ -15,17 +15,24 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-import torch
 from random_model import write_model
 
 import expertd
 from expertd import _programs
+
+# Clients, the tokens of each, and its pause between layers.
+WALKS = [(8, 16, "0"), (3, 16, "100us"), (8, 1, "0"), (3, 1, "0"), (2, 1, "0"), (4, 1, "100us")]
 
 
 def bench(client: expertd.Client, **flags: object) -> list[dict[str, Any]]:
     command = [str(_programs.path("expertctl")), "bench", "--json", f"--address={client.address}"]
     command += [f"--{name}={value}" for name, value in flags.items()]
     return list(json.loads(subprocess.check_output(command))["results"])
+
+
+def in_process(device: str) -> list[float]:
+    program = _programs.path("expertd").resolve().with_name("bench_in_process")
+    return list(map(float, subprocess.check_output([program, device]).split()))
 
 
 def busy_seconds(pid: int) -> float:
@@ -35,16 +42,19 @@ def busy_seconds(pid: int) -> float:
 
 def doors(options: argparse.Namespace) -> None:
     columns = ("p50_us", "p99_us", "calls_per_s", "device_us")
-    rounds = defaultdict(list)
+    rounds, linked = defaultdict(list), []
     with expertd.launch(devices=options.device) as client:
         clients = f"1,{4 * len(os.sched_getaffinity(0))}"
         for _ in range(options.rounds):
+            linked.append(in_process(options.device))
             for row in bench(client, tokens=1, clients=clients, calls=20000, duration="400ms"):
                 rounds[row["call"], row["door"], row["clients"]].append(row)
         before = busy_seconds(client.pid)
         time.sleep(5)
         idle = (busy_seconds(client.pid) - before) / 5
     print(f"{'call':14}{'door':8}{'clients':>8}" + "".join(f"{name:>13}" for name in columns))
+    medians = map(statistics.median, zip(*linked, strict=True))
+    print(f"{'in process':30}" + "".join(f"{value:13.1f}" for value in medians))
     for (call, door, count), rows in rounds.items():
         medians = (statistics.median(row[name] for row in rows) for name in columns)
         print(f"{call:14}{door:8}{count:8}" + "".join(f"{value:13.1f}" for value in medians))
@@ -59,7 +69,7 @@ def merging(options: argparse.Namespace) -> None:
         f"{'clients':>8}{'tokens':>8}{'gap':>8}{'off, /s':>10}{'on, /s':>10}{'gain':>7}{'batch':>7}"
     )
     with client:
-        for clients, tokens, gap in [(8, 16, "0"), (3, 16, "100us"), (8, 1, "0"), (2, 1, "100us")]:
+        for clients, tokens, gap in WALKS:
             flags = {"clients": clients, "tokens": tokens, "gap": gap, "duration": options.duration}
             flags.update(ops="walk", doors="ring", calls=10**6)
             rounds = [
@@ -77,12 +87,15 @@ def merging(options: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--part", choices=["doors", "merging"], help="by default both")
-    parser.add_argument("--device", default="cuda:0" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--device", help="by default the daemon's first")
     parser.add_argument("--layers", type=int, help="of 1152 MiB: 24 on a GPU, and 4 on the CPU")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--duration", default="4s", help="of each walk")
     parser.add_argument("--flag", action="append", default=[], help="for the model's daemon")
     options = parser.parse_args()
+    if options.device is None:
+        with expertd.launch() as client:
+            options.device = client.devices()[0].name
     options.layers = options.layers or (4 if options.device == "cpu" else 24)
     for part in (doors, merging):
         if options.part in (None, part.__name__):

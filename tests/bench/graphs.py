@@ -1,0 +1,124 @@
+"""What a layer costs a torch frontend's CUDA graph, over the same kernels in its own process.
+
+Both graphs have the same tokens and routers, so they read as many experts. Run it through
+tests/python/mps.py for the figures under MPS.
+"""
+
+import argparse
+import ctypes as c
+import functools
+import statistics
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import fused_moe
+import route
+import torch
+from experts import Experts
+from harness import Device, Sized, Tensor, fields, time_in_graph, view
+from random_model import QWEN3_30B, write_model
+from safetensors import safe_open
+
+import expertd
+
+OP_PROJECT = 1
+LAYERS, CALLS = 4, 48
+HIDDEN, _, EXPERTS, TOP_K = QWEN3_30B
+
+Layer = Callable[[int], torch.Tensor]
+
+
+class ProjectArgs(Sized):
+    _fields_ = (*fields(Tensor, "x weight bias addend out"), ("rms_epsilon", c.c_float))
+
+
+class Linked:
+    """The kernels of a layer, launched by this process."""
+
+    def __init__(self, folder: Path) -> None:
+        self.device = Device("cuda")
+        self.weights = Experts(self.device, QWEN3_30B, "bf16", LAYERS)
+        self.routers = []
+        for layer in range(LAYERS):
+            with safe_open(folder / f"{layer}.safetensors", "pt") as file:
+                self.routers.append(file.get_tensor(f"model.layers.{layer}.mlp.gate.weight").cuda())
+
+    def on(self, x: torch.Tensor) -> Layer:
+        device, out = self.device, torch.empty_like(x)
+        logits, scores = torch.empty(len(x), EXPERTS), torch.empty(len(x), TOP_K)
+        ids = torch.empty_like(scores, dtype=torch.int32)
+        scratch = torch.empty(64 << 20, dtype=torch.uint8)
+
+        def run(layer: int) -> torch.Tensor:
+            picks = {"topk_weights": view(scores), "topk_ids": view(ids), "status": device.status}
+            segment = fused_moe.Segment(x=view(x), out=view(out), **picks)
+            steps = {
+                OP_PROJECT: ProjectArgs(
+                    x=view(x), weight=view(self.routers[layer]), out=view(logits)
+                ),
+                route.OP_ROUTE: route.Args(logits=view(logits), scale=1, renormalize=1, **picks),
+                fused_moe.OP_FUSED_MOE: fused_moe.Args(
+                    experts=self.weights.handles[layer],
+                    segments=c.pointer(c.pointer(segment)),
+                    segment_count=1,
+                    global_experts=EXPERTS,
+                ),
+            }
+            for op, args in steps.items():
+                kernel = next(iter(device.kernels(op, args).values()))
+                assert kernel.scratch_bytes(device.handle, c.byref(args)) <= len(scratch)
+                device.launch(kernel, args, scratch)
+            return out
+
+        return run
+
+
+def time_layers(layer: Layer, x: torch.Tensor, inputs: torch.Tensor) -> float:
+    """A kernel of the frontend's own comes before each layer."""
+
+    def call(index: int) -> None:
+        torch.neg(inputs[index], out=x)
+        layer(index % LAYERS)
+
+    return time_in_graph([functools.partial(call, index) for index in range(CALLS)], replays=41)
+
+
+def compare(client: expertd.Client, linked: Linked, tokens: int, rounds: int) -> None:
+    inputs = torch.randn(CALLS, tokens, HIDDEN, dtype=torch.bfloat16)
+    x, out = torch.empty_like(inputs[:2])
+    shared_x, shared_out = client.empty((2, tokens, HIDDEN), x.dtype, "cuda")
+    ways = {
+        "in process": (linked.on(x), x),
+        "regions": (lambda layer: client.moe_layer(shared_x, layer, out=shared_out), shared_x),
+        "ordinary": (lambda layer: client.moe_layer(x, layer, out=out), x),
+    }
+    times = [[time_layers(*way, inputs) for way in ways.values()] for _ in range(rounds)]
+    client.check()
+    expected = client.moe_layer(x, (CALLS - 1) % LAYERS)
+    if not (torch.equal(out, expected) and torch.equal(shared_out, expected)):
+        raise SystemExit("a graph's result is not that of a plain call")
+    own, *served = map(statistics.median, zip(*times, strict=True))
+    print(f"{tokens:7}{own:12.1f}" + "".join(f"{time - own:+12.1f}" for time in served))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tokens", type=int, nargs="+", default=[1, 16, 128])
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args()
+    if not torch.cuda.is_available():
+        print("There is no GPU to capture a graph on.")
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        write_model(Path(folder), LAYERS)
+        torch.set_default_device("cuda")
+        linked = Linked(Path(folder))
+        with expertd.launch(devices="cuda:0", model=folder, timeout=20) as client:
+            print(f"{'tokens':>7}{'in process':>12}{'regions':>12}{'ordinary':>12}")
+            for tokens in options.tokens:
+                compare(client, linked, tokens, options.rounds)
+
+
+if __name__ == "__main__":
+    main()
