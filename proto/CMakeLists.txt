@@ -27,7 +27,7 @@ target_link_libraries(expertd_proto PUBLIC protobuf::libprotobuf)
 add_library(expertd_grpc STATIC ${stubs}.cc)
 target_link_libraries(expertd_grpc PUBLIC expertd_proto gRPC::grpc++)
 
-# The headers that both sides use: the ring's layout, its wait, and bulk tensors.
+# The headers that both sides use: the ring's layout, its wait, and bulk tensors and their copies.
 expertd_library(expertd_ring)
 
 set_target_properties(expertd_proto expertd_grpc PROPERTIES COMPILE_WARNING_AS_ERROR OFF)

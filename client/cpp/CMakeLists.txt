@@ -1,10 +1,10 @@
-set(grpc bulk.cc channel.cc connection.cc stream.cc)
+set(grpc buffer.cc bulk.cc channel.cc connection.cc stream.cc)
 set(messages client.cc doors.cc experts.cc op_call.cc ops.cc plan.cc region.cc ring.cc ring_pool.cc
              wire.cc)
-set(shards addresses.cc crew.cc fleet.cc scatter.cc sharded_layer.cc)
+set(shards addresses.cc crew.cc fleet.cc sharded_layer.cc)
 expertd_library(expertd_client
-  SOURCES cuda_driver.cc cuda_mapping.cc daemon.cc fork.cc host_tensor.cc mapping.cc tensor.cc
-          ${grpc} ${messages} ${shards}
+  SOURCES cuda_driver.cc cuda_mapping.cc daemon.cc fork.cc host_tensor.cc mapping.cc scatter.cc
+          tensor.cc ${grpc} ${messages} ${shards}
   PUBLIC absl::status absl::statusor absl::time
   PRIVATE expertd_proto $<BUILD_INTERFACE:expertd_ring> $<BUILD_INTERFACE:expertd_abi> gRPC::grpc++
           absl::cleanup absl::strings Threads::Threads ${CMAKE_DL_LIBS})
@@ -16,6 +16,7 @@ set_source_files_properties(${lanes} PROPERTIES UNITY_GROUP lanes)
 set_source_files_properties(${grpc} PROPERTIES UNITY_GROUP grpc)
 set_source_files_properties(${messages} PROPERTIES UNITY_GROUP messages)
 set_source_files_properties(${shards} PROPERTIES UNITY_GROUP shards)
+set_source_files_properties(scatter.cc PROPERTIES COMPILE_OPTIONS -O3)  # To vectorise the sum.
 target_include_directories(expertd_client PUBLIC
   $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>
   $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)

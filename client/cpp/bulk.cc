@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "client/cpp/buffer.h"
 #include "client/cpp/host_tensor.h"
 #include "client/cpp/macros.h"
 #include "proto/bulk.h"
@@ -25,34 +26,24 @@ grpc::ByteBuffer Serialise(const Connection::Message& request, TensorFields inpu
     const int64_t bytes = *DenseBytes(name, tensor);
     pieces.emplace_back(
         v1::DataPrefix(request.GetDescriptor()->FindFieldByName(name)->number(), bytes));
-    auto* const data =
-        const_cast<uint8_t*>(pieces.emplace_back(static_cast<size_t>(bytes)).begin());
-    v1::AskForHugePages(data, bytes);
-    Pack(tensor, reinterpret_cast<char*>(data));
+    auto* const copy = new Buffer(NewBuffer(bytes));
+    pieces.emplace_back(
+        copy->get(), bytes, [](void* sent) { delete static_cast<Buffer*>(sent); }, copy);
+    if (!IsDense(tensor)) {
+      Pack(tensor, copy->get());
+      continue;
+    }
+    v1::Copier copier(copy->get());
+    copier.Append(tensor.data, bytes);
+    copier.Run();
   }
   return {pieces.data(), pieces.size()};
-}
-
-// Calls `read` within each field of a message that has a length, and passes over the others.
-bool ForEachField(CodedInputStream& in, absl::FunctionRef<bool(int number)> read) {
-  while (const uint32_t tag = in.ReadTag()) {
-    const int number = static_cast<int>(tag >> 3), type = tag & 7;
-    if (tag == v1::BytesTag(number)) {
-      const CodedInputStream::Limit outer = in.ReadLengthAndPushLimit();
-      if (!read(number) || !in.Skip(in.BytesUntilLimit())) return false;
-      in.PopLimit(outer);
-    } else if (uint64_t varint = 0;
-               type == 0 ? !in.ReadVarint64(&varint) : !in.Skip(type == 1 ? 8 : 4)) {
-      return false;
-    }
-  }
-  return true;
 }
 
 bool ReadData(CodedInputStream& in, const TensorField& output) {
   const int64_t bytes = *DenseBytes(output.name, output.tensor);
   if (in.BytesUntilLimit() != bytes) return false;
-  if (IsDense(output.tensor)) return in.ReadRaw(output.tensor.data, static_cast<int>(bytes));
+  if (IsDense(output.tensor)) return v1::ReadField(in, output.tensor.data);
   std::string data;
   if (!in.ReadString(&data, static_cast<int>(bytes))) return false;
   Unpack(data.data(), output.tensor);
@@ -64,7 +55,7 @@ bool Parse(grpc::ByteBuffer& reply, TensorFields outputs, Connection::Message& r
   CodedInputStream in(&reader);
   auto unwritten =
       std::ranges::count_if(outputs, [](const TensorField& each) { return IsInline(each.tensor); });
-  const bool parsed = ForEachField(in, [&](int number) {
+  const bool parsed = v1::ForEachField(in, [&](int number, int) {
     const auto* const field = response.GetDescriptor()->FindFieldByNumber(number);
     if (field == nullptr) return true;
     if (field->name() == "report")
@@ -72,7 +63,7 @@ bool Parse(grpc::ByteBuffer& reply, TensorFields outputs, Connection::Message& r
     const auto* const output = std::ranges::find_if(
         outputs, [&](const TensorField& each) { return field->name() == each.name; });
     if (output == outputs.end() || !IsInline(output->tensor)) return true;
-    return ForEachField(in, [&](int inner) {
+    return v1::ForEachField(in, [&](int inner, int) {
       if (inner != v1::Tensor::kDataFieldNumber) return true;
       --unwritten;
       return ReadData(in, *output);

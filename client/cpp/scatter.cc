@@ -41,7 +41,7 @@ Tensor RowsOf(const Tensor& matrix, int64_t begin, int64_t count) {
 }
 
 Matrix::Matrix(DType dtype, int64_t rows, int64_t columns)
-    : bytes_(std::make_unique_for_overwrite<char[]>(rows * columns * DTypeBytes(dtype))),
+    : bytes_(NewBuffer(rows * columns * DTypeBytes(dtype))),
       view_(Tensor::Host(bytes_.get(), dtype, {rows, columns})) {}
 
 Matrix::Matrix(const Tensor& from, std::span<const int64_t> rows)
@@ -79,13 +79,15 @@ std::vector<std::vector<int64_t>> DealRows(const Tensor& ids, int64_t experts, i
   return rows;
 }
 
-void Sum(std::span<const Term> terms, const Tensor& out) {
+void Sum(std::span<const Term> terms, const Tensor& out, int64_t begin, int64_t count) {
   const int64_t width = out.shape[1];
   std::vector<float> sum(width);
   std::vector<uint16_t> rounded(width);
   std::vector<size_t> taken(terms.size());
+  for (size_t t = 0; t < terms.size(); ++t)
+    taken[t] = std::ranges::lower_bound(terms[t].rows, begin) - terms[t].rows.begin();
   Tensor to = RowsOf(out, 0, 1);
-  for (int64_t row = 0; row < out.shape[0]; ++row) {
+  for (int64_t row = begin; row < begin + count; ++row) {
     std::ranges::fill(sum, 0);
     for (size_t t = 0; t < terms.size(); ++t) {
       if (taken[t] == terms[t].rows.size() || terms[t].rows[taken[t]] != row) continue;

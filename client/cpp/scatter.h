@@ -4,11 +4,11 @@
 #define EXPERTD_CLIENT_CPP_SCATTER_H_
 
 #include <cstdint>
-#include <memory>
 #include <span>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "client/cpp/buffer.h"
 #include "expertd/info.h"
 #include "expertd/tensor.h"
 
@@ -30,7 +30,7 @@ class Matrix {
   const Tensor& view() const { return view_; }
 
  private:
-  std::unique_ptr<char[]> bytes_;
+  Buffer bytes_;
   Tensor view_;
 };
 
@@ -46,8 +46,8 @@ struct Term {
   Matrix values;
 };
 
-// Adds in f32, in the terms' order, and rounds once.
-void Sum(std::span<const Term> terms, const Tensor& out);
+// For `count` rows of `out` from `begin` on. Adds in f32, in the terms' order, and rounds once.
+void Sum(std::span<const Term> terms, const Tensor& out, int64_t begin, int64_t count);
 
 }  // namespace api
 }  // namespace expertd

@@ -20,6 +20,9 @@ namespace {
 
 // A longer call goes in several rounds. That bounds a message, and the terms that are held.
 constexpr int64_t kRoundBytes = 64 << 20;
+// Less of a tensor is not worth another thread.
+constexpr int64_t kLeastPartBytes = 256 << 10;
+constexpr int64_t kMostSummers = 4;
 constexpr int64_t kMaxSlots = 64;
 constexpr int64_t kAnySize = -1;
 constexpr std::initializer_list<DType> kIdDTypes = {DType::kI32, DType::kU32, DType::kI64};
@@ -102,14 +105,19 @@ class ShardedCall {
     return absl::OkStatus();
   }
 
-  absl::Status OnAnyShard(const MoeLayerArgs& args) {
-    const auto op = [&](const Client& one, const LayerRef& layer, const Tokens&,
-                        const CallOptions& options) {
-      MoeLayerArgs own = args;
-      own.layer = layer;
-      return one.MoeLayer(own, options);
-    };
-    return Count(On(Fleet::kAnyShard, op, {}));
+  absl::Status OnAnyShard(const MoeLayerArgs& args) { return Count(RunOnAnyShard(args)); }
+
+  // Many tokens are shared out, as sending them takes longer than routing them.
+  absl::Status Route(const Tokens& all, const Tensor& router_input) {
+    std::vector<Client::Result> results(Parts(all.x, fleet_.shards()));
+    InParts(all.x, results.size(), [&](size_t part, int64_t begin, int64_t count) {
+      results[part] = RunOnAnyShard({.x = RowsOf(all.x, begin, count),
+                                     .topk_weights = RowsOf(all.weights, begin, count),
+                                     .topk_ids = RowsOf(all.ids, begin, count),
+                                     .route_only = true,
+                                     .router_input = RowsOf(router_input, begin, count)});
+    });
+    return CountSlowest(results);
   }
 
   // `shared`, if any, is given all the tokens on one shard, and is the sum's first term.
@@ -132,15 +140,38 @@ class ShardedCall {
     fleet_.crew().Run(terms.size(), [&](size_t i) {
       results[i] = RunTerm(shards[i], shared && i == 0 ? *shared : routed, all, terms[i]);
     });
-    for (const Client::Result& result : results) EXPERTD_CLIENT_TRY(result.status());
-    Sum(terms, all.out);
-    const auto time = [](const Client::Result& result) {
-      return result->queued + result->on_device;
-    };
-    return results.empty() ? absl::OkStatus() : Count(*std::ranges::max_element(results, {}, time));
+    EXPERTD_CLIENT_TRY(CountSlowest(results));
+    InParts(all.out, Parts(all.x, kMostSummers),
+            [&](size_t, int64_t begin, int64_t count) { Sum(terms, all.out, begin, count); });
+    return absl::OkStatus();
   }
 
  private:
+  static int64_t Parts(const Tensor& x, int64_t most) {
+    return std::clamp<int64_t>(*DenseBytes("x", x) / kLeastPartBytes, 1,
+                               std::min(most, x.shape[0]));
+  }
+
+  // Runs them at once, each with its first row of `matrix` and its number of rows.
+  void InParts(const Tensor& matrix, int64_t parts,
+               absl::FunctionRef<void(size_t, int64_t, int64_t)> task) const {
+    const int64_t rows = matrix.shape[0];
+    fleet_.crew().Run(parts, [&](size_t part) {
+      const int64_t begin = rows * part / parts, end = rows * (part + 1) / parts;
+      task(part, begin, end - begin);
+    });
+  }
+
+  Client::Result RunOnAnyShard(const MoeLayerArgs& args) const {
+    const auto op = [&](const Client& one, const LayerRef& layer, const Tokens&,
+                        const CallOptions& options) {
+      MoeLayerArgs own = args;
+      own.layer = layer;
+      return one.MoeLayer(own, options);
+    };
+    return On(Fleet::kAnyShard, op, {});
+  }
+
   Client::Result RunTerm(int64_t shard, Op op, const Tokens& all, Term& term) const {
     term.values = Matrix(DType::kF32, std::ssize(term.rows), all.out.shape[1]);
     if (std::ssize(term.rows) == all.x.shape[0])
@@ -160,6 +191,14 @@ class ShardedCall {
       return result.status();
     }));
     return result;
+  }
+
+  absl::Status CountSlowest(const std::vector<Client::Result>& results) {
+    for (const Client::Result& result : results) EXPERTD_CLIENT_TRY(result.status());
+    const auto time = [](const Client::Result& result) {
+      return result->queued + result->on_device;
+    };
+    return results.empty() ? absl::OkStatus() : Count(*std::ranges::max_element(results, {}, time));
   }
 
   // The report is that of the calls which were waited for.
@@ -210,13 +249,7 @@ absl::Status RunLayerRound(ShardedCall& call, const MoeLayerArgs& args, int64_t 
   };
   const Tokens all = {rows(args.x), first_of(args.given_weights, args.topk_weights, weights),
                       first_of(args.given_ids, args.topk_ids, ids), rows(args.out)};
-  if (!given) {
-    EXPERTD_CLIENT_TRY(call.OnAnyShard({.x = all.x,
-                                        .topk_weights = all.weights,
-                                        .topk_ids = all.ids,
-                                        .route_only = true,
-                                        .router_input = rows(args.router_input)}));
-  }
+  if (!given) EXPERTD_CLIENT_TRY(call.Route(all, rows(args.router_input)));
   const auto routed = [](const Client& one, const LayerRef& layer, const Tokens& own,
                          const CallOptions& options) {
     return one.MoeLayer({.layer = layer,

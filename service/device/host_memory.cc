@@ -13,6 +13,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
+#include "service/device/spare_buffers.h"
 #include "service/device/status.h"
 
 namespace expertd::service {
@@ -79,8 +80,11 @@ uint64_t AvailableHostBytes(const fs::path& root) {
 absl::Status TakeHostMemory(absl::string_view what, uint64_t bytes,
                             absl::FunctionRef<absl::Status()> take) {
   static std::atomic<uint64_t> being_taken = 0;
-  const uint64_t available = Less(AvailableHostBytes(), kKeptBack);
+  uint64_t available = Less(AvailableHostBytes(), kKeptBack);
   uint64_t others = being_taken;
+  if (bytes > Less(available, others) && FreeSpareBuffers()) {
+    available = Less(AvailableHostBytes(), kKeptBack);
+  }
   do {
     if (bytes > Less(available, others)) {
       return absl::ResourceExhaustedError(absl::StrCat(what, " needs ", bytes,

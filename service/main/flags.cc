@@ -57,6 +57,8 @@ ABSL_FLAG(uint32_t, max_lease_regions, 4096,
 ABSL_FLAG(uint32_t, max_lease_calls, 1024, "Calls in flight per lease; 0 for no limit");
 ABSL_FLAG(uint32_t, max_lease_rings, 128, "Rings per lease; 0 for no limit");
 ABSL_FLAG(uint32_t, max_lease_plans, 1024, "Plans per lease; 0 for no limit");
+ABSL_FLAG(uint32_t, max_lease_inline_mib, 0,
+          "MiB of requests and replies in flight per lease; 0 for no limit");
 ABSL_FLAG(uint32_t, max_total_mib, 0, "MiB of regions and weights of all leases; 0 for no limit");
 ABSL_FLAG(uint32_t, max_total_regions, 65536,
           "Regions and sets of weights of all leases; 0 for no limit");
@@ -64,6 +66,8 @@ ABSL_FLAG(uint32_t, max_total_calls, 16384, "Calls in flight of all clients; 0 f
 ABSL_FLAG(uint32_t, max_total_rings, 1024, "Rings of all leases; 0 for no limit");
 ABSL_FLAG(uint32_t, max_total_plans, 16384, "Plans of all leases; 0 for no limit");
 ABSL_FLAG(uint32_t, max_total_leases, 4096, "Leases; 0 for no limit");
+ABSL_FLAG(uint32_t, max_total_inline_mib, 0,
+          "MiB of requests and replies in flight of all clients; 0 for no limit");
 ABSL_FLAG(uint32_t, max_request_mib, 256, "MiB of one request, up to 256");
 ABSL_FLAG(uint32_t, max_call_tokens, 0,
           "Tokens of one call, summed over a plan's ops; 0 for no limit");
@@ -119,13 +123,15 @@ LeaseLimits ReadLimits() {
                    .regions = GetFlag(FLAGS_max_lease_regions),
                    .calls = GetFlag(FLAGS_max_lease_calls),
                    .rings = GetFlag(FLAGS_max_lease_rings),
-                   .plans = GetFlag(FLAGS_max_lease_plans)},
+                   .plans = GetFlag(FLAGS_max_lease_plans),
+                   .inline_bytes = Mebibytes(FLAGS_max_lease_inline_mib)},
           .total = {.bytes = Mebibytes(FLAGS_max_total_mib),
                     .regions = GetFlag(FLAGS_max_total_regions),
                     .calls = GetFlag(FLAGS_max_total_calls),
                     .rings = GetFlag(FLAGS_max_total_rings),
                     .plans = GetFlag(FLAGS_max_total_plans),
-                    .leases = GetFlag(FLAGS_max_total_leases)},
+                    .leases = GetFlag(FLAGS_max_total_leases),
+                    .inline_bytes = Mebibytes(FLAGS_max_total_inline_mib)},
           .longest_grace = std::chrono::seconds(GetFlag(FLAGS_max_grace_seconds))};
 }
 

@@ -1,5 +1,6 @@
 // expertd: serves Mixture-of-Experts ops.
 
+#include <malloc.h>
 #include <sys/resource.h>
 
 #include <algorithm>
@@ -33,6 +34,13 @@ void RaiseDescriptorLimit() {
   getrlimit(RLIMIT_NOFILE, &limit);
   limit.rlim_cur = limit.rlim_max;
   setrlimit(RLIMIT_NOFILE, &limit);
+}
+
+// gRPC reads a large request into many small buffers, whose pages would be faulted in anew for every
+// call. These are the values that glibc moves to by itself, but only once it has freed a large block.
+void KeepFreedPages() {
+  mallopt(M_MMAP_THRESHOLD, 32 << 20);
+  mallopt(M_TRIM_THRESHOLD, 64 << 20);
 }
 
 absl::Status StartDevices(Daemon& daemon, const Flags& flags, const OnFailure& on_lost) {
@@ -93,6 +101,7 @@ absl::Status Serve(const Flags& flags, Lifetime& lifetime) {
   if (absl::IsCancelled(loaded)) return absl::OkStatus();
   EXPERTD_RETURN_IF_ERROR(loaded);
 
+  KeepFreedPages();
   const std::jthread idle_watch = WatchIdleDevices(daemon, fail);
   daemon.max_call_tokens = flags.max_call_tokens;  // Only now, as it is not for the probes.
   WatchDaemon(daemon);

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "service/device/spare_buffers.h"
 
 namespace expertd::service {
 namespace {
@@ -29,6 +30,7 @@ std::jthread StartWatchdog(Daemon& daemon, std::chrono::seconds limit, OnFailure
   const auto check = [&daemon, limit] {
     daemon.leases.EndExpired();
     daemon.tickets.EndExpired();
+    FreeSpareBuffers(std::chrono::seconds(2));
     for (const std::unique_ptr<DeviceQueue>& queue : daemon.queues) {
       if (limit.count() == 0 || queue->busy_since() > Clock::now() - limit) continue;
       return absl::UnavailableError(absl::StrCat(queue->device().name(),

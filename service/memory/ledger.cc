@@ -17,15 +17,16 @@ constexpr Wording kWordings[kResources] = {{"bytes", "bytes", "mib"},
                                            {"streams", "open streams", "calls"},
                                            {"rings", "rings", "rings"},
                                            {"plans", "plans", "plans"},
-                                           {"leases", "leases", "leases"}};
+                                           {"leases", "leases", "leases"},
+                                           {"inline_bytes", "inline bytes", "inline_mib"}};
 
 }  // namespace
 
 const char* NameOf(Resource resource) { return kWordings[static_cast<size_t>(resource)].name; }
 
 Ledger::Ledger(Scope scope, const Limits& limits)
-    : scope_(scope), limits_{limits.bytes, limits.regions, limits.calls, limits.calls,
-                             limits.rings, limits.plans,   limits.leases} {}
+    : scope_(scope), limits_{limits.bytes, limits.regions, limits.calls,  limits.calls,
+                             limits.rings, limits.plans,   limits.leases, limits.inline_bytes} {}
 
 absl::Status Ledger::Take(Resource resource, uint64_t amount) {
   std::atomic<uint64_t>& used = used_[Index(resource)];

@@ -11,8 +11,8 @@
 
 namespace expertd::service {
 
-enum class Resource { kBytes, kRegions, kCalls, kStreams, kRings, kPlans, kLeases };
-inline constexpr size_t kResources = 7;
+enum class Resource { kBytes, kRegions, kCalls, kStreams, kRings, kPlans, kLeases, kInline };
+inline constexpr size_t kResources = 8;
 
 // Such as "regions".
 const char* NameOf(Resource resource);
@@ -25,6 +25,7 @@ struct Limits {
   uint64_t rings = 0;
   uint64_t plans = 0;
   uint64_t leases = 0;
+  uint64_t inline_bytes = 0;  // Of the requests and replies in flight.
 };
 
 // Safe to use from several threads.

@@ -3,7 +3,7 @@ set(handlers device.cc fused_moe.cc memory.cc metrics.cc moe_align_block_size.cc
              fp8_mqa_logits.cc fp8_paged_mqa_logits.cc gather_indexer_k_quant_cache.cc
              indexer_k_quant_and_cache.cc indexer_select.cc per_token_group_quant.cc
              top_k_per_row.cc)
-set(path call.cc layer_use.cc probe.cc rings.cc session.cc submission.cc tensors.cc)
+set(path call.cc inline_memory.cc layer_use.cc probe.cc rings.cc session.cc submission.cc tensors.cc)
 
 find_package(OpenSSL REQUIRED COMPONENTS SSL)
 expertd_library(expertd_rpc

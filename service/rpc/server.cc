@@ -3,6 +3,7 @@
 
 #include "service/rpc/server.h"
 
+#include <algorithm>
 #include <functional>
 #include <list>
 #include <thread>
@@ -11,6 +12,7 @@
 #include "absl/strings/str_join.h"
 #include "grpcpp/ext/proto_server_reflection_plugin.h"
 #include "grpcpp/grpcpp.h"
+#include "service/device/host_memory.h"
 #include "service/device/status.h"
 #include "service/rpc/poller.h"
 #include "service/rpc/stream_rpcs.h"
@@ -21,6 +23,7 @@ namespace {
 
 // More than one, so that parsing a large request holds up no other.
 constexpr int kPollingThreads = 2;
+constexpr uint64_t kLeastQuota = 64 << 20;
 
 // The generated method gives the messages' types.
 template <typename Base, typename Request, typename Response, typename... Rest>
@@ -87,6 +90,9 @@ std::shared_ptr<grpc::ServerCredentials> Credentials(const Endpoint& endpoint, c
 void Configure(grpc::ServerBuilder& builder, std::chrono::milliseconds keepalive) {
   builder.SetMaxReceiveMessageSize(ops::kMaxMessageBytes);
   builder.SetMaxSendMessageSize(ops::kMaxMessageBytes);
+  // A request can be admitted only once it has arrived. Until then, this bounds it.
+  builder.SetResourceQuota(
+      grpc::ResourceQuota().Resize(std::max(AvailableHostBytes() / 2, kLeastQuota)));
   // Else a second daemon could bind the same port, and get some of a lease's calls.
   builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
   // Ends the lease of a client whose machine has gone. An idle client answers only every 5 s.

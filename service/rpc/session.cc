@@ -3,6 +3,7 @@
 #include <deque>
 #include <utility>
 
+#include "service/rpc/inline_memory.h"
 #include "service/rpc/plan.h"
 
 namespace expertd::service {
@@ -45,11 +46,18 @@ absl::Status Session::Admit(absl::string_view request) {
     }
     return current_->submission->Hold();
   }
+  EXPERTD_ASSIGN_OR_RETURN(request_charge_,
+                           AdmitInline(daemon_, *lease_, "the request", request.size()));
   current_ = std::make_shared<Exchange>();
-  if (absl::Status refused = Check(request, *current_); !refused.ok()) {
+  const absl::Status checked = Check(request, *current_);
+  absl::StatusOr<Charge> reply =
+      checked.ok() ? AdmitInline(daemon_, *lease_, "the reply", current_->submission->reply_bytes())
+                   : checked;
+  if (!reply.ok()) {
     current_->submission->LetGo();
-    return refused;
+    return reply.status();
   }
+  reply_charge_ = *std::move(reply);
   if (small && current_->submission->CheckReusable().ok()) Remember(request);
   return absl::OkStatus();
 }
@@ -83,6 +91,8 @@ void Session::Remember(absl::string_view request) {
 
 void Session::Reply(const absl::Status& status) {
   in_flight_.reset();  // First, or the client's next call could find the limit still reached.
+  request_charge_.reset();
+  KeepUntilSent(std::move(reply_charge_));
   const std::shared_ptr<Exchange> done = std::move(current_);
   Metrics::Op* const op = done == nullptr ? nullptr : done->submission->op();
   daemon_.metrics.CountCall(op == nullptr ? daemon_.metrics.Of("Execute") : *op, status.code());

@@ -26,6 +26,8 @@ class Session : public Caller {
   void Execute(absl::string_view request);
   // Once it has read `response`, it may let the next request in, or destroy the session.
   virtual void Answer(const v1::ExecuteResponse& response) = 0;
+  // Comes before each Answer. A door whose answers can linger holds the charge until it has gone.
+  virtual void KeepUntilSent(Charge /*reply*/) {}
 
   Daemon& daemon() const { return daemon_; }
   Lease& lease() const { return *lease_; }
@@ -44,6 +46,8 @@ class Session : public Caller {
   size_t remembered_ops_ = 0;
   std::shared_ptr<Exchange> current_;
   Charge in_flight_;
+  Charge request_charge_;
+  Charge reply_charge_;
 };
 
 }  // namespace expertd::service

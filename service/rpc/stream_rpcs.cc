@@ -78,6 +78,8 @@ class ExecuteRpc final : Rpc {
       rpc_.stream_.Write(grpc::ByteBuffer(&bytes, 1), &rpc_.written_);
     }
 
+    void KeepUntilSent(Charge reply) override { rpc_.reply_charge_ = std::move(reply); }
+
     ExecuteRpc& rpc_;
   };
 
@@ -103,6 +105,7 @@ class ExecuteRpc final : Rpc {
   }
 
   void OnWritten(bool ok) {
+    reply_charge_.reset();
     --door_.daemon.in_flight;
     ok ? stream_.Read(&request_, &read_) : stream_.Finish(grpc::Status::CANCELLED, &settled_);
   }
@@ -115,6 +118,7 @@ class ExecuteRpc final : Rpc {
   grpc::ServerAsyncReaderWriter<grpc::ByteBuffer, grpc::ByteBuffer> stream_{&context_};
   grpc::ByteBuffer request_;
   Charge charge_;
+  Charge reply_charge_;
   std::optional<StreamSession> session_;
   std::atomic<bool> ended_ = false;
   std::atomic<int> unsettled_ = 2;  // Finish and the end of the stream, in either order.

@@ -53,6 +53,7 @@ absl::Status Submission::Bind(Call& call, const v1::CallOptions& options) {
   EXPERTD_RETURN_IF_ERROR(call.Bind(options));
   parts_.push_back(&call);
   has_response_ |= options.report() || call.tensors().has_inline_output();
+  reply_bytes_ += call.tensors().reply_bytes();
   const Device& first = calls_.front()->device();
   if (&call.device() == &first) return absl::OkStatus();
   return absl::InvalidArgumentError(

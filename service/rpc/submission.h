@@ -52,6 +52,8 @@ class Submission final : public Job, public std::enable_shared_from_this<Submiss
 
   // Whether a call that succeeds leaves anything in its response.
   bool has_response() const { return has_response_; }
+  // Of its inline outputs.
+  uint64_t reply_bytes() const { return reply_bytes_; }
 
   // Of the latest op. If all pass, the submission can be started again after its reply and a Hold.
   absl::Status CheckReusable() const;
@@ -83,6 +85,7 @@ class Submission final : public Job, public std::enable_shared_from_this<Submiss
   v1::CallReport* report_ = nullptr;
   bool is_plan_ = false;
   bool has_response_ = false;
+  uint64_t reply_bytes_ = 0;
   Demand demand_;
   DeviceQueue* queue_ = nullptr;  // Set once it is prepared.
   Caller* caller_ = nullptr;

@@ -4,9 +4,9 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "proto/bulk.h"
 #include "service/device/staging.h"
 #include "service/device/status.h"
+#include "service/rpc/inline_memory.h"
 
 namespace expertd::service {
 namespace {
@@ -83,6 +83,7 @@ void Tensors::Cache(const v1::IndexerCache& message, ExpertdIndexerCache& cache,
 }
 
 absl::Status Tensors::Bind(const Lease& lease) {
+  lease_number_ = lease.number();
   for (Entry& entry : entries_) {
     EXPERTD_ASSIGN_OR_RETURN(entry.bytes, ops::ByteSpan(entry.name, *entry.view));
     EXPERTD_RETURN_IF_ERROR(entry.message->has_region() ? BindRegion(entry, lease)
@@ -234,11 +235,10 @@ absl::StatusOr<Tensors::Staged> Tensors::Prepare(Device& user) {
     if (entry.reply != nullptr) {
       entry.reply->set_dtype(static_cast<v1::DType>(view.dtype));
       entry.reply->mutable_shape()->Add(view.shape, view.shape + view.rank);
-      std::string& data = *entry.reply->mutable_data();
-      data.reserve(entry.bytes);
-      v1::AskForHugePages(data.data(), entry.bytes);
-      data.resize(entry.bytes);
-      view.data = data.data();
+      const uint64_t heir = entry.start() == StagedTensor::Start::kAnything ? lease_number_ : 0;
+      EXPERTD_ASSIGN_OR_RETURN(auto data, NewInlineBuffer(entry.name, entry.bytes, heir));
+      view.data = data->data();
+      entry.reply->set_allocated_data(data.release());
     }
     if (!user.is_host() && entry.device() != &user) {
       staged.push_back({view, &view, entry.output, entry.start()});

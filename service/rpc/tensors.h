@@ -60,6 +60,7 @@ class Tensors {
   // From its first element to the end of its last, summed over the tensors.
   uint64_t bytes() const;
   bool has_inline_output() const;
+  uint64_t reply_bytes() const { return reply_bytes_; }
   bool has_cache() const;
   // Fails unless `user` could run on them again and again with nothing prepared anew.
   absl::Status CheckReusable(const Device& user) const;
@@ -115,6 +116,7 @@ class Tensors {
   ops::Checker check_;
   absl::InlinedVector<Entry, 9> entries_;
   uint64_t reply_bytes_ = 0;
+  uint64_t lease_number_ = 0;
 };
 
 }  // namespace expertd::service

@@ -4,8 +4,11 @@
 #define EXPERTD_SERVICE_RPC_UNARY_RPC_H_
 
 #include <chrono>
+#include <concepts>
 #include <memory>
 
+#include "proto/bulk.h"
+#include "service/rpc/inline_memory.h"
 #include "service/rpc/methods.h"
 #include "service/rpc/rpc.h"
 #include "service/rpc/submission.h"
@@ -29,7 +32,7 @@ class UnaryRpc final : Rpc, Caller {
     static const int method = MethodIndex(*Request::descriptor());
     context_.AsyncNotifyWhenDone(&done_);
     grpc::ServerCompletionQueue* const queue = door_.queue.get();
-    door_.service.RequestAsyncUnary(method, &context_, &request_, &writer_, queue, queue,
+    door_.service.RequestAsyncUnary(method, &context_, &received_, &writer_, queue, queue,
                                     &arrived_);
   }
 
@@ -41,11 +44,18 @@ class UnaryRpc final : Rpc, Caller {
     if (const absl::Status refused = Admit(); !refused.ok()) return Reply(refused);
     if constexpr (requires { request_.options(); }) {
       const auto submission = std::make_shared<Submission>(door_.daemon, *lease_);
-      const absl::Status checked = submission->Add(request_, response_);
+      absl::Status checked = submission->Add(request_, response_);
+      if (checked.ok()) checked = AdmitReply(submission->reply_bytes());
       if (checked.ok()) return submission->Start(*this);
       submission->LetGo();
       Reply(checked);
     } else {
+      if constexpr (std::same_as<Request, v1::ReadRegionRequest>) {
+        // The handler refuses one that no reply could hold.
+        const absl::Status admitted =
+            AdmitReply(request_.bytes() > kMaxReplyData ? 0 : request_.bytes());
+        if (!admitted.ok()) return Reply(admitted);
+      }
       treatment_.workers->Post([this] {
         Reply(treatment_.purpose != Purpose::kReleasing && Abandoned()
                   ? absl::DeadlineExceededError("the caller gave up while the call was queued")
@@ -60,9 +70,20 @@ class UnaryRpc final : Rpc, Caller {
     if (treatment_.purpose == Purpose::kWatching && treatment_.workers->waiting() >= kMaxWatchers) {
       return absl::ResourceExhaustedError("too many calls for metrics are waiting");
     }
-    if (treatment_.purpose != Purpose::kOrdinary) return absl::OkStatus();
-    EXPERTD_ASSIGN_OR_RETURN(in_flight_, lease_->Take(Resource::kCalls));
-    return door_.daemon.CheckMessageSize(request_.ByteSizeLong());
+    if (treatment_.purpose == Purpose::kOrdinary) {
+      EXPERTD_ASSIGN_OR_RETURN(in_flight_, lease_->Take(Resource::kCalls));
+    }
+    const uint64_t bytes = received_.Length();
+    EXPERTD_RETURN_IF_ERROR(door_.daemon.CheckMessageSize(bytes));
+    EXPERTD_ASSIGN_OR_RETURN(request_charge_,
+                             AdmitInline(door_.daemon, *lease_, "the request", bytes));
+    large_ = bytes >= v1::kBulkBytes;
+    return ParseRequest(received_, request_, lease_->number());
+  }
+
+  absl::Status AdmitReply(uint64_t bytes) {
+    EXPERTD_ASSIGN_OR_RETURN(reply_charge_, AdmitInline(door_.daemon, *lease_, "the reply", bytes));
+    return absl::OkStatus();
   }
 
   bool Abandoned() const override {
@@ -75,23 +96,35 @@ class UnaryRpc final : Rpc, Caller {
 
   void Reply(const absl::Status& status) override {
     in_flight_.reset();  // First, or the client's next call could find the limit still reached.
+    request_charge_.reset();
+    received_.Clear();
+    if (large_) RecycleRequest(request_, lease_->number());
     Metrics& metrics = door_.daemon.metrics;
     metrics.CountCall(metrics.Of(Request::descriptor()->name()), status.code());
-    if (status.ok()) return writer_.Finish(SerialiseReply(response_), grpc::Status::OK, &replied_);
+    if (status.ok()) {
+      return writer_.Finish(SerialiseReply(response_, lease_->number()), grpc::Status::OK,
+                            &replied_);
+    }
+    reply_charge_.reset();
     writer_.FinishWithError(ToGrpc(status), &replied_);
   }
 
   const Treatment treatment_;
   grpc::ServerContext context_;
+  grpc::ByteBuffer received_;
+  bool large_ = false;
   Request request_;
   Response response_;
   grpc::ServerAsyncResponseWriter<grpc::ByteBuffer> writer_{&context_};
   std::shared_ptr<Lease> lease_;
   Charge in_flight_;
+  Charge request_charge_;
+  Charge reply_charge_;  // Until the client has taken the reply.
   std::atomic<bool> ended_ = false;
   std::atomic<int> unsettled_ = 2;  // The reply and the end of the call, in either order.
   Event arrived_ = [this](bool ok) { OnArrived(ok); };
   Event replied_ = [this](bool) {
+    reply_charge_.reset();
     --door_.daemon.in_flight;
     Settle();
   };

@@ -12,8 +12,8 @@ target_compile_options(expertd_service_harness PRIVATE -O0)
 add_dependencies(expertd_service_harness expertd expertd_cpu expertd_mock)
 
 expertd_test(service_test
-  SOURCES lifetime_test.cc memory_test.cc requests_test.cc
-  PRIVATE expertd_device expertd_service_harness ${CMAKE_DL_LIBS})
+  SOURCES inline_test.cc lifetime_test.cc memory_test.cc parse_test.cc requests_test.cc
+  PRIVATE expertd_device expertd_proto expertd_ring expertd_rpc expertd_service_harness ${CMAKE_DL_LIBS})
 
 expertd_test(doors_test
   SOURCES doors_test.cc merge_test.cc plan_test.cc ring_test.cc
