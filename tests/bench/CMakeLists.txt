@@ -4,5 +4,5 @@ target_link_libraries(bench_in_process PRIVATE expertd_device)
 add_executable(bench_shards EXCLUDE_FROM_ALL echo.cc shards.cc)
 expertd_expose_headers(bench_shards PRIVATE)
 target_link_libraries(bench_shards PRIVATE expertd_abi expertd_client expertd_test_support
-                      absl::str_format absl::synchronization gRPC::grpc++)
+                      absl::flags absl::flags_parse absl::str_format absl::synchronization gRPC::grpc++)
 add_dependencies(bench_shards expertd expertd_cpu)
