@@ -35,6 +35,8 @@ ABSL_FLAG(
 ABSL_FLAG(std::vector<std::string>, tokens, std::vector<std::string>({"1", "16", "128", "1024"}),
           "Tokens a call");
 ABSL_FLAG(std::string, devices, "auto", "Passed to the daemon");
+ABSL_FLAG(std::string, address, "",
+          "The Unix socket of a daemon that serves --model; by default one is started");
 ABSL_FLAG(double, seconds, 1, "How long to time each row");
 ABSL_FLAG(int64_t, experts, 128, "Of the random layer");
 
@@ -226,6 +228,12 @@ absl::Status Run() {
   if (token_counts.empty()) return absl::InvalidArgumentError("--tokens is empty");
 
   std::string dir = absl::GetFlag(FLAGS_model);
+  if (const std::string address = absl::GetFlag(FLAGS_address); !address.empty()) {
+    if (dir.empty()) return absl::InvalidArgumentError("--address needs the daemon's --model");
+    EXPERTD_ASSIGN_OR_RETURN(const service::Checkpoint checkpoint, service::Checkpoint::Open(dir));
+    EXPERTD_ASSIGN_OR_RETURN(const Client client, Client::Connect({.address = address}));
+    return PrintTable(client, checkpoint, token_counts);
+  }
   std::optional<test::TempDir> temporary;
   if (dir.empty()) {
     EXPERTD_ASSIGN_OR_RETURN(dir, WriteRandomLayer(temporary));
