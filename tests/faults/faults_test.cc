@@ -214,6 +214,28 @@ TEST(Faults, BadIndexFailsOnlyItsOwnCall) {
     callers.push_back(std::async(std::launch::async, repeat, id));
 }
 
+TEST(Faults, EveryDoorRefusesABadTensorInTheSameWords) {
+  const TestDaemon daemon;
+  const Region region = Must(daemon.client.CreateRegion({.bytes = 4096}));
+  const Tensor x = region.View(DType::kF32, {1, 2, 4}), out = region.View(DType::kF32, {1, 4}, 64);
+  Tensor unknown = x;
+  unknown.dtype = static_cast<DType>(15);  // NOLINT(clang-analyzer-optin.core.EnumCastOutOfRange)
+  const std::pair<MoeSumArgs, const char*> cases[] = {
+      {{.x = unknown, .out = out}, "x has the unknown dtype 15"},
+      {{.out = out}, "x is missing"},
+      {{.x = x, .out = region.View(DType::kF32, {1, 4}, 28)}, "overlaps x"}};
+  for (const auto& [args, cause] : cases) {
+    const auto refused = StatusIs(Code::kInvalidArgument, HasSubstr(cause));
+    for (const Door door : {Door::kUnary, Door::kStream, Door::kRing}) {
+      EXPECT_THAT(daemon.client.MoeSum(args, {.door = door}), refused);
+      EXPECT_OK(daemon.client.MoeSum({.x = x, .out = out}, {.door = door}));
+    }
+    Recording recording;
+    EXPECT_OK(daemon.client.MoeSum(args, {.record = &recording}));
+    EXPECT_THAT(daemon.client.CreatePlan(recording, 1), refused);
+  }
+}
+
 TEST(Faults, LongLoadHoldsUpNobody) {
   const TestDaemon daemon({.devices = "mock:0,cpu"});
   HeldCall load(daemon, [&] { return LoadOnes(daemon.client).status(); }, "store");
