@@ -5,6 +5,9 @@ endforeach()
 
 expertd_test(faults_test SOURCES faults_test.cc soak_test.cc PRIVATE expertd_service_harness)
 set_target_properties(faults_test PROPERTIES UNITY_BUILD ON)
+if(EXPERTD_SANITIZE)
+  target_compile_definitions(faults_test PRIVATE EXPERTD_SANITIZED)
+endif()
 add_dependencies(faults_test doomed_client soak_client)
 
 add_library(expertd_stray MODULE stray_gpu.cc)

@@ -91,7 +91,7 @@ TEST(Soak, GoodClientsGetRightResultsAndNothingLeaks) {
             << warm.heap_kib << " to " << last.heap_kib << " KiB.\n";
   EXPECT_GT(Sum(daemon, "expertd_errors_total"), 0);
   EXPECT_GT(Sum(daemon, "expertd_batch_calls_sum"), 2 * Sum(daemon, "expertd_batch_calls_count"));
-#if !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)  // They hold freed memory back.
+#ifndef EXPERTD_SANITIZED  // Sanitizers hold freed memory back.
   EXPECT_LT(last.heap_kib, warm.heap_kib + (16 << 10));
 #endif
 }

@@ -4,3 +4,5 @@ expertd_library(expertd_test_support
   PUBLIC absl::status absl::statusor
   PRIVATE expertd_abi absl::strings absl::str_format)
 target_compile_definitions(expertd_test_support PRIVATE EXPERTD_MODULE_DIR="${EXPERTD_MODULE_DIR}")
+
+add_library(expertd_tsan OBJECT EXCLUDE_FROM_ALL tsan.cc)
