@@ -64,7 +64,8 @@ class Copier {
   size_t Threads() const {
     cpu_set_t cpus;
     if (bytes_ < 2 * kBytesPerThread || sched_getaffinity(0, sizeof cpus, &cpus) != 0) return 1;
-    return std::min<size_t>({bytes_ / kBytesPerThread, kMostThreads, static_cast<size_t>(CPU_COUNT(&cpus))});
+    return std::min<size_t>(
+        {bytes_ / kBytesPerThread, kMostThreads, static_cast<size_t>(CPU_COUNT(&cpus))});
   }
 
   char* const to_;

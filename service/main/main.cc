@@ -36,8 +36,9 @@ void RaiseDescriptorLimit() {
   setrlimit(RLIMIT_NOFILE, &limit);
 }
 
-// gRPC reads a large request into many small buffers, whose pages would be faulted in anew for every
-// call. These are the values that glibc moves to by itself, but only once it has freed a large block.
+// gRPC reads a large request into many small buffers, whose pages would be faulted in anew for
+// every call. These are the values that glibc moves to by itself, but only once it has freed a
+// large block.
 void KeepFreedPages() {
   mallopt(M_MMAP_THRESHOLD, 32 << 20);
   mallopt(M_TRIM_THRESHOLD, 64 << 20);

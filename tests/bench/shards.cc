@@ -95,8 +95,7 @@ struct Layout {
         .listen = {"127.0.0.1:0"},
         .flags = {absl::StrFormat("--shard=%d/%d", index, shards), "--log_level=warning"}};
     // A daemon that spun would take the core from a client that has none of its own.
-    if (shards * cores == CPU_COUNT(&all))
-      options.flags.emplace_back("--spin_us=0");
+    if (shards * cores == CPU_COUNT(&all)) options.flags.emplace_back("--spin_us=0");
     Bind(index * cores, (index + 1) * cores);
     Daemon daemon = Must(Daemon::Launch(options));
     Bind(0, CPU_SETSIZE);
@@ -198,7 +197,8 @@ void TimeShards(const TempDir& model, const Layout& layout) {
   std::vector<std::string> addresses;
   std::vector<Client> clients;
   for (int64_t index = 0; index < layout.shards; ++index) {
-    addresses.push_back(daemons.emplace_back(layout.Launch(model.path(), index)).addresses().back());
+    addresses.push_back(
+        daemons.emplace_back(layout.Launch(model.path(), index)).addresses().back());
     clients.push_back(Must(Client::Connect({.address = addresses.back(), .alone = true})));
   }
   const Client all = Must(Client::Connect({absl::StrJoin(addresses, ",")}));
