@@ -22,30 +22,24 @@ constexpr char kKernel[] = R"(
 .visible .entry expertd_ring(.param .u64 to, .param .u64 from, .param .u64 bytes,
                              .param .u64 cell, .param .u32 number) {
   .reg .pred done;
-  .reg .b32 thread, threads, value, a<4>;
-  .reg .b64 target, source, end, at, step, address;
-  ld.param.u64 target, [to];
-  ld.param.u64 source, [from];
+  .reg .b32 thread, value, a<4>;
+  .reg .b64 end, at, address;
   ld.param.u64 end, [bytes];
   mov.u32 thread, %tid.x;
-  mov.u32 threads, %ntid.x;
-  mul.wide.u32 at, thread, 16;
-  mul.wide.u32 step, threads, 16;
-copy:
-  setp.ge.u64 done, at, end;
+  setp.eq.u64 done, end, 0;
   @done bra ring;
-  add.u64 address, source, at;
+  mul.wide.u32 at, thread, 16;
+  ld.param.u64 address, [from];
+  add.u64 address, address, at;
   ld.global.v4.b32 {a0, a1, a2, a3}, [address];
-  add.u64 address, target, at;
+  ld.param.u64 address, [to];
+  add.u64 address, address, at;
   st.global.v4.b32 [address], {a0, a1, a2, a3};
-  add.u64 at, at, step;
-  bra copy;
-ring:
   barrier.sync 0;
   setp.ne.u32 done, thread, 0;
   @done ret;
-  setp.eq.u64 done, end, 0;
-  @!done fence.acq_rel.gpu;
+  fence.acq_rel.gpu;
+ring:
   ld.param.u64 address, [cell];
   ld.param.u32 value, [number];
   st.relaxed.sys.global.u32 [address], value;
@@ -53,9 +47,8 @@ ring:
 }
 )";
 
-constexpr uint64_t kUnitBytes = 16;
-constexpr uint64_t kMaxThreads = 1024;
-constexpr uint64_t kMaxFusedBytes = 64 << 10;
+constexpr uint64_t kUnitBytes = 16;  // That a thread copies.
+constexpr uint64_t kMaxFusedBytes = 1024 * kUnitBytes;
 
 bool SuitsKernel(const DeviceCopy& copy) {
   return copy.bytes <= kMaxFusedBytes && (copy.to | copy.from | copy.bytes) % kUnitBytes == 0;
@@ -98,7 +91,7 @@ absl::Status Doorbell::Ring(void* stream, absl::Span<const DeviceCopy> copies, b
     return cuda_.Check(cuda_.stream_write(stream, cell, number, 0), "cuStreamWriteValue32");
   }
   void* parameters[] = {&fused.to, &fused.from, &fused.bytes, &cell, &number};
-  const unsigned threads = std::clamp<uint64_t>(fused.bytes / kUnitBytes, 1, kMaxThreads);
+  const unsigned threads = std::max<uint64_t>(fused.bytes / kUnitBytes, 1);
   return cuda_.Check(cuda_.launch(kernel_, 1, 1, 1, threads, 1, 1, 0, stream, parameters, nullptr),
                      "cuLaunchKernel");
 }

@@ -90,12 +90,11 @@ def frontend(
             prompts = torch.randint(1000, (batch, PROMPT_TOKENS), device=options.device)
             with torch.no_grad():
                 if way == "generate":
-                    eagerly(model, prompts, 4)()
                     generate = eagerly(model, prompts, options.tokens)
                 else:
                     check = client.check if client else lambda: None
                     generate = in_a_graph(model, prompts, options.tokens, check)
-                    generate()
+                generate()  # Attention makes a plan for each new length.
                 barrier.wait(300)
                 began = time.monotonic()
                 generate()
@@ -141,7 +140,7 @@ def main() -> None:
     parser.add_argument("--layers", type=int, default=12, help="the stock models must all fit")
     parser.add_argument("--shape", type=int, nargs=4, default=QWEN3_30B, help="H I E K")
     parser.add_argument("--batch", type=int, nargs="+", default=[1, 16])
-    parser.add_argument("--tokens", type=int, default=64, help="that each sequence generates")
+    parser.add_argument("--tokens", type=int, default=48, help="that each sequence generates")
     options = parser.parse_args()
     spawn = multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(FRONTENDS, spawn) as pool:
