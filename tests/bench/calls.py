@@ -32,7 +32,8 @@ def bench(client: expertd.Client, **flags: object) -> list[dict[str, Any]]:
 
 def in_process(device: str) -> list[float]:
     program = _programs.path("expertd").resolve().with_name("bench_in_process")
-    return list(map(float, subprocess.check_output([program, device]).split()))
+    figures = subprocess.check_output([program, device]).splitlines()[-1]  # The log comes first.
+    return list(map(float, figures.split()))
 
 
 def busy_seconds(pid: int) -> float:
