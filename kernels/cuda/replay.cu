@@ -1,24 +1,34 @@
 // Graphs and signals, which keep the host out of a short call's way.
 
+#include <cuda.h>
+#include <dlfcn.h>
+
 #include "kernels/abi/support.h"
 #include "kernels/cuda/launcher.cuh"
 
 namespace expertd::cuda {
 namespace {
 
-// The gates need no fence: the earlier grids' writes are in the device's memory by now.
-__global__ void Signal(const __grid_constant__ ExpertdSignal signal) {
+// They need no fence: the earlier grids' writes are in the device's memory by now.
+__global__ void OpenGates(const __grid_constant__ ExpertdSignal signal) {
   AwaitPredecessor();
   for (int i = 0; i < signal.gate_count; ++i) {
     *static_cast<volatile uint32_t*>(signal.gates[i]) = signal.value;
   }
-  asm volatile("st.release.sys.u32 [%0], %1;" ::"l"(signal.done), "r"(signal.value) : "memory");
 }
 
-ExpertdCode LaunchSignal(ExpertdStream* stream, const ExpertdSignal* signal, ExpertdError* error) {
+// A stream's write comes after a system-wide fence. Were it the kernel that wrote `done` too, a
+// stream that waits at a gate would go on some 4 us later.
+ExpertdCode Signal(ExpertdStream* stream, const ExpertdSignal* signal, ExpertdError* error) {
+  static const auto write = reinterpret_cast<decltype(&cuStreamWriteValue32)>(
+      dlsym(dlopen("libcuda.so.1", RTLD_NOW), "cuStreamWriteValue32_v2"));
   Launcher launcher(*stream);
-  launcher.Launch<Signal>({1, 1}, *signal);
-  return Translate(launcher.result(), __func__, error);
+  launcher.Launch<OpenGates>({signal->gate_count > 0 ? 1 : 0, 1}, *signal);
+  EXPERTD_CUDA_TRY(launcher.result());
+  const auto done = reinterpret_cast<CUdeviceptr>(signal->done);
+  const CUresult result = write(stream->handle, done, signal->value, CU_STREAM_WRITE_VALUE_DEFAULT);
+  if (result == CUDA_SUCCESS) return EXPERTD_OK;
+  return Fail(error, EXPERTD_INTERNAL, "a stream's write failed with CUDA error %d", result);
 }
 
 // Relaxed, since other threads allocate and pin meanwhile.
@@ -46,7 +56,7 @@ ExpertdCode LaunchGraph(ExpertdStream* stream, ExpertdGraph* graph, ExpertdError
 }  // namespace
 
 void AddReplayFunctions(ExpertdModule& table) {
-  table.signal = LaunchSignal;
+  table.signal = Signal;
   table.begin_graph = BeginGraph;
   table.end_graph = EndGraph;
   table.launch_graph = LaunchGraph;

@@ -270,8 +270,13 @@ void DeviceQueue::Enqueue(Flight& flight, const ExpertdSignal& signal, bool samp
   flight.batch.Attach(flight.records);
   flight.batch.Launch(
       stream_, {sampled ? flight.samples : nullptr, static_cast<double>(options_.sample_every)});
-  flight.signalled = signals_ && stream_.Signal(signal).ok();
-  if (flight.signalled) return;
+  // A signal is seen sooner than a token, but holds the next batch up for longer.
+  flight.signalled = signals_ && (launched_ == completed_ || signal.gate_count > 0);
+  if (flight.signalled) {
+    // It may have opened the gates even so, and they must not be opened twice.
+    if (const absl::Status sent = stream_.Signal(signal); !sent.ok()) Lose(sent);
+    return;
+  }
   const absl::StatusOr<uint64_t> token = stream_.Record();
   if (!token.ok()) Lose(token.status());
   flight.token = token.value_or(0);

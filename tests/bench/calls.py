@@ -41,6 +41,13 @@ def busy_seconds(pid: int) -> float:
     return sum(int((task / "schedstat").read_text().split()[0]) for task in tasks) / 1e9
 
 
+def idle_share(client: expertd.Client, seconds: float = 2) -> float:
+    time.sleep(0.2)  # Until it has stopped spinning.
+    before = busy_seconds(client.pid)
+    time.sleep(seconds)
+    return (busy_seconds(client.pid) - before) / seconds
+
+
 def doors(options: argparse.Namespace) -> None:
     columns = ("p50_us", "p99_us", "calls_per_s", "device_us")
     rounds, linked = defaultdict(list), []
@@ -50,9 +57,7 @@ def doors(options: argparse.Namespace) -> None:
             linked.append(in_process(options.device))
             for row in bench(client, tokens=1, clients=clients, calls=20000, duration="400ms"):
                 rounds[row["call"], row["door"], row["clients"]].append(row)
-        before = busy_seconds(client.pid)
-        time.sleep(5)
-        idle = (busy_seconds(client.pid) - before) / 5
+        idle = idle_share(client)
     print(f"{'call':14}{'door':8}{'clients':>8}" + "".join(f"{name:>13}" for name in columns))
     medians = map(statistics.median, zip(*linked, strict=True))
     print(f"{'in process':30}" + "".join(f"{value:13.1f}" for value in medians))

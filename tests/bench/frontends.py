@@ -140,7 +140,7 @@ def main() -> None:
     parser.add_argument("--layers", type=int, default=12, help="the stock models must all fit")
     parser.add_argument("--shape", type=int, nargs=4, default=QWEN3_30B, help="H I E K")
     parser.add_argument("--batch", type=int, nargs="+", default=[1, 16])
-    parser.add_argument("--tokens", type=int, default=48, help="that each sequence generates")
+    parser.add_argument("--tokens", type=int, default=32, help="that each sequence generates")
     options = parser.parse_args()
     spawn = multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(FRONTENDS, spawn) as pool:

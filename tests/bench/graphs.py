@@ -15,6 +15,7 @@ from pathlib import Path
 import fused_moe
 import route
 import torch
+from calls import idle_share
 from experts import Experts
 from harness import Device, Sized, Tensor, fields, time_in_graph, view
 from random_model import QWEN3_30B, write_model
@@ -118,6 +119,9 @@ def main() -> None:
             print(f"{'tokens':>7}{'in process':>12}{'regions':>12}{'ordinary':>12}")
             for tokens in options.tokens:
                 compare(client, linked, tokens, options.rounds)
+            print(
+                f"Idle with these rings open, the daemon uses {idle_share(client):.2%} of a core."
+            )
 
 
 if __name__ == "__main__":

@@ -78,6 +78,26 @@ def test_a_call_follows_the_current_streams_work(gpu, in_region, own_stream):
         assert_routing(gpu.topk_softmax(logits, 2), reference.topk_softmax(late, 2))
 
 
+REPEATED = {
+    "route": lambda gpu, scores, ids, **door: gpu.topk_softmax(scores[:, :60], 4, **door),
+    "align": lambda gpu, scores, ids, **door: gpu.moe_align_block_size(ids, 8, 4, **door),
+    "permute": lambda gpu, scores, ids, **door: gpu.moe_permute(scores, ids, 8, **door),
+    "top-k": lambda gpu, scores, ids, **door: [
+        gpu.top_k_per_row_decode(scores, ids[:, 0] * 4000 + 3000, 2048, **door).sort().values
+    ],
+}
+
+
+@pytest.mark.parametrize("op", REPEATED)
+def test_a_repeated_call_sees_new_contents(gpu, op):
+    """The daemon soon replays a ring's call as a graph, but never a unary one."""
+    for _ in range(24):
+        scores = torch.randn(4, 32768, device="cuda")
+        ids = torch.randint(8, (4, 2), dtype=torch.int32, device="cuda")
+        ring, unary = (REPEATED[op](gpu, scores, ids, door=door) for door in ("ring", "unary"))
+        assert all(torch.equal(*pair) for pair in zip(ring, unary, strict=True))
+
+
 def test_threads_on_their_own_streams(gpu):
     def work(seed):
         with torch.cuda.stream(torch.cuda.Stream()):
