@@ -10,7 +10,7 @@ absl::StatusOr<std::shared_ptr<const CudaContext>> CudaContext::Retain(int ordin
   const absl::StatusOr<const CudaDriver*> driver = CudaDriver::Get();
   if (!driver.ok()) return driver.status();
   const CudaDriver& cuda = **driver;
-  const auto made = std::make_shared<CudaContext>(cuda, ordinal);
+  auto made = std::make_shared<CudaContext>(cuda, ordinal);
   EXPERTD_CLIENT_TRY(cuda.Check(cuda.device_get(&made->device_, ordinal), "cuDeviceGet"));
   EXPERTD_CLIENT_TRY(cuda.Check(cuda.primary_context_retain(&made->context_, made->device_),
                                 "cuDevicePrimaryCtxRetain"));

@@ -53,7 +53,7 @@ absl::StatusOr<std::shared_ptr<Lane>> Lane::Open(Connection& connection,
     EXPERTD_CLIENT_ASSIGN(ring, OpenRing(connection, sizes, RingKind::kStreamOrdered, left));
     return absl::OkStatus();
   }));
-  const auto lane = std::make_shared<Lane>(connection, std::move(doorbell), std::move(ring));
+  auto lane = std::make_shared<Lane>(connection, std::move(doorbell), std::move(ring));
   const v1::RingLayout& layout = lane->ring_.layout;
   layout.cell(0).state = v1::RingCell::kAnswered;
   EXPERTD_CLIENT_ASSIGN(lane->cell_, lane->Register(layout.base, sysconf(_SC_PAGESIZE)));

@@ -67,7 +67,7 @@ absl::Status Identify(const CudaDriver& cuda, const CudaStream& stream, LaneUser
 
 absl::StatusOr<std::weak_ptr<void>> FollowGraph(const CudaDriver& cuda, void* graph) {
   using Token = std::shared_ptr<void>;
-  const Token token = std::make_shared<char>();
+  Token token = std::make_shared<char>();
   auto* const held = new Token(token);
   const auto destroy = [](void* owned) { delete static_cast<Token*>(owned); };
   void* object = nullptr;

@@ -44,7 +44,7 @@ absl::Status Stream::Signal(ExpertdSignal signal) {
 
 absl::StatusOr<Graph> Stream::Capture(absl::FunctionRef<absl::Status()> enqueue) {
   if (auto status = CallModule(module_->begin_graph, handle()); !status.ok()) return status;
-  const absl::Status enqueued = enqueue();
+  absl::Status enqueued = enqueue();
   ExpertdGraph* made = nullptr;
   if (auto status = CallModule(module_->end_graph, handle(), &made); !status.ok()) return status;
   Graph graph(made, module_->destroy_graph);

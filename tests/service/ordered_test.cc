@@ -162,7 +162,7 @@ TEST_P(Ordered, GraphsKeepTheirOwnSlotsAndBuffers) {
 TEST_P(Ordered, GraphThatHasGoneLeavesItsRingToTheNext) {
   for (const float scale : {2, 3, 4, 5, 6, 7}) ASSERT_OK(Replay(CaptureScale(x, scale)));
   EXPECT_THAT(x, Each(5040));
-  const auto kept = {CaptureScale(x, 1), CaptureScale(x, 1), CaptureScale(x, 1)};
+  const std::vector kept = {CaptureScale(x, 1), CaptureScale(x, 1), CaptureScale(x, 1)};
   stream.Capture([&] {
     EXPECT_THAT(Scale(x, 1, stream),
                 StatusIs(Code::kResourceExhausted, HasSubstr("--max_lease_rings")));
