@@ -23,7 +23,7 @@ from safetensors import safe_open
 
 import expertd
 
-OP_PROJECT = 1
+OP_PROJECT, OP_ROUTER = 1, 14
 LAYERS, CALLS = 4, 48
 HIDDEN, _, EXPERTS, TOP_K = QWEN3_30B
 
@@ -32,6 +32,10 @@ Layer = Callable[[int], torch.Tensor]
 
 class ProjectArgs(Sized):
     _fields_ = (*fields(Tensor, "x weight bias addend out"), ("rms_epsilon", c.c_float))
+
+
+class RouterArgs(Sized):
+    _fields_ = (("project", c.POINTER(ProjectArgs)), ("route", c.POINTER(route.Args)))
 
 
 class Linked:
@@ -66,6 +70,11 @@ class Linked:
                     global_experts=EXPERTS,
                 ),
             }
+            # The daemon joins the first two where the module has a kernel for both.
+            project, routing = steps[OP_PROJECT], steps[route.OP_ROUTE]
+            router = RouterArgs(project=c.pointer(project), route=c.pointer(routing))
+            if device.kernels(OP_ROUTER, router):
+                steps = {OP_ROUTER: router, fused_moe.OP_FUSED_MOE: steps[fused_moe.OP_FUSED_MOE]}
             for op, args in steps.items():
                 kernel = next(iter(device.kernels(op, args).values()))
                 assert kernel.scratch_bytes(device.handle, c.byref(args)) <= len(scratch)
