@@ -17,6 +17,11 @@ namespace expertd::test {
 namespace {
 
 constexpr int kClients = 32;
+#ifdef EXPERTD_SANITIZED
+constexpr bool kSanitized = true;
+#else
+constexpr bool kSanitized = false;
+#endif
 
 double Sum(const TestDaemon& daemon, const std::string& metric) {
   double sum = 0;
@@ -30,7 +35,11 @@ struct Footprint {
   explicit Footprint(const TestDaemon& daemon)
       : resources(Sum(daemon, "expertd_resource_used")), mappings(daemon.MappedRegions("memfd:")) {
     const std::filesystem::path process = absl::StrCat("/proc/", daemon.process.pid());
-    descriptors = std::distance(std::filesystem::directory_iterator(process / "fd"), {});
+    for (const auto& entry : std::filesystem::directory_iterator(process / "fd")) {
+      std::error_code closed;
+      // A sanitizer keeps pipes to the symboliser that it has started.
+      descriptors += !kSanitized || !entry.is_fifo(closed);
+    }
     std::ifstream status(process / "status");
     for (std::string word; status >> word && word != "RssAnon:";) continue;
     status >> heap_kib;
@@ -70,12 +79,16 @@ Footprint Soak(const TestDaemon& daemon, int64_t calls, int kills) {
       clients[slot] = start(slot);
     }
   }
-  EXPECT_TRUE(Eventually([&] {
-    const Footprint now(daemon);
+  Footprint now = before;
+  Eventually([&] {
+    now = Footprint(daemon);
     return now.resources == before.resources && now.mappings == before.mappings &&
            now.descriptors <= before.descriptors;
-  }));
-  return Footprint(daemon);
+  });
+  EXPECT_EQ(now.resources, before.resources);
+  EXPECT_EQ(now.mappings, before.mappings);
+  EXPECT_LE(now.descriptors, before.descriptors);
+  return now;
 }
 
 TEST(Soak, GoodClientsGetRightResultsAndNothingLeaks) {
@@ -91,9 +104,8 @@ TEST(Soak, GoodClientsGetRightResultsAndNothingLeaks) {
             << warm.heap_kib << " to " << last.heap_kib << " KiB.\n";
   EXPECT_GT(Sum(daemon, "expertd_errors_total"), 0);
   EXPECT_GT(Sum(daemon, "expertd_batch_calls_sum"), 2 * Sum(daemon, "expertd_batch_calls_count"));
-#ifndef EXPERTD_SANITIZED  // Sanitizers hold freed memory back.
+  if (kSanitized) return;  // They hold freed memory back.
   EXPECT_LT(last.heap_kib, warm.heap_kib + (16 << 10));
-#endif
 }
 
 }  // namespace
