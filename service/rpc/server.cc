@@ -90,9 +90,10 @@ std::shared_ptr<grpc::ServerCredentials> Credentials(const Endpoint& endpoint, c
 void Configure(grpc::ServerBuilder& builder, std::chrono::milliseconds keepalive) {
   builder.SetMaxReceiveMessageSize(ops::kMaxMessageBytes);
   builder.SetMaxSendMessageSize(ops::kMaxMessageBytes);
-  // A request can be admitted only once it has arrived. Until then, this bounds it.
+  // A request can be admitted only once it has arrived. Until then, this bounds it. It is a last
+  // resort before the kernel kills the daemon: gRPC cancels any client's streams, leases too.
   builder.SetResourceQuota(
-      grpc::ResourceQuota().Resize(std::max(AvailableHostBytes() / 2, kLeastQuota)));
+      grpc::ResourceQuota().Resize(std::max(AvailableHostBytes() / 4 * 3, kLeastQuota)));
   // Else a second daemon could bind the same port, and get some of a lease's calls.
   builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
   // Ends the lease of a client whose machine has gone. An idle client answers only every 5 s.

@@ -24,7 +24,9 @@ const char* __tsan_default_suppressions() {
          "called_from_lib:libprotobuf.so\n"
          // gRPC keeps its errors and its locks in Abseil, and copies their text out by way of
          // these.
+         // A Status counts its references down in Abseil too.
          "race:libabsl_\n"
+         "race:^Unref$\n"
          "race:grpc::internal::CallOpClientRecvStatus::FinishOp\n";
 }
 
