@@ -25,6 +25,10 @@ add_library(expertd_mock_driver SHARED mock_driver.cc)
 expertd_expose_headers(expertd_mock_driver PRIVATE)
 target_include_directories(expertd_mock_driver PRIVATE ${PROJECT_SOURCE_DIR}/client/cpp/include)
 target_compile_options(expertd_mock_driver PRIVATE -O0)
+if(EXPERTD_SANITIZE AND CMAKE_CXX_COMPILER_ID STREQUAL Clang)
+  # Its functions declare only the arguments that they use.
+  target_compile_options(expertd_mock_driver PRIVATE -fno-sanitize=function)
+endif()
 set_target_properties(expertd_mock_driver PROPERTIES OUTPUT_NAME cuda SOVERSION 1
   LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/mock_driver)
 expertd_test(ordered_test SOURCES ordered_test.cc PRIVATE expertd_mock_driver expertd_service_harness)
