@@ -13,13 +13,13 @@ include(cmake/foreign.cmake)
 include(cmake/hip.cmake)
 include(cmake/sycl.cmake)
 
-set(parts proto kernels/abi kernels/ops kernels/portable kernels/cpu service client/cpp client/cli
-          client/python)
+set(parts proto kernels/abi kernels/ops kernels/portable kernels/gpu kernels/cpu service client/cpp
+          client/cli client/python)
 if(EXPERTD_CUDA)
   list(APPEND parts kernels/cuda)
 endif()
 if(EXPERTD_HIP OR EXPERTD_XPU)
-  list(APPEND parts kernels/gpu kernels/hip)
+  list(APPEND parts kernels/hip)
 endif()
 if(EXPERTD_XPU)
   list(APPEND parts kernels/xpu)
@@ -27,9 +27,9 @@ endif()
 if(EXPERTD_TESTS)
   enable_testing()
   find_package(GTest REQUIRED)
-  list(APPEND parts tests/support tests/ops tests/cpu tests/hip tests/lanes tests/conformance
-       tests/weights tests/service tests/client tests/faults tests/fuzz tests/demo tests/selftest
-       tests/bench)
+  list(APPEND parts tests/support tests/ops tests/cpu tests/hip tests/lanes tests/portable
+       tests/conformance tests/weights tests/service tests/client tests/faults tests/fuzz
+       tests/demo tests/selftest tests/bench)
 elseif(EXPERTD_HIP OR EXPERTD_XPU)
   # These modules are untried on hardware, so they always come with their self-test.
   list(APPEND parts tests/support tests/conformance tests/selftest)

@@ -52,6 +52,7 @@ std::vector<Suite> Suites() {
       served("cuda_inline", "cuda:0", Transport::kInline, Door::kUnary),
       served("cuda_host_region", "cuda:0", Transport::kHostRegion, Door::kStream),
       served("cuda_device_region", "cuda:0", Transport::kDeviceRegion, Door::kRing),
+      direct("portable", {modules + "-portable", "portable:0"}),
       direct("hip", {modules, "hip:0"}),
       served("hip_inline", "hip:0", Transport::kInline, Door::kUnary),
       direct("xpu", {modules, "xpu:0"}),

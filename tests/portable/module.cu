@@ -1,0 +1,47 @@
+// A test-only module: the CUDA module's runtime, with the portable kernels in place of the tuned
+// ones. It runs on a real GPU what the HIP and XPU modules are made of.
+
+#include "kernels/abi/module.h"
+#include "kernels/cuda/launcher.cuh"
+#include "kernels/gpu/kernel_table.h"
+
+namespace expertd::gpu {
+namespace {
+
+struct Target {
+  template <typename Work>
+  static ExpertdCode Dispatch(ExpertdStream& stream, const char* name, ExpertdError* error,
+                              const Work& work) {
+    cuda::Launcher launcher(stream);
+    work(launcher);
+    return cuda::Translate(launcher.result(), name, error);
+  }
+};
+
+}  // namespace
+
+const Traits& TraitsOf(const ExpertdDevice& /*device*/) {
+  static const Traits traits = {.width = cuda::Wave::kWidth};
+  return traits;
+}
+
+const ExpertdModule& ThisModule() {
+  static const ExpertdModule module = [] {
+    ExpertdModule table{
+        .struct_size = sizeof(ExpertdModule),
+        .abi_version = EXPERTD_ABI_VERSION,
+        .name = "portable",
+        .kernels = KernelTable<Target>::Of,
+    };
+    cuda::AddDeviceFunctions(table);
+    cuda::AddMemoryFunctions(table);
+    cuda::AddStreamFunctions(table);
+    AddExpertsFunctions(table);
+    return table;
+  }();
+  return module;
+}
+
+}  // namespace expertd::gpu
+
+const ExpertdModule* ExpertdGetModule() { return &expertd::gpu::ThisModule(); }
