@@ -29,6 +29,7 @@ set(kernels
     fused_moe.cu
     gather_indexer_k_quant_cache.cu
     grouped_gemm_mma_narrow.cu
+    grouped_gemm_mma_thin.cu
     grouped_gemm_mma_wide.cu
     indexer_k_quant_and_cache.cu
     indexer_select.cu
@@ -50,7 +51,7 @@ expertd_module(cuda
 
 if(90 IN_LIST architectures)
   set(hopper_kernels grouped_gemm_wgmma.cu grouped_gemm_wgmma_fp8.cu grouped_gemm_wgmma_widening.cu
-                     logits_wgmma.cu)
+                     logits_wgmma.cu sliced_moe.cu)
   target_sources(expertd_cuda PRIVATE ${hopper_kernels})
   set_source_files_properties(${hopper_kernels} PROPERTIES
     COMPILE_OPTIONS -gencode=arch=compute_90a,code=sm_90a)

@@ -15,6 +15,7 @@ namespace expertd::cuda {
 namespace {
 
 constexpr int kOldestCapability = 80;
+constexpr size_t kLeastSharedBytes = 99 << 10;  // Of a block, on sm_86 and sm_89.
 
 std::vector<const void*>& Functions() {
   static std::vector<const void*> functions;
@@ -50,6 +51,9 @@ ExpertdCode ApplyCap(const char* max_isa, ExpertdDevice& device, ExpertdError* e
 ExpertdCode LoadFunctions(ExpertdDevice& device, ExpertdError* error) {
   bool any = false;
   device.overlaps_grids = device.capability >= 90;
+  // A card that stands in for those before sm_90 is held to the smallest of them.
+  const size_t most = device.properties.sharedMemPerBlockOptin;
+  const size_t shared_bytes = device.capability < 90 ? std::min(most, kLeastSharedBytes) : most;
   for (const void* function : Functions()) {
     cudaFuncAttributes attributes;
     const cudaError_t loaded = cudaFuncGetAttributes(&attributes, function);
@@ -58,9 +62,8 @@ ExpertdCode LoadFunctions(ExpertdDevice& device, ExpertdError* error) {
       continue;
     }
     EXPERTD_CUDA_TRY(loaded);
-    EXPERTD_CUDA_TRY(cudaFuncSetAttribute(
-        function, cudaFuncAttributeMaxDynamicSharedMemorySize,
-        device.properties.sharedMemPerBlockOptin - attributes.sharedSizeBytes));
+    EXPERTD_CUDA_TRY(cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                          shared_bytes - attributes.sharedSizeBytes));
     // Code that the driver compiled from older PTX does not wait for its predecessor.
     if (attributes.ptxVersion < 90) device.overlaps_grids = false;
     any = true;

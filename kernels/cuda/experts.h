@@ -13,9 +13,12 @@
 //
 // Quantised weights are widened in registers, so their steps are stored as the lanes want
 // them. Of each *half* of a step, lane 4g + t has columns 8p + 2t and the next, its pair p,
-// for p < 4 and each member of its quad. That is one or two *units* of 16 bytes, and a step
-// is [half, unit, q, lane]. A member has one word of 4-bit values; with FP8, two members
-// share a unit, a word of each in turn, as an FP8 wgmma's operand does.
+// for p < 4 and each member of its quad. With 4-bit values that is one *unit* of 16 bytes, a
+// word for each member, and a step is [half, q, lane].
+//
+// FP8 weights are also an operand as they are. A row's *piece* of 16 columns has pairs t and
+// 4 + t in its word t, and a step is [half, 8 rows, piece of the half, row]. Both wgmma and
+// ldmatrix read that, and the latter gives a lane two units, for its top and bottom rows.
 //
 // A panel has a *record* of scales for each group of columns, with an entry for each quad:
 // four f32 for FP8, four u8 for MXFP4, and for INT4 four of the activations' dtype, followed
@@ -50,6 +53,13 @@ EXPERTD_HOST_DEVICE constexpr int UnitOffset(ExpertdWeightFormat format, int hal
                                              int lane) {
   return ((half * UnitsOf(format) + unit) * kPanelRows + lane) * 16;
 }
+
+// Of FP8 weights. `piece` counts through the step.
+EXPERTD_HOST_DEVICE constexpr int PieceOffset(int row, int piece) {
+  return (((piece / 2 * (kPanelRows / 8) + row / 8) * 2 + piece % 2) * 8 + row % 8) * 16;
+}
+// The place in its piece of one of the eight pairs of columns.
+EXPERTD_HOST_DEVICE constexpr int PairOffset(int pair) { return pair % 4 * 4 + pair / 4 * 2; }
 
 // One matrix of every expert, in device memory.
 struct PackedMatrix {

@@ -24,12 +24,11 @@ using portable::moe::Piece;
 using portable::moe::Tokens;
 using portable::moe::TopK;
 
-// What a slot may need for a quantised x and then h.
+// A slot's share of a quantised x.
 int64_t QuantisedBytes(const Args& args) {
   const ExpertdExpertsSpec& spec = args.experts->spec;
   if (spec.format != EXPERTD_WEIGHTS_FP8) return 0;
-  return std::max(CeilDiv(QuantisedPitch(spec.hidden), TopK(args)),
-                  QuantisedPitch(spec.intermediate));
+  return CeilDiv(QuantisedPitch(spec.hidden), TopK(args));
 }
 
 int64_t MaxBatchTokens(const Args& args) {
@@ -63,15 +62,19 @@ void RunBatch(Launcher& launcher, const Batch& batch, int tile_rows, LaunchGemm 
   const Scratch scratch(batch.args, batch.end - batch.begin, carver);
   Plan(launcher, batch, tile_rows, quantise, scratch);
 
+  // Quantised rows are no longer than plain ones.
+  const int32_t h_stride =
+      quantise ? QuantisedPitch(experts.spec.intermediate) / 2 : experts.gate_up.outputs();
   GroupedGemm gemm{
       .matrix = experts.gate_up,
       .tiles = scratch.tiles,
-      .tile_count = scratch.tile_count,
+      .counts = scratch.counts,
       .first = true,
       .row_sources = scratch.row_sources,
       .in = scratch.h,
-      .in_stride = experts.gate_up.outputs(),
+      .in_stride = h_stride,
       .out = scratch.h,
+      .out_stride = h_stride,
       .activation = portable::Activation(experts.spec.activation, experts.spec.gated),
       .dtype = experts.spec.dtype,
       .max_tiles = portable::MaxTiles(scratch.shape.slots, scratch.shape.buckets, tile_rows),
@@ -80,16 +83,11 @@ void RunBatch(Launcher& launcher, const Batch& batch, int tile_rows, LaunchGemm 
   gemm.matrix = experts.down;
   gemm.first = false;
   gemm.out = scratch.y;
-  if (quantise) {
-    const int64_t width = experts.spec.intermediate;
-    QuantiseRows(launcher,
-                 {scratch.h, gemm.dtype, 2, {scratch.shape.slots, width}, {gemm.in_stride, 1}},
-                 scratch.quantised);
-    gemm.in = reinterpret_cast<const uint16_t*>(scratch.quantised);
-    gemm.in_stride = QuantisedPitch(width) / 2;
-  }
+  gemm.out_stride = experts.down.outputs();
   launch_gemm(launcher, gemm);
 
+  // Most of a larger y has been written back already.
+  const bool cached = int64_t{scratch.shape.slots} * gemm.out_stride * 2 <= launcher.l2_bytes();
   batch.ForEachPiece([&](const Piece& piece) {
     portable::WeightedSumOf<uint16_t>(launcher, {
                                                     .rows = scratch.y,
@@ -100,6 +98,7 @@ void RunBatch(Launcher& launcher, const Batch& batch, int tile_rows, LaunchGemm 
                                                     .scale = 1,
                                                     .addend = piece.RowsOf(piece.segment.addend),
                                                     .out = piece.RowsOf(piece.segment.out),
+.spent = cached,
                                                 });
   });
 }
@@ -126,15 +125,17 @@ struct FusedMoeKernel {
   }
 };
 
-struct StreamedKernel {
+// What the kernels without a plan share.
+struct FewTokens {
   using Args = ExpertdFusedMoeArgs;
-  static constexpr char kName[] = "cuda.fused_moe.streamed";
 
-  // Slots that pick the same expert each read it, so that must be rare.
+  // Slots that pick the same expert each read it, so that must be rare, and the more so
+  // the larger the weights.
   static ExpertdCode Supports(const Args& args, ExpertdError* reason) {
     const int64_t slots = Tokens(args) * TopK(args);
+    const int sparsity = UnitsOf(args.experts->spec.format) == 1 ? 4 : 8;
     if (args.segment_count > 1 || slots > StreamedMoe::kMaxSlots ||
-        (Tokens(args) > 1 && 4 * slots > args.global_experts)) {
+        (Tokens(args) > 1 && sparsity * slots > args.global_experts)) {
       return Fail(reason, EXPERTD_UNIMPLEMENTED,
                   "it is for a few tokens that seldom share an expert");
     }
@@ -150,22 +151,77 @@ struct StreamedKernel {
     return counter.bytes();
   }
 
+  static StreamedMoe Describe(Launcher& launcher, const Args& args, ScratchCarver& memory) {
+    const Scratch scratch(args, Tokens(args), memory);
+    return {
+        .segment = Prepare(launcher, args, {*args.segments[0], 0, 0, Tokens(args)}, scratch),
+        .k = static_cast<int32_t>(TopK(args)),
+        .first_expert = static_cast<int32_t>(args.first_expert),
+        .experts = static_cast<int32_t>(args.experts->spec.experts),
+        .weighted = !args.weight_on_input,
+        .h = scratch.h,
+        .h_stride = args.experts->gate_up.outputs(),
+    };
+  }
+};
+
+struct SlicedKernel : FewTokens, HopperOnly {
+  static constexpr char kName[] = "cuda.fused_moe.sliced";
+
+  static int64_t Slices(const Args& args) {
+    return Tokens(args) * TopK(args) * args.experts->gate_up.panels;
+  }
+
+  static ExpertdCode Supports(const Args& args, ExpertdError* reason) {
+    const ExpertdExpertsSpec& spec = args.experts->spec;
+    if (!spec.gated || spec.hidden > kMaxSlicedHidden) {
+      return Fail(reason, EXPERTD_UNIMPLEMENTED, "it takes gated experts up to %d wide",
+                  kMaxSlicedHidden);
+    }
+    return FewTokens::Supports(args, reason);
+  }
+
+  static uint64_t ScratchBytes(const Args& args) {
+    return RoundUp(FewTokens::ScratchBytes(args), 256) +
+           RoundUp(Slices(args) * args.experts->down.outputs() * sizeof(float), 256);
+  }
+
   static void Launch(Launcher& launcher, const Args& args, void* memory) {
-    const ExpertdExperts& experts = *args.experts;
-    const ExpertdMoeSegment& segment = *args.segments[0];
     ScratchCarver carver(memory);
-    const Scratch scratch(args, Tokens(args), carver);
-    LaunchStreamed(launcher, experts,
-                   {
-                       .segment = Prepare(launcher, args, {segment, 0, 0, Tokens(args)}, scratch),
-                       .k = static_cast<int32_t>(TopK(args)),
-                       .first_expert = static_cast<int32_t>(args.first_expert),
-                       .experts = static_cast<int32_t>(experts.spec.experts),
-                       .weighted = !args.weight_on_input,
-                       .h = scratch.h,
-                       .h_stride = experts.gate_up.outputs(),
-                   },
-                   segment.addend, segment.out);
+    const StreamedMoe call = Describe(launcher, args, carver);
+    LaunchSliced(launcher, *args.experts, call,
+                 carver.Take<float>(Slices(args) * args.experts->down.outputs()),
+                 args.segments[0]->addend, args.segments[0]->out);
+  }
+};
+
+struct StreamedKernel : FewTokens {
+  static constexpr char kName[] = "cuda.fused_moe.streamed";
+
+  // Slices need about a quarter of the SMs to read at the memory's rate, and half to widen at it.
+  static ExpertdCode SupportsOn(const ExpertdDevice& device, const Args& args, ExpertdError* reason) {
+    const int share = args.experts->spec.format == EXPERTD_WEIGHTS_PLAIN ? 4 : 2;
+    if (RunsHopperKernels(device) && SlicedKernel::Supports(args, reason) == EXPERTD_OK &&
+        10 * share * SlicedKernel::Slices(args) >= 9 * device.properties.multiProcessorCount) {
+      return Fail(reason, EXPERTD_UNIMPLEMENTED, "the experts are wide enough to be sliced");
+    }
+    return Supports(args, reason);
+  }
+
+  static void Launch(Launcher& launcher, const Args& args, void* memory) {
+    ScratchCarver carver(memory);
+    LaunchStreamed(launcher, *args.experts, Describe(launcher, args, carver),
+                   args.segments[0]->addend, args.segments[0]->out);
+  }
+};
+
+struct ThinMmaKernel : FusedMoeKernel<kThinMmaRows, LaunchThinMma> {
+  static constexpr char kName[] = "cuda.fused_moe.mma_thin";
+
+  static ExpertdCode Supports(const Args& args, ExpertdError* reason) {
+    constexpr int kMeanRows = kThinMmaRows / 2;
+    if (UnitsOf(args.experts->spec.format) == 1 && Tokens(args) * TopK(args) <= kMeanRows * args.global_experts) return EXPERTD_OK;
+    return Fail(reason, EXPERTD_UNIMPLEMENTED, "it is for 4-bit weights and up to %d tokens an expert", kMeanRows);
   }
 };
 
@@ -194,12 +250,15 @@ struct Fp8WgmmaKernel : FusedMoeKernel<kFp8WgmmaRows, LaunchFp8Wgmma, true>, Hop
 
   // With fewer tokens reading the weights is the bound, and quantising would only cost accuracy.
   static ExpertdCode Supports(const Args& args, ExpertdError* reason) {
-    constexpr int kMeanRows = 96;
+    constexpr int kMeanRows = 32;
     const ExpertdExpertsSpec& spec = args.experts->spec;
     if (spec.format != EXPERTD_WEIGHTS_FP8 || spec.hidden % 128 != 0 ||
         spec.intermediate % 128 != 0) {
       return Fail(reason, EXPERTD_UNIMPLEMENTED,
                   "it takes FP8 weights whose widths are multiples of 128");
+    }
+    if (spec.group_rows == 1 && spec.group_columns != 0) {
+      return Fail(reason, EXPERTD_UNIMPLEMENTED, "it takes scales by block or by whole row");
     }
     if (Tokens(args) * TopK(args) >= kMeanRows * args.global_experts) return EXPERTD_OK;
     return Fail(reason, EXPERTD_UNIMPLEMENTED, "it is for %d tokens an expert or more", kMeanRows);
@@ -222,7 +281,7 @@ struct WideMmaKernel : FusedMoeKernel<kWideMmaRows, LaunchWideMma> {
 }  // namespace
 
 const ExpertdKernel* const* FusedMoeKernels() {
-  return KernelList<StreamedKernel, NarrowMmaKernel, WgmmaKernel, Fp8WgmmaKernel,
+  return KernelList<StreamedKernel, SlicedKernel, ThinMmaKernel, NarrowMmaKernel, WgmmaKernel, Fp8WgmmaKernel,
                     WideningWgmmaKernel, WideMmaKernel>();
 }
 

@@ -19,45 +19,30 @@ namespace expertd::cuda {
 struct GroupedGemm {
   PackedMatrix matrix;
   const portable::TileRun* tiles;
-  const int32_t* tile_count;
+  portable::TileCounts* counts;
   // The first GEMM gathers its rows through `row_sources` and activates; the
   // second reads `in`.
   bool first;
   const uint16_t* const* row_sources;
   const uint16_t* in;
   int32_t in_stride;
-  uint16_t* out;  // [rows, matrix.outputs()]
+  uint16_t* out;
+  int32_t out_stride;
   portable::Activation activation;
   ExpertdDType dtype;
   int64_t max_tiles;
 };
 
 // The GEMMs, and the most rows that the plan may put in a tile for each.
-inline constexpr int kNarrowMmaRows = 32, kWideMmaRows = 128, kWgmmaRows = 192,
+inline constexpr int kThinMmaRows = 16, kNarrowMmaRows = 32, kWideMmaRows = 128, kWgmmaRows = 192,
                      kWideningWgmmaRows = 128, kFp8WgmmaRows = 128;
+void LaunchThinMma(Launcher& launcher, const GroupedGemm& gemm);
 void LaunchNarrowMma(Launcher& launcher, const GroupedGemm& gemm);
 void LaunchWideMma(Launcher& launcher, const GroupedGemm& gemm);
 void LaunchWgmma(Launcher& launcher, const GroupedGemm& gemm);
 void LaunchWideningWgmma(Launcher& launcher, const GroupedGemm& gemm);
-// Its input rows are QuantiseRowsBody's.
+// Its input rows, and the first GEMM's output rows, are those of quantise_rows.cuh.
 void LaunchFp8Wgmma(Launcher& launcher, const GroupedGemm& gemm);
-
-// The second GEMM reads the plan while the first still runs, so it goes past the
-// L1 cache, which nothing has invalidated for it.
-EXPERTD_DEVICE int32_t TileCount(const GroupedGemm& gemm) {
-  int32_t count;
-  asm volatile("ld.global.cg.s32 %0, [%1];" : "=r"(count) : "l"(gemm.tile_count) : "memory");
-  return count;
-}
-
-EXPERTD_DEVICE portable::TileRun RunOf(const GroupedGemm& gemm, int32_t tile) {
-  portable::TileRun run;
-  asm volatile("ld.global.cg.v4.s32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(run.expert), "=r"(run.first_tile), "=r"(run.first_row), "=r"(run.rows)
-               : "l"(gemm.tiles + tile)
-               : "memory");
-  return run;
-}
 
 // The input of a tile's i-th row, or of its last.
 EXPERTD_DEVICE const uint16_t* RowOf(const GroupedGemm& gemm, const portable::Work& work, int i) {
@@ -114,7 +99,7 @@ EXPERTD_DEVICE void StoreQuads(const GroupedGemm& gemm, const portable::Work& wo
     bias = reinterpret_cast<const float4*>(
         matrix.bias)[matrix.PanelIndex(work.expert, panel) * 32 + quad];
   }
-  const int token = first_token + lane % 4 * 2, stride = matrix.outputs();
+  const int token = first_token + lane % 4 * 2, stride = gemm.out_stride;
   uint16_t* const out = gemm.out + int64_t{work.first_row + token} * stride +
                         (panel * 32 + quad) * (matrix.gated ? 2 : 4);
 
@@ -150,6 +135,8 @@ EXPERTD_DEVICE void StoreQuads(const GroupedGemm& gemm, const portable::Work& wo
 
   if (!gemm.first) {
     for_each_token(store_plain);
+  } else if (gemm.activation.is_silu() && matrix.gated) {
+    store_activated([&](float g, float u) { return gemm.activation.Silu<Wave>(g, u); });
   } else if (gemm.activation.is_common()) {
     store_activated([&](float g, float u) { return gemm.activation.Common<Wave>(g, u); });
   } else {

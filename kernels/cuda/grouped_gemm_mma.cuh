@@ -18,11 +18,29 @@ struct MmaShape {
   using W = Format;
   static constexpr int kTileRows = kRows, kGroups = kQuadGroups, kStages = kRingStages;
   static constexpr int kResidentBlocks = kResident;
+  static constexpr int kTileUnit = kRows < portable::kTileUnit ? kRows : portable::kTileUnit;
   static constexpr int kWarpTokens = kTileRows / kGroups;
   static constexpr int kStageBytes = W::kStagedBytes + kTileRows * kRowBytes;
   static constexpr int kSharedBytes = kStages * kStageBytes;
   static_assert(kSharedBytes <= 99 << 10);
 };
+
+// The second GEMM reads the plan while the first still runs, so it goes past the
+// L1 cache, which nothing has invalidated for it.
+EXPERTD_DEVICE int32_t TileCount(const GroupedGemm& gemm) {
+  int32_t count;
+  asm volatile("ld.global.cg.s32 %0, [%1];" : "=r"(count) : "l"(&gemm.counts->tiles) : "memory");
+  return count;
+}
+
+EXPERTD_DEVICE portable::TileRun RunOf(const GroupedGemm& gemm, int32_t tile) {
+  portable::TileRun run;
+  asm volatile("ld.global.cg.v4.s32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(run.expert), "=r"(run.first_tile), "=r"(run.first_row), "=r"(run.rows)
+               : "l"(gemm.tiles + tile)
+               : "memory");
+  return run;
+}
 
 // A warp's part of the product.
 template <typename S>
@@ -91,7 +109,7 @@ __global__ __launch_bounds__(kMmaThreads, S::kResidentBlocks) void GroupedGemmMm
     if (blockIdx.x == 0) AwaitPredecessor();
     return;
   }
-  const portable::Work work = portable::WorkOf(run, blockIdx.x, gemm.matrix.panels, S::kTileRows);
+  const portable::Work work = portable::WorkOf<S::kTileUnit>(run, blockIdx.x, gemm.matrix.panels, S::kTileRows);
   const char* const panel = gemm.matrix.Panel(work.expert, work.part) + thread * 16;
   const uint64_t policy = CachePolicy(work.alone);
   const auto load_weights = [&](int step) {
@@ -127,12 +145,10 @@ __global__ __launch_bounds__(kMmaThreads, S::kResidentBlocks) void GroupedGemmMm
   mine.Store(gemm, work);
 }
 
-template <template <typename> typename Shape>
+template <typename S>
 void LaunchMma(Launcher& launcher, const GroupedGemm& gemm) {
-  WithWeights(gemm.dtype, gemm.matrix.format, [&]<typename W>(W) {
-    launcher.Launch<GroupedGemmMma<Shape<W>>>(
-        {gemm.max_tiles * gemm.matrix.panels, kMmaThreads, Shape<W>::kSharedBytes}, gemm);
-  });
+  launcher.Launch<GroupedGemmMma<S>>(
+      {gemm.max_tiles * gemm.matrix.panels, kMmaThreads, S::kSharedBytes}, gemm);
 }
 
 }  // namespace expertd::cuda

@@ -9,7 +9,8 @@ template <typename W>
 using Narrow = MmaShape<W, kNarrowMmaRows, 1, W::kUnits == 1 ? 5 : 4, W::kPlain ? 2 : 4>;
 
 void LaunchNarrowMma(Launcher& launcher, const GroupedGemm& gemm) {
-  LaunchMma<Narrow>(launcher, gemm);
+  WithWeights(gemm.dtype, gemm.matrix.format,
+              [&]<typename W>(W) { LaunchMma<Narrow<W>>(launcher, gemm); });
 }
 
 }  // namespace expertd::cuda

@@ -8,6 +8,9 @@ namespace expertd::cuda {
 template <typename W>
 using Wide = MmaShape<W, kWideMmaRows, 2, 3, 2>;
 
-void LaunchWideMma(Launcher& launcher, const GroupedGemm& gemm) { LaunchMma<Wide>(launcher, gemm); }
+void LaunchWideMma(Launcher& launcher, const GroupedGemm& gemm) {
+  WithWeights(gemm.dtype, gemm.matrix.format,
+              [&]<typename W>(W) { LaunchMma<Wide<W>>(launcher, gemm); });
+}
 
 }  // namespace expertd::cuda

@@ -7,12 +7,13 @@ namespace expertd::cuda {
 namespace {
 
 template <typename W>
-struct Plain : WgmmaShape<W, kWgmmaRows, 4> {
+struct Plain : WgmmaShape<W, kWgmmaRows, 16, 4> {
+  using Sums = float[kWgmmaRows / 8][4];
+
   // One step's instructions stay in flight while the next step's are issued.
   template <int kTokens>
   EXPERTD_DEVICE static void Multiply(const PackedMatrix& matrix, int group,
-                                      typename Plain::Ring& ring, typename Plain::Sums& top,
-                                      typename Plain::Sums& bottom) {
+                                      typename Plain::Ring& ring, Sums& top, Sums& bottom) {
     uint32_t previous = 0;
 #pragma unroll 1
     for (int step = 0; step < matrix.steps; ++step, ring.Advance()) {
@@ -42,7 +43,7 @@ struct Plain : WgmmaShape<W, kWgmmaRows, 4> {
 
 void LaunchWgmma(Launcher& launcher, const GroupedGemm& gemm) {
   WithWeights(gemm.dtype, gemm.matrix.format, [&]<typename W>(W) {
-    if constexpr (W::kPlain) LaunchPersistent<Plain<W>>(launcher, gemm);
+    if constexpr (W::kPlain) LaunchPersistent<PanelEach<Plain<W>>>(launcher, gemm);
   });
 }
 

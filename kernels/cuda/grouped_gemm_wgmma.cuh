@@ -1,14 +1,15 @@
 // The frame of Hopper's grouped GEMMs.
 //
-// One persistent block an SM works through (tile, pair of panels) items. A loader
-// warpgroup fills a ring, weights by bulk copy and tokens by a cp.async gather, and runs
-// ahead into the next item during an epilogue. Two maths warpgroups take a panel each. A
-// tile's height picks the wgmma's width, so an expert's last tile wastes little.
+// One persistent block an SM claims (tile, pair of panels) items, in order, from a counter. A
+// loader warpgroup fills a ring, weights by bulk copy and tokens by a cp.async gather, and runs
+// ahead into the next item during an epilogue. It tells two maths warpgroups of an item with the
+// item's first stage, so they never wait for global memory.
 //
-// A *Maths* is a WgmmaShape with the inner loop:
+// A *Maths* is a WgmmaShape with the two halves of an item:
 //
-//   template <int kTokens>
-//   static void Multiply(const PackedMatrix&, int group, Ring&, Sums& top, Sums& bottom);
+//   static bool Takes(const GroupedGemm&, const Work&, int group);   // Whether it has a share.
+//   void Multiply(const GroupedGemm&, const Work&, int group, Ring&);
+//   void Store(const GroupedGemm&, const Work&, int group);
 
 #ifndef EXPERTD_KERNELS_CUDA_GROUPED_GEMM_WGMMA_CUH_
 #define EXPERTD_KERNELS_CUDA_GROUPED_GEMM_WGMMA_CUH_
@@ -25,10 +26,10 @@ inline constexpr int kWgmmaThreads = (1 + kMathsGroups) * kGroupThreads;
 
 // A stage has a row of 128 bytes for each token, and before those as many columns of each panel:
 // one step, or two if the tokens are FP8. Their scales then come last.
-template <typename Format, int kRows, int kStages, bool kFp8 = false>
+template <typename Format, int kRows, int kUnit, int kRingStages, bool kFp8 = false>
 struct WgmmaShape {
   using W = Format;
-  static constexpr int kTileRows = kRows;
+  static constexpr int kTileRows = kRows, kTileUnit = kUnit, kStages = kRingStages;
   static constexpr bool kFp8Tokens = kFp8;
   static constexpr int kSteps = kFp8Tokens ? 2 : 1;
   static constexpr int kWeightBytes = kSteps * W::kStepBytes;
@@ -36,7 +37,13 @@ struct WgmmaShape {
   static constexpr int kTokensOffset = kMathsGroups * kPanelBytes;
   static constexpr int kScalesOffset = kTokensOffset + kTileRows * kRowBytes;
   using Ring = StageRing<kStages, kScalesOffset + (kFp8Tokens ? 1024 : 0)>;
-  using Sums = float[kTileRows / 8][4];
+
+  // What follows the ring.
+  struct Notes {
+    portable::Work works[kStages];  // Of a stage that is its item's first. No rows ends them.
+    int32_t claims[2];              // The loader's next item, in turns.
+  };
+  static constexpr int kSharedBytes = RoundUp(Ring::kBytes + sizeof(Notes), 16);
 };
 
 // One arrival for each maths warp.
@@ -45,84 +52,129 @@ EXPERTD_DEVICE void Release(uint32_t empty) {
   if (Wave{}.lane() == 0) Arrive(empty);
 }
 
+// A Maths in which each warpgroup takes a panel as its row operand. A tile's height picks the
+// wgmma's width, so an expert's last tile wastes little. `Loop` is the WgmmaShape, with
+//
+//   template <int kTokens>
+//   static void Multiply(const PackedMatrix&, int group, Ring&, Sums& top, Sums& bottom);
+template <typename Loop>
+struct PanelEach : Loop {
+  EXPERTD_DEVICE static bool Takes(const GroupedGemm& gemm, const portable::Work& work, int group) {
+    return 2 * work.part + group < gemm.matrix.panels;
+  }
+
+  template <int kTokens = Loop::kTileUnit>
+  EXPERTD_DEVICE void Multiply(const GroupedGemm& gemm, const portable::Work& work, int group,
+                               typename Loop::Ring& ring) {
+    if constexpr (kTokens < Loop::kTileRows) {
+      if (work.rows > kTokens)
+        return Multiply<kTokens + Loop::kTileUnit>(gemm, work, group, ring);
+    }
+    Loop::template Multiply<kTokens>(gemm.matrix, group, ring, top, bottom);
+  }
+
+  EXPERTD_DEVICE void Store(const GroupedGemm& gemm, const portable::Work& work, int group) {
+    Settle(top);
+    Settle(bottom);
+    StoreQuads<Loop::W::kDType>(gemm, work, 2 * work.part + group, threadIdx.x / Wave::kWidth % 4,
+                                0, top, bottom);
+  }
+
+  typename Loop::Sums top = {}, bottom = {};
+};
+
 EXPERTD_HOST_DEVICE inline int Pairs(const GroupedGemm& gemm) {
   return (gemm.matrix.panels + 1) / 2;
 }
 
-template <typename Function>
-EXPERTD_DEVICE void ForEachWork(const GroupedGemm& gemm, int tile_rows, Function function) {
-  const int items = TileCount(gemm) * Pairs(gemm);
-  for (int item = blockIdx.x; item < items; item += gridDim.x) {
-    function(portable::WorkOf(RunOf(gemm, item / Pairs(gemm)), item, Pairs(gemm), tile_rows));
-  }
-}
-
+// Returns, in thread 0, the block's next item.
 template <typename Maths>
-EXPERTD_DEVICE void LoadStages(const GroupedGemm& gemm, typename Maths::Ring ring) {
+EXPERTD_DEVICE int LoadItem(const GroupedGemm& gemm, const portable::Work& work,
+                            typename Maths::Ring& ring, typename Maths::Notes& notes) {
   using W = typename Maths::W;
   constexpr int kBytes = Maths::kWeightBytes;
   const PackedMatrix& matrix = gemm.matrix;
-  ForEachWork(gemm, Maths::kTileRows, [&](const portable::Work& work) {
-    const TokenLoader<Maths::kTileRows> tokens(gemm, work, threadIdx.x);
-    const uint64_t policy = CachePolicy(work.alone);
-    const bool both = 2 * work.part + 1 < matrix.panels;
-    const char* weights = matrix.Panel(work.expert, 2 * work.part);
-    // A thread also copies one token's scales, to where a lane finds its next four together.
-    const uint32_t token = threadIdx.x;
-    const char* const scales =
-        reinterpret_cast<const char*>(RowOf(gemm, work, token)) + matrix.columns;
-    const uint32_t scale_offset = Maths::kScalesOffset + 4 * (token / 16 * 16 + token % 8 / 2 * 4 +
-                                                              token % 16 / 8 * 2 + token % 2);
-    for (int i = 0; i < matrix.steps / Maths::kSteps; ++i, weights += kBytes, ring.Advance()) {
-      ring.AwaitEmpty();
-      if (threadIdx.x == 0) {
-        ArriveExpecting(ring.full(), both ? 2 * kBytes : kBytes);
-        BulkCopy(ring.stage(), weights, kBytes, ring.full(), policy);
-        if (both) {
-          BulkCopy(ring.stage() + Maths::kPanelBytes,
-                   weights + int64_t{matrix.steps} * W::kStepBytes, kBytes, ring.full(), policy);
-        }
+  const TokenLoader<Maths::kTileRows> tokens(gemm, work, threadIdx.x);
+  const uint64_t policy = CachePolicy(work.alone);
+  const bool both = 2 * work.part + 1 < matrix.panels;
+  const char* weights = matrix.Panel(work.expert, 2 * work.part);
+  const char* const scales =
+      reinterpret_cast<const char*>(RowOf(gemm, work, threadIdx.x)) + matrix.columns;
+  const int stages = matrix.steps / Maths::kSteps;
+  const int claims_at = max(0, stages - Maths::kStages);
+  int claimed = 0;
+  for (int i = 0; i < stages; ++i, weights += kBytes, ring.Advance()) {
+    if (threadIdx.x == 0 && i == claims_at)
+      claimed = atomicAdd(&gemm.counts->claimed[gemm.first], 1);
+    ring.AwaitEmpty();
+    if (threadIdx.x == 0) {
+      if (i == 0) notes.works[ring.index()] = work;
+      ArriveExpecting(ring.full(), both ? 2 * kBytes : kBytes);
+      BulkCopy(ring.stage(), weights, kBytes, ring.full(), policy);
+      if (both) {
+        BulkCopy(ring.stage() + Maths::kPanelBytes, weights + int64_t{matrix.steps} * W::kStepBytes,
+                 kBytes, ring.full(), policy);
       }
-      if (const int second = threadIdx.x / 64; both || !second) {
-        const uint32_t last_step =
-            ring.stage() + second * Maths::kPanelBytes + kBytes - W::kStepBytes;
-        W::StageScales(matrix, work.expert, 2 * work.part + second, i * Maths::kSteps, last_step,
-                       threadIdx.x % 64);
-      }
-      tokens.Load(i, ring.stage() + Maths::kTokensOffset);
-      if (Maths::kFp8Tokens) CopyWordAsync(ring.stage() + scale_offset, scales + 4 * i);
-      ArriveAfterCopies(ring.full());
     }
-  });
+    if (const int second = threadIdx.x / 64; both || !second) {
+      const uint32_t last_step =
+          ring.stage() + second * Maths::kPanelBytes + kBytes - W::kStepBytes;
+      W::StageScales(matrix, work.expert, 2 * work.part + second, i * Maths::kSteps, last_step,
+                     threadIdx.x % 64);
+    }
+    tokens.Load(i, ring.stage() + Maths::kTokensOffset);
+    if (Maths::kFp8Tokens)
+      CopyWordAsync(ring.stage() + Maths::kScalesOffset + 4 * threadIdx.x, scales + 4 * i);
+    ArriveAfterCopies(ring.full());
+  }
+  return gridDim.x + claimed;
+}
+
+template <typename Maths>
+EXPERTD_DEVICE void LoadItems(const GroupedGemm& gemm, typename Maths::Ring ring,
+                              typename Maths::Notes& notes) {
+  const int pairs = Pairs(gemm), tiles = gemm.counts->tiles, items = tiles * pairs;
+  for (int item = blockIdx.x, turn = 0; item < items; turn ^= 1) {
+    // An item can be over in less than a trip to the L2 cache, so the plan is read ahead.
+    const int tile = item / pairs;
+    PrefetchLine(gemm.tiles + min(tile + 1 + static_cast<int>(threadIdx.x) / 4, tiles - 1));
+    const portable::Work work =
+        portable::WorkOf<Maths::kTileUnit>(gemm.tiles[tile], item, pairs, Maths::kTileRows);
+    const int next = LoadItem<Maths>(gemm, work, ring, notes);
+    if (threadIdx.x == 0) notes.claims[turn] = next;
+    SyncSome<kGroupThreads>();
+    item = notes.claims[turn];
+  }
+  ring.AwaitEmpty();
+  if (threadIdx.x == 0) {
+    notes.works[ring.index()].rows = 0;
+    Arrive(ring.full(), kGroupThreads + 1);
+  }
   CommitCopies();
   AwaitCopies<0>();
 }
 
-template <typename Maths, int kTokens = 32, typename... Arguments>
-EXPERTD_DEVICE void MultiplyNarrowest(int rows, Arguments&... arguments) {
-  if constexpr (kTokens < Maths::kTileRows) {
-    if (rows > kTokens) return MultiplyNarrowest<Maths, kTokens + 32>(rows, arguments...);
-  }
-  Maths::template Multiply<kTokens>(arguments...);
-}
-
 template <typename Maths>
-EXPERTD_DEVICE void MultiplyStages(const GroupedGemm& gemm, int group, typename Maths::Ring ring) {
-  typename Maths::Sums top = {}, bottom = {};
-  ForEachWork(gemm, Maths::kTileRows, [&](const portable::Work& work) {
-    const int panel = 2 * work.part + group;
-    if (panel == gemm.matrix.panels) {  // An odd last panel has no partner.
-      for (int step = 0; step < gemm.matrix.steps; step += Maths::kSteps, ring.Advance()) {
+EXPERTD_DEVICE void MultiplyItems(const GroupedGemm& gemm, int group, typename Maths::Ring ring,
+                                  const typename Maths::Notes& notes) {
+  Maths maths;
+  const int stages = gemm.matrix.steps / Maths::kSteps;
+  while (true) {
+    ring.AwaitFull();
+    const portable::Work& noted = notes.works[ring.index()];
+    const portable::Work work = {Uniform(noted.expert), Uniform(noted.part),
+                                 Uniform(noted.first_row), Uniform(noted.rows)};
+    if (work.rows == 0) break;
+    if (!Maths::Takes(gemm, work, group)) {
+      for (int i = 0; i < stages; ++i, ring.Advance()) {
         ring.AwaitFull();
         Release(ring.empty());
       }
-      return;
+      continue;
     }
-    MultiplyNarrowest<Maths>(work.rows, gemm.matrix, group, ring, top, bottom);
-    Settle(top);
-    Settle(bottom);
-    StoreQuads<Maths::W::kDType>(gemm, work, panel, threadIdx.x / Wave::kWidth % 4, 0, top, bottom);
-  });
+    maths.Multiply(gemm, work, group, ring);
+    maths.Store(gemm, work, group);
+  }
 }
 
 template <typename Maths>
@@ -130,25 +182,26 @@ __global__ __launch_bounds__(kWgmmaThreads,
                              1) void GroupedGemmWgmma(const __grid_constant__ GroupedGemm gemm) {
   extern __shared__ __align__(1024) char memory[];
   const typename Maths::Ring ring(SharedAddress(memory));
+  auto& notes = *reinterpret_cast<typename Maths::Notes*>(memory + Maths::Ring::kBytes);
   // The gathers and the bulk copies fill a stage, and the maths warps empty it.
   if (threadIdx.x == 0) ring.Init(kGroupThreads + 1, kMathsGroups * kGroupThreads / Wave::kWidth);
+  const int group = Uniform(threadIdx.x / kGroupThreads);
   __syncthreads();
   AwaitPredecessor();
 
-  const int group = Uniform(threadIdx.x / kGroupThreads);
   if (group == 0) {
     GiveUpRegisters<Maths::kFp8Tokens ? 40 : 56>();
-    LoadStages<Maths>(gemm, ring);
+    LoadItems<Maths>(gemm, ring, notes);
   } else {
     ClaimRegisters<Maths::kFp8Tokens ? 232 : 224>();
-    MultiplyStages<Maths>(gemm, group - 1, ring);
+    MultiplyItems<Maths>(gemm, group - 1, ring, notes);
   }
 }
 
 template <typename Maths>
 void LaunchPersistent(Launcher& launcher, const GroupedGemm& gemm) {
   const int64_t blocks = std::min<int64_t>(launcher.compute_units(), gemm.max_tiles * Pairs(gemm));
-  launcher.Launch<GroupedGemmWgmma<Maths>>({blocks, kWgmmaThreads, Maths::Ring::kBytes}, gemm);
+  launcher.Launch<GroupedGemmWgmma<Maths>>({blocks, kWgmmaThreads, Maths::kSharedBytes}, gemm);
 }
 
 }  // namespace expertd::cuda

@@ -7,12 +7,13 @@ namespace expertd::cuda {
 namespace {
 
 template <typename W>
-struct Widening : WgmmaShape<W, kWideningWgmmaRows, W::kUnits == 1 ? 8 : 6> {
+struct Widening : WgmmaShape<W, kWideningWgmmaRows, 16, W::kUnits == 1 ? 8 : 6> {
+  using Sums = float[kWideningWgmmaRows / 8][4];
+
   // A step is widened while the other warpgroup multiplies.
   template <int kTokens>
   EXPERTD_DEVICE static void Multiply(const PackedMatrix& matrix, int group,
-                                      typename Widening::Ring& ring, typename Widening::Sums& top,
-                                      typename Widening::Sums& bottom) {
+                                      typename Widening::Ring& ring, Sums& top, Sums& bottom) {
     const int q = threadIdx.x / Wave::kWidth % 4;
     SumUnits units;
 #pragma unroll 1
@@ -48,7 +49,7 @@ struct Widening : WgmmaShape<W, kWideningWgmmaRows, W::kUnits == 1 ? 8 : 6> {
 
 void LaunchWideningWgmma(Launcher& launcher, const GroupedGemm& gemm) {
   WithWeights(gemm.dtype, gemm.matrix.format, [&]<typename W>(W) {
-    if constexpr (!W::kPlain) LaunchPersistent<Widening<W>>(launcher, gemm);
+    if constexpr (!W::kPlain) LaunchPersistent<PanelEach<Widening<W>>>(launcher, gemm);
   });
 }
 

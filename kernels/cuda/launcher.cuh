@@ -47,6 +47,7 @@ struct Grid {
   int64_t blocks;
   int threads;
   size_t shared_bytes = 0;
+  unsigned cluster_blocks = 1;  // More needs sm_90.
 };
 
 class Launcher {
@@ -74,16 +75,17 @@ class Launcher {
       result_ = cudaErrorInvalidConfiguration;
       return;
     }
-    cudaLaunchAttribute overlap{};
-    overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    overlap.val.programmaticStreamSerializationAllowed = 1;
+    cudaLaunchAttribute attributes[2] = {{cudaLaunchAttributeProgrammaticStreamSerialization},
+                                         {cudaLaunchAttributeClusterDimension}};
+    attributes[0].val.programmaticStreamSerializationAllowed = stream_.device->overlaps_grids;
+    attributes[1].val.clusterDim = {grid.cluster_blocks, 1, 1};
     cudaLaunchConfig_t config{};
     config.gridDim = dim3(grid.blocks);
     config.blockDim = dim3(grid.threads);
     config.dynamicSmemBytes = grid.shared_bytes;
     config.stream = stream_.handle;
-    config.attrs = &overlap;
-    config.numAttrs = stream_.device->overlaps_grids ? 1 : 0;
+    config.attrs = attributes;
+    config.numAttrs = grid.cluster_blocks > 1 ? 2 : stream_.device->overlaps_grids ? 1 : 0;
     result_ = cudaLaunchKernelEx(&config, kFunction, params);
   }
 
@@ -99,6 +101,14 @@ class Launcher {
 // The base of a kernel that uses sm_90a's instructions.
 struct HopperOnly {};
 
+inline bool RunsHopperKernels([[maybe_unused]] const ExpertdDevice& device) {
+#ifdef EXPERTD_HAS_SM90A
+  return device.capability == 90 && device.properties.major == 9;
+#else
+  return false;
+#endif
+}
+
 template <typename Kernel>
 constexpr bool QuantisesActivations() {
   if constexpr (requires { Kernel::kQuantisesActivations; }) return Kernel::kQuantisesActivations;
@@ -110,11 +120,12 @@ struct Wrapped {
   using Args = typename Kernel::Args;
 
   static ExpertdCode Supports(const ExpertdDevice* device, const void* args, ExpertdError* reason) {
-    if (std::is_base_of_v<HopperOnly, Kernel> &&
-        (device->capability != 90 || device->properties.major != 9)) {
+    if (std::is_base_of_v<HopperOnly, Kernel> && !RunsHopperKernels(*device)) {
       return Fail(reason, EXPERTD_UNIMPLEMENTED, "it runs on sm_90 alone");
     }
-    if constexpr (requires { &Kernel::Supports; }) {
+    if constexpr (requires { &Kernel::SupportsOn; }) {
+      return Kernel::SupportsOn(*device, *static_cast<const Args*>(args), reason);
+    } else if constexpr (requires { &Kernel::Supports; }) {
       return Kernel::Supports(*static_cast<const Args*>(args), reason);
     } else {
       return EXPERTD_OK;

@@ -50,8 +50,8 @@ EXPERTD_DEVICE float LoadShared(uint32_t address) {
 }
 
 template <typename T>
-EXPERTD_DEVICE const T* SharedPointer(uint32_t address) {
-  return static_cast<const T*>(__cvta_shared_to_generic(address));
+EXPERTD_DEVICE T* SharedPointer(uint32_t address) {
+  return static_cast<T*>(__cvta_shared_to_generic(address));
 }
 
 // Four 8 x 8 matrices; lane 8i + r gives the address of row r of matrix i.
@@ -95,6 +95,10 @@ EXPERTD_DEVICE void CopyAsyncWithPolicy(uint32_t to, const void* from, uint64_t 
   asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
                "l"(cache_policy)
                : "memory");
+}
+
+EXPERTD_DEVICE void PrefetchLine(const void* from) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(from));
 }
 
 EXPERTD_DEVICE void CommitCopies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

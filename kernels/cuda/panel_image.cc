@@ -63,9 +63,9 @@ struct RowPacker {
   }
 
   // That of lane 4g + t.
-  char* Unit(int64_t half, int unit, int t) const {
+  char* Unit(int64_t half, int t) const {
     return &image.weights[half / 2 * StepBytes(spec.format) +
-                          UnitOffset(spec.format, half % 2, unit, 4 * quad + t)];
+                          UnitOffset(spec.format, half % 2, 0, 4 * quad + t)];
   }
 
   void Fp8() const {
@@ -76,11 +76,13 @@ struct RowPacker {
       const int64_t group = spec.group_columns > 0 ? column / spec.group_columns : 0;
       if (std::abs(scales[group]) < kLeastScale) continue;
       std::memcpy(&image.scales[group * matrix.record_bytes + entry * 4], scales + group, 4);
-      uint16_t pairs[4][4] = {};  // [p, t]
+      uint16_t pairs[kHalfColumns / 2] = {};
       std::memcpy(pairs, from + column, std::min(kHalfColumns, matrix.columns - column));
-      for (int t = 0; t < 4; ++t) {
-        char* const unit = Unit(column / kHalfColumns, member / 2, t) + member % 2 * 4;
-        for (int p = 0; p < 4; ++p) std::memcpy(unit + p / 2 * 8 + p % 2 * 2, &pairs[p][t], 2);
+      char* const step = &image.weights[int64_t{column / kStepColumns} * StepBytes(spec.format)];
+      for (int pair = 0; pair < kHalfColumns / 2; ++pair) {
+        const int piece = column % kStepColumns / 16 + pair / 8;
+        std::memcpy(step + PieceOffset(QuadRow(quad, member), piece) + PairOffset(pair % 8),
+                    &pairs[pair], 2);
       }
     }
   }
@@ -91,7 +93,7 @@ struct RowPacker {
       for (int t = 0; t < 4; ++t) {
         const uint32_t word = table[0][from[t]] | table[1][from[4 + t]] | table[2][from[8 + t]] |
                               table[3][from[12 + t]];
-        std::memcpy(Unit(half, 0, t) + 4 * member, &word, 4);
+        std::memcpy(Unit(half, t) + 4 * member, &word, 4);
       }
     }
     const int place = 4 * quad + member;

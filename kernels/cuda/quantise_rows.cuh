@@ -9,10 +9,12 @@
 
 namespace expertd::cuda {
 
-// Rows start on a sector.
+// Rows start on a cache line.
 EXPERTD_HOST_DEVICE constexpr int64_t QuantisedPitch(int64_t columns) {
-  return RoundUp(columns + columns / EXPERTD_KEY_GROUP * 4, 32);
+  return RoundUp(columns + columns / EXPERTD_KEY_GROUP * 4, 128);
 }
+
+inline constexpr float kLeastAmax = 1e-10f;
 
 struct QuantiseRowsBody {
   static constexpr int kThreads = 256;
@@ -34,7 +36,7 @@ struct QuantiseRowsBody {
     for (int i = 0; i < kKeyRun; ++i)
       ordered.values[i] = run.values[i / 2 % 2 * 8 + i / 4 * 2 + i % 2];
     const portable::QuantisedRun quantised =
-        portable::QuantiseGroup(wave, ordered, {EXPERTD_F8_E4M3FN, 1e-10f, /*ue8m0=*/false});
+        portable::QuantiseGroup(wave, ordered, {EXPERTD_F8_E4M3FN, kLeastAmax, /*ue8m0=*/false});
     if (!live) return;
     char* const row = to + at.row * QuantisedPitch(columns);
     reinterpret_cast<portable::Words<4>*>(row)[at.run()] = quantised.values;

@@ -22,8 +22,6 @@ struct GateUp {
   StreamedMoe call;
   PackedMatrix matrix;
   portable::Activation activation;
-  const char* down;    // The second matrix of every expert.
-  int64_t down_bytes;  // Of one, or 0 if all those picked would not fit the L2 cache.
 };
 
 struct Down {
@@ -36,17 +34,6 @@ EXPERTD_DEVICE void LoadOnce(uint32_t (&to)[4], const char* from, uint64_t polic
   asm volatile("ld.global.nc.L1::no_allocate.L2::cache_hint.v4.b32 {%0, %1, %2, %3}, [%4], %5;"
                : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
                : "l"(from), "l"(policy));
-}
-
-// Starts bringing one of `parts` of a range into the L2 cache, so that memory stays busy
-// between the launches.
-EXPERTD_DEVICE void Prefetch(const char* from, int32_t bytes, int part, int parts) {
-#if __CUDA_ARCH__ >= 900
-  const int32_t each = (bytes / 1024 + parts - 1) / parts * 1024,
-                size = min(each, bytes - part * each);
-  if (size > 0)
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from + part * each), "r"(size));
-#endif
 }
 
 // The columns that a warp loads at once.
@@ -71,10 +58,13 @@ class Stretch {
       const int half = i < halves_ ? i : 0;
 #pragma unroll
       for (int unit = 0; unit < W::kUnits; ++unit) {
-        LoadOnce(packed_[i].units[unit],
-                 from + (W::kPlain ? SwizzledOffset(QuadRow(quad, unit), 4 * half + lane % 4)
-                                   : UnitOffset(W::kFormat, half, unit, 32 * q + lane)),
-                 policy);
+        int at = UnitOffset(W::kFormat, half, unit, 32 * q + lane);
+        if (W::kPlain) at = SwizzledOffset(QuadRow(quad, unit), 4 * half + lane % 4);
+        if (kFp8) {  // Lane t takes piece t of the step, for each member.
+          at = (i / 2 * 2 < halves_ ? i / 2 * W::kStepBytes : 0) +
+               PieceOffset(QuadRow(quad, i % 2 * 2 + unit), lane % 4);
+        }
+        LoadOnce(packed_[i].units[unit], from + at, policy);
       }
       if (!W::kPlain && i % kScaleHalves == 0) {
         entries_[i / kScaleHalves] =
@@ -85,23 +75,16 @@ class Stretch {
 
   // Adds `weight` times each member's product with `x`. Every column of the mma is x.
   EXPERTD_DEVICE void Multiply(const uint16_t* x, float weight, float (&sums)[4]) const {
-    const int t = Wave{}.lane() % 4;
-    uint4 b[kHalves] = {};
+    uint4 b[kHalves];
 #pragma unroll
-    for (int i = 0; i < kHalves; ++i) {
-      if (i >= halves_) continue;
-      const auto* const pairs = reinterpret_cast<const uint32_t*>(x) + (first_half_ + i) * 16;
-      // A plain unit is eight consecutive columns, which does not matter if x's are the same.
-      b[i] = W::kPlain ? reinterpret_cast<const uint4*>(pairs)[t]
-                       : uint4{pairs[t], pairs[4 + t], pairs[8 + t], pairs[12 + t]};
-    }
+    for (int i = 0; i < kHalves; ++i) b[i] = ColumnsOf(x, i);
 #pragma unroll
     for (int first = 0; first < kHalves; first += kScaleHalves) {
       const uint4& entry = entries_[first / kScaleHalves];
       float dots[2][4] = {};
 #pragma unroll
       for (int i = first; i < first + kScaleHalves; ++i) {
-        const Fragments a = W::Widen(packed_[i], entry);
+        const Fragments a = W::Widen(Half(i), entry);
 #pragma unroll
         for (int bottom = 0; bottom < 2; ++bottom) {
           Mma<W::kDType>(dots[bottom], a.Operand(0, bottom), b[i].x, b[i].y);
@@ -117,7 +100,31 @@ class Stretch {
   }
 
  private:
+  static constexpr bool kFp8 = W::kFormat == EXPERTD_WEIGHTS_FP8;
   static constexpr int kScaleHalves = W::kUnits == 1 ? 1 : kHalves;  // That share a scale.
+
+  // Which columns a lane has does not matter, so long as these two agree.
+  EXPERTD_DEVICE typename W::Packed Half(int i) const {
+    typename W::Packed half = packed_[i];
+    if constexpr (kFp8) {
+#pragma unroll
+      for (int word = 0; word < 8; ++word) {
+        half.units[word / 4][word % 4] =
+            packed_[i / 2 * 2 + word / 4].units[word / 2 % 2][i % 2 * 2 + word % 2];
+      }
+    }
+    return half;
+  }
+  EXPERTD_DEVICE uint4 ColumnsOf(const uint16_t* x, int i) const {
+    const int t = Wave{}.lane() % 4, half = kFp8 ? i / 2 * 2 + t / 2 : i;
+    if (half >= halves_) return {};
+    const auto* const pairs = reinterpret_cast<const uint32_t*>(x) + (first_half_ + half) * 16;
+    const auto* const eights = reinterpret_cast<const uint4*>(pairs);
+    if (W::kPlain) return eights[t];
+    if (!kFp8) return {pairs[t], pairs[4 + t], pairs[8 + t], pairs[12 + t]};
+    const uint4 low = eights[t % 2 * 2], high = eights[t % 2 * 2 + 1];
+    return i % 2 == 0 ? uint4{low.x, high.x, low.y, high.y} : uint4{low.z, high.z, low.w, high.w};
+  }
 
   int first_half_, halves_;
   typename W::Packed packed_[kHalves];
@@ -149,7 +156,7 @@ EXPERTD_DEVICE float Bias(const PackedMatrix& matrix, int expert, int panel, int
 template <typename W>
 __global__ __launch_bounds__(kMaxWarps* Wave::kWidth) void StreamGateUp(
     const __grid_constant__ GateUp params) {
-  const auto& [call, matrix, activation, down, down_bytes] = params;
+  const auto& [call, matrix, activation] = params;
   const Wave wave;
   const int slots = call.segment.end * call.k;
   const int q = wave.block() % 4, slot = wave.block() / 4 % slots, panel = wave.block() / 4 / slots;
@@ -166,9 +173,6 @@ __global__ __launch_bounds__(kMaxWarps* Wave::kWidth) void StreamGateUp(
       Stretch<W>(matrix, agreed, panel, q, i)
           .Multiply(call.segment.x + token * call.segment.x_stride, 1, sums);
     }
-  }
-  if (expert >= 0 && wave.thread() == 0) {
-    Prefetch(down + expert * down_bytes, down_bytes, 4 * panel + q, 4 * matrix.panels);
   }
   const float gate = SumBlock(sums) + bias;
   if (wave.thread() >= Wave::kWidth) return;
@@ -187,8 +191,8 @@ __global__ __launch_bounds__(kMaxWarps* Wave::kWidth) void StreamDown(
   const auto& [call, matrix, addend, out] = params;
   const Wave wave;
   const int tokens = call.segment.end;
-  const int q = wave.block() % 4, token = wave.block() / 4 % tokens,
-            panel = wave.block() / 4 / tokens;
+  const int q = wave.block() % 4, token = wave.block() / 4 % tokens;
+  const int panel = wave.block() / 4 / tokens;
   // Lane i has pick i. These loads go past the L1 cache, which may still be stale.
   int expert = -1;
   float weight = 1;
@@ -200,8 +204,8 @@ __global__ __launch_bounds__(kMaxWarps* Wave::kWidth) void StreamDown(
   }
 
   float sums[4] = {};
-  const int count = Stretch<W>::Count(matrix);
-  for (int i = portable::WaveInBlock(wave); i < call.k * count; i += blockDim.x / Wave::kWidth) {
+  const int count = Stretch<W>::Count(matrix), warps = blockDim.x / Wave::kWidth;
+  for (int i = portable::WaveInBlock(wave); i < call.k * count; i += warps) {
     const int pick = i / count, picked = wave.Shuffle(expert, pick);
     if (picked < 0) continue;
     const Stretch<W> stretch(matrix, picked, panel, q, i - pick * count);
@@ -248,17 +252,14 @@ void LaunchStreamed(Launcher& launcher, const ExpertdExperts& experts, const Str
                     const ExpertdTensor& addend, const ExpertdTensor& out) {
   const ExpertdExpertsSpec& spec = experts.spec;
   const int64_t tokens = call.segment.end;
-  const int64_t down_bytes = experts.down.Panel(1, 0) - experts.down.weights;
-  const bool fits = tokens * call.k * down_bytes <= launcher.l2_bytes() * 2 / 3;
   WithWeights(spec.dtype, spec.format, [&]<typename W>(W) {
     launcher.Launch<StreamGateUp<W>>(
         GridFor(launcher, 4 * tokens * call.k * experts.gate_up.panels,
                 Stretch<W>::Count(experts.gate_up)),
-        GateUp{call, experts.gate_up, portable::Activation(spec.activation, spec.gated),
-               experts.down.weights, fits ? down_bytes : 0});
-    launcher.Launch<StreamDown<W>>(GridFor(launcher, 4 * tokens * experts.down.panels,
-                                           call.k * Stretch<W>::Count(experts.down)),
-                                   Down{call, experts.down, addend, out});
+        GateUp{call, experts.gate_up, portable::Activation(spec.activation, spec.gated)});
+    launcher.Launch<StreamDown<W>>(
+        GridFor(launcher, 4 * tokens * experts.down.panels, call.k * Stretch<W>::Count(experts.down)),
+        Down{call, experts.down, addend, out});
   });
 }
 

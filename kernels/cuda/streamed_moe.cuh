@@ -24,6 +24,12 @@ struct StreamedMoe {
 void LaunchStreamed(Launcher& launcher, const ExpertdExperts& experts, const StreamedMoe& call,
                     const ExpertdTensor& addend, const ExpertdTensor& out);
 
+// The same for gated experts on sm_90, with no use for `h`. The scratch `parts` is
+// [slots, gate_up.panels, down.outputs()].
+inline constexpr int kMaxSlicedHidden = 16384;
+void LaunchSliced(Launcher& launcher, const ExpertdExperts& experts, const StreamedMoe& call,
+                  float* parts, const ExpertdTensor& addend, const ExpertdTensor& out);
+
 }  // namespace expertd::cuda
 
 #endif  // EXPERTD_KERNELS_CUDA_STREAMED_MOE_CUH_

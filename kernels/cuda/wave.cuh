@@ -50,10 +50,15 @@ struct Wave {
     atomicMin(reinterpret_cast<unsigned long long*>(at), value);
   }
 
+  // Forgets a line of 128 bytes, which saves the L2 cache from writing it back.
+  EXPERTD_DEVICE static void Discard(const void* line) {
+    asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory");
+  }
+
   EXPERTD_DEVICE static float F16ToFloat(uint16_t bits) {
     return __half2float(__ushort_as_half(bits));
   }
-#if __CUDA_ARCH__ >= 890
+#if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 890
   EXPERTD_DEVICE static uint16_t FloatsToE4m3fn(float low, float high) {
     uint16_t pair;
     asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));

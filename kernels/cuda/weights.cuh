@@ -54,8 +54,17 @@ struct Weights {
   static constexpr ExpertdWeightFormat kFormat = kForm;
   static constexpr bool kPlain = kFormat == EXPERTD_WEIGHTS_PLAIN;
   static constexpr int kUnits = UnitsOf(kFormat), kStepBytes = StepBytes(kFormat);
-  // In shared memory, a step is followed by the record of each half.
+  // In shared memory, a step is followed by the record of each half, or with FP8 of both.
+  static constexpr int kRecords = kPlain ? 0 : kFormat == EXPERTD_WEIGHTS_FP8 ? 1 : 2;
   static constexpr int kStagedBytes = kStepBytes + (kPlain ? 0 : 2 * kMaxRecordBytes);
+
+  static constexpr bool kBf16 = kDType == EXPERTD_BF16;
+  using Pair = std::conditional_t<kBf16, __nv_bfloat162, __half2>;
+
+  EXPERTD_DEVICE static Pair AsPair(uint32_t bits) { return *reinterpret_cast<const Pair*>(&bits); }
+  EXPERTD_DEVICE static uint32_t AsBits(Pair pair) {
+    return *reinterpret_cast<const uint32_t*>(&pair);
+  }
 
   // A lane's half of a step, as it is stored.
   struct Packed {
@@ -92,7 +101,7 @@ struct Weights {
       if constexpr (kPlain) {
         a.pairs[member][p] = packed.units[member][p];
       } else if constexpr (kFormat == EXPERTD_WEIGHTS_FP8) {
-        a.pairs[member][p] = WidenFp8(packed.units[member / 2][p / 2 * 2 + member % 2], p % 2);
+        a.pairs[member][p] = WidenFp8(packed.units[member / 2][member % 2 * 2 + p / 2], p % 2);
       } else if constexpr (kFormat == EXPERTD_WEIGHTS_MXFP4) {
         a.pairs[member][p] = WidenMxfp4(packed.units[0][member], p);
       } else {
@@ -106,10 +115,30 @@ struct Weights {
   EXPERTD_DEVICE static void StageScales(const PackedMatrix& matrix, int expert, int panel,
                                          int step, uint32_t stage, int thread) {
     const int half = thread / 32, at = thread % 32 * 16;
-    if (kPlain || half >= (kFormat == EXPERTD_WEIGHTS_FP8 ? 1 : 2) || at >= matrix.record_bytes)
+    if (half >= kRecords || at >= matrix.record_bytes)
       return;
     CopyAsync(stage + kStepBytes + half * kMaxRecordBytes + at,
               matrix.Record(expert, panel, 2 * step + half) + at, 16);
+  }
+
+  EXPERTD_DEVICE static uint4 EntryInStage(const PackedMatrix& matrix, uint32_t stage, int half,
+                                           int q) {
+    return Entry(matrix, SharedPointer<char>(stage + kStepBytes + half * kMaxRecordBytes),
+                 8 * q + Wave{}.lane() / 4);
+  }
+
+  // Of quantised weights.
+  EXPERTD_DEVICE static Fragments UnscaledFromStage(const PackedMatrix& matrix, uint32_t stage,
+                                                    int half, int q) {
+    Packed packed;
+#pragma unroll
+    for (int unit = 0; unit < kUnits; ++unit) {
+      const uint32_t at = stage + UnitOffset(kFormat, half, unit, 32 * q + Wave{}.lane());
+      *reinterpret_cast<uint4*>(packed.units[unit]) =
+          kFormat == EXPERTD_WEIGHTS_FP8 ? LoadMatrices(at) : *SharedPointer<uint4>(at);
+    }
+    return Widen(packed,
+                 kFormat == EXPERTD_WEIGHTS_INT4 ? EntryInStage(matrix, stage, half, q) : uint4{});
   }
 
   // With the scales, unless those are FP8's.
@@ -130,15 +159,9 @@ struct Weights {
         }
       }
     } else {
-      Packed packed;
-#pragma unroll
-      for (int unit = 0; unit < kUnits; ++unit) {
-        *reinterpret_cast<uint4*>(packed.units[unit]) =
-            *SharedPointer<uint4>(stage + UnitOffset(kFormat, half, unit, 32 * q + lane));
-      }
-      if (kFormat == EXPERTD_WEIGHTS_FP8) return Widen(packed, {});
+      a = UnscaledFromStage(matrix, stage, half, q);
+      if (kFormat == EXPERTD_WEIGHTS_FP8) return a;
       const uint4 entry = EntryInStage(matrix, stage, half, q);
-      a = Widen(packed, entry);
 #pragma unroll
       for (int i = 0; i < 16; ++i)
         a.pairs[i / 4][i % 4] = Times(a.pairs[i / 4][i % 4], ScalePair(entry, i / 4));
@@ -155,21 +178,8 @@ struct Weights {
   }
 
  private:
-  static constexpr bool kBf16 = kDType == EXPERTD_BF16;
-  using Pair = std::conditional_t<kBf16, __nv_bfloat162, __half2>;
-
-  EXPERTD_DEVICE static Pair AsPair(uint32_t bits) { return *reinterpret_cast<const Pair*>(&bits); }
-  EXPERTD_DEVICE static uint32_t AsBits(Pair pair) {
-    return *reinterpret_cast<const uint32_t*>(&pair);
-  }
   EXPERTD_DEVICE static uint32_t Times(uint32_t a, uint32_t b) {
     return AsBits(__hmul2(AsPair(a), AsPair(b)));
-  }
-
-  EXPERTD_DEVICE static uint4 EntryInStage(const PackedMatrix& matrix, uint32_t stage, int half,
-                                           int q) {
-    return Entry(matrix, SharedPointer<char>(stage + kStepBytes + half * kMaxRecordBytes),
-                 8 * q + Wave{}.lane() / 4);
   }
 
   // A member's 4-bit scale, in both halves.

@@ -93,7 +93,13 @@ EXPERTD_DEVICE uint64_t Descriptor(uint32_t address) {
          (address & 0x3ffff) >> 4;
 }
 
-// The same in a uniform register, where the compiler cannot choose to work it out again.
+// One without a swizzle, in which 8 rows by 16 bytes lie together, followed by their next 16.
+// `piece` is its address in the block's own shared memory, over 16.
+EXPERTD_DEVICE uint64_t BlockedDescriptor(uint32_t piece) {
+  return uint64_t{256 >> 4} << 32 | (piece + (128 >> 4 << 16));
+}
+
+// A Descriptor in a uniform register, where the compiler cannot choose to work it out again.
 EXPERTD_DEVICE uint64_t PinnedDescriptor(uint32_t address) {
   const uint64_t bits = Descriptor(address);
   return uint64_t{__reduce_or_sync(~0u, static_cast<uint32_t>(bits >> 32))} << 32 |
@@ -118,22 +124,33 @@ EXPERTD_DEVICE void Settle(float (&sums)[kBlocks][4]) {
   for (int i = 0; i < 4 * kBlocks; ++i) asm volatile("" : "+f"(sums[i / 4][i % 4])::"memory");
 }
 
-// The instruction names every accumulator, so its text is built 32 tokens at a time.
+// The instruction names every accumulator, so its text is built 16 tokens at a time.
 // clang-format off
-#define EXPERTD_TEXT_32 "%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18"
-#define EXPERTD_TEXT_64 EXPERTD_TEXT_32 ",%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31,%32,%33,%34"
-#define EXPERTD_TEXT_96 EXPERTD_TEXT_64 ",%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50"
-#define EXPERTD_TEXT_128 EXPERTD_TEXT_96 ",%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63,%64,%65,%66"
-#define EXPERTD_TEXT_160 EXPERTD_TEXT_128 ",%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79,%80,%81,%82"
-#define EXPERTD_TEXT_192 EXPERTD_TEXT_160 ",%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95,%96,%97,%98"
+#define EXPERTD_TEXT_16 "%3,%4,%5,%6,%7,%8,%9,%10"
+#define EXPERTD_TEXT_32 EXPERTD_TEXT_16 ",%11,%12,%13,%14,%15,%16,%17,%18"
+#define EXPERTD_TEXT_48 EXPERTD_TEXT_32 ",%19,%20,%21,%22,%23,%24,%25,%26"
+#define EXPERTD_TEXT_64 EXPERTD_TEXT_48 ",%27,%28,%29,%30,%31,%32,%33,%34"
+#define EXPERTD_TEXT_80 EXPERTD_TEXT_64 ",%35,%36,%37,%38,%39,%40,%41,%42"
+#define EXPERTD_TEXT_96 EXPERTD_TEXT_80 ",%43,%44,%45,%46,%47,%48,%49,%50"
+#define EXPERTD_TEXT_112 EXPERTD_TEXT_96 ",%51,%52,%53,%54,%55,%56,%57,%58"
+#define EXPERTD_TEXT_128 EXPERTD_TEXT_112 ",%59,%60,%61,%62,%63,%64,%65,%66"
+#define EXPERTD_TEXT_144 EXPERTD_TEXT_128 ",%67,%68,%69,%70,%71,%72,%73,%74"
+#define EXPERTD_TEXT_160 EXPERTD_TEXT_144 ",%75,%76,%77,%78,%79,%80,%81,%82"
+#define EXPERTD_TEXT_176 EXPERTD_TEXT_160 ",%83,%84,%85,%86,%87,%88,%89,%90"
+#define EXPERTD_TEXT_192 EXPERTD_TEXT_176 ",%91,%92,%93,%94,%95,%96,%97,%98"
 #define EXPERTD_BLOCK(n) "+f"(sums[n][0]), "+f"(sums[n][1]), "+f"(sums[n][2]), "+f"(sums[n][3])
-#define EXPERTD_BLOCKS(n) EXPERTD_BLOCK(n), EXPERTD_BLOCK((n) + 1), EXPERTD_BLOCK((n) + 2), EXPERTD_BLOCK((n) + 3)
-#define EXPERTD_SUMS_32 EXPERTD_BLOCKS(0)
-#define EXPERTD_SUMS_64 EXPERTD_SUMS_32, EXPERTD_BLOCKS(4)
-#define EXPERTD_SUMS_96 EXPERTD_SUMS_64, EXPERTD_BLOCKS(8)
-#define EXPERTD_SUMS_128 EXPERTD_SUMS_96, EXPERTD_BLOCKS(12)
-#define EXPERTD_SUMS_160 EXPERTD_SUMS_128, EXPERTD_BLOCKS(16)
-#define EXPERTD_SUMS_192 EXPERTD_SUMS_160, EXPERTD_BLOCKS(20)
+#define EXPERTD_SUMS_16 EXPERTD_BLOCK(0), EXPERTD_BLOCK(1)
+#define EXPERTD_SUMS_32 EXPERTD_SUMS_16, EXPERTD_BLOCK(2), EXPERTD_BLOCK(3)
+#define EXPERTD_SUMS_48 EXPERTD_SUMS_32, EXPERTD_BLOCK(4), EXPERTD_BLOCK(5)
+#define EXPERTD_SUMS_64 EXPERTD_SUMS_48, EXPERTD_BLOCK(6), EXPERTD_BLOCK(7)
+#define EXPERTD_SUMS_80 EXPERTD_SUMS_64, EXPERTD_BLOCK(8), EXPERTD_BLOCK(9)
+#define EXPERTD_SUMS_96 EXPERTD_SUMS_80, EXPERTD_BLOCK(10), EXPERTD_BLOCK(11)
+#define EXPERTD_SUMS_112 EXPERTD_SUMS_96, EXPERTD_BLOCK(12), EXPERTD_BLOCK(13)
+#define EXPERTD_SUMS_128 EXPERTD_SUMS_112, EXPERTD_BLOCK(14), EXPERTD_BLOCK(15)
+#define EXPERTD_SUMS_144 EXPERTD_SUMS_128, EXPERTD_BLOCK(16), EXPERTD_BLOCK(17)
+#define EXPERTD_SUMS_160 EXPERTD_SUMS_144, EXPERTD_BLOCK(18), EXPERTD_BLOCK(19)
+#define EXPERTD_SUMS_176 EXPERTD_SUMS_160, EXPERTD_BLOCK(20), EXPERTD_BLOCK(21)
+#define EXPERTD_SUMS_192 EXPERTD_SUMS_176, EXPERTD_BLOCK(22), EXPERTD_BLOCK(23)
 #define EXPERTD_WGMMA_AS(n, type)                                                    \
   asm volatile("{ .reg .pred add; setp.ne.b32 add, %2, 0;"                           \
                "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type       \
@@ -168,22 +185,32 @@ EXPERTD_DEVICE void Settle(float (&sums)[kBlocks][4]) {
 // `add`. Warp w of the group holds rows 16w to 16w + 15, in Mma's layout.
 template <ExpertdDType kDType, int kTokens>
 EXPERTD_DEVICE void Wgmma(float (&sums)[24][4], uint64_t a, uint64_t b, int add) {
-  static_assert(kTokens % 32 == 0 && kTokens <= 192);
+  static_assert(kTokens % 16 == 0 && kTokens <= 192);
+  EXPERTD_WGMMA(16);
   EXPERTD_WGMMA(32);
+  EXPERTD_WGMMA(48);
   EXPERTD_WGMMA(64);
+  EXPERTD_WGMMA(80);
   EXPERTD_WGMMA(96);
+  EXPERTD_WGMMA(112);
   EXPERTD_WGMMA(128);
+  EXPERTD_WGMMA(144);
   EXPERTD_WGMMA(160);
+  EXPERTD_WGMMA(176);
   EXPERTD_WGMMA(192);
 }
 
 // The same with `a` in registers, as Mma takes it. They must not change until it is done.
 template <ExpertdDType kDType, int kTokens>
 EXPERTD_DEVICE void Wgmma(float (&sums)[16][4], uint4 a, uint64_t b, int add) {
-  static_assert(kTokens % 32 == 0 && kTokens <= 128);
+  static_assert(kTokens % 16 == 0 && kTokens <= 128);
+  EXPERTD_WGMMA_HELD(16, "%11, %12, %13");
   EXPERTD_WGMMA_HELD(32, "%19, %20, %21");
+  EXPERTD_WGMMA_HELD(48, "%27, %28, %29");
   EXPERTD_WGMMA_HELD(64, "%35, %36, %37");
+  EXPERTD_WGMMA_HELD(80, "%43, %44, %45");
   EXPERTD_WGMMA_HELD(96, "%51, %52, %53");
+  EXPERTD_WGMMA_HELD(112, "%59, %60, %61");
   EXPERTD_WGMMA_HELD(128, "%67, %68, %69");
 }
 
@@ -197,13 +224,8 @@ EXPERTD_DEVICE void WgmmaFp8(float (&sums)[kBlocks][4], uint64_t a, uint64_t b, 
 
 // With `a` in registers: lane 4g + t holds bytes 4t to 4t + 3 of its warp's rows g and g + 8,
 // and then those 16 further.
-template <int kBlocks>
-EXPERTD_DEVICE void WgmmaFp8(float (&sums)[kBlocks][4], uint4 a, uint64_t b, int add) {
-  static_assert(kBlocks % 4 == 0 && kBlocks <= 16);
-  if constexpr (kBlocks == 4) EXPERTD_WGMMA_FP8_HELD(32, "%19, %20, %21");
-  if constexpr (kBlocks == 8) EXPERTD_WGMMA_FP8_HELD(64, "%35, %36, %37");
-  if constexpr (kBlocks == 12) EXPERTD_WGMMA_FP8_HELD(96, "%51, %52, %53");
-  if constexpr (kBlocks == 16) EXPERTD_WGMMA_FP8_HELD(128, "%67, %68, %69");
+EXPERTD_DEVICE void WgmmaFp8(float (&sums)[16][4], uint4 a, uint64_t b, int add) {
+  EXPERTD_WGMMA_FP8_HELD(128, "%67, %68, %69");
 }
 
 }  // namespace expertd::cuda

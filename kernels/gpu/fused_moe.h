@@ -53,7 +53,7 @@ struct FusedMoeWith {
     portable::GroupedGemmBody<Product> gemm{
         .weights = experts.gate_up,
         .tiles = scratch.tiles,
-        .tile_count = scratch.tile_count,
+        .tile_count = &scratch.counts->tiles,
         .row_sources = scratch.row_sources,
         .in = scratch.h,
         .in_stride = experts.gate_up.outputs(),

@@ -39,6 +39,15 @@ class Activation {
     return spec_.kind != EXPERTD_GELU && spec_.kind != EXPERTD_SITU;
   }
 
+  // Whether Silu gives what Common does, in half the instructions.
+  EXPERTD_HOST_DEVICE bool is_silu() const {
+    return spec_.kind == EXPERTD_SILU && up_limit_ == INFINITY;
+  }
+  template <typename Wave>
+  EXPERTD_DEVICE float Silu(float gate, float up) const {
+    return gate * Wave::Reciprocal(1 + Wave::Exp2(gate * linear_)) * up;
+  }
+
   // Experts without a gate pass their value as `gate`, and 1 as `up`.
   template <typename Wave>
   EXPERTD_DEVICE float Common(float gate, float up) const {

@@ -4,7 +4,7 @@
 // The module's ExpertdExperts gives the strides of the intermediates, as gate_up.outputs()
 // and down.outputs(). A *quantiser* serves GEMMs that take FP8 activations:
 //
-//   int64_t kSlotBytes(const Args& args);   // Of scratch, for a slot's quantised x and then h.
+//   int64_t kSlotBytes(const Args& args);   // Of scratch, for a slot's share of quantised x.
 //   // Optional: quantises x into that scratch, and points it there.
 //   static void Run(Launcher& launcher, const Piece& piece, char* quantised, ExpertdTensor& x);
 
@@ -77,8 +77,8 @@ struct Scratch {
         sort(shape, memory),
         row_sources(memory.Take<const uint16_t*>(shape.slots)),
         terms(memory.Take<SumTerm>(shape.slots)),
-        tiles(memory.Take<TileRun>(MaxTiles(shape.slots, shape.buckets, kTileUnit))),
-        tile_count(memory.Take<int32_t>(1)),
+        tiles(memory.Take<TileRun>(MaxTiles(shape.slots, shape.buckets, kLeastTileRows))),
+        counts(memory.Take<TileCounts>(1)),
         h(memory.Take<uint16_t>(int64_t{shape.slots} * ExpertsOf(args).gate_up.outputs())),
         y(memory.Take<uint16_t>(int64_t{shape.slots} * ExpertsOf(args).down.outputs())),
         quantised(memory.Take<char>(shape.slots * Quantiser::kSlotBytes(args))) {}
@@ -88,7 +88,7 @@ struct Scratch {
   const uint16_t** row_sources;
   SumTerm* terms;
   TileRun* tiles;
-  int32_t* tile_count;
+  TileCounts* counts;
   uint16_t* h;
   uint16_t* y;  // Until the second GEMM, it holds any staged tokens.
   char* quantised;
@@ -148,7 +148,7 @@ void Plan(Launcher& launcher, const Batch& batch, int tile_rows, bool quantise,
       .row_sources = scratch.row_sources,
       .terms = scratch.terms,
       .tiles = scratch.tiles,
-      .tile_count = scratch.tile_count,
+      .counts = scratch.counts,
   };
   PlanSegment* next = plan.segments;
   batch.ForEachPiece(

@@ -16,8 +16,10 @@
 
 namespace expertd::portable {
 
-// Tiles are whole multiples of this many rows, but for an expert's last.
+// Tiles are whole multiples of a unit of rows, by default this, but for an expert's last.
 inline constexpr int kTileUnit = 32;
+// No GEMM has a lower limit on a tile's rows.
+inline constexpr int kLeastTileRows = 16;
 // A *run* is an expert's neighbouring tiles, which take their turns at one part of
 // its weights before any moves on, so that both operands are reused from cache.
 inline constexpr int kMaxRunTiles = 16;
@@ -28,6 +30,11 @@ struct alignas(16) TileRun {
   int32_t first_tile;
   int32_t first_row;
   int32_t rows;
+};
+
+struct TileCounts {
+  int32_t tiles;
+  int32_t claimed[2];  // Zeros, from which each GEMM may count the work that its blocks take.
 };
 
 // One tile's rows against one of the `parts` that the weights are cut into.
@@ -41,12 +48,13 @@ struct Work {
 
 // `run` is the table's entry item / parts. Its rows are dealt out evenly, so that
 // no tile is left with a few.
+template <int kUnit = kTileUnit>
 EXPERTD_DEVICE Work WorkOf(const TileRun& run, int32_t item, int32_t parts, int32_t tile_rows) {
   const uint32_t tiles = (run.rows + tile_rows - 1) / tile_rows;
-  const uint32_t units = (run.rows + kTileUnit - 1) / kTileUnit;
+  const uint32_t units = (run.rows + kUnit - 1) / kUnit;
   const uint32_t index = item - run.first_tile * parts, tile = index % tiles;
-  const int32_t begin = units * tile / tiles * kTileUnit,
-                end = units * (tile + 1) / tiles * kTileUnit;
+  const int32_t begin = units * tile / tiles * kUnit,
+                end = units * (tile + 1) / tiles * kUnit;
   return {run.expert, static_cast<int32_t>(index / tiles), run.first_row + begin,
           (end < run.rows ? end : run.rows) - begin, tiles == 1};
 }
@@ -100,7 +108,7 @@ struct FusedMoePlan {
   const uint16_t** row_sources;  // out [slots]: each row's token in x
   SumTerm* terms;                // out [slots]
   TileRun* tiles;                // out [MaxTiles]
-  int32_t* tile_count;           // out
+  TileCounts* counts;            // out
 
   PlanSegment segments[EXPERTD_MAX_SEGMENTS];
 
@@ -150,7 +158,7 @@ struct FusedMoePlan {
       }
       total += scanned.total;
     }
-    if (wave.thread() == 0) *tile_count = total;
+    if (wave.thread() == 0) *counts = {total, {}};
   }
 };
 

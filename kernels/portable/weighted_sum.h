@@ -30,6 +30,7 @@ struct WeightedSumArgs {
   float scale;
   ExpertdTensor addend;  // [T, H] f32, optional
   ExpertdTensor out;     // [T, H] f32, f16 or bf16
+  bool spent = false;    // Rows are whole lines of 128 bytes, which nothing reads again.
 };
 
 // `Element` is float or uint16_t. kColumns is 1, or 16 bytes' worth where all is aligned.
@@ -97,6 +98,16 @@ struct WeightedSumBody {
           sum.values[c] += weight * runs[i].values[c];
         } else {
           sum.values[c] += weight * Widen<Wave>(runs[i].values[c], args.dtype);
+        }
+      }
+    }
+    if constexpr (requires { &Wave::Discard; } && kColumns > 1) {
+      if (args.spent) {
+        Wave{}.SyncWave();
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i) {
+          if (terms[i].offset >= 0 && column * sizeof(Element) % 128 == 0)
+            Wave::Discard(rows + terms[i].offset);
         }
       }
     }

@@ -176,7 +176,8 @@ void AddShapes(Table& table) {
                   FusedMoe{.weights = {.hidden = kLargeHidden},
                            .tokens = {kLargeTokens},
                            .k = kLargeK,
-                           .judged = {0, kLargeTokens / 2, kLargeTokens - 1}});
+                           .judged = {0, kLargeTokens / 2, kLargeTokens - 1},
+.scratch_limit = uint64_t{2} << 30});
   table.AddDirect(
       "FusedMoe/large_weights",
       FusedMoe{.weights = {.experts = 160, .hidden = kLargeHidden, .intermediate = 2048},

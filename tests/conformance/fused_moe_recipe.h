@@ -29,6 +29,7 @@ struct FusedMoe {
   Edits map_edits;
   std::vector<int64_t> judged;
   int runs = 1;
+  uint64_t scratch_limit = UINT64_MAX;
   std::string error;
 
   int64_t Global() const { return global_experts > 0 ? global_experts : weights.experts; }
@@ -74,6 +75,7 @@ struct FusedMoe {
     }
     problem.tokens = judged;
     problem.runs = runs;
+    problem.scratch_limit = scratch_limit;
     problem.error = error;
   }
 };

@@ -118,11 +118,16 @@ void AddWidths(Table& table) {
   }
 }
 
+// Activations are quantised only where both widths are multiples of 128, and tokens are many.
 void AddOptions(Table& table, const Format& format) {
   const auto add = [&](const char* what, void (*change)(FusedMoe&)) {
     FusedMoe moe = Moe(format, 160, 128);
     change(moe);
     Add(table, format, what, moe, {5, 300});
+    if (format.how.format != kFp8) return;
+    moe.weights.hidden = 384;
+    if (moe.weights.intermediate % 128 != 0) moe.weights.intermediate = 384;
+    Add(table, format, absl::StrCat(what, "_h384"), moe, {401});
   };
   add("up_first_biased", [](FusedMoe& moe) {
     moe.weights.gate = GateLayout::kUpFirst;
@@ -142,6 +147,7 @@ void AddOptions(Table& table, const Format& format) {
     moe.weights.intermediate = 160;
     moe.weights.b13 = EXPERTD_BF16;
   });
+  add("gelu", [](FusedMoe& moe) { moe.weights.activation = {EXPERTD_GELU}; });
   add("skipped_slots", [](FusedMoe& moe) {
     moe.k = 4;
     moe.spread = Spread::kHoles;
