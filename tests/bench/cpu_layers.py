@@ -7,8 +7,7 @@ from typing import NamedTuple
 import psutil
 import torch
 from cpu_peers import Tensors, time_each
-from experts import FORMATS, Source, Spec, random_matrix
-from fused_moe import OP_FUSED_MOE, Args, Segment
+from experts import FORMATS, OP_FUSED_MOE, Args, Segment, Source, Spec, random_matrix
 from harness import DTYPES, Device, view
 
 SWIGLUOAI = {"activation": 4, "limit": 7, "alpha": 1.702, "beta": 1}

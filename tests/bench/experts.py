@@ -8,6 +8,8 @@ from typing import NamedTuple
 import torch
 from harness import DTYPES, Sized, Tensor, fields, view
 
+OP_FUSED_MOE = 2
+
 
 class Format(NamedTuple):
     number: int
@@ -40,6 +42,22 @@ class Source(Sized):
     )
 
 
+class Segment(Sized):
+    _fields_ = (
+        *fields(Tensor, "x topk_weights topk_ids expert_map addend out"),
+        ("status", c.c_void_p),
+    )
+
+
+class Args(Sized):
+    _fields_ = (
+        ("experts", c.c_void_p),
+        ("segments", c.POINTER(c.POINTER(Segment))),
+        *fields(c.c_int64, "segment_count first_expert global_experts"),
+        ("weight_on_input", c.c_uint8),
+    )
+
+
 def random_matrix(name, rows, columns):
     """The stored values, their scales or None, and the values that they stand for."""
     size = columns**-0.5
@@ -68,41 +86,52 @@ def random_matrix(name, rows, columns):
 
 
 class Experts:
-    """`handles` are equal copies in the module, and `w13` and `w2` their values in f32."""
+    """`handles` are equal copies in the CUDA module, and `w13` and `w2` their values in f32.
+
+    In that format, `fp8` has w13 and w2 as they are stored, and then their scales.
+    """
 
     def __init__(self, device, shape, format_name, copies):
         hidden, width, experts, _ = shape
-        self._device, self.format = device, FORMATS[format_name]
+        self._device = device
         self.w13 = torch.empty(experts, 2 * width, hidden)
         self.w2 = torch.empty(experts, hidden, width)
         spec = Spec(experts=experts, hidden=hidden, intermediate=width, gated=1, limit=math.inf)
         spec.dtype = DTYPES[torch.bfloat16]
-        spec.format, spec.group_rows, spec.group_columns, _ = self.format
-        self.handles = [c.c_void_p() for _ in range(copies)]
+        spec.format, spec.group_rows, spec.group_columns, _ = FORMATS[format_name]
+        self.handles, size = [c.c_void_p() for _ in range(copies)], c.c_uint64()
         for handle in self.handles:
-            size = c.c_uint64()
             device.call(
                 "create_experts", device.handle, c.byref(spec), c.byref(handle), c.byref(size)
             )
-        with ThreadPoolExecutor(copies) as pool:
-            for expert in range(experts):
-                self._store(pool, format_name, expert)
+        made = [self._make(format_name, expert) for expert in range(experts)]
+        torch.cuda.synchronize()
+        with ThreadPoolExecutor(8) as pool:  # Unlike the ABI, this module allows that.
+            list(pool.map(self._store, range(experts), made))
+        first, *others = map(device.function("experts_memory", c.c_void_p), self.handles)
+        for other in others:
+            device.copy(other, first, size.value)
+        if format_name == "fp8":
+            self.fp8 = [
+                torch.stack([torch.cat([each[name + suffix] for name in names]) for each in made])
+                for suffix in ("", "_scales")
+                for names in (("gate", "up"), ("down",))
+            ]
 
-    def _store(self, pool, format_name, expert):
+    def _make(self, format_name, expert):
         gate, up = self.w13[expert].chunk(2)
-        on_host = {}
+        tensors = {}
         for name, matrix in {"gate": gate, "up": up, "down": self.w2[expert]}.items():
-            stored, scales, values = random_matrix(format_name, *matrix.shape)
+            tensors[name], scales, values = random_matrix(format_name, *matrix.shape)
             matrix.copy_(values)
-            on_host[name] = stored.cpu()
             if scales is not None:
-                on_host[f"{name}_scales"] = scales.cpu()
+                tensors[f"{name}_scales"] = scales
+        return tensors
+
+    def _store(self, expert, tensors):
+        on_host = {name: tensor.cpu() for name, tensor in tensors.items()}
         source = Source(**{name: view(tensor) for name, tensor in on_host.items()})
-
-        def store(handle):
-            self._device.call("store_expert", handle, c.c_int64(expert), c.byref(source))
-
-        list(pool.map(store, self.handles))
+        self._device.call("store_expert", self.handles[0], c.c_int64(expert), c.byref(source))
 
     def release(self):
         for handle in self.handles:

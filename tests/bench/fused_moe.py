@@ -1,4 +1,4 @@
-"""Times the CUDA module's FusedMoe beside torch._grouped_mm, in bf16, and the floor.
+"""Times the CUDA module's FusedMoe beside vLLM's Triton kernel, DeepGEMM, torch and the floor.
 
 docs/performance.md gives the method.
 """
@@ -7,50 +7,34 @@ import argparse
 import ctypes as c
 import functools
 import math
+import multiprocessing
+import os
 import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
+import moe_report
 import torch
-from experts import FORMATS, Experts
-from harness import DEFAULT_MODULE_DIR, Device, Sized, Tensor, fields, time_in_graph, view
+import vllm_kernels
+from experts import FORMATS, OP_FUSED_MOE, Args, Experts, Segment
+from harness import DEFAULT_MODULE_DIR, Device, time_in_graph, view
+from moe_cases import CASES, SHAPES, Call, Cell, cells
+from moe_peers import Matrices, all_peers
 
-OP_FUSED_MOE = 2
 COPIES = 4
-READ_BYTES_PER_US = 3.0e6  # An H100's.
-FLOPS_PER_US = {"fp8": 1500e6, "16-bit": 800e6}
-# Hidden, intermediate, experts, top-k.
-SHAPES = {
-    "qwen3-30b": (2048, 768, 128, 8),
-    "mixtral": (4096, 14336, 8, 2),
-    "deepseek-v3/8": (7168, 256, 256, 8),
-    "gpt-oss-120b": (2880, 2880, 128, 4),
-}
-# The fastest peer on an H100, in microseconds, by tokens.
-BASELINES = {
-    "qwen3-30b:bf16": {1: 36.8, 16: 266, 128: 413, 1024: 494, 8192: 1394},
-    "mixtral:bf16": {1: 241, 16: 893, 128: 942, 1024: 1646, 8192: 8633},
-    "deepseek-v3/8:bf16": {1: 44.9, 16: 380, 128: 919, 1024: 1062, 8192: 2601},
-    "qwen3-30b:fp8": {1: 27.9, 16: 148, 128: 229, 1024: 319, 8192: 928},
-    "deepseek-v3/8:fp8": {1: 39.1, 16: 211, 128: 494, 1024: 697, 8192: 2061},
-    "gpt-oss-120b:mxfp4": {1: 63, 16: 368, 256: 701, 4096: 1510, 16384: 5825},
-    "qwen3-30b:int4": dict.fromkeys((1, 16, 128, 1024, 8192), math.nan),
-}
-BALANCED = {"gpt-oss-120b:mxfp4"}  # As its baseline was measured.
+MOST_PEER_TOKENS = 16384  # The peers are not cut into batches here.
 
 
-class Segment(Sized):
-    _fields_ = (
-        *fields(Tensor, "x topk_weights topk_ids expert_map addend out"),
-        ("status", c.c_void_p),
+def arguments(device, call, handle):
+    segment = Segment(
+        x=view(call.x),
+        topk_weights=view(call.scores),
+        topk_ids=view(call.ids),
+        out=view(call.out),
+        status=device.status,
     )
-
-
-class Args(Sized):
-    _fields_ = (
-        ("experts", c.c_void_p),
-        ("segments", c.POINTER(c.POINTER(Segment))),
-        *fields(c.c_int64, "segment_count first_expert global_experts"),
-        ("weight_on_input", c.c_uint8),
-    )
+    segments = c.pointer(c.pointer(segment))
+    return Args(experts=handle, segments=segments, segment_count=1, global_experts=call.experts)
 
 
 def through_fp8(values):
@@ -59,132 +43,155 @@ def through_fp8(values):
     return ((groups / scales).to(torch.float8_e4m3fn).float() * scales).flatten(1)
 
 
-class Call:
-    """Random tokens, routed at random or to each expert in turn, on one copy of the weights."""
-
-    def __init__(self, device, weights, copy, tokens, top_k, balanced):
-        experts, hidden, _ = weights.w2.shape
-        self.weights, self.copy = weights, copy
-        self.x = torch.randn(tokens, hidden, dtype=torch.bfloat16)
-        scores, ids = torch.randn(tokens, experts).topk(top_k)
-        if balanced:
-            ids = torch.randperm(experts)[torch.arange(ids.numel()) % experts].view_as(ids)
-        self.scores, self.ids = scores.softmax(-1), ids.int()
-        self.out = torch.empty_like(self.x)
-        segment = Segment(
-            x=view(self.x),
-            topk_weights=view(self.scores),
-            topk_ids=view(self.ids),
-            out=view(self.out),
-            status=device.status,
-        )
-        self.args = Args(
-            experts=weights.handles[copy],
-            segments=c.pointer(c.pointer(segment)),
-            segment_count=1,
-            global_experts=experts,
-        )
-
-    def run_torch(self, copies):
-        tokens, top_k = self.ids.shape
-        w13, w2 = copies[self.copy]
-        experts, order = self.ids.flatten().sort()
-        bounds = torch.arange(1, len(w2) + 1, dtype=torch.int32)
-        ends = torch.searchsorted(experts, bounds, out_int32=True)
-        gate, up = torch._grouped_mm(self.x[order // top_k], w13.mT, offs=ends).chunk(2, -1)
-        rows = torch._grouped_mm(torch.nn.functional.silu(gate) * up, w2.mT, offs=ends)
-        slots = torch.empty_like(rows).index_copy_(0, order, rows).view(tokens, top_k, -1)
-        torch.bmm(self.scores.bfloat16()[:, None], slots, out=self.out[:, None])
-
-    def expected(self, quantised):
-        rounded = through_fp8 if quantised else torch.Tensor.float
-        out = torch.zeros_like(self.x, dtype=torch.float32)
-        for expert in self.ids.unique().tolist():
-            token, pick = torch.where(self.ids == expert)
-            gate, up = (rounded(self.x[token]) @ self.weights.w13[expert].T).chunk(2, -1)
-            y = rounded(torch.nn.functional.silu(gate) * up) @ self.weights.w2[expert].T
-            out.index_add_(0, token, y * self.scores[token, pick, None])
-        return out
-
-    def floor(self):
-        elements = 3 * self.weights.w2[0].numel()
-        bits = self.weights.format.bits
-        reading = bits / 8 * elements * len(self.ids.unique()) / READ_BYTES_PER_US
-        rate = FLOPS_PER_US["fp8" if bits == 8 else "16-bit"]
-        return max(reading, 2 * elements * self.ids.numel() / rate)
+@functools.lru_cache(maxsize=2)
+def expected(call, weights, quantised):
+    rounded = through_fp8 if quantised else torch.Tensor.float
+    out = torch.zeros_like(call.x, dtype=torch.float32)
+    for expert in call.ids.unique().tolist():
+        token, pick = torch.where(call.ids == expert)
+        gate, up = (rounded(call.x[token]) @ weights.w13[expert].T).chunk(2, -1)
+        y = rounded(torch.nn.functional.silu(gate) * up) @ weights.w2[expert].T
+        out.index_add_(0, token, y * call.scores[token, pick, None])
+    return out
 
 
-def measure(name, calls, run, quantised=False):
-    """Microseconds a call, once one call's result has been checked."""
-    checked = calls[-1]
-    checked.out.fill_(math.nan)
+def measure(name, runs, last_call, weights, quantised):
+    """Microseconds a run, once the last one's result has been checked."""
+    runs[-1]()
+    first = last_call.out.clone()
+    last_call.out.fill_(math.nan)
+    torch.cuda.synchronize()
     time.sleep(0.2)  # So that no contender starts on a card that the last one heated.
-    micros = time_in_graph([functools.partial(run, call) for call in calls], replays=7)
-    expected = checked.expected(quantised)
+    micros = time_in_graph(runs, replays=7)
+    if not torch.equal(first, last_call.out):
+        raise SystemExit(f"{name} gave different bits in two runs")
+    right = expected(last_call, weights, quantised)
     # One rounding of h that goes the other way moves a whole group, so then tokens are pooled.
     over = None if quantised else 1
-    error = ((checked.out - expected).norm(dim=over) / expected.norm(dim=over)).max()
-    if not error < (2e-2 if quantised else 1e-2):
+    error = ((last_call.out - right).norm(dim=over) / right.norm(dim=over)).max()
+    # The peers round gate and up before the activation, which turns many more of those roundings.
+    limit = 1e-2 if not quantised else 2e-2 if name.startswith("cuda.") else 4e-2
+    if not error < limit:
         raise SystemExit(f"{name} is wrong: the relative error is {error:.3g}")
     return micros
 
 
-def measure_kernel(device, name, kernel, calls):
-    scratch = device.scratch(kernel, calls[0].args)
-    return measure(
-        name,
-        calls,
-        lambda call: device.launch(kernel, call.args, scratch),
-        kernel.quantises_activations,
-    )
+def peer_copies(weights, format_name):
+    if format_name == "fp8":
+        return [Matrices(*(part.clone() for part in weights.fp8)) for _ in range(COPIES)]
+    return [Matrices(weights.w13.bfloat16(), weights.w2.bfloat16()) for _ in range(COPIES)]
 
 
-def run_shape(device, name, options):
-    shape_name, format_name = name.split(":")
-    shape, baselines = SHAPES[shape_name], BASELINES.get(name, {})
-    weights = Experts(device, shape, format_name, COPIES)
-    copies = [(weights.w13.bfloat16(), weights.w2.bfloat16()) for _ in range(COPIES)]
-    for tokens in options.tokens or baselines or (1, 16, 128, 1024, 8192):
-        count = COPIES * (8 if tokens <= 16 else 1)
-        calls = [
-            Call(device, weights, i % COPIES, tokens, shape[3], name in BALANCED)
-            for i in range(count)
+def cells_of(case, options):
+    return list(map(Cell, options.tokens)) if options.tokens else CASES.get(case, cells())
+
+
+def run_case(device, case, options):
+    shape_name, format_name = case.split(":")
+    weights = Experts(device, SHAPES[shape_name], format_name, COPIES)
+    copies = peer_copies(weights, format_name)
+    for cell in cells_of(case, options):
+        count = COPIES * (8 if cell.tokens <= 16 else 1)
+        calls = [Call(SHAPES[shape_name], cell) for _ in range(count)]
+        peers = {}
+        for peer in all_peers(device, options.vllm) if cell.tokens <= MOST_PEER_TOKENS else ():
+            variants = [
+                [functools.partial(run, call, copies[i % COPIES]) for i, call in enumerate(calls)]
+                for run in peer.variants(calls[0], format_name)
+            ]
+            if len(variants) > 1:
+                variants.sort(key=lambda runs: time_in_graph(runs[: 2 * COPIES], replays=3))
+            if variants:
+                fp8 = format_name == "fp8"
+                peers[peer.name] = measure(peer.name, variants[0], calls[-1], weights, fp8)
+
+        args = [
+            arguments(device, call, weights.handles[i % COPIES]) for i, call in enumerate(calls)
         ]
-        kernels = list(device.kernels(OP_FUSED_MOE, calls[0].args).items())
-        ours = [
-            (kernel_name, measure_kernel(device, kernel_name, kernel, calls))
-            for kernel_name, kernel in (kernels if options.all_kernels else kernels[:1])
-        ]
-        peer = measure("torch._grouped_mm", calls, lambda call: call.run_torch(copies))
-        floor = sum(call.floor() for call in calls) / count
-        baseline = baselines.get(tokens, math.nan)
-        for kernel_name, micros in ours:
-            print(
-                f"{name:20}{tokens:7}{micros:9.1f}{floor:8.0f}{peer:9.1f}{peer / micros:7.2f}"
-                f"{baseline:10.1f}{baseline / micros:7.2f}  {kernel_name}",
-                flush=True,
-            )
+        kernels = list(device.kernels(OP_FUSED_MOE, args[0]).items())
+        for name, kernel in kernels if options.all_kernels else kernels[:1]:
+            scratch = device.scratch(kernel, args[0])
+            runs = [functools.partial(device.launch, kernel, each, scratch) for each in args]
+            yield {
+                "case": case,
+                "routing": cell.routing,
+                "tokens": cell.tokens,
+                "kernel": name,
+                "expertd": measure(name, runs, calls[-1], weights, kernel.quantises_activations),
+                "floor": sum(call.floor(format_name) for call in calls) / count,
+                "peers": peers,
+                "baseline": cell.baseline,
+                "scratch_bytes": len(scratch),
+            }
+    expected.cache_clear()
     weights.release()
+
+
+@functools.cache
+def open_device(module_dir):
+    torch.manual_seed(0)
+    torch.set_default_device("cuda")
+    return Device("cuda", module_dir)
+
+
+def compile_peers(options, case, cell):
+    """Fills the peers' caches on disk, by running them on weights that hold anything."""
+    device = open_device(options.module_dir)
+    shape_name, format_name = case.split(":")
+    hidden, width, experts, _ = SHAPES[shape_name]
+    shapes = [(experts, 2 * width, hidden), (experts, hidden, width)]
+    dtype = torch.float8_e4m3fn if format_name == "fp8" else torch.bfloat16
+    parts = [torch.empty(shape, dtype=dtype) for shape in shapes]
+    if format_name == "fp8":
+        parts += [torch.empty(e, rows // 128, columns // 128) for e, rows, columns in shapes]
+    call = Call(SHAPES[shape_name], cell)
+    for peer in all_peers(device, options.vllm)[:2]:
+        for run in peer.variants(call, format_name):
+            run(call, Matrices(*parts))
+    del parts
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     cases = [f"{shape}:{name}" for shape in SHAPES for name in FORMATS]
-    parser.add_argument("--cases", nargs="+", choices=cases, default=list(BASELINES))
+    parser.add_argument("--cases", nargs="+", choices=cases, default=list(CASES))
     parser.add_argument("--tokens", nargs="+", type=int)
     parser.add_argument("--all-kernels", action="store_true", help="not only the daemon's choice")
     parser.add_argument("--module-dir", default=DEFAULT_MODULE_DIR)
+    parser.add_argument(
+        "--vllm", type=Path, help="the folder of vLLM's package, if not to be fetched"
+    )
+    parser.add_argument("--out", type=Path, default=DEFAULT_MODULE_DIR.parents[1] / "bench")
     options = parser.parse_args()
     if not torch.cuda.is_available():
         print("FusedMoe: skipped, as torch sees no CUDA device")
         return
-    torch.manual_seed(0)
-    torch.set_default_device("cuda")
-    device = Device("cuda", options.module_dir)
-    print(f"FusedMoe, {torch.cuda.get_device_name()}, torch {torch.__version__}; microseconds")
-    print("case                 tokens  expertd   floor    torch   gain  baseline   gain  kernel")
-    for name in options.cases:
-        run_shape(device, name, options)
+    options.vllm = options.vllm or vllm_kernels.fetch()
+
+    work = [
+        (case, cell)
+        for case in options.cases
+        for cell in cells_of(case, options)
+        if case.endswith(("bf16", "fp8")) and cell.tokens <= MOST_PEER_TOKENS
+    ]
+    workers = min(len(os.sched_getaffinity(0)), torch.cuda.mem_get_info()[0] // (6 << 30))
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
+        for job in [pool.submit(compile_peers, options, *each) for each in work]:
+            job.result()
+
+    device = open_device(options.module_dir)
+    title = f"FusedMoe, {torch.cuda.get_device_name()}, torch {torch.__version__}"
+    print(f"{title}; microseconds, and scratch in MiB\n{moe_report.HEADING}")
+    rows = []
+    for case in options.cases:
+        for row in run_case(device, case, options):
+            print(moe_report.line(row), flush=True)
+            rows.append(row)
+        torch.cuda.empty_cache()
+    moe_report.save(options.out, title, rows)
+    print(f"The JSON and the plot are in {options.out}")
 
 
 if __name__ == "__main__":

@@ -56,6 +56,10 @@ class _Options(Sized):
     _fields_ = [("threads", c.c_int32), ("max_isa", c.c_char_p)]
 
 
+class _Copy(Sized):
+    _fields_ = (*fields(c.c_void_p, "to source"), *fields(c.c_uint64, "bytes rows to_pitch pitch"))
+
+
 class _Kernel(Sized):
     _fields_ = [
         ("name", c.c_char_p),
@@ -68,7 +72,7 @@ class _Kernel(Sized):
 
 _FUNCTIONS = """count_devices open_device close_device describe_device allocate release pin unpin
     create_stream destroy_stream native_stream copy fill record wait create_experts store_expert
-    destroy_experts kernels"""
+    destroy_experts kernels experts_memory"""
 
 
 class _Module(Sized):
@@ -108,6 +112,9 @@ class Device:
     def _check(self, code):
         if code:
             raise RuntimeError(self._error.value.decode())
+
+    def copy(self, to, source, size):
+        self.call("copy", self._stream, c.byref(_Copy(to=to, source=source, bytes=size, rows=1)))
 
     def synchronize(self):
         token = c.c_uint64()
