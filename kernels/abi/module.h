@@ -29,6 +29,7 @@ typedef enum ExpertdOp {
   EXPERTD_OP_FP8_PAGED_MQA_LOGITS = 11,
   EXPERTD_OP_TOP_K_PER_ROW = 12,
   EXPERTD_OP_INDEXER_SELECT = 13,
+  EXPERTD_OP_ROUTER = 14,
 } ExpertdOp;
 
 typedef struct ExpertdDevice ExpertdDevice;

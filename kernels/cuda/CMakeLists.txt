@@ -51,7 +51,7 @@ expertd_module(cuda
 
 if(90 IN_LIST architectures)
   set(hopper_kernels grouped_gemm_wgmma.cu grouped_gemm_wgmma_fp8.cu grouped_gemm_wgmma_widening.cu
-                     logits_wgmma.cu sliced_moe.cu)
+                     logits_wgmma.cu router.cu sliced_moe.cu)
   target_sources(expertd_cuda PRIVATE ${hopper_kernels})
   set_source_files_properties(${hopper_kernels} PROPERTIES
     COMPILE_OPTIONS -gencode=arch=compute_90a,code=sm_90a)

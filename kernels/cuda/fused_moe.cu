@@ -98,7 +98,7 @@ void RunBatch(Launcher& launcher, const Batch& batch, int tile_rows, LaunchGemm 
                                                     .scale = 1,
                                                     .addend = piece.RowsOf(piece.segment.addend),
                                                     .out = piece.RowsOf(piece.segment.out),
-.spent = cached,
+                                                    .spent = cached,
                                                 });
   });
 }
@@ -199,7 +199,8 @@ struct StreamedKernel : FewTokens {
   static constexpr char kName[] = "cuda.fused_moe.streamed";
 
   // Slices need about a quarter of the SMs to read at the memory's rate, and half to widen at it.
-  static ExpertdCode SupportsOn(const ExpertdDevice& device, const Args& args, ExpertdError* reason) {
+  static ExpertdCode SupportsOn(const ExpertdDevice& device, const Args& args,
+                                ExpertdError* reason) {
     const int share = args.experts->spec.format == EXPERTD_WEIGHTS_PLAIN ? 4 : 2;
     if (RunsHopperKernels(device) && SlicedKernel::Supports(args, reason) == EXPERTD_OK &&
         10 * share * SlicedKernel::Slices(args) >= 9 * device.properties.multiProcessorCount) {
@@ -220,8 +221,11 @@ struct ThinMmaKernel : FusedMoeKernel<kThinMmaRows, LaunchThinMma> {
 
   static ExpertdCode Supports(const Args& args, ExpertdError* reason) {
     constexpr int kMeanRows = kThinMmaRows / 2;
-    if (UnitsOf(args.experts->spec.format) == 1 && Tokens(args) * TopK(args) <= kMeanRows * args.global_experts) return EXPERTD_OK;
-    return Fail(reason, EXPERTD_UNIMPLEMENTED, "it is for 4-bit weights and up to %d tokens an expert", kMeanRows);
+    if (UnitsOf(args.experts->spec.format) == 1 &&
+        Tokens(args) * TopK(args) <= kMeanRows * args.global_experts)
+      return EXPERTD_OK;
+    return Fail(reason, EXPERTD_UNIMPLEMENTED,
+                "it is for 4-bit weights and up to %d tokens an expert", kMeanRows);
   }
 };
 
@@ -281,8 +285,8 @@ struct WideMmaKernel : FusedMoeKernel<kWideMmaRows, LaunchWideMma> {
 }  // namespace
 
 const ExpertdKernel* const* FusedMoeKernels() {
-  return KernelList<StreamedKernel, SlicedKernel, ThinMmaKernel, NarrowMmaKernel, WgmmaKernel, Fp8WgmmaKernel,
-                    WideningWgmmaKernel, WideMmaKernel>();
+  return KernelList<StreamedKernel, SlicedKernel, ThinMmaKernel, NarrowMmaKernel, WgmmaKernel,
+                    Fp8WgmmaKernel, WideningWgmmaKernel, WideMmaKernel>();
 }
 
 }  // namespace expertd::cuda

@@ -109,7 +109,8 @@ __global__ __launch_bounds__(kMmaThreads, S::kResidentBlocks) void GroupedGemmMm
     if (blockIdx.x == 0) AwaitPredecessor();
     return;
   }
-  const portable::Work work = portable::WorkOf<S::kTileUnit>(run, blockIdx.x, gemm.matrix.panels, S::kTileRows);
+  const portable::Work work =
+      portable::WorkOf<S::kTileUnit>(run, blockIdx.x, gemm.matrix.panels, S::kTileRows);
   const char* const panel = gemm.matrix.Panel(work.expert, work.part) + thread * 16;
   const uint64_t policy = CachePolicy(work.alone);
   const auto load_weights = [&](int step) {

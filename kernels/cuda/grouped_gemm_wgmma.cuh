@@ -67,8 +67,7 @@ struct PanelEach : Loop {
   EXPERTD_DEVICE void Multiply(const GroupedGemm& gemm, const portable::Work& work, int group,
                                typename Loop::Ring& ring) {
     if constexpr (kTokens < Loop::kTileRows) {
-      if (work.rows > kTokens)
-        return Multiply<kTokens + Loop::kTileUnit>(gemm, work, group, ring);
+      if (work.rows > kTokens) return Multiply<kTokens + Loop::kTileUnit>(gemm, work, group, ring);
     }
     Loop::template Multiply<kTokens>(gemm.matrix, group, ring, top, bottom);
   }

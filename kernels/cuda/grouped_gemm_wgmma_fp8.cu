@@ -99,8 +99,8 @@ class Fp8 : public WgmmaShape<W, kFp8WgmmaRows, kGroupTokens, 4, /*kFp8=*/true> 
   class Reader {
    public:
     EXPERTD_DEVICE explicit Reader(const PackedMatrix& matrix)
-        : tokens_(Pinned(Shape::kTokensOffset + SwizzledOffset(FirstToken() + Wave{}.lane() % 16,
-                                                               Wave{}.lane() / 16))),
+        : tokens_(Pinned(Shape::kTokensOffset +
+                         SwizzledOffset(FirstToken() + Wave{}.lane() % 16, Wave{}.lane() / 16))),
           scales_(Pinned(Shape::kScalesOffset + 4 * (FirstToken() + Wave{}.lane() / 4))),
           by_block_(HasBlockScales(matrix)) {}
 
@@ -136,8 +136,7 @@ class Fp8 : public WgmmaShape<W, kFp8WgmmaRows, kGroupTokens, 4, /*kFp8=*/true> 
   };
 
   // Returns the scales of `dots`: for even members and each token, and then for odd ones.
-  EXPERTD_DEVICE static float4 MultiplyPanel(const Held& held, int panel,
-                                             float (&dots)[16][4]) {
+  EXPERTD_DEVICE static float4 MultiplyPanel(const Held& held, int panel, float (&dots)[16][4]) {
     BeginWgmmas();
 #pragma unroll
     for (int half = 0; half < 4; ++half) {
@@ -185,9 +184,8 @@ class Fp8 : public WgmmaShape<W, kFp8WgmmaRows, kGroupTokens, 4, /*kFp8=*/true> 
 #pragma unroll
     for (int token = 0; token < 2; ++token) {
       const int row = FirstToken() + 8 * token + lane / 4;
-      auto* const out =
-          reinterpret_cast<uint4*>(gemm.out + int64_t{work.first_row + row} * gemm.out_stride +
-                                   2 * work.part * kPanelRows);
+      auto* const out = reinterpret_cast<uint4*>(
+          gemm.out + int64_t{work.first_row + row} * gemm.out_stride + 2 * work.part * kPanelRows);
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         const auto pair = [&](int v) {

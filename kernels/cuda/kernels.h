@@ -9,6 +9,7 @@ namespace expertd::cuda {
 
 const ExpertdKernel* const* RouteKernels();
 const ExpertdKernel* const* ProjectKernels();
+const ExpertdKernel* const* RouterKernels();  // With sm_90a alone.
 const ExpertdKernel* const* FusedMoeKernels();
 const ExpertdKernel* const* MoeAlignBlockSizeKernels();
 const ExpertdKernel* const* MoePermuteKernels();

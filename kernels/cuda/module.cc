@@ -15,6 +15,10 @@ const ExpertdKernel* const* Kernels(ExpertdOp op) {
       return RouteKernels();
     case EXPERTD_OP_PROJECT:
       return ProjectKernels();
+#ifdef EXPERTD_HAS_SM90A
+    case EXPERTD_OP_ROUTER:
+      return RouterKernels();
+#endif
     case EXPERTD_OP_FUSED_MOE:
       return FusedMoeKernels();
     case EXPERTD_OP_MOE_ALIGN_BLOCK_SIZE:

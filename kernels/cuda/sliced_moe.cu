@@ -31,8 +31,12 @@ struct Slices {
   int32_t split;  // The blocks of a cluster, which share a slice.
 };
 
-EXPERTD_DEVICE float4 Plus(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
-EXPERTD_DEVICE float4 Times(float4 a, float4 b) { return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w}; }
+EXPERTD_DEVICE float4 Plus(float4 a, float4 b) {
+  return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w};
+}
+EXPERTD_DEVICE float4 Times(float4 a, float4 b) {
+  return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w};
+}
 
 // A warp's steps of a slice, which counts those of gate and up first.
 template <typename W>
@@ -183,8 +187,8 @@ __global__ __launch_bounds__(kMaxWarps* Wave::kWidth, kMaxSharing) void Multiply
       call.weighted ? call.segment.weights[token * call.segment.weights_stride + pick] : 1.0f;
   float2 bias = {};
   if (gate_up.bias != nullptr && expert >= 0 && wave.thread() < kStepColumns) {
-    bias = reinterpret_cast<const float2*>(
-        gate_up.bias + gate_up.PanelIndex(expert, slice) * kPanelRows)[wave.thread()];
+    bias = reinterpret_cast<const float2*>(gate_up.bias + gate_up.PanelIndex(expert, slice) *
+                                                              kPanelRows)[wave.thread()];
   }
   for (int at = 8 * wave.thread(); at < gate_up.steps * kStepColumns; at += 8 * blockDim.x) {
     CopyAsync(SharedAddress(x + at), call.segment.x + token * call.segment.x_stride + at,
@@ -277,7 +281,9 @@ void LaunchSliced(Launcher& launcher, const ExpertdExperts& experts, const Strea
   const int split = kMaxSplit * tokens * slices <= units ? kMaxSplit : 1;
   const int blocks = tokens * slices * split;
   // A last round of few blocks would have too little memory on its way.
-  const int sharing = blocks <= units ? 1 : RoundUp(blocks, 2 * units) < RoundUp(blocks, 3 * units) ? 2 : 3;
+  const int sharing = blocks <= units                                           ? 1
+                      : RoundUp(blocks, 2 * units) < RoundUp(blocks, 3 * units) ? 2
+                                                                                : 3;
   // Of an SM's 228 KB, each block has an equal share, and loses 1 KB of it.
   const int room = (228 / sharing - 1) * 1024 - sizeof(SliceLocal) - token_bytes;
   WithWeights(spec.dtype, spec.format, [&]<typename W>(W) {

@@ -257,9 +257,9 @@ void LaunchStreamed(Launcher& launcher, const ExpertdExperts& experts, const Str
         GridFor(launcher, 4 * tokens * call.k * experts.gate_up.panels,
                 Stretch<W>::Count(experts.gate_up)),
         GateUp{call, experts.gate_up, portable::Activation(spec.activation, spec.gated)});
-    launcher.Launch<StreamDown<W>>(
-        GridFor(launcher, 4 * tokens * experts.down.panels, call.k * Stretch<W>::Count(experts.down)),
-        Down{call, experts.down, addend, out});
+    launcher.Launch<StreamDown<W>>(GridFor(launcher, 4 * tokens * experts.down.panels,
+                                           call.k * Stretch<W>::Count(experts.down)),
+                                   Down{call, experts.down, addend, out});
   });
 }
 

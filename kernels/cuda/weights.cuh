@@ -115,8 +115,7 @@ struct Weights {
   EXPERTD_DEVICE static void StageScales(const PackedMatrix& matrix, int expert, int panel,
                                          int step, uint32_t stage, int thread) {
     const int half = thread / 32, at = thread % 32 * 16;
-    if (half >= kRecords || at >= matrix.record_bytes)
-      return;
+    if (half >= kRecords || at >= matrix.record_bytes) return;
     CopyAsync(stage + kStepBytes + half * kMaxRecordBytes + at,
               matrix.Record(expert, panel, 2 * step + half) + at, 16);
   }

@@ -53,8 +53,7 @@ EXPERTD_DEVICE Work WorkOf(const TileRun& run, int32_t item, int32_t parts, int3
   const uint32_t tiles = (run.rows + tile_rows - 1) / tile_rows;
   const uint32_t units = (run.rows + kUnit - 1) / kUnit;
   const uint32_t index = item - run.first_tile * parts, tile = index % tiles;
-  const int32_t begin = units * tile / tiles * kUnit,
-                end = units * (tile + 1) / tiles * kUnit;
+  const int32_t begin = units * tile / tiles * kUnit, end = units * (tile + 1) / tiles * kUnit;
   return {run.expert, static_cast<int32_t>(index / tiles), run.first_row + begin,
           (end < run.rows ? end : run.rows) - begin, tiles == 1};
 }

@@ -32,6 +32,7 @@
 //   Negate(v)                0 - v, so +0 for either zero; any NaN gives the bits 0x7fffffff
 //   PopCount(bits), HighestBit(bits)    the latter of a uint32_t that is not 0
 //   FloatsToE4m3fn(low, high)           optional: two of kernels/abi/fp8.h's FloatToFp8 at once
+//   Discard(line)                       optional: 128 bytes whose contents are no longer needed
 //
 // The build must make the division of floats correctly rounded.
 //

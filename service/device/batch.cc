@@ -1,8 +1,10 @@
 #include "service/device/batch.h"
 
 #include <algorithm>
+#include <cstring>
 #include <iterator>
 
+#include "kernels/abi/router.h"
 #include "kernels/ops/status_record.h"
 #include "kernels/ops/tensor.h"
 #include "service/device/staging.h"
@@ -13,6 +15,12 @@ namespace {
 
 const ops::FusedMoeCall* AsExperts(const ops::Step& step) {
   return std::get_if<ops::FusedMoeCall>(&step.arguments());
+}
+
+// With null for a step of another op.
+ExpertdRouterArgs RouterOf(const ops::Step& project, const ops::Step& route) {
+  return {sizeof(ExpertdRouterArgs), std::get_if<ExpertdProjectArgs>(&project.arguments()),
+          std::get_if<ExpertdRouteArgs>(&route.arguments())};
 }
 
 bool CanShareLaunch(const ops::FusedMoeCall& a, const ops::FusedMoeCall& b) {
@@ -129,6 +137,28 @@ void Batch::Interleave() {
   }
 }
 
+// A few tokens' router is all launch, so its two steps become one where the device can do that.
+void Batch::JoinRouters(const KernelChooser& choose) {
+  constexpr int64_t kFewTokens = 16;
+  for (Member& member : members_) {
+    for (size_t i = 0; i + 1 < member.actions.size(); ++i) {
+      Action& action = member.actions[i];
+      const Action& next = member.actions[i + 1];
+      if (action.kind != Action::Kind::kStep || next.kind != Action::Kind::kStep) continue;
+      const ExpertdRouterArgs router =
+          RouterOf(member.steps[action.index], member.steps[next.index]);
+      if (router.project == nullptr || router.route == nullptr) continue;
+      const ExpertdTensor &made = router.project->out, &read = router.route->logits;
+      if (made.shape[0] == 0 || made.shape[0] > kFewTokens ||
+          std::memcmp(&made, &read, sizeof made) != 0 || !choose(EXPERTD_OP_ROUTER, &router).ok()) {
+        continue;
+      }
+      action.routes = true;
+      member.actions.erase(member.actions.begin() + i + 1);
+    }
+  }
+}
+
 // Calls `use` with the op and the argument struct of an instruction of steps.
 template <typename Use>
 auto Batch::WithArguments(const Instruction& instruction, Use use) {
@@ -136,6 +166,10 @@ auto Batch::WithArguments(const Instruction& instruction, Use use) {
     return members_[share.member].steps[share.action.index];
   };
   const ops::Step& first = step_of(instruction.shares[0]);
+  if (instruction.shares[0].action.routes) {
+    const ExpertdRouterArgs router = RouterOf(first, (&first)[1]);
+    return use(EXPERTD_OP_ROUTER, &router);
+  }
   if (instruction.shares.size() == 1) return use(first.op(), first.args());
   const ExpertdMoeSegment* segments[EXPERTD_MAX_SEGMENTS];
   ExpertdFusedMoeArgs merged = AsExperts(first)->args;
@@ -150,6 +184,7 @@ auto Batch::WithArguments(const Instruction& instruction, Use use) {
 absl::StatusOr<uint64_t> Batch::LayOut(const KernelChooser& choose, char* workspace) {
   ScratchCarver carver(workspace);
   for (size_t i = 0; i < jobs_.size(); ++i) Expand(*jobs_[i].job, members_[i], carver);
+  JoinRouters(choose);
   Interleave();
   uint64_t scratch_bytes = 0;
   for (Instruction& instruction : program_) {

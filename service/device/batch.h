@@ -51,7 +51,8 @@ class Batch {
   struct Action {
     enum class Kind { kCopyIn, kStep, kCopyOut };
     Kind kind;
-    size_t index;  // Of the part or the step.
+    size_t index;         // Of the part or the step.
+    bool routes = false;  // A Project that also runs the next step, as a Router.
   };
 
   // A job's share of the batch.
@@ -79,6 +80,7 @@ class Batch {
   // The FusedMoe that is the member's next action, or null.
   const ops::FusedMoeCall* NextExperts(const Member& member) const;
   void Expand(const Job& job, Member& member, ScratchCarver& carver);
+  void JoinRouters(const KernelChooser& choose);
   void Interleave();
   template <typename Use>
   auto WithArguments(const Instruction& instruction, Use use);

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "kernels/abi/router.h"
 #include "kernels/ops/status_record.h"
 #include "service/device/device.h"
 #include "service/device/status.h"
@@ -241,8 +242,26 @@ class Direct : public Backend {
     return absl::OkStatus();
   }
 
-  absl::Status Enqueue(Placement& placement, const ExpertdKernel* kernel, uint8_t poison,
-                       Image& image) {
+  // Runs the first two launches as one Router, if they are a layer's and the device can.
+  absl::StatusOr<bool> LaunchRouter(absl::Span<const Launch> launches) {
+    if (launches.size() < 2 || launches[0].op() != EXPERTD_OP_PROJECT ||
+        launches[1].op() != EXPERTD_OP_ROUTE)
+      return false;
+    const ExpertdRouterArgs args = {sizeof args,
+                                    static_cast<const ExpertdProjectArgs*>(launches[0].args()),
+                                    static_cast<const ExpertdRouteArgs*>(launches[1].args())};
+    const auto choice = device_->ChooseKernel(EXPERTD_OP_ROUTER, &args);
+    if (!choice.ok()) return false;
+    EXPERTD_ASSIGN_OR_RETURN(const service::Buffer scratch,
+                             device_->Allocate(choice->scratch_bytes + kGuardBytes));
+    EXPERTD_RETURN_IF_ERROR(stream_.Launch(*choice->kernel, &args, scratch.data()));
+    EXPERTD_RETURN_IF_ERROR(stream_.Synchronize());
+    return true;
+  }
+
+  // Odd runs try the Router, so its bits are held to those of the two ops.
+  absl::Status Enqueue(Placement& placement, const ExpertdKernel* kernel, int run, Image& image) {
+    const uint8_t poison = kScratchPoisons[run % std::size(kScratchPoisons)];
     EXPERTD_RETURN_IF_ERROR(stream_.Copy(placement.memory.data(), image.data(), image.size()));
     if (const service::Buffer& temporaries = placement.temporaries; temporaries.bytes() > 0) {
       EXPERTD_RETURN_IF_ERROR(stream_.Fill(temporaries.data(), poison, temporaries.bytes()));
@@ -250,7 +269,12 @@ class Direct : public Backend {
     for (ops::Step& step : placement.steps) {
       if (step.empty()) EXPERTD_RETURN_IF_ERROR(FillEmptyOutputs(step));
     }
-    for (const Launch& launch : placement.launches)
+    absl::Span<const Launch> launches = placement.launches;
+    if (run % 2 == 1) {
+      EXPERTD_ASSIGN_OR_RETURN(const bool routed, LaunchRouter(launches));
+      if (routed) launches.remove_prefix(2);
+    }
+    for (const Launch& launch : launches)
       EXPERTD_RETURN_IF_ERROR(LaunchGuarded(launch, kernel, poison));
     return stream_.Copy(image.data(), placement.memory.data(), image.size());
   }
@@ -259,8 +283,7 @@ class Direct : public Backend {
                                   const ExpertdKernel* kernel, int run) {
     Outcome outcome = {problem.memory.Snapshot()};
     for (ExpertdStatusRecord& record : page_->records) ops::ResetStatus(record);
-    const uint8_t poison = kScratchPoisons[run % std::size(kScratchPoisons)];
-    absl::Status status = Enqueue(placement, kernel, poison, outcome.image);
+    absl::Status status = Enqueue(placement, kernel, run, outcome.image);
     status.Update(stream_.Synchronize());
     EXPERTD_RETURN_IF_ERROR(status);
     for (const Launch& launch : placement.launches) {

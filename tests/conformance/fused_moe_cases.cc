@@ -177,7 +177,7 @@ void AddShapes(Table& table) {
                            .tokens = {kLargeTokens},
                            .k = kLargeK,
                            .judged = {0, kLargeTokens / 2, kLargeTokens - 1},
-.scratch_limit = uint64_t{2} << 30});
+                           .scratch_limit = uint64_t{2} << 30});
   table.AddDirect(
       "FusedMoe/large_weights",
       FusedMoe{.weights = {.experts = 160, .hidden = kLargeHidden, .intermediate = 2048},

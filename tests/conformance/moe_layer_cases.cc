@@ -140,7 +140,10 @@ void AddCalls(Table& table, const std::string& name, const MoeLayer& layer) {
     const std::string full = absl::StrCat("MoeLayer/", name, "_", call);
     layer.family ? table.Add(full, changed) : table.AddDirect(full, changed);
   };
-  add("t1", [](MoeLayer& call) { call.tokens = 1; });
+  add("t1", [](MoeLayer& call) {
+    call.tokens = 1;
+    call.runs = 2;
+  });
   add("t200_with_picks", [](MoeLayer& call) {
     call.tokens = 200;
     call.weights_out = true;
@@ -216,6 +219,19 @@ void AddMoeLayerCases(Table& table) {
        {.weights = {.dtype = EXPERTD_F32}, .shared = 40, .shared_gate = true, .outer_width = 168}},
       {"f16_shard", {.weights = {.dtype = EXPERTD_F16}, .first_expert = 4, .shared = 40}}};
   for (const auto& [name, layer] : layers) AddCalls(table, name, layer);
+
+  // Around the limits of a router in one launch.
+  for (const auto& [experts, tokens] :
+       {std::pair{8, 16}, {12, 9}, {60, 8}, {128, 16}, {128, 17}, {129, 3}}) {
+    MoeLayer layer = {.weights = {.experts = experts, .intermediate = 32}};
+    layer.tokens = tokens;
+    layer.runs = 2;
+    layer.ids_out = EXPERTD_I32;
+    layer.weights_out = true;
+    table.AddDirect(absl::StrCat("MoeLayer/e", experts, "_t", tokens), layer);
+    layer.layout = Layout::kUnaligned;
+    if (experts == 60) table.AddDirect("MoeLayer/e60_unaligned", layer);
+  }
 }
 
 }  // namespace expertd::conformance

@@ -182,6 +182,20 @@ void AddOptions(Table& table, const Format& format) {
   Add(table, format, "e60_k8", moe, {1, 70});
 }
 
+// One token, with enough slices of its experts for one, two and three blocks on an H100's SM.
+void AddSlices(Table& table) {
+  for (const Format& format : {Format{"none", {}}, kFp8Block, kMxfp4, kInt4By32Zeros}) {
+    for (const int64_t intermediate : {768, 1536, 2880}) {
+      FusedMoe moe = Moe(format, 2880, intermediate);
+      moe.weights.experts = moe.k = 8;
+      moe.tokens = {1};
+      moe.runs = 5;
+      table.AddDirect(absl::StrCat("FusedMoe/large_gpu_slices_", format.name, "_i", intermediate),
+                      moe);
+    }
+  }
+}
+
 void AddFp8Values(Table& table) {
   for (const auto& [what, values] : {std::pair{"subnormal", Fp8Values::kSubnormal},
                                      std::pair{"every_code", Fp8Values::kEveryCode}}) {
@@ -200,6 +214,7 @@ void AddQuantisedCases(Table& table) {
   AddWidths(table);
   for (const Format& format : kChief) AddOptions(table, format);
   AddFp8Values(table);
+  AddSlices(table);
 }
 
 }  // namespace expertd::conformance

@@ -244,7 +244,7 @@ constexpr ExpertdKernel kWilling = {
     Launch<kOp>};
 
 const ExpertdKernel* const* Kernels(ExpertdOp op) {
-  // MoeUnpermute is left without a kernel.
+  // MoeUnpermute and Router are left without a kernel.
   static constexpr const ExpertdKernel* kLists[][3] = {
       {&kPicky, &kWilling<EXPERTD_OP_ROUTE>},
       {&kWilling<EXPERTD_OP_PROJECT>},
@@ -259,7 +259,8 @@ const ExpertdKernel* const* Kernels(ExpertdOp op) {
       {&kWilling<EXPERTD_OP_FP8_MQA_LOGITS>},
       {&kWilling<EXPERTD_OP_FP8_PAGED_MQA_LOGITS>},
       {&kWilling<EXPERTD_OP_TOP_K_PER_ROW>},
-      {&kWilling<EXPERTD_OP_INDEXER_SELECT>}};
+      {&kWilling<EXPERTD_OP_INDEXER_SELECT>},
+      {}};
   return kLists[op];
 }
 
