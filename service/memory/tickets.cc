@@ -1,13 +1,13 @@
 #include "service/memory/tickets.h"
 
 #include <poll.h>
+#include <sys/eventfd.h>
 #include <sys/socket.h>
 
 #include <chrono>
 #include <cstring>
 #include <vector>
 
-#include "service/device/file_descriptor.h"
 #include "service/memory/lease.h"
 
 namespace expertd::service {
@@ -46,10 +46,13 @@ void Tickets::EndExpired() {
 }
 
 TicketServer::TicketServer(int listener, Tickets& tickets)
-    : listener_(listener), tickets_(tickets), thread_(&TicketServer::Run, this) {}
+    : listener_(listener),
+      tickets_(tickets),
+      stop_(eventfd(0, EFD_CLOEXEC)),
+      thread_(&TicketServer::Run, this) {}
 
 TicketServer::~TicketServer() {
-  shutdown(listener_, SHUT_RDWR);
+  eventfd_write(stop_.get(), 1);
   thread_.join();
 }
 
@@ -57,11 +60,12 @@ void TicketServer::Run() {
   std::vector<FileDescriptor> waiting;
   while (true) {
     std::vector<pollfd> watched;
-    watched.reserve(waiting.size() + 1);
+    watched.reserve(waiting.size() + 2);
     for (const FileDescriptor& connection : waiting) watched.push_back({connection.get(), POLLIN});
-    watched.push_back({listener_, POLLIN | POLLRDHUP});
+    watched.push_back({stop_.get(), POLLIN});
+    watched.push_back({listener_, POLLIN});
     if (poll(watched.data(), watched.size(), -1) <= 0) continue;
-    if ((watched.back().revents & ~POLLIN) != 0) return;
+    if (watched[waiting.size()].revents != 0) return;
 
     for (size_t i = waiting.size(); i-- > 0;) {
       if (watched[i].revents == 0) continue;

@@ -11,6 +11,7 @@
 #include <string>
 #include <thread>
 
+#include "service/device/file_descriptor.h"
 #include "service/memory/region.h"
 
 namespace expertd::service {
@@ -44,7 +45,8 @@ class Tickets {
 // A thread that trades tickets for descriptors, as memory.proto describes.
 class TicketServer {
  public:
-  // `listener` is a listening, non-blocking SOCK_SEQPACKET socket. The destructor shuts it down.
+  // `listener` is a listening, non-blocking SOCK_SEQPACKET socket. It is left listening, as that
+  // keeps another daemon off the path until this one has removed its sockets.
   TicketServer(int listener, Tickets& tickets);
   ~TicketServer();
 
@@ -54,6 +56,7 @@ class TicketServer {
 
   const int listener_;
   Tickets& tickets_;
+  const FileDescriptor stop_;  // An eventfd.
   std::thread thread_;
 };
 

@@ -109,8 +109,9 @@ absl::Status Endpoint::ClaimPath(std::string_view path) {
   const FileDescriptor lock(open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
   flock(lock.get(), LOCK_EX);
   const std::string ticket_path = path_ + kTicketSuffix;
-  EXPERTD_RETURN_IF_ERROR(RemoveIfStale(path_, SOCK_STREAM));
+  // The ticket socket is the claim: it is the first to be checked, and the last to be removed.
   EXPERTD_RETURN_IF_ERROR(RemoveIfStale(ticket_path, SOCK_SEQPACKET));
+  EXPERTD_RETURN_IF_ERROR(RemoveIfStale(path_, SOCK_STREAM));
 
   const GroupSocketMode mode;
   FileDescriptor listener = NewSocket(SOCK_SEQPACKET);

@@ -23,7 +23,7 @@ struct ListenOptions {
 };
 
 // An address that has been checked. A Unix path has also been claimed: its ticket socket listens,
-// which keeps a second daemon away while this one is still loading.
+// which keeps a second daemon away while this one is still loading, or stopping.
 class Endpoint {
  public:
   // Replaces a socket that nobody listens on, but no other file.

@@ -10,6 +10,8 @@
 #include <fstream>
 #include <future>
 
+#include "service/memory/tickets.h"
+#include "service/rpc/endpoint.h"
 #include "tests/service/harness.h"
 #include "tests/support/checkpoint.h"
 
@@ -102,6 +104,21 @@ TEST(Start, StaleSocketIsReplacedButNeverALiveOne) {
   WriteFile(path, "precious");
   EXPECT_THAT(Launch(options), FailsToStart("not a socket"));
   EXPECT_EQ(ReadFile(path), "precious");
+}
+
+TEST(Start, PathIsNotFreeUntilAStoppingDaemonHasRemovedItsSockets) {
+  const TempDir dir;
+  const LaunchOptions options = {.devices = "cpu",
+                                 .listen = {"unix:" + (dir.path() / "d.sock").string()}};
+  {
+    // As a daemon that has stopped serving, and is still freeing its model.
+    const auto endpoints = Must(service::Endpoint::Claim({.addresses = options.listen}));
+    service::Tickets tickets;
+    std::make_unique<service::TicketServer>(endpoints[0].ticket_listener(), tickets).reset();
+    EXPECT_THAT(Launch(options), FailsToStart("in use"));
+  }
+  const Daemon successor = Must(Launch(options));
+  EXPECT_OK(Must(Client::Connect({options.listen[0]})).CreateRegion({.bytes = 1}));
 }
 
 TEST(Start, PortZeroIsResolvedAndAPortIsNeverShared) {
