@@ -3,7 +3,8 @@ foreach(program doomed_client soak_client)
   target_link_libraries(${program} PRIVATE expertd_client)
 endforeach()
 
-expertd_test(faults_test SOURCES faults_test.cc soak_test.cc PRIVATE expertd_service_harness)
+expertd_test(faults_test SOURCES faults_test.cc soak_test.cc
+  PRIVATE expertd_proto expertd_service_harness)
 set_target_properties(faults_test PROPERTIES UNITY_BUILD ON)
 if(EXPERTD_SANITIZE)
   target_compile_definitions(faults_test PRIVATE EXPERTD_SANITIZED)

@@ -5,6 +5,8 @@
 #include <future>
 
 #include "absl/strings/str_cat.h"
+#include "expertd/v1/execute.pb.h"
+#include "google/protobuf/text_format.h"
 #include "tests/service/harness.h"
 
 namespace expertd::test {
@@ -93,25 +95,64 @@ TEST(Faults, ClientKilledMidCallLosesAllItOwned) {
   EXPECT_OK(daemon.GoodCall());
 }
 
-TEST(Faults, DeadlinesNearCompletionLeakNothing) {
-  const TestDaemon daemon({.devices = "cpu", .flags = {"--max_lease_calls=64"}});
-  Region region = Must(daemon.client.CreateRegion({.bytes = 1 << 16}));
-  const MoeSumArgs args = {.x = region.View(DType::kF32, {8, 4, 256}),
-                           .out = region.View(DType::kF32, {8, 256}, 1 << 15)};
+// Two threads give up on calls, each after a little longer than the last.
+void ExpectNoLeakWhenGivingUp(const TestDaemon& daemon, Region& region,
+                              const std::function<absl::Status(absl::Duration)>& call) {
   const auto hurry = [&] {
     for (int micros = 1; micros < 2000; micros += 5) {
-      const Code code =
-          daemon.client.MoeSum(args, {.timeout = absl::Microseconds(micros)}).status().code();
-      EXPECT_THAT(code, testing::AnyOf(Code::kOk, Code::kDeadlineExceeded, Code::kCancelled,
-                                       Code::kResourceExhausted));
+      const absl::Status status = call(absl::Microseconds(micros));
+      EXPECT_THAT(status.code(), testing::AnyOf(Code::kOk, Code::kDeadlineExceeded,
+                                                Code::kCancelled, Code::kResourceExhausted))
+          << status;
     }
   };
   auto beside = std::async(std::launch::async, hurry);
   hurry();
   beside.get();
+  EXPECT_TRUE(Eventually([&] { return daemon.CallsInFlight() == 0; }));
   EXPECT_OK(region.Release());
   EXPECT_TRUE(Eventually([&] { return daemon.MappedRegions() == 0; }));
   EXPECT_OK(daemon.GoodCall());
+}
+
+TEST(Faults, DeadlinesNearCompletionLeakNothing) {
+  const TestDaemon daemon({.devices = "cpu", .flags = {"--max_lease_calls=64"}});
+  const int rings = daemon.Used("rings");
+  for (const Door door : {Door::kUnary, Door::kStream, Door::kRing}) {
+    SCOPED_TRACE(DoorName(door));
+    Client client = daemon.Connect();
+    Region region = Must(client.CreateRegion({.bytes = 1 << 16}));
+    const MoeSumArgs args = {.x = region.View(DType::kF32, {8, 4, 256}),
+                             .out = region.View(DType::kF32, {8, 256}, 1 << 15)};
+    ExpectNoLeakWhenGivingUp(daemon, region, [&](absl::Duration timeout) {
+      return client.MoeSum(args, {.timeout = timeout, .door = door}).status();
+    });
+    client.Close();
+    EXPECT_TRUE(
+        Eventually([&] { return daemon.Used("streams") == 0 && daemon.Used("rings") == rings; }));
+  }
+}
+
+// A ring's cancel is its `withdrawn`, which the client sets at a deadline.
+TEST(Faults, CancelsNearCompletionLeakNothing) {
+  const TestDaemon daemon({.devices = "cpu", .flags = {"--max_lease_calls=64"}});
+  for (const std::string method : {"MoeSum", "Execute"}) {
+    SCOPED_TRACE(method);
+    Region region = Must(daemon.client.CreateRegion({.bytes = 1 << 16}));
+    v1::ExecuteRequest execute;
+    v1::MoeSumRequest& sum = *execute.mutable_op()->mutable_moe_sum();
+    ASSERT_TRUE(google::protobuf::TextFormat::ParseFromString(
+        absl::StrCat("x {dtype: 1 shape: [8,4,256] region {region: ", region.id(), "}}"), &sum));
+    const std::string path = "/expertd.v1.Expertd/" + method;
+    const std::string request =
+        method == "MoeSum" ? sum.SerializeAsString() : execute.SerializeAsString();
+    ASSERT_GT(Must(daemon.RawRpc(path, request)).size(), 8 * 256 * sizeof(float));
+    ExpectNoLeakWhenGivingUp(daemon, region, [&](absl::Duration patience) {
+      return daemon.RawRpc(path, request, {.cancel_after = patience}).status();
+    });
+    EXPECT_TRUE(
+        Eventually([&] { return daemon.Used("streams") + daemon.Used("inline_bytes") == 0; }));
+  }
 }
 
 TEST(Faults, CallsInFlightAreLimitedForEachLease) {

@@ -13,6 +13,7 @@
 
 #include "absl/strings/str_split.h"
 #include "absl/time/clock.h"
+#include "google/protobuf/io/coded_stream.h"
 #include "google/protobuf/message.h"
 #include "google/protobuf/text_format.h"
 #include "grpcpp/create_channel.h"
@@ -103,6 +104,7 @@ absl::StatusOr<std::string> TestDaemon::RawRpc(const std::string& path, const st
   grpc::ClientContext context;
   context.set_deadline(absl::ToChronoTime(absl::Now() + options.timeout));
   context.AddMetadata("expertd-lease", options.lease.value_or(client.lease()));
+  if (options.gzip) context.set_compression_algorithm(GRPC_COMPRESS_GZIP);
   const grpc::Slice bytes(request);
   grpc::CompletionQueue queue;
   const auto call = grpc::GenericStub(channel_).PrepareUnaryCall(
@@ -111,6 +113,10 @@ absl::StatusOr<std::string> TestDaemon::RawRpc(const std::string& path, const st
   grpc::Status status;
   call->StartCall();
   call->Finish(&reply, &status, nullptr);
+  if (options.cancel_after) {
+    absl::SleepFor(*options.cancel_after);
+    context.TryCancel();
+  }
   void* tag = nullptr;
   bool ok = false;
   queue.Next(&tag, &ok);
@@ -152,9 +158,9 @@ absl::Status TestDaemon::GoodCall(const CallOptions& options) const {
                                                 : absl::DataLossError("wrong routing");
 }
 
-int TestDaemon::CallsInFlight() const {
+int TestDaemon::Used(const std::string& resource) const {
   for (MetricSample& sample : Must(client.GetMetrics())) {
-    if (sample.name == "expertd_resource_used" && sample.labels["resource"] == "calls")
+    if (sample.name == "expertd_resource_used" && sample.labels["resource"] == resource)
       return sample.value;
   }
   return -1;
@@ -193,6 +199,13 @@ int Redeem(const std::string& address, const std::string& ticket, int* kept) {
     std::memcpy(&fd, CMSG_DATA(header), sizeof fd);
   EXPECT_EQ(answer, fd < 0 ? 1 : 0);
   return fd;
+}
+
+std::string Nested(int field, const std::string& contents) {
+  uint8_t prefix[10], *end = prefix;
+  for (const int number : {field << 3 | 2, static_cast<int>(contents.size())})
+    end = pb::io::CodedOutputStream::WriteVarint32ToArray(number, end);
+  return std::string(prefix, end) + contents;
 }
 
 std::string Field(const std::string& message, const std::string& name) {

@@ -43,6 +43,8 @@ int WaitFor(pid_t pid);
 struct RpcOptions {
   std::optional<std::string> lease;  // By default the client's.
   absl::Duration timeout = absl::Minutes(2);
+  std::optional<absl::Duration> cancel_after;
+  bool gzip = false;
 };
 
 // A folder of modules with the CPU's and the mock GPU's, which files in it control.
@@ -81,7 +83,9 @@ class TestDaemon {
   // Routes one row inline and checks the answer.
   absl::Status GoodCall(const CallOptions& options = {}) const;
 
-  int CallsInFlight() const;
+  // Of a resource such as "rings", by all clients.
+  int Used(const std::string& resource) const;
+  int CallsInFlight() const { return Used("calls"); }
   std::string Log() const { return ReadFile(modules.path() / "log"); }
   // The host regions, or the rings, that the daemon has mapped.
   int MappedRegions(const std::string& label = "expertd-region") const;
@@ -100,6 +104,9 @@ absl::StatusOr<Experts> LoadOnes(const Client& client, const std::string& device
 // What the ticket socket of `address` answers: a descriptor for the caller to close, or -1.
 // The connection is closed unless `kept` takes it.
 int Redeem(const std::string& address, const std::string& ticket, int* kept = nullptr);
+
+// A Protobuf field that has a length, as bytes.
+std::string Nested(int field, const std::string& contents);
 
 // The value of a scalar field in a one-line text message, without quotes.
 std::string Field(const std::string& message, const std::string& name);

@@ -5,7 +5,7 @@
 #include "expertd/v1/sort.pb.h"
 #include "proto/bulk.h"
 #include "service/rpc/methods.h"
-#include "tests/support/status.h"
+#include "tests/service/harness.h"
 
 namespace expertd::test {
 namespace {
@@ -14,13 +14,6 @@ std::string Pattern(size_t bytes) {
   std::string pattern = "not a multiple of any piece's size " + std::to_string(bytes);
   while (pattern.size() < bytes) pattern += pattern;
   return pattern.substr(0, bytes);
-}
-
-std::string Nested(int field, const std::string& contents) {
-  uint8_t prefix[10], *end = prefix;
-  for (const uint32_t number : {v1::BytesTag(field), static_cast<uint32_t>(contents.size())})
-    end = google::protobuf::io::CodedOutputStream::WriteVarint32ToArray(number, end);
-  return std::string(prefix, end) + contents;
 }
 
 grpc::ByteBuffer InPieces(const std::string& bytes, std::mt19937& random) {
