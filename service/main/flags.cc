@@ -69,8 +69,12 @@ ABSL_FLAG(uint32_t, max_total_leases, 4096, "Leases; 0 for no limit");
 ABSL_FLAG(uint32_t, max_total_inline_mib, 0,
           "MiB of requests and replies in flight of all clients; 0 for no limit");
 ABSL_FLAG(uint32_t, max_request_mib, 256, "MiB of one request, up to 256");
+ABSL_FLAG(bool, compression, true,
+          "Accept compressed requests, which no limit bounds until inflated");
 ABSL_FLAG(uint32_t, max_call_tokens, 0,
           "Tokens of one call, summed over a plan's ops; 0 for no limit");
+ABSL_FLAG(uint64_t, max_call_scores, 0,
+          "Queries times keys of one indexer call, summed over a plan's ops; 0 for no limit");
 ABSL_FLAG(uint32_t, max_grace_seconds, 300, "The longest that a lease may outlast its connection");
 ABSL_FLAG(uint16_t, keepalive_seconds, 30,
           "How often clients are pinged; they have twice that to answer");
@@ -195,6 +199,7 @@ absl::Status ParseFlags(int argc, char** argv, Flags& flags) {
       flags.server.tls,
       Tls::Read(GetFlag(FLAGS_tls_cert), GetFlag(FLAGS_tls_key), GetFlag(FLAGS_tls_client_ca)));
   flags.server.keepalive = std::chrono::seconds(GetFlag(FLAGS_keepalive_seconds));
+  flags.server.compression = GetFlag(FLAGS_compression);
   flags.listen = {.addresses = GetFlag(FLAGS_listen),
                   .beyond_loopback = GetFlag(FLAGS_insecure) || flags.server.tls.enabled(),
                   .group = GetFlag(FLAGS_socket_group)};
@@ -203,6 +208,7 @@ absl::Status ParseFlags(int argc, char** argv, Flags& flags) {
   flags.limits = ReadLimits();
   flags.max_request_bytes = Mebibytes(FLAGS_max_request_mib);
   flags.max_call_tokens = GetFlag(FLAGS_max_call_tokens);
+  flags.max_call_scores = GetFlag(FLAGS_max_call_scores);
   flags.indexer_scratch_bytes = Mebibytes(FLAGS_indexer_scratch_mib);
   flags.stop = std::chrono::seconds(GetFlag(FLAGS_stop_seconds));
   flags.stuck = std::chrono::seconds(GetFlag(FLAGS_stuck_seconds));

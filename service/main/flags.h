@@ -29,6 +29,7 @@ struct Flags {
   LeaseLimits limits;
   uint64_t max_request_bytes = 0;
   int64_t max_call_tokens = 0;
+  uint64_t max_call_scores = 0;
   uint64_t indexer_scratch_bytes = 0;
   std::chrono::seconds stop{};
   std::chrono::seconds stuck{};

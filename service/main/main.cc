@@ -105,6 +105,7 @@ absl::Status Serve(const Flags& flags, Lifetime& lifetime) {
   KeepFreedPages();
   const std::jthread idle_watch = WatchIdleDevices(daemon, fail);
   daemon.max_call_tokens = flags.max_call_tokens;  // Only now, as it is not for the probes.
+  daemon.max_call_scores = flags.max_call_scores;
   WatchDaemon(daemon);
   std::shared_ptr<void> metrics_server;
   if (int port = 0; flags.metrics_address) {

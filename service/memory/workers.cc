@@ -20,8 +20,32 @@ Workers::~Workers() {
 
 void Workers::Post(std::function<void()> task) {
   const std::lock_guard lock(mutex_);
+  Enqueue({std::move(task)});
+}
+
+void Workers::PostFor(uint64_t client, std::function<void()> task) {
+  const std::lock_guard lock(mutex_);
+  Share& share = shares_[client];
+  if (share.used == options_.threads_per_client) {
+    return share.held.push_back({std::move(task), client});
+  }
+  ++share.used;
+  Enqueue({std::move(task), client});
+}
+
+void Workers::PassOnShare(uint64_t client) {
+  Share& share = shares_[client];
+  if (!share.held.empty()) {
+    tasks_.push_back(std::move(share.held.front()));  // The calling thread is free for it.
+    share.held.pop_front();
+  } else if (--share.used == 0) {
+    shares_.erase(client);
+  }
+}
+
+void Workers::Enqueue(Task task) {
   tasks_.push_back(std::move(task));
-  if (tasks_.size() > idle_ && threads_.size() < max_threads_ && !stopping_) {
+  if (tasks_.size() > idle_ && threads_.size() < options_.threads && !stopping_) {
     threads_.emplace_back(&Workers::Run, this);
   }
   wake_.notify_one();
@@ -44,11 +68,12 @@ void Workers::Run() {
     wake_.wait(lock, [this] { return stopping_ || !tasks_.empty(); });
     --idle_;
     if (tasks_.empty()) return;
-    std::function<void()> task = std::move(tasks_.front());
+    Task task = std::move(tasks_.front());
     tasks_.pop_front();
     lock.unlock();
-    std::exchange(task, nullptr)();  // What it captured is destroyed outside the lock too.
+    std::exchange(task.run, nullptr)();  // What it captured is destroyed outside the lock too.
     lock.lock();
+    if (task.client) PassOnShare(*task.client);
   }
 }
 

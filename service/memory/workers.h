@@ -4,9 +4,13 @@
 #define EXPERTD_SERVICE_MEMORY_WORKERS_H_
 
 #include <condition_variable>
+#include <cstdint>
 #include <deque>
 #include <functional>
+#include <list>
+#include <map>
 #include <mutex>
+#include <optional>
 #include <thread>
 #include <vector>
 
@@ -15,23 +19,43 @@ namespace expertd::service {
 // A thread is added whenever all are busy, up to a limit, so a long task delays no short one.
 class Workers {
  public:
-  explicit Workers(size_t max_threads) : max_threads_(max_threads) {}
+  struct Options {
+    size_t threads;
+    size_t threads_per_client;
+  };
+
+  explicit Workers(Options options) : options_(options) {}
   // Runs every task that was posted.
   ~Workers();
 
   void Post(std::function<void()> task);
+  // A client's tasks beyond its share of the threads wait apart, so that others' overtake them.
+  void PostFor(uint64_t client, std::function<void()> task);
   // As Post, but at once if this is one of the workers' own threads.
   void Dispatch(std::function<void()> task);
-  // Tasks that have not begun.
+  // Tasks that wait only for a thread.
   size_t waiting();
 
  private:
-  void Run();
+  struct Task {
+    std::function<void()> run;
+    std::optional<uint64_t> client;
+  };
+  struct Share {
+    size_t used = 0;  // By tasks that run or are in tasks_.
+    std::list<Task> held;
+  };
 
-  const size_t max_threads_;
+  void Run();
+  // These two need the lock.
+  void Enqueue(Task task);
+  void PassOnShare(uint64_t client);
+
+  const Options options_;
   std::mutex mutex_;  // Guards the rest.
   std::condition_variable wake_;
-  std::deque<std::function<void()>> tasks_;
+  std::deque<Task> tasks_;
+  std::map<uint64_t, Share> shares_;
   std::vector<std::thread> threads_;
   size_t idle_ = 0;
   bool stopping_ = false;

@@ -4,4 +4,4 @@ expertd_library(expertd_observe
   SOURCES log.cc metrics.cc
   PUBLIC expertd_device
   PRIVATE absl::strings absl::time gRPC::gpr nlohmann_json::nlohmann_json prometheus-cpp::pull
-          spdlog::spdlog)
+          protobuf::libprotobuf spdlog::spdlog)

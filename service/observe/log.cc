@@ -1,10 +1,12 @@
 #include "service/observe/log.h"
 
+#include <google/protobuf/stubs/logging.h>
 #include <grpc/support/log.h>
 
 #include <iostream>
 #include <nlohmann/json.hpp>
 
+#include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/time.h"
 #include "spdlog/sinks/stdout_color_sinks.h"
@@ -34,6 +36,28 @@ class JsonFormatter final : public spdlog::formatter {
   std::unique_ptr<formatter> clone() const override { return std::make_unique<JsonFormatter>(); }
 };
 
+// A library's message may repeat what a client sent.
+void Forward(spdlog::logger& logger, spdlog::level::level_enum level, const char* library,
+             absl::string_view message) {
+  constexpr size_t kLongest = 2048;
+  logger.log(level, "{}: {}{}", library, absl::CHexEscape(message.substr(0, kLongest)),
+             message.size() > kLongest ? "..." : "");
+}
+
+void CaptureLibraryLogs() {
+  namespace pb = google::protobuf;
+  // gRPC's threads may outlive spdlog's registry.
+  static auto* const logger = new std::shared_ptr(spdlog::default_logger());
+  gpr_set_log_function([](gpr_log_func_args* entry) {
+    Forward(**logger, spdlog::level::warn, "gRPC", entry->message);
+  });
+  // Its errors are about bad requests, whose senders are told, and could fill the log with them.
+  pb::SetLogHandler([](pb::LogLevel level, const char*, int, const std::string& message) {
+    Forward(**logger, level == pb::LOGLEVEL_FATAL ? spdlog::level::critical : spdlog::level::debug,
+            "Protobuf", message);
+  });
+}
+
 }  // namespace
 
 absl::Status StartLog(const std::string& level, const std::string& format) {
@@ -49,10 +73,7 @@ absl::Status StartLog(const std::string& level, const std::string& format) {
         "--log_level is \"", level, "\", but must be debug, info, warning, error or off"));
   }
   spdlog::set_level(spdlog::level::from_str(level));
-  // gRPC's threads may outlive spdlog's registry.
-  static auto* const logger = new std::shared_ptr(spdlog::default_logger());
-  gpr_set_log_function(
-      [](gpr_log_func_args* entry) { (*logger)->warn("gRPC: {}", entry->message); });
+  CaptureLibraryLogs();
   return absl::OkStatus();
 }
 

@@ -12,6 +12,17 @@ namespace {
 // An op without weights whose tensors are no larger is over in microseconds.
 constexpr uint64_t kTinyBytes = 32 << 10;
 
+// By the shapes alone: the lengths lie in tensors, which the client may still change.
+int64_t KeysPerQuery(const ops::Step& step) {
+  const ops::Step::Arguments& any = step.arguments();
+  if (const auto* args = std::get_if<ExpertdFp8MqaLogitsArgs>(&any)) return args->logits.shape[1];
+  if (const auto* args = std::get_if<ExpertdFp8PagedMqaLogitsArgs>(&any))
+    return args->logits.shape[1];
+  if (const auto* args = std::get_if<ExpertdTopKPerRowArgs>(&any)) return args->logits.shape[1];
+  if (const auto* args = std::get_if<ExpertdIndexerSelectArgs>(&any)) return args->max_keys;
+  return 0;
+}
+
 }  // namespace
 
 absl::StatusOr<const ResidentExperts*> Call::UseExperts(uint64_t handle) {
@@ -56,6 +67,13 @@ Demand Call::demand() const {
                       ops::ExpertsBytes(moe->spec)};
   }
   return demand;
+}
+
+uint64_t Call::scores() const {
+  uint64_t scores = 0;
+  ScratchCarver counter(nullptr);
+  for (const ops::Step& step : Steps(counter)) scores += step.tokens() * KeysPerQuery(step);
+  return scores;
 }
 
 absl::Status Call::Prepare() {

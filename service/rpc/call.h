@@ -61,6 +61,8 @@ class Call final : public Part {
   Device& device() const { return *device_; }
   bool streamed() const { return streamed_; }
   Demand demand() const;
+  // The most pairs of a query and a key that its indexer op may score or rank.
+  uint64_t scores() const;
   absl::Status Prepare();
 
   // Between two runs it keeps nothing of the lease's alive.

@@ -25,6 +25,13 @@ absl::Status Daemon::CheckTokens(int64_t tokens) const {
       "the call has ", tokens, " tokens, but may have ", max_call_tokens, " (--max_call_tokens)"));
 }
 
+absl::Status Daemon::CheckScores(uint64_t scores) const {
+  if (max_call_scores == 0 || scores <= max_call_scores) return absl::OkStatus();
+  return absl::ResourceExhaustedError(absl::StrCat("the call has ", scores,
+                                                   " scores (queries x keys), but may have ",
+                                                   max_call_scores, " (--max_call_scores)"));
+}
+
 absl::StatusOr<Device*> Daemon::FindDevice(absl::string_view name) const {
   for (const std::unique_ptr<Device>& device : devices) {
     if (name.empty() || name == device->name()) return device.get();

@@ -32,6 +32,7 @@ struct Daemon {
   absl::Status CheckServing() const;
   absl::Status CheckMessageSize(uint64_t bytes) const;
   absl::Status CheckTokens(int64_t tokens) const;
+  absl::Status CheckScores(uint64_t scores) const;
   // An empty name is the first device's.
   absl::StatusOr<Device*> FindDevice(absl::string_view name) const;
   DeviceQueue& QueueOf(const Device& device, bool streaming) const;
@@ -41,6 +42,7 @@ struct Daemon {
   uint64_t indexer_scratch_bytes = 0;
   uint64_t max_request_bytes = 0;
   int64_t max_call_tokens = 0;
+  uint64_t max_call_scores = 0;
   std::chrono::microseconds spin{};
   std::atomic<bool> stopping = false;
   std::atomic<int64_t> in_flight = 0;  // Calls whose reply has not left.
@@ -49,9 +51,10 @@ struct Daemon {
   std::vector<std::unique_ptr<Device>> devices;
   std::optional<Model> model;
   Tickets tickets;
-  Workers housekeeping{32};
-  Workers loading{4};  // Apart, so that loads cannot take every thread.
-  Workers watching{1};
+  Workers housekeeping{{.threads = 32, .threads_per_client = 8}};
+  // Apart, so that loads cannot take every thread.
+  Workers loading{{.threads = 4, .threads_per_client = 3}};
+  Workers watching{{.threads = 1, .threads_per_client = 1}};
   std::vector<std::unique_ptr<DeviceQueue>> queues;
   Leases leases;
 };

@@ -6,19 +6,9 @@
 #include "absl/synchronization/mutex.h"
 #include "grpcpp/generic/async_generic_service.h"
 #include "grpcpp/grpcpp.h"
+#include "service/rpc/reflection.h"
 
 namespace expertd::service {
-namespace {
-
-// Reflection adds itself to every server.
-class NoPlugins final : public grpc::ServerBuilderOption {
-  void UpdateArguments(grpc::ChannelArguments*) override {}
-  void UpdatePlugins(std::vector<std::unique_ptr<grpc::ServerBuilderPlugin>>* plugins) override {
-    plugins->clear();
-  }
-};
-
-}  // namespace
 
 struct Health::Port {
   grpc::CallbackGenericService unimplemented;
@@ -39,7 +29,7 @@ absl::StatusOr<int> Health::Listen(const std::string& address) {
   port_ = std::make_unique<Port>();
   int port = 0;
   grpc::ServerBuilder builder;
-  builder.SetOption(std::make_unique<NoPlugins>());
+  LeaveOutReflection(builder);
   builder.SetMaxReceiveMessageSize(4096);
   builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
   builder.RegisterCallbackGenericService(&port_->unimplemented);

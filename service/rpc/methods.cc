@@ -10,6 +10,7 @@
 #include "service/device/spare_buffers.h"
 #include "service/device/status.h"
 #include "service/rpc/inline_memory.h"
+#include "service/rpc/survey.h"
 
 namespace expertd::service {
 namespace {
@@ -119,14 +120,19 @@ int MethodIndex(const google::protobuf::Descriptor& request) {
 }
 
 absl::Status ParseRequest(grpc::ByteBuffer& bytes, pb::Message& request, uint64_t owner) {
-  bool parsed = false;
-  if (bytes.Length() >= v1::kBulkBytes) {
+  const int length = static_cast<int>(bytes.Length());
+  bool parsed = bytes.Valid();
+  if (length > kMaxRequestFields) {
+    grpc::ProtoBufferReader reader(&bytes);
+    EXPERTD_ASSIGN_OR_RETURN(parsed, SurveyRequest(reader, length, *request.GetDescriptor()));
+  }
+  if (parsed && length >= v1::kBulkBytes) {
     BulkParser parser(bytes, owner);
     parsed = parser.Parse(request);
     EXPERTD_RETURN_IF_ERROR(parser.refusal());
-  } else if (bytes.Valid()) {
+  } else if (parsed) {
     grpc::ProtoBufferReader reader(&bytes);
-    parsed = request.MergeFromBoundedZeroCopyStream(&reader, static_cast<int>(bytes.Length()));
+    parsed = request.MergeFromBoundedZeroCopyStream(&reader, length);
   }
   bytes.Clear();
   if (parsed) return absl::OkStatus();

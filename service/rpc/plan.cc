@@ -3,12 +3,14 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "service/rpc/survey.h"
 
 namespace expertd::service {
 namespace {
 
 constexpr int64_t kMaxPlanOps = 64;
 constexpr int64_t kMaxPlanBytes = 64 << 10;
+static_assert(kMaxPlanBytes <= kMaxRequestFields);
 
 // Puts `tokens` in place of each tensor's first dimension of -1.
 void SetTokens(google::protobuf::Message& message, int64_t tokens) {

@@ -16,7 +16,8 @@ namespace expertd::service {
 // A session takes Execute's requests as bytes.
 class Service final : public v1::Expertd::WithRawMethod_Execute<v1::Expertd::AsyncService> {
  public:
-  // Unlike the generated methods, it lets a reply be bytes.
+  // Unlike the generated methods, these let a request or a reply be bytes.
+  using grpc::Service::RequestAsyncServerStreaming;
   using grpc::Service::RequestAsyncUnary;
 };
 

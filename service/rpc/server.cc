@@ -10,11 +10,11 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "grpcpp/ext/proto_server_reflection_plugin.h"
 #include "grpcpp/grpcpp.h"
 #include "service/device/host_memory.h"
 #include "service/device/status.h"
 #include "service/rpc/poller.h"
+#include "service/rpc/reflection.h"
 #include "service/rpc/stream_rpcs.h"
 #include "service/rpc/unary_rpc.h"
 
@@ -111,9 +111,14 @@ class GrpcServer final : public Server {
   absl::Status Listen(const std::vector<Endpoint>& endpoints, const ServerOptions& options) {
     // Never undone: after a large write, gRPC's shutdown would hold the exit up for 10 s.
     grpc_init();
-    grpc::reflection::InitProtoReflectionServerBuilderPlugin();
+    reflection_ = NewReflectionRelay();
     grpc::ServerBuilder builder;
     Configure(builder, options.keepalive);
+    // gRPC inflates a request whole, and only then checks its size.
+    for (const auto algorithm : {GRPC_COMPRESS_DEFLATE, GRPC_COMPRESS_GZIP})
+      builder.SetCompressionAlgorithmSupportStatus(algorithm, options.compression);
+    LeaveOutReflection(builder);
+    builder.RegisterService(reflection_.get());
     builder.RegisterService(&door_.service);
     door_.queue = builder.AddCompletionQueue();
     std::vector<int> ports(endpoints.size());
@@ -171,6 +176,7 @@ class GrpcServer final : public Server {
  private:
   Door door_;
   Health& health_;
+  std::shared_ptr<grpc::Service> reflection_;
   std::unique_ptr<grpc::Server> server_;
   Poller poller_;
   std::vector<std::jthread> pollers_;

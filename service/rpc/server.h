@@ -20,6 +20,7 @@ struct ServerOptions {
   Tls tls;  // For every TCP endpoint.
   // How often a connection is pinged. It is dropped if it does not answer in twice that.
   std::chrono::seconds keepalive;
+  bool compression = true;  // Whether requests may be compressed.
 };
 
 class Server {

@@ -1,16 +1,31 @@
 #include "service/rpc/session.h"
 
+#include <google/protobuf/io/zero_copy_stream_impl_lite.h>
+
 #include <deque>
 #include <utility>
 
 #include "service/rpc/inline_memory.h"
 #include "service/rpc/plan.h"
+#include "service/rpc/survey.h"
 
 namespace expertd::service {
 namespace {
 
 constexpr size_t kMaxRememberedBytes = 2048;  // Of one request.
 constexpr size_t kMaxRememberedOps = 512;     // Each takes some 5 KiB.
+
+absl::Status ParseExecuteRequest(absl::string_view bytes, v1::ExecuteRequest& request) {
+  const int length = static_cast<int>(bytes.size());
+  bool sound = true;
+  if (length > kMaxRequestFields) {
+    google::protobuf::io::ArrayInputStream stream(bytes.data(), length);
+    EXPERTD_ASSIGN_OR_RETURN(sound,
+                             SurveyRequest(stream, length, *v1::ExecuteRequest::descriptor()));
+  }
+  if (sound && request.ParseFromArray(bytes.data(), length)) return absl::OkStatus();
+  return absl::InvalidArgumentError("the request is not an ExecuteRequest");
+}
 
 }  // namespace
 
@@ -64,9 +79,7 @@ absl::Status Session::Admit(absl::string_view request) {
 
 absl::Status Session::Check(absl::string_view request, Exchange& exchange) const {
   exchange.submission = std::make_shared<Submission>(daemon_, *lease_);
-  if (!exchange.request.ParseFromArray(request.data(), static_cast<int>(request.size()))) {
-    return absl::InvalidArgumentError("the request is not an ExecuteRequest");
-  }
+  EXPERTD_RETURN_IF_ERROR(ParseExecuteRequest(request, exchange.request));
   if (!exchange.request.has_launch()) {
     return exchange.submission->Add(exchange.request.op(), *exchange.response.mutable_op());
   }

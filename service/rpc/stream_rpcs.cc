@@ -3,6 +3,7 @@
 #include <optional>
 #include <utility>
 
+#include "service/rpc/methods.h"
 #include "service/rpc/session.h"
 
 namespace expertd::service {
@@ -12,9 +13,11 @@ namespace {
 class LeaseRpc final : Rpc {
  public:
   explicit LeaseRpc(Door& door) : Rpc(door) {
+    static const int method = MethodIndex(*v1::OpenLeaseRequest::descriptor());
     context_.AsyncNotifyWhenDone(&settled_);
     grpc::ServerCompletionQueue* const queue = door_.queue.get();
-    door_.service.RequestOpenLease(&context_, &request_, &writer_, queue, queue, &arrived_);
+    door_.service.RequestAsyncServerStreaming(method, &context_, &received_, &writer_, queue, queue,
+                                              &arrived_);
   }
 
  private:
@@ -22,10 +25,8 @@ class LeaseRpc final : Rpc {
     if (!ok) return delete this;  // A call that never began is never reported done.
     AcceptLease(door_);
     Daemon& daemon = door_.daemon;
-    const absl::StatusOr<std::string> lease =
-        daemon.stopping ? daemon.CheckServing()
-                        : daemon.leases.Attach(request_.resume(),
-                                               std::chrono::seconds(request_.grace_seconds()));
+    const absl::StatusOr<std::string> lease = Attach();
+    received_.Clear();
     daemon.metrics.CountCall(daemon.metrics.Of("OpenLease"), lease.status().code());
     if (!lease.ok()) return writer_.Finish(ToGrpc(lease.status()), &settled_);
     event_.set_lease(*lease);
@@ -37,8 +38,16 @@ class LeaseRpc final : Rpc {
     writer_.Write(event_, &settled_);
   }
 
+  absl::StatusOr<std::string> Attach() {
+    EXPERTD_RETURN_IF_ERROR(door_.daemon.CheckServing());
+    v1::OpenLeaseRequest request;
+    EXPERTD_RETURN_IF_ERROR(ParseRequest(received_, request, 0));
+    return door_.daemon.leases.Attach(request.resume(),
+                                      std::chrono::seconds(request.grace_seconds()));
+  }
+
   grpc::ServerContext context_;
-  v1::OpenLeaseRequest request_;
+  grpc::ByteBuffer received_;
   v1::LeaseEvent event_;
   grpc::ServerAsyncWriter<v1::LeaseEvent> writer_{&context_};
   std::atomic<int> unsettled_ = 2;  // The write and the end of the stream, in either order.

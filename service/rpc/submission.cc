@@ -83,16 +83,19 @@ void Submission::Start(Caller& caller) {
   if (queue_ != nullptr) return queue_->Submit(shared_from_this());
   const auto slow = [](const auto& call) { return call->tensors().SlowToPrepare(call->device()); };
   if (std::ranges::none_of(calls_, slow)) return PrepareAndSubmit();
-  daemon_.housekeeping.Post([self = shared_from_this()] { self->PrepareAndSubmit(); });
+  daemon_.housekeeping.PostFor(lease_.number(),
+                               [self = shared_from_this()] { self->PrepareAndSubmit(); });
 }
 
 void Submission::PrepareAndSubmit() {
   int64_t expert_ops = 0, tokens = 0;
+  uint64_t scores = 0;
   demand_ = {.client = lease_.number(), .mergeable = true};
   for (const auto& call : calls_) {
     if (const absl::Status prepared = call->Prepare(); !prepared.ok()) return Finish(prepared);
     const Demand own = call->demand();
     tokens += own.tokens;
+    if (daemon_.max_call_scores != 0) scores += call->scores();
     demand_.tokens = std::max(demand_.tokens, own.tokens);
     demand_.mergeable &= own.mergeable;
     demand_.tiny = own.tiny && calls_.size() == 1;
@@ -100,6 +103,7 @@ void Submission::PrepareAndSubmit() {
     demand_.experts = ++expert_ops == 1 ? own.experts : ExpertsUse();
   }
   if (const absl::Status fits = daemon_.CheckTokens(tokens); !fits.ok()) return Finish(fits);
+  if (const absl::Status fits = daemon_.CheckScores(scores); !fits.ok()) return Finish(fits);
   queue_ = &daemon_.QueueOf(calls_.front()->device(), calls_.front()->streamed());
   queue_->Submit(shared_from_this());
 }
@@ -125,9 +129,10 @@ void Submission::Complete(const Outcome& outcome) {
   // A plan's ops have nothing to write back.
   Tensors& tensors = calls_.front()->tensors();
   if (!tensors.SlowToWriteBack()) return Finish(outcome.status);
-  daemon_.housekeeping.Post([self = shared_from_this(), &tensors, status = outcome.status] {
-    self->Finish(status.ok() ? tensors.WriteBack() : status);
-  });
+  daemon_.housekeeping.PostFor(lease_.number(),
+                               [self = shared_from_this(), &tensors, status = outcome.status] {
+                                 self->Finish(status.ok() ? tensors.WriteBack() : status);
+                               });
 }
 
 void Submission::Finish(const absl::Status& status) {

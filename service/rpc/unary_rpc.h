@@ -56,11 +56,13 @@ class UnaryRpc final : Rpc, Caller {
             AdmitReply(request_.bytes() > kMaxReplyData ? 0 : request_.bytes());
         if (!admitted.ok()) return Reply(admitted);
       }
-      treatment_.workers->Post([this] {
+      const auto handle = [this] {
         Reply(treatment_.purpose != Purpose::kReleasing && Abandoned()
                   ? absl::DeadlineExceededError("the caller gave up while the call was queued")
                   : Handle(request_, response_, door_.daemon, *lease_));
-      });
+      };
+      if (treatment_.purpose != Purpose::kOrdinary) return treatment_.workers->Post(handle);
+      treatment_.workers->PostFor(lease_->number(), handle);
     }
   }
 

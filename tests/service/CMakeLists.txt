@@ -12,7 +12,8 @@ target_compile_options(expertd_service_harness PRIVATE -O0)
 add_dependencies(expertd_service_harness expertd expertd_cpu expertd_mock)
 
 expertd_test(service_test
-  SOURCES inline_test.cc lifetime_test.cc memory_test.cc parse_test.cc requests_test.cc
+  SOURCES inline_test.cc lifetime_test.cc limits_test.cc log_test.cc memory_test.cc parse_test.cc
+          requests_test.cc
   PRIVATE expertd_device expertd_proto expertd_ring expertd_rpc expertd_service_harness ${CMAKE_DL_LIBS})
 
 expertd_test(doors_test

@@ -146,6 +146,13 @@ TEST_F(Rings, BadCallFailsAlone) {
   expect_refused(1, "a cell has room for 1024", Code::kResourceExhausted);
 }
 
+TEST_F(Rings, RequestWithTooManyFieldsIsRefused) {
+  RawRing ring(daemon, {.cells = 1, .entries = 1, .message_bytes = 1 << 20});
+  const std::string request = Nested(1, Nested(6, Nested(2, Nested(2, std::string(1 << 19, 1)))));
+  ring.layout.entry(0).request_bytes = request.copy(ring.layout.entry(0).request(), request.size());
+  EXPECT_THAT(ring.Call(0), StatusIs(Code::kInvalidArgument, HasSubstr("65536 fields")));
+}
+
 TEST_F(Rings, ScribblingHarmsNoOtherRing) {
   const RawRing ring(daemon, {.cells = 2, .entries = 1, .message_bytes = 1024});
   std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)

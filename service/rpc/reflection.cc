@@ -1,0 +1,85 @@
+#include "service/rpc/reflection.h"
+
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "expertd/v1/service.grpc.pb.h"
+#include "grpcpp/ext/proto_server_reflection_plugin.h"
+#include "grpcpp/grpcpp.h"
+#include "service/rpc/survey.h"
+
+namespace expertd::service {
+namespace {
+
+class NoPlugins final : public grpc::ServerBuilderOption {
+  void UpdateArguments(grpc::ChannelArguments*) override {}
+  void UpdatePlugins(std::vector<std::unique_ptr<grpc::ServerBuilderPlugin>>* plugins) override {
+    plugins->clear();
+  }
+};
+
+class ReflectionRelay final : public grpc::Service {
+ public:
+  ReflectionRelay() {
+    grpc::reflection::InitProtoReflectionServerBuilderPlugin();
+    grpc::ServerBuilder builder;
+    builder.RegisterService(&described_);
+    unused_queue_ = builder.AddCompletionQueue();
+    server_ = builder.BuildAndStart();
+    channel_ = server_->InProcessChannel({});
+    // Newer releases of gRPC have both.
+    Add("/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo");
+    Add("/grpc.reflection.v1.ServerReflection/ServerReflectionInfo");
+  }
+
+ private:
+  using Bytes = grpc::ByteBuffer;
+  using Stream = grpc::ServerReaderWriter<Bytes, Bytes>;
+  static constexpr auto kType = grpc::internal::RpcMethod::BIDI_STREAMING;
+
+  void Add(const char* path) {
+    const auto relay = [path](ReflectionRelay* self, grpc::ServerContext*, Stream* client) {
+      return self->Relay(path, *client);
+    };
+    AddMethod(new grpc::internal::RpcServiceMethod(
+        path, kType,
+        new grpc::internal::BidiStreamingHandler<ReflectionRelay, Bytes, Bytes>(relay, this)));
+  }
+
+  // Each request has one reply.
+  grpc::Status Relay(const char* path, Stream& client) {
+    grpc::ClientContext context;
+    const std::unique_ptr<grpc::ClientReaderWriter<Bytes, Bytes>> inner(
+        grpc::internal::ClientReaderWriterFactory<Bytes, Bytes>::Create(channel_.get(),
+                                                                        {path, kType}, &context));
+    grpc::Status refusal;
+    for (Bytes request, reply; client.Read(&request);) {
+      if (request.Length() > kMaxRequestFields) {
+        refusal = {grpc::INVALID_ARGUMENT,
+                   absl::StrCat("the request has ", request.Length(),
+                                " bytes, but one for reflection may have ", kMaxRequestFields)};
+        break;
+      }
+      if (!inner->Write(request) || !inner->Read(&reply) || !client.Write(reply)) break;
+    }
+    inner->WritesDone();
+    const grpc::Status status = inner->Finish();
+    return refusal.ok() ? status : refusal;
+  }
+
+  v1::Expertd::Service described_;  // Never called: it puts its name on the list of services.
+  // Without one, the server's thread would poll every socket, and calls would pay for a wake-up.
+  std::unique_ptr<grpc::ServerCompletionQueue> unused_queue_;
+  std::unique_ptr<grpc::Server> server_;
+  std::shared_ptr<grpc::Channel> channel_;
+};
+
+}  // namespace
+
+void LeaveOutReflection(grpc::ServerBuilder& builder) {
+  builder.SetOption(std::make_unique<NoPlugins>());
+}
+
+std::shared_ptr<grpc::Service> NewReflectionRelay() { return std::make_shared<ReflectionRelay>(); }
+
+}  // namespace expertd::service
