@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import secrets
 import shutil
 import socket
@@ -10,8 +11,11 @@ import time
 from contextlib import ExitStack
 
 import pytest
+import reference
 import yaml
 from chart import CHART, DEPLOY, container, render
+
+import expertd
 
 VARIANTS = sorted(CHART.glob("ci/*-values.yaml"))
 
@@ -146,6 +150,32 @@ def test_shards_are_a_stateful_set_behind_a_headless_service():
     assert (pods["replicas"], pods["serviceName"]) == (32, service["metadata"]["name"])
     assert daemon["args"][-1] == f"--shard=$({daemon['env'][0]['name']})%16"
     assert objects["NetworkPolicy"]["spec"]["ingress"][0]["ports"] == [{"port": "grpc"}]
+
+
+def test_shard_serves_on_until_clients_have_found_its_replica():
+    values = yaml.safe_load((CHART / "ci/sharded-values.yaml").read_text())
+    objects = render(values)
+    pods = objects["StatefulSet"]["spec"]
+    wait = pods["minReadySeconds"]
+    assert container(objects)["lifecycle"]["preStop"]["exec"]["command"] == ["sleep", str(wait)]
+    alone = render(values | {"replicas": 1})
+    assert "lifecycle" not in container(alone)
+    graces = [
+        each["StatefulSet"]["spec"]["template"]["spec"]["terminationGracePeriodSeconds"]
+        for each in (objects, alone)
+    ]
+    assert graces[0] == graces[1] + wait
+
+
+@pytest.mark.parametrize("file", ["chart/values.yaml", "examples/three-vllm.yaml"])
+def test_suggested_limits_are_ones_that_the_daemon_takes(file, tmp_path):
+    flags = re.findall(r"- (--(?:max|budget)_\w+=\d+|--nocompression)", (DEPLOY / file).read_text())
+    names = {flag[2:].partition("=")[0] for flag in flags}
+    assert names >= {"budget_mib", "max_total_inline_mib", "max_call_tokens", "max_call_scores"}
+    flags = [flag.replace("budget_mib=", "budget_mib=cpu=") for flag in flags]
+    reference.write_checkpoint(tmp_path)
+    with expertd.launch(devices="cpu", model=tmp_path, flags=flags) as client:
+        client.check_health()
 
 
 def test_text_stays_text():

@@ -1,6 +1,7 @@
 {{- $v := .Values }}
 {{- $node := eq $v.mode "node" }}
 {{- $sharded := eq $v.mode "sharded" }}
+{{- $linger := and $sharded (gt (int $v.replicas) 1) | ternary 45 0 }}
 {{- $tls := and (not $node) $v.network.tls.secret }}
 {{- $resources := deepCopy $v.resources }}
 {{- if and (ne $v.gpu.vendor "none") (not $v.gpu.claim) }}
@@ -44,7 +45,7 @@ spec:
       # A Service named expertd would set variables that begin with EXPERTD_.
       enableServiceLinks: false
       # By then a daemon that is stuck has ended itself.
-      terminationGracePeriodSeconds: {{ add (mul 2 $v.stopSeconds) 10 }}
+      terminationGracePeriodSeconds: {{ add $linger (mul 2 $v.stopSeconds) 10 }}
       securityContext:
         runAsNonRoot: true
         runAsUser: {{ int $v.user }}
@@ -77,6 +78,13 @@ spec:
           env:
             - name: POD_INDEX
               valueFrom: {fieldRef: {fieldPath: "metadata.labels['apps.kubernetes.io/pod-index']"}}
+          {{- end }}
+          {{- if $linger }}
+          # Older controllers ignore minReadySeconds under Parallel, so a pod that goes also serves
+          # on for that long.
+          lifecycle:
+            preStop:
+              exec: {command: [sleep, "{{ $linger }}"]}
           {{- end }}
           ports:
             {{- if not $node }}
