@@ -269,6 +269,18 @@ struct Fp8WgmmaKernel : FusedMoeKernel<kFp8WgmmaRows, LaunchFp8Wgmma, true>, Hop
   }
 };
 
+struct TallWgmmaKernel : FusedMoeKernel<kTallWgmmaRows, LaunchTallWgmma>, HopperOnly {
+  static constexpr char kName[] = "cuda.fused_moe.wgmma_tall";
+
+  static ExpertdCode Supports(const Args& args, ExpertdError* reason) {
+    if (UnitsOf(args.experts->spec.format) == 1 &&
+        Tokens(args) * TopK(args) > kWideningWgmmaRows * args.global_experts)
+      return EXPERTD_OK;
+    return Fail(reason, EXPERTD_UNIMPLEMENTED,
+                "it is for 4-bit weights and over %d tokens an expert", kWideningWgmmaRows);
+  }
+};
+
 struct WideningWgmmaKernel : FusedMoeKernel<kWideningWgmmaRows, LaunchWideningWgmma>, HopperOnly {
   static constexpr char kName[] = "cuda.fused_moe.wgmma_widening";
 
@@ -286,7 +298,7 @@ struct WideMmaKernel : FusedMoeKernel<kWideMmaRows, LaunchWideMma> {
 
 const ExpertdKernel* const* FusedMoeKernels() {
   return KernelList<StreamedKernel, SlicedKernel, ThinMmaKernel, NarrowMmaKernel, WgmmaKernel,
-                    Fp8WgmmaKernel, WideningWgmmaKernel, WideMmaKernel>();
+                    Fp8WgmmaKernel, TallWgmmaKernel, WideningWgmmaKernel, WideMmaKernel>();
 }
 
 }  // namespace expertd::cuda

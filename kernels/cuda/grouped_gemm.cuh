@@ -35,12 +35,13 @@ struct GroupedGemm {
 
 // The GEMMs, and the most rows that the plan may put in a tile for each.
 inline constexpr int kThinMmaRows = 16, kNarrowMmaRows = 32, kWideMmaRows = 128, kWgmmaRows = 192,
-                     kWideningWgmmaRows = 128, kFp8WgmmaRows = 128;
+                     kWideningWgmmaRows = 128, kTallWgmmaRows = 176, kFp8WgmmaRows = 128;
 void LaunchThinMma(Launcher& launcher, const GroupedGemm& gemm);
 void LaunchNarrowMma(Launcher& launcher, const GroupedGemm& gemm);
 void LaunchWideMma(Launcher& launcher, const GroupedGemm& gemm);
 void LaunchWgmma(Launcher& launcher, const GroupedGemm& gemm);
 void LaunchWideningWgmma(Launcher& launcher, const GroupedGemm& gemm);
+void LaunchTallWgmma(Launcher& launcher, const GroupedGemm& gemm);
 // Its input rows, and the first GEMM's output rows, are those of quantise_rows.cuh.
 void LaunchFp8Wgmma(Launcher& launcher, const GroupedGemm& gemm);
 

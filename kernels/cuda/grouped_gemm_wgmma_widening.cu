@@ -1,14 +1,17 @@
 // Hopper's grouped GEMM for quantised weights and 16-bit tokens. Weights are widened into
 // registers, which wgmma takes as its row operand; that leaves room for 128 tokens' sums.
+//
+// A tall tile has 176, and so widens each weight less often. It has registers for only half a
+// step's weights, and waits between the halves, which costs more than it saves in short tiles.
 
 #include "kernels/cuda/grouped_gemm_wgmma.cuh"
 
 namespace expertd::cuda {
 namespace {
 
-template <typename W>
-struct Widening : WgmmaShape<W, kWideningWgmmaRows, 16, W::kUnits == 1 ? 8 : 6> {
-  using Sums = float[kWideningWgmmaRows / 8][4];
+template <typename W, int kRows, int kRingStages>
+struct Widening : WgmmaShape<W, kRows, 16, kRingStages> {
+  using Sums = float[kRows / 8][4];
 
   // A step is widened while the other warpgroup multiplies.
   template <int kTokens>
@@ -35,6 +38,7 @@ struct Widening : WgmmaShape<W, kWideningWgmmaRows, 16, W::kUnits == 1 ? 8 : 6> 
           Wgmma<W::kDType, kTokens>(bottom, a.Operand(chunk, 1), tokens + piece, add);
         }
         CommitWgmmas();
+        if (kRows == kTallWgmmaRows && half == 0) AwaitWgmmas<0>();
       }
       AwaitWgmmas<0>();
       Settle(top);
@@ -49,7 +53,15 @@ struct Widening : WgmmaShape<W, kWideningWgmmaRows, 16, W::kUnits == 1 ? 8 : 6> 
 
 void LaunchWideningWgmma(Launcher& launcher, const GroupedGemm& gemm) {
   WithWeights(gemm.dtype, gemm.matrix.format, [&]<typename W>(W) {
-    if constexpr (!W::kPlain) LaunchPersistent<PanelEach<Widening<W>>>(launcher, gemm);
+    using Loop = Widening<W, kWideningWgmmaRows, W::kUnits == 1 ? 8 : 6>;
+    if constexpr (!W::kPlain) LaunchPersistent<PanelEach<Loop>>(launcher, gemm);
+  });
+}
+
+void LaunchTallWgmma(Launcher& launcher, const GroupedGemm& gemm) {
+  WithWeights(gemm.dtype, gemm.matrix.format, [&]<typename W>(W) {
+    using Loop = Widening<W, kTallWgmmaRows, 7>;
+    if constexpr (W::kUnits == 1) LaunchPersistent<PanelEach<Loop>>(launcher, gemm);
   });
 }
 

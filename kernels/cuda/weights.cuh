@@ -92,7 +92,8 @@ struct Weights {
     return portable::Widen<Wave>(ScalePair(entry, member) & 0xffff, kDType);
   }
 
-  // Without the scales.
+  // Without the scales, but for MXFP4's in `entry` if kScaled: those must be below 128.
+  template <bool kScaled = false>
   EXPERTD_DEVICE static Fragments Widen(const Packed& packed, const uint4& entry) {
     Fragments a;
 #pragma unroll
@@ -103,7 +104,9 @@ struct Weights {
       } else if constexpr (kFormat == EXPERTD_WEIGHTS_FP8) {
         a.pairs[member][p] = WidenFp8(packed.units[member / 2][member % 2 * 2 + p / 2], p % 2);
       } else if constexpr (kFormat == EXPERTD_WEIGHTS_MXFP4) {
-        a.pairs[member][p] = WidenMxfp4(packed.units[0][member], p);
+        const uint4 raised = {(kScaled ? entry.x : kUnitScales) + 0x7e7e7e7e};
+        a.pairs[member][p] =
+            Times(Mxfp4Bits(packed.units[0][member], p), ScalePair(raised, member));
       } else {
         a.pairs[member][p] = WidenInt4(packed.units[0][member], p, entry.z, member);
       }
@@ -127,8 +130,7 @@ struct Weights {
   }
 
   // Of quantised weights.
-  EXPERTD_DEVICE static Fragments UnscaledFromStage(const PackedMatrix& matrix, uint32_t stage,
-                                                    int half, int q) {
+  EXPERTD_DEVICE static Packed PackedInStage(uint32_t stage, int half, int q) {
     Packed packed;
 #pragma unroll
     for (int unit = 0; unit < kUnits; ++unit) {
@@ -136,7 +138,12 @@ struct Weights {
       *reinterpret_cast<uint4*>(packed.units[unit]) =
           kFormat == EXPERTD_WEIGHTS_FP8 ? LoadMatrices(at) : *SharedPointer<uint4>(at);
     }
-    return Widen(packed,
+    return packed;
+  }
+
+  EXPERTD_DEVICE static Fragments UnscaledFromStage(const PackedMatrix& matrix, uint32_t stage,
+                                                    int half, int q) {
+    return Widen(PackedInStage(stage, half, q),
                  kFormat == EXPERTD_WEIGHTS_INT4 ? EntryInStage(matrix, stage, half, q) : uint4{});
   }
 
@@ -158,9 +165,17 @@ struct Weights {
         }
       }
     } else {
-      a = UnscaledFromStage(matrix, stage, half, q);
-      if (kFormat == EXPERTD_WEIGHTS_FP8) return a;
+      const Packed packed = PackedInStage(stage, half, q);
+      if (kFormat == EXPERTD_WEIGHTS_FP8) return Widen(packed, {});
       const uint4 entry = EntryInStage(matrix, stage, half, q);
+      if constexpr (kFormat == EXPERTD_WEIGHTS_MXFP4) {
+        // Nearly every scale is small enough to share a multiplication with the bias's correction.
+        const bool small = __all_sync(~0u, (entry.x & 0x80808080) == 0);
+        a = Widen<true>(packed, {small ? entry.x : kUnitScales});
+        if (small) return a;
+      } else {
+        a = Widen(packed, entry);
+      }
 #pragma unroll
       for (int i = 0; i < 16; ++i)
         a.pairs[i / 4][i % 4] = Times(a.pairs[i / 4][i % 4], ScalePair(entry, i / 4));
@@ -177,6 +192,8 @@ struct Weights {
   }
 
  private:
+  static constexpr uint32_t kUnitScales = 0x7f7f7f7f;  // Of MXFP4.
+
   EXPERTD_DEVICE static uint32_t Times(uint32_t a, uint32_t b) {
     return AsBits(__hmul2(AsPair(a), AsPair(b)));
   }
@@ -197,12 +214,10 @@ struct Weights {
                  : Times(extended << 7 & 0xbf80bf80, 0x5c005c00);
   }
 
-  // panel_image.cc has placed the bits for this.
-  EXPERTD_DEVICE static uint32_t WidenMxfp4(uint32_t word, int p) {
-    const uint32_t bits =
-        p < 3 ? word << 3 * p & 0x81c081c0
-              : (word << 1 & 0x80008000) | (word >> 5 & 0x01000100) | (word >> 4 & 0x00c000c0);
-    return Times(bits, 0x7e807e80);
+  // The values over 2^126. panel_image.cc has placed the bits for this.
+  EXPERTD_DEVICE static uint32_t Mxfp4Bits(uint32_t word, int p) {
+    return p < 3 ? word << 3 * p & 0x81c081c0
+                 : (word << 1 & 0x80008000) | (word >> 5 & 0x01000100) | (word >> 4 & 0x00c000c0);
   }
 
   // Where a float's last bit is worth 1, an integer can be written into its mantissa.

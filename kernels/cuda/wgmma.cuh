@@ -201,9 +201,9 @@ EXPERTD_DEVICE void Wgmma(float (&sums)[24][4], uint64_t a, uint64_t b, int add)
 }
 
 // The same with `a` in registers, as Mma takes it. They must not change until it is done.
-template <ExpertdDType kDType, int kTokens>
-EXPERTD_DEVICE void Wgmma(float (&sums)[16][4], uint4 a, uint64_t b, int add) {
-  static_assert(kTokens % 16 == 0 && kTokens <= 128);
+template <ExpertdDType kDType, int kTokens, int kBlocks>
+EXPERTD_DEVICE void Wgmma(float (&sums)[kBlocks][4], uint4 a, uint64_t b, int add) {
+  static_assert(kTokens % 16 == 0 && kTokens <= 8 * kBlocks && kTokens <= 176);
   EXPERTD_WGMMA_HELD(16, "%11, %12, %13");
   EXPERTD_WGMMA_HELD(32, "%19, %20, %21");
   EXPERTD_WGMMA_HELD(48, "%27, %28, %29");
@@ -212,6 +212,9 @@ EXPERTD_DEVICE void Wgmma(float (&sums)[16][4], uint4 a, uint64_t b, int add) {
   EXPERTD_WGMMA_HELD(96, "%51, %52, %53");
   EXPERTD_WGMMA_HELD(112, "%59, %60, %61");
   EXPERTD_WGMMA_HELD(128, "%67, %68, %69");
+  EXPERTD_WGMMA_HELD(144, "%75, %76, %77");
+  EXPERTD_WGMMA_HELD(160, "%83, %84, %85");
+  EXPERTD_WGMMA_HELD(176, "%91, %92, %93");
 }
 
 // As the first, for e4m3fn, with 32 values in a row.
