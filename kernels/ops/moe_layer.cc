@@ -1,5 +1,6 @@
 #include "kernels/ops/moe_layer.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "kernels/ops/checker.h"
@@ -22,6 +23,16 @@ struct Picks {
   ExpertdTensor ids;
 };
 
+// Some of a call's tokens.
+struct Slab {
+  // Their rows of one of the call's tensors, and of a temporary that all slabs share.
+  ExpertdTensor Of(const ExpertdTensor& tensor) const { return Slice(tensor, first, count); }
+  ExpertdTensor Head(const ExpertdTensor& tensor) const { return Slice(tensor, 0, count); }
+
+  int64_t first;
+  int64_t count;
+};
+
 ExpertdRouteArgs RouteInto(ExpertdRouteArgs options, const ExpertdTensor& logits,
                            const Picks& picks) {
   options.logits = logits;
@@ -38,23 +49,22 @@ class Composer {
   std::vector<Step> Compose() && {
     steps_.reserve(HasShared(layer_) ? 9 : 4);
     if (args_.skip_routed) {
-      RunShared(args_.out);
+      RunShared({0, tokens_}, GateShared(), args_.out);
       return std::move(steps_);
     }
     const Picks picks =
         Present(args_.given_ids) ? Picks{args_.given_weights, args_.given_ids} : RouteTokens();
-    if (!args_.route_only) {
-      const bool shared = HasShared(layer_) && !args_.skip_shared;
-      RunRouted(picks,
-                shared ? RunShared(Temporary(EXPERTD_F32, args_.x.shape[1])) : ExpertdTensor{});
-    }
+    if (!args_.route_only) RunExperts(picks);
     return std::move(steps_);
   }
 
  private:
+  ExpertdTensor Temporary(ExpertdDType dtype, int64_t rows, int64_t columns) {
+    const char* const data = temporaries_.Take<char>(rows * columns * ElementBytes(dtype));
+    return DenseView(data, dtype, {rows, columns});
+  }
   ExpertdTensor Temporary(ExpertdDType dtype, int64_t columns) {
-    const char* const data = temporaries_.Take<char>(tokens_ * columns * ElementBytes(dtype));
-    return DenseView(data, dtype, {tokens_, columns});
+    return Temporary(dtype, tokens_, columns);
   }
 
   Picks TemporaryPicks(int64_t k) { return {Temporary(EXPERTD_F32, k), Temporary(EXPERTD_I32, k)}; }
@@ -90,33 +100,56 @@ class Composer {
     return picks;
   }
 
-  ExpertdTensor RunShared(const ExpertdTensor& out) {
-    const Picks picks = GateShared();
-    steps_.emplace_back(FusedMoeCall(
-        layer_.shared, {.global_experts = 1},
-        {.x = args_.x, .topk_weights = picks.weights, .topk_ids = picks.ids, .out = out}));
-    return out;
+  void RunExperts(const Picks& picks) {
+    const bool shared = HasShared(layer_) && !args_.skip_shared;
+    // A bad given id is reported by its place in the step, so that must be the whole call.
+    const bool whole = !shared || layer_.slab_tokens == 0 || Present(args_.given_ids);
+    const int64_t size = whole ? tokens_ : std::min(tokens_, layer_.slab_tokens);
+    const Picks gates = shared ? GateShared() : Picks{};
+    const ExpertdTensor sums =
+        shared ? Temporary(EXPERTD_F32, size, args_.x.shape[1]) : ExpertdTensor{};
+    ExpertdTensor latent[2] = {};
+    for (ExpertdTensor& each : latent) {
+      if (Present(layer_.latent_in))
+        each = Temporary(args_.x.dtype, size, layer_.routed.spec.hidden);
+    }
+    int64_t first = 0;
+    do {
+      const Slab slab = {first, std::min(size, tokens_ - first)};
+      if (shared) RunShared(slab, gates, slab.Head(sums));
+      RunRouted(slab, picks, slab.Head(sums), slab.Head(latent[0]), slab.Head(latent[1]));
+    } while ((first += size) < tokens_);
   }
 
-  void RunRouted(const Picks& picks, const ExpertdTensor& addend) {
+  void RunShared(const Slab& slab, const Picks& gates, const ExpertdTensor& out) {
+    steps_.emplace_back(FusedMoeCall(layer_.shared, {.global_experts = 1},
+                                     {.x = slab.Of(args_.x),
+                                      .topk_weights = slab.Of(gates.weights),
+                                      .topk_ids = slab.Of(gates.ids),
+                                      .out = out}));
+  }
+
+  void RunRouted(const Slab& slab, const Picks& picks, const ExpertdTensor& addend,
+                 const ExpertdTensor& latent_x, const ExpertdTensor& latent_y) {
     const ExpertdFusedMoeArgs options = {.first_expert = layer_.first_expert,
                                          .global_experts = layer_.router.shape[0],
                                          .weight_on_input = layer_.weight_on_input};
-    ExpertdMoeSegment segment = {.topk_weights = picks.weights, .topk_ids = picks.ids};
+    const ExpertdTensor x = slab.Of(args_.x), out = slab.Of(args_.out);
+    ExpertdMoeSegment segment = {.topk_weights = slab.Of(picks.weights),
+                                 .topk_ids = slab.Of(picks.ids)};
     if (!Present(layer_.latent_in)) {
-      segment.x = args_.x;
+      segment.x = x;
       segment.addend = addend;
-      segment.out = args_.out;
+      segment.out = out;
       steps_.emplace_back(FusedMoeCall(layer_.routed, options, segment));
       return;
     }
-    segment.x = Temporary(args_.x.dtype, layer_.routed.spec.hidden);
-    segment.out = Temporary(args_.x.dtype, layer_.routed.spec.hidden);
-    steps_.emplace_back(
-        ExpertdProjectArgs{.x = args_.x, .weight = layer_.latent_in, .out = segment.x});
+    segment.x = latent_x;
+    segment.out = latent_y;
+    steps_.emplace_back(ExpertdProjectArgs{.x = x, .weight = layer_.latent_in, .out = latent_x});
     steps_.emplace_back(FusedMoeCall(layer_.routed, options, segment));
     steps_.emplace_back(ExpertdProjectArgs{
-        .x = segment.out, .weight = layer_.latent_out, .addend = addend, .out = args_.out});
+        .x = latent_y, .weight = layer_.latent_out, .addend = addend, .out = out});
   }
 
   const Layer& layer_;

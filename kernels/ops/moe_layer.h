@@ -40,6 +40,9 @@ struct Layer {
   // Around routed experts whose width L is not H; both or neither.
   ExpertdTensor latent_in;   // [L, H]
   ExpertdTensor latent_out;  // [H, L]
+
+  // If above 0, the shared expert's f32 results are held for no more tokens than this at once.
+  int64_t slab_tokens;
 };
 
 struct MoeLayerArgs {

@@ -233,6 +233,10 @@ void Batch::Sample(Stream& stream, const Instruction::Share& share, Sampling sam
     return;
   ExpertdTensor ids = call->segment.topk_ids;
   const int64_t tokens = ids.shape[0];
+  if (member.sample_weight > 0) {  // The first step's sample stands for the later ones too.
+    member.sample_weight += sampling.weight * tokens / member.sample.shape[0];
+    return;
+  }
   ids.shape[0] = std::min<int64_t>(tokens, kShare / (ids.shape[1] * ElementBytes(ids.dtype)));
   ExpertdTensor copy = LayOutCopy(ids).view;
   copy.data = sampling.memory + share.member * kShare;

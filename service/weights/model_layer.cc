@@ -13,6 +13,8 @@
 namespace expertd::service {
 namespace {
 
+constexpr int64_t kSlabBytes = int64_t{256} << 20;
+
 // Moves the dense host tensors of `view` into one new buffer.
 absl::StatusOr<Buffer> UploadTensors(Device& device, ops::Layer& view) {
   const std::array tensors = {
@@ -54,6 +56,30 @@ absl::Status StoreExperts(const Checkpoint& checkpoint, absl::Span<const StoredE
   return absl::OkStatus();
 }
 
+absl::StatusOr<uint64_t> CallBytes(const ModelLayer& layer, int64_t tokens,
+                                   const KernelChooser& choose) {
+  ScratchCarver counter(nullptr);
+  const auto staged = [&](ExpertdDType dtype, int64_t columns) {
+    const ExpertdTensor view = ops::DenseView(nullptr, dtype, {tokens, columns});
+    if (!layer.device().is_host()) counter.Take<char>(LayOutCopy(view).bytes);
+    return view;
+  };
+  const ExpertdDType dtype = layer.view.routed.spec.dtype;
+  const ops::MoeLayerArgs args = {
+      .x = staged(dtype, layer.hidden()),
+      .router_input = layer.view.rms_epsilon > 0 ? staged(dtype, layer.hidden()) : ExpertdTensor{},
+      .out = staged(EXPERTD_F32, layer.hidden()),
+      .topk_weights = staged(EXPERTD_F32, layer.view.top_k),
+      .topk_ids = staged(EXPERTD_I64, layer.view.top_k)};
+  uint64_t scratch_bytes = 0;
+  for (const ops::Step& step : ops::LayerSteps(layer.view, args, counter)) {
+    EXPERTD_ASSIGN_OR_RETURN(const KernelChoice choice, choose(step.op(), step.args()));
+    scratch_bytes = std::max(scratch_bytes, choice.scratch_bytes);
+  }
+  counter.Take<char>(scratch_bytes);
+  return counter.bytes();
+}
+
 }  // namespace
 
 absl::StatusOr<ModelLayer> CreateLayer(const Checkpoint& checkpoint, const StoredLayer& stored,
@@ -69,6 +95,8 @@ absl::StatusOr<ModelLayer> CreateLayer(const Checkpoint& checkpoint, const Store
   };
   EXPERTD_ASSIGN_OR_RETURN(Experts routed, create(view.routed.spec));
   view.routed.handle = routed.handle();
+  // Each slab reads the weights again, which streamed ones cannot afford.
+  if (streamer == nullptr) view.slab_tokens = kSlabBytes / (4 * view.router.shape[1]);
   std::optional<Experts> shared;
   if (!stored.shared.empty()) {
     EXPERTD_ASSIGN_OR_RETURN(shared, create(view.shared.spec));
@@ -93,27 +121,14 @@ absl::Status FillLayer(const Checkpoint& checkpoint, const StoredLayer& stored,
 
 absl::StatusOr<uint64_t> WorkspaceBytes(const ModelLayer& layer, int64_t tokens,
                                         const KernelChooser& choose) {
-  if (tokens == 0) return 0;
-  ScratchCarver counter(nullptr);
-  const auto staged = [&](ExpertdDType dtype, int64_t columns) {
-    const ExpertdTensor view = ops::DenseView(nullptr, dtype, {tokens, columns});
-    if (!layer.device().is_host()) counter.Take<char>(LayOutCopy(view).bytes);
-    return view;
-  };
-  const ExpertdDType dtype = layer.view.routed.spec.dtype;
-  const ops::MoeLayerArgs args = {
-      .x = staged(dtype, layer.hidden()),
-      .router_input = layer.view.rms_epsilon > 0 ? staged(dtype, layer.hidden()) : ExpertdTensor{},
-      .out = staged(EXPERTD_F32, layer.hidden()),
-      .topk_weights = staged(EXPERTD_F32, layer.view.top_k),
-      .topk_ids = staged(EXPERTD_I64, layer.view.top_k)};
-  uint64_t scratch_bytes = 0;
-  for (const ops::Step& step : ops::LayerSteps(layer.view, args, counter)) {
-    EXPERTD_ASSIGN_OR_RETURN(const KernelChoice choice, choose(step.op(), step.args()));
-    scratch_bytes = std::max(scratch_bytes, choice.scratch_bytes);
+  // The kernels for a few tokens can need more than those for many.
+  constexpr int64_t kFewTokens = 32;
+  uint64_t most = 0;
+  for (int64_t count = tokens; count > 0; count = std::min(count - 1, kFewTokens)) {
+    EXPERTD_ASSIGN_OR_RETURN(const uint64_t bytes, CallBytes(layer, count, choose));
+    most = std::max(most, bytes);
   }
-  counter.Take<char>(scratch_bytes);
-  return counter.bytes();
+  return most;
 }
 
 }  // namespace expertd::service

@@ -44,6 +44,7 @@ struct MoeLayer {
   int64_t shared = 0;        // Their intermediate width.
   bool shared_gate = false;
   int64_t outer_width = 0;  // If above 0, the experts are latent.
+  int64_t slab_tokens = 0;
 
   // The call.
   int64_t tokens = 21;
@@ -81,7 +82,8 @@ struct MoeLayer {
         .top_k = k,
         .routed = {.spec = problem.routed->spec},
         .first_expert = first_expert,
-        .weight_on_input = weight_on_input};
+        .weight_on_input = weight_on_input,
+        .slab_tokens = slab_tokens};
     if (router_bias) layer.router_bias = Activations(arena, EXPERTD_F32, {experts});
     if (selection_bias) layer.routing.bias = arena.Uniform(EXPERTD_F32, {experts}, -0.2, 0.2);
     if (expert_scale) layer.routing.expert_scale = arena.Uniform(EXPERTD_F32, {experts}, 0.5, 2);
@@ -154,6 +156,7 @@ void AddCalls(Table& table, const std::string& name, const MoeLayer& layer) {
     call.f32_out = true;
   });
   if (layer.shared > 0) add("skip_shared", [](MoeLayer& call) { call.skip_shared = true; });
+  if (layer.shared > 0) add("slabs", [](MoeLayer& call) { call.slab_tokens = 10; });
   if (!layer.family) return;
   add("t0", [](MoeLayer& call) { call.tokens = 0; });
   add("ids_alone", [](MoeLayer& call) { call.ids_out = EXPERTD_I64; });

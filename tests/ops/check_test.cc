@@ -293,5 +293,16 @@ TEST(LayerSteps, ExpertsNeverReadTheClientsPicks) {
   EXPECT_EQ(std::get<FusedMoeCall>(steps[3].arguments()).segment.topk_ids.data, &memory[512]);
 }
 
+TEST(LayerSteps, SharedExpertsHoldOneSlabOfResults) {
+  Layer layer = GoodLayer();
+  const MoeLayerArgs args = {.x = Bf16({1024, 32}), .out = Bf16({1024, 32})};
+  ScratchCarver without(nullptr), with(nullptr);
+  LayerSteps(layer, args, without);
+  layer.shared.spec = Spec(1, 32);
+  layer.slab_tokens = 400;
+  EXPECT_EQ(LayerSteps(layer, args, with).size(), 2 + 3 * 2);
+  EXPECT_EQ(with.bytes() - without.bytes(), sizeof(float[400][32]));
+}
+
 }  // namespace
 }  // namespace expertd::ops
