@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from harness import DTYPES, Sized, Tensor, fields, view
 
+SWIGLUOAI, OAI_LIMIT, OAI_ALPHA = 4, 7.0, 1.702
 OP_FUSED_MOE = 2
 
 
@@ -88,16 +89,23 @@ def random_matrix(name, rows, columns):
 class Experts:
     """`handles` are equal copies in the CUDA module, and `w13` and `w2` their values in f32.
 
-    In that format, `fp8` has w13 and w2 as they are stored, and then their scales.
+    In that format, `fp8` has w13 and w2 as they are stored, and then their scales. With `oai` they
+    have gpt-oss's activation, and the biases `b13` and `b2`.
     """
 
-    def __init__(self, device, shape, format_name, copies):
+    def __init__(self, device, shape, format_name, copies, oai=False):
         hidden, width, experts, _ = shape
         self._device = device
         self.w13 = torch.empty(experts, 2 * width, hidden)
         self.w2 = torch.empty(experts, hidden, width)
         spec = Spec(experts=experts, hidden=hidden, intermediate=width, gated=1, limit=math.inf)
         spec.dtype = DTYPES[torch.bfloat16]
+        self.oai = oai
+        if oai:
+            spec.biased, spec.activation = 1, SWIGLUOAI
+            spec.limit, spec.alpha, spec.beta = OAI_LIMIT, OAI_ALPHA, 1
+            self.b13 = torch.randn(experts, 2 * width) / 4
+            self.b2 = torch.randn(experts, hidden) / 4
         spec.format, spec.group_rows, spec.group_columns, _ = FORMATS[format_name]
         self.handles, size = [c.c_void_p() for _ in range(copies)], c.c_uint64()
         for handle in self.handles:
@@ -126,6 +134,9 @@ class Experts:
             matrix.copy_(values)
             if scales is not None:
                 tensors[f"{name}_scales"] = scales
+        if self.oai:
+            tensors["gate_bias"], tensors["up_bias"] = self.b13[expert].chunk(2)
+            tensors["down_bias"] = self.b2[expert]
         return tensors
 
     def _store(self, expert, tensors):

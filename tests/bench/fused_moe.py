@@ -16,7 +16,7 @@ from pathlib import Path
 import moe_report
 import torch
 import vllm_kernels
-from experts import FORMATS, OP_FUSED_MOE, Args, Experts, Segment
+from experts import FORMATS, OAI_ALPHA, OAI_LIMIT, OP_FUSED_MOE, Args, Experts, Segment
 from harness import DEFAULT_MODULE_DIR, Device, time_in_graph, view
 from moe_cases import CASES, SHAPES, Call, Cell, cells
 from moe_peers import Matrices, all_peers
@@ -44,13 +44,19 @@ def through_fp8(values):
 
 
 @functools.lru_cache(maxsize=2)
-def expected(call, weights, quantised):
+def expected(call, weights, quantised, oai):
     rounded = through_fp8 if quantised else torch.Tensor.float
     out = torch.zeros_like(call.x, dtype=torch.float32)
     for expert in call.ids.unique().tolist():
         token, pick = torch.where(call.ids == expert)
-        gate, up = (rounded(call.x[token]) @ weights.w13[expert].T).chunk(2, -1)
-        y = rounded(torch.nn.functional.silu(gate) * up) @ weights.w2[expert].T
+        sums = rounded(call.x[token]) @ weights.w13[expert].T
+        if oai:
+            gate, up = (sums + weights.b13[expert]).clamp(max=OAI_LIMIT).chunk(2, -1)
+            h = gate * (OAI_ALPHA * gate).sigmoid() * (up.clamp(min=-OAI_LIMIT) + 1)
+        else:
+            gate, up = sums.chunk(2, -1)
+            h = torch.nn.functional.silu(gate) * up
+        y = rounded(h) @ weights.w2[expert].T + (weights.b2[expert] if oai else 0)
         out.index_add_(0, token, y * call.scores[token, pick, None])
     return out
 
@@ -65,14 +71,14 @@ def measure(name, runs, last_call, weights, quantised):
     micros = time_in_graph(runs, replays=7)
     if not torch.equal(first, last_call.out):
         raise SystemExit(f"{name} gave different bits in two runs")
-    right = expected(last_call, weights, quantised)
-    # One rounding of h that goes the other way moves a whole group, so then tokens are pooled.
-    over = None if quantised else 1
-    error = ((last_call.out - right).norm(dim=over) / right.norm(dim=over)).max()
-    # The peers round gate and up before the activation, which turns many more of those roundings.
-    limit = 1e-2 if not quantised else 2e-2 if name.startswith("cuda.") else 4e-2
-    if not error < limit:
-        raise SystemExit(f"{name} is wrong: the relative error is {error:.3g}")
+    ours = name.startswith("cuda.")
+    right = expected(last_call, weights, quantised, weights.oai and ours)
+    wrong = last_call.out - right
+    worst, pooled = (wrong.norm(dim=1) / right.norm(dim=1)).max(), wrong.norm() / right.norm()
+    # In FP8, one rounding of h that goes the other way moves a whole group. The peers round gate
+    # and up before the activation, which turns many more of those roundings.
+    if not (worst < 0.1 and pooled < (2e-2 if ours else 4e-2) if quantised else worst < 1e-2):
+        raise SystemExit(f"{name} is off by {pooled:.3g}, and by {worst:.3g} in one token")
     return micros
 
 
@@ -86,15 +92,20 @@ def cells_of(case, options):
     return list(map(Cell, options.tokens)) if options.tokens else CASES.get(case, cells())
 
 
+def peers_for(device, options, cell):
+    peers = all_peers(device, options.vllm) if cell.tokens <= MOST_PEER_TOKENS else ()
+    return [peer for peer in peers if peer.name in options.peers]
+
+
 def run_case(device, case, options):
     shape_name, format_name = case.split(":")
-    weights = Experts(device, SHAPES[shape_name], format_name, COPIES)
+    weights = Experts(device, SHAPES[shape_name], format_name, COPIES, "oss" in shape_name)
     copies = peer_copies(weights, format_name)
     for cell in cells_of(case, options):
         count = COPIES * (8 if cell.tokens <= 16 else 1)
         calls = [Call(SHAPES[shape_name], cell) for _ in range(count)]
         peers = {}
-        for peer in all_peers(device, options.vllm) if cell.tokens <= MOST_PEER_TOKENS else ():
+        for peer in peers_for(device, options, cell):
             variants = [
                 [functools.partial(run, call, copies[i % COPIES]) for i, call in enumerate(calls)]
                 for run in peer.variants(calls[0], format_name)
@@ -145,8 +156,8 @@ def compile_peers(options, case, cell):
     if format_name == "fp8":
         parts += [torch.empty(e, rows // 128, columns // 128) for e, rows, columns in shapes]
     call = Call(SHAPES[shape_name], cell)
-    for peer in all_peers(device, options.vllm)[:2]:
-        for run in peer.variants(call, format_name):
+    for peer in peers_for(device, options, cell):
+        for run in peer.variants(call, format_name) if peer.name != "torch" else ():
             run(call, Matrices(*parts))
     del parts
     torch.cuda.synchronize()
@@ -155,9 +166,21 @@ def compile_peers(options, case, cell):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    cases = [f"{shape}:{name}" for shape in SHAPES for name in FORMATS]
+    cases = [
+        f"{shape}:{name}"
+        for shape, (hidden, width, _, _) in SHAPES.items()
+        for name, (_, _, group, _) in FORMATS.items()
+        if not group or hidden % group == width % group == 0
+    ]
     parser.add_argument("--cases", nargs="+", choices=cases, default=list(CASES))
     parser.add_argument("--tokens", nargs="+", type=int)
+    parser.add_argument(
+        "--peers",
+        nargs="*",
+        choices=moe_report.PEERS,
+        default=moe_report.PEERS,
+        help="those that can run here; DeepGEMM needs the torch that vLLM's package was built for",
+    )
     parser.add_argument("--all-kernels", action="store_true", help="not only the daemon's choice")
     parser.add_argument("--module-dir", default=DEFAULT_MODULE_DIR)
     parser.add_argument(
@@ -168,7 +191,8 @@ def main():
     if not torch.cuda.is_available():
         print("FusedMoe: skipped, as torch sees no CUDA device")
         return
-    options.vllm = options.vllm or vllm_kernels.fetch()
+    if set(options.peers) - {"torch"}:
+        options.vllm = options.vllm or vllm_kernels.fetch()
 
     work = [
         (case, cell)
@@ -183,7 +207,8 @@ def main():
 
     device = open_device(options.module_dir)
     title = f"FusedMoe, {torch.cuda.get_device_name()}, torch {torch.__version__}"
-    print(f"{title}; microseconds, and scratch in MiB\n{moe_report.HEADING}")
+    print(f"{title}; microseconds, and scratch in MiB. torch always has bf16 weights and SiLU.")
+    print(moe_report.HEADING)
     rows = []
     for case in options.cases:
         for row in run_case(device, case, options):

@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 
 PEERS = ("triton", "deepgemm", "torch")
 HEADING = (
-    f"{'case':20}{'routing':9}{'tokens':>6}{'expertd':>9}{'floor':>9}"
+    f"{'case':20}{'routing':9}{'tokens':>6}{'expertd':>9}{'floor':>9}{'over':>6}"
     + "".join(f"{name:>9}" for name in PEERS)
     + f"{'gain':>6}{'baseline':>9}{'gain':>6}{'scratch':>8}  kernel"
 )
@@ -15,6 +15,7 @@ HEADING = (
 
 def line(row):
     ours, peers = row["expertd"], [row["peers"].get(name) for name in PEERS]
+    same_format = row["case"].endswith(("bf16", "fp8"))
 
     def time(micros):
         return f"{micros:9.1f}" if micros else " " * 9
@@ -24,8 +25,9 @@ def line(row):
 
     return (
         f"{row['case']:20}{row['routing']:9}{row['tokens']:6}{time(ours)}{time(row['floor'])}"
+        + f"{ours / row['floor']:6.2f}"
         + "".join(map(time, peers))
-        + gain(min(row["peers"].values(), default=None))
+        + gain(min(row["peers"].values(), default=None) if same_format else None)
         + f"{time(row['baseline'])}{gain(row['baseline'])}"
         + f"{row['scratch_bytes'] / 2**20:8.0f}  {row['kernel']}"
     )
@@ -49,7 +51,8 @@ def _plot(title, rows):
                 if who in time
             ]
             if points:
-                axes.plot(*zip(*points, strict=True), "o-", color=f"C{colour}", label=who)
+                label = "torch, bf16" if who == "torch" else who
+                axes.plot(*zip(*points, strict=True), "o-", color=f"C{colour}", label=label)
         axes.legend()
     return figure
 

@@ -11,6 +11,7 @@
 #include <functional>
 #include <future>
 #include <random>
+#include <span>
 #include <stdexcept>
 
 #include "absl/flags/flag.h"
@@ -156,10 +157,19 @@ struct Batch {
 // Each shard's own call on a batch that has been routed.
 class OwnCalls {
  public:
-  OwnCalls(const std::vector<Client>& clients, const MoeLayerArgs& args)
-      : clients_(clients),
-        args_(args),
-        terms_(clients.size(), std::vector<float>(args.x.shape[0] * kShape.hidden)) {}
+  OwnCalls(const std::vector<Client>& clients, const Batch& batch)
+      : clients_(clients), shares_(clients.size()) {
+    for (int64_t token = 0; token < batch.tokens; ++token) {
+      const auto ids = std::span(batch.ids).subspan(token * kShape.top_k, kShape.top_k);
+      for (int64_t index = 0; index < std::ssize(clients); ++index) {
+        const auto held = [&](int32_t id) {
+          return id >= kShape.experts * index / std::ssize(clients) &&
+                 id < kShape.experts * (index + 1) / std::ssize(clients);
+        };
+        if (std::ranges::any_of(ids, held)) shares_[index].Add(batch, token);
+      }
+    }
+  }
 
   // The slowest one's seconds. With `std::launch::async` they run at once, and else in turn.
   double Slowest(std::launch how) {
@@ -171,25 +181,49 @@ class OwnCalls {
   }
 
   void CheckSum(std::vector<float> sum) const {
-    for (const auto& term : terms_) std::ranges::transform(sum, term, sum.begin(), std::minus());
+    for (const Share& share : shares_) {
+      for (int64_t i = 0; i < std::ssize(share.out); ++i)
+        sum[share.tokens[i / kShape.hidden] * kShape.hidden + i % kShape.hidden] -= share.out[i];
+    }
     if (!std::ranges::all_of(sum, [](float error) { return std::abs(error) < 1e-4; }))
       throw std::runtime_error("the sum is wrong");
   }
 
  private:
+  // The tokens that chose one of a shard's experts.
+  struct Share {
+    void Add(const Batch& batch, int64_t token) {
+      const auto append = [token](auto& to, const auto& from, int64_t width) {
+        to.insert(to.end(), from.begin() + token * width, from.begin() + (token + 1) * width);
+      };
+      tokens.push_back(token);
+      append(x, batch.x, kShape.hidden);
+      append(weights, batch.weights, kShape.top_k);
+      append(ids, batch.ids, kShape.top_k);
+      out.resize(x.size());
+    }
+
+    std::vector<int64_t> tokens;
+    std::vector<uint16_t> x;
+    std::vector<float> weights, out;
+    std::vector<int32_t> ids;
+  };
+
   double Time(int64_t index) {
+    Share& share = shares_[index];
+    const int64_t tokens = std::ssize(share.tokens);
+    if (tokens == 0) return 0;
     const MoeLayerArgs own = {
         .layer = {.shard = Shard{index, std::ssize(clients_)}},
-        .x = args_.x,
-        .out = Tensor::Host(terms_[index].data(), DType::kF32, args_.out.shape),
-        .given_weights = args_.topk_weights,
-        .given_ids = args_.topk_ids};
+        .x = Tensor::Host(share.x.data(), DType::kBf16, {tokens, kShape.hidden}),
+        .out = Tensor::Host(share.out.data(), DType::kF32, {tokens, kShape.hidden}),
+        .given_weights = Tensor::Host(share.weights.data(), DType::kF32, {tokens, kShape.top_k}),
+        .given_ids = Tensor::Host(share.ids.data(), DType::kI32, {tokens, kShape.top_k})};
     return Seconds([&] { Must(clients_[index].MoeLayer(own)); });
   }
 
   const std::vector<Client>& clients_;
-  const MoeLayerArgs& args_;
-  std::vector<std::vector<float>> terms_;
+  std::vector<Share> shares_;
 };
 
 void TimeShards(const TempDir& model, const Layout& layout) {
@@ -209,8 +243,8 @@ void TimeShards(const TempDir& model, const Layout& layout) {
     for (int round = 0; round < Rounds(); ++round) {
       Batch batch(tokens, random);
       const MoeLayerArgs args = batch.Layer();
-      OwnCalls own(clients, args);
       sharded.push_back(Seconds([&] { Must(all.MoeLayer(args)); }));
+      OwnCalls own(clients, batch);
       alone.push_back(own.Slowest(std::launch::deferred));
       together.push_back(own.Slowest(std::launch::async));
       own.CheckSum(batch.out);

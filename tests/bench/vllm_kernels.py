@@ -1,6 +1,6 @@
 """vLLM's Triton kernel and the DeepGEMM that it bundles, from its package's files.
 
-vLLM itself is not imported, so it needs none of its dependencies and any recent torch will do.
+vLLM itself is not imported, so none of its dependencies is needed.
 """
 
 import ast
