@@ -28,6 +28,8 @@ class Remote : public Backend {
   absl::Status Run(const Judge& judge) override;
 
   const Client& client() const { return client_; }
+  // Between kInline and the one kind of region that it is used with.
+  void set_transport(Transport transport) { transport_ = transport; }
 
   // The kernels that have run since the last call of this.
   std::set<std::string> TakeKernels() { return std::exchange(kernels_, {}); }
@@ -38,7 +40,7 @@ class Remote : public Backend {
 
   const Client client_;
   const std::string device_;
-  const Transport transport_;
+  Transport transport_;
   const Quantises quantises_;
   Region region_;
   std::set<std::string> kernels_;

@@ -71,7 +71,11 @@ absl::StatusOr<Report> Run() {
   // No RPC tells which kernels quantise activations, but their names do.
   conformance::Remote remote(std::move(client), report.device.name, conformance::Transport::kInline,
                              [](const std::string& kernel) { return kernel.ends_with("_fp8"); });
+  bool in_region = true;
   for (const Case& entry : cases) {
+    in_region = !in_region && remote.client().local();
+    remote.set_transport(in_region ? conformance::Transport::kHostRegion
+                                   : conformance::Transport::kInline);
     const absl::Status verdict = RunCase(entry, remote);
     Tally& tally = report.ops[entry.name.substr(0, entry.name.find('/'))];
     tally.kernels.merge(remote.TakeKernels());
