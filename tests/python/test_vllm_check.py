@@ -2,7 +2,9 @@
 
 import importlib
 import sys
+import threading
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from typing import Any
 
@@ -53,8 +55,41 @@ def test_no_output_leaves_unchecked(hooked: tuple[Any, Failing], method: str) ->
     assert not _steps.within()
 
     pending = step(AsyncOutput())
-    client.failures = 2
+    client.failures = 1
     assert isinstance(pending, AsyncOutput) and step(None) is None
     for leave in pending.get_output, lambda: step("tokens"):
         with pytest.raises(expertd.Error, match="has gone"):
             leave()
+
+
+def test_a_step_without_tokens_takes_no_failure_from_the_one_before(
+    hooked: tuple[Any, Failing],
+) -> None:
+    worker, client = hooked
+    pending = worker.sample_tokens(AsyncOutput())
+    client.failures = 1
+    for leave in lambda: worker.execute_model("no tokens"), pending.get_output:
+        with pytest.raises(expertd.Error, match="UNAVAILABLE: the daemon has gone"):
+            leave()
+
+
+def test_no_output_leaves_while_another_thread_finds_the_failure(
+    hooked: tuple[Any, Failing], monkeypatch: pytest.MonkeyPatch
+) -> None:
+    worker, client = hooked
+    pending, taken, left = worker.sample_tokens(AsyncOutput()), threading.Event(), threading.Event()
+
+    def check() -> None:
+        if not taken.is_set():
+            taken.set()
+            left.wait(0.2)  # Only a wrong output ends this wait early.
+            raise expertd.Error("UNAVAILABLE", "the daemon has gone")
+
+    monkeypatch.setattr(client, "check", check)
+    with ThreadPoolExecutor() as pool:
+        step = pool.submit(worker.execute_model, "no tokens")
+        taken.wait()
+        with pytest.raises(expertd.Error, match="has gone"):
+            pending.get_output()
+            left.set()
+        assert isinstance(step.exception(), expertd.Error)

@@ -41,6 +41,7 @@ def check(name, engine, folder):
     exact, rounded = JOB.logits(model), JOB.logits(model.bfloat16())
     with expertd.launch(devices="cpu", model=folder) as client:
         (result,) = engine.run(folder, JOB, [client.address])
+    assert ("layers run in expertd" in result["log"]) == (engine.name == "vllm")
     assert distance(result["logits"], exact) <= 1.5 * distance(rounded, exact)
     assert len(result["generated"]) == JOB.count
 

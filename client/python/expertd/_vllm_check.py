@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -11,13 +12,24 @@ from vllm.v1.outputs import AsyncModelRunnerOutput
 
 from expertd import _steps
 from expertd._client import Client
+from expertd._types import Error
 
-_clients: weakref.WeakSet[Client] = weakref.WeakSet()
+# Each client's first failure. Steps overlap, so the one whose check finds it may not be the one
+# that it has spoilt, and every later check raises it too.
+_failures: weakref.WeakKeyDictionary[Client, tuple[str, str] | None] = weakref.WeakKeyDictionary()
+_checking = threading.Lock()  # Outputs are fetched on another thread.
 
 
 def _check() -> None:
-    for client in list(_clients):
-        client.check()
+    with _checking:
+        for client, failure in list(_failures.items()):
+            if failure is not None:
+                raise Error(*failure)
+            try:
+                client.check()
+            except Error as error:
+                _failures[client] = error.code, error.message
+                raise
 
 
 class _CheckedOutput(AsyncModelRunnerOutput):
@@ -57,4 +69,5 @@ def _hook_workers() -> None:
 
 def add_checks(client: Client) -> None:
     _hook_workers()
-    _clients.add(client)
+    with _checking:
+        _failures.setdefault(client, None)
