@@ -51,6 +51,10 @@ absl::StatusOr<const CudaDriver*> Load() {
   find(driver.stream_get_id, "cuStreamGetId");
   find(driver.stream_is_capturing, "cuStreamIsCapturing");
   find(driver.capture_info, "cuStreamGetCaptureInfo_v2");
+  find(driver.event_create, "cuEventCreate");
+  find(driver.event_destroy, "cuEventDestroy_v2");
+  find(driver.event_record, "cuEventRecord");
+  find(driver.event_query, "cuEventQuery");
   find(driver.exchange_capture_mode, "cuThreadExchangeStreamCaptureMode");
   find(driver.user_object_create, "cuUserObjectCreate");
   find(driver.user_object_release, "cuUserObjectRelease");

@@ -31,6 +31,7 @@ struct CudaDriver {
   static constexpr int kCaptureActive = 1;    // CU_STREAM_CAPTURE_STATUS_ACTIVE
   static constexpr unsigned kDeviceMap = 2;   // CU_MEMHOSTREGISTER_DEVICEMAP
   static constexpr unsigned kWaitForAny = 2;  // CU_STREAM_WAIT_VALUE_AND
+  static constexpr unsigned kNoTiming = 2;    // CU_EVENT_DISABLE_TIMING
   static constexpr unsigned kNoSync = 1;      // CU_USER_OBJECT_NO_DESTRUCTOR_SYNC
 
   // Loaded and initialised once.
@@ -76,6 +77,10 @@ struct CudaDriver {
   int (*stream_is_capturing)(void* stream, int* status);
   int (*capture_info)(void* stream, int* status, uint64_t* id, void** graph, void* dependencies,
                       size_t* count);
+  int (*event_create)(void** event, unsigned flags);
+  int (*event_destroy)(void* event);
+  int (*event_record)(void* event, void* stream);
+  int (*event_query)(void* event);
   int (*exchange_capture_mode)(int* mode);
   int (*user_object_create)(void** object, void* data, void (*destroy)(void*), unsigned references,
                             unsigned flags);

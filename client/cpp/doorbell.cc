@@ -4,10 +4,10 @@
 #include "client/cpp/doorbell.h"
 
 #include <algorithm>
+#include <cstddef>
 #include <utility>
 
 #include "client/cpp/macros.h"
-#include "proto/expertd/v1/ring.h"
 
 namespace expertd {
 inline namespace api {
@@ -20,7 +20,7 @@ constexpr char kKernel[] = R"(
 .target sm_70
 .address_size 64
 .visible .entry expertd_ring(.param .u64 to, .param .u64 from, .param .u64 bytes,
-                             .param .u64 cell, .param .u32 number) {
+                             .param .u64 cell, .param .u32 number, .param .u64 trace) {
   .reg .pred done;
   .reg .b32 thread, value, a<4>;
   .reg .b64 end, at, address;
@@ -43,12 +43,17 @@ ring:
   ld.param.u64 address, [cell];
   ld.param.u32 value, [number];
   st.relaxed.sys.global.u32 [address], value;
+  ld.param.u64 address, [trace];
+  st.relaxed.sys.global.u32 [address], value;
   ret;
 }
 )";
 
 constexpr uint64_t kUnitBytes = 16;  // That a thread copies.
 constexpr uint64_t kMaxFusedBytes = 1024 * kUnitBytes;
+
+constexpr uint64_t kCellOffset = sizeof(v1::RingHeader);
+constexpr uint64_t kTraceOffset = offsetof(v1::RingHeader, client_asleep);
 
 bool SuitsKernel(const DeviceCopy& copy) {
   return copy.bytes <= kMaxFusedBytes && (copy.to | copy.from | copy.bytes) % kUnitBytes == 0;
@@ -78,7 +83,7 @@ absl::Status Doorbell::Copy(void* stream, const DeviceCopy& copy) const {
 }
 
 absl::Status Doorbell::Ring(void* stream, absl::Span<const DeviceCopy> copies, bool on_device,
-                            uint64_t cell, uint32_t number) const {
+                            uint64_t ring, uint32_t number) const {
   DeviceCopy fused = {};
   for (const DeviceCopy& copy : copies) {
     if (kernel_ != nullptr && on_device && fused.bytes == 0 && SuitsKernel(copy)) {
@@ -87,17 +92,23 @@ absl::Status Doorbell::Ring(void* stream, absl::Span<const DeviceCopy> copies, b
       EXPERTD_CLIENT_TRY(Copy(stream, copy));
     }
   }
+  uint64_t cell = ring + kCellOffset, trace = ring + kTraceOffset;
   if (kernel_ == nullptr) {
-    return cuda_.Check(cuda_.stream_write(stream, cell, number, 0), "cuStreamWriteValue32");
+    for (const uint64_t word : {cell, trace}) {
+      EXPERTD_CLIENT_TRY(
+          cuda_.Check(cuda_.stream_write(stream, word, number, 0), "cuStreamWriteValue32"));
+    }
+    return absl::OkStatus();
   }
-  void* parameters[] = {&fused.to, &fused.from, &fused.bytes, &cell, &number};
+  void* parameters[] = {&fused.to, &fused.from, &fused.bytes, &cell, &number, &trace};
   const unsigned threads = std::max<uint64_t>(fused.bytes / kUnitBytes, 1);
   return cuda_.Check(cuda_.launch(kernel_, 1, 1, 1, threads, 1, 1, 0, stream, parameters, nullptr),
                      "cuLaunchKernel");
 }
 
-absl::Status Doorbell::Wait(void* stream, uint64_t cell,
+absl::Status Doorbell::Wait(void* stream, uint64_t ring,
                             absl::Span<const DeviceCopy> copies) const {
+  const uint64_t cell = ring + kCellOffset;
   EXPERTD_CLIENT_TRY(
       cuda_.Check(cuda_.stream_wait(stream, cell, v1::RingCell::kReleased, CudaDriver::kWaitForAny),
                   "cuStreamWaitValue64"));

@@ -9,6 +9,7 @@
 #include "absl/status/status.h"
 #include "absl/types/span.h"
 #include "client/cpp/cuda_context.h"
+#include "proto/expertd/v1/ring.h"
 
 namespace expertd {
 inline namespace api {
@@ -30,12 +31,16 @@ class Doorbell {
 
   const CudaContext& context() const { return *context_; }
 
-  // After the copies, writes `number` to the state of the cell at `cell`. `on_device` says that
-  // they all go to this GPU's own memory.
+  // Each call sets this word too, which the daemon never writes. No GPU sleeps, so the flag is
+  // free.
+  static v1::RingWord& Trace(v1::RingHeader& header) { return header.client_asleep; }
+
+  // After the copies, writes `number` to the state of the cell of the ring at `ring`, and then to
+  // its Trace. `on_device` says that the copies all go to this GPU's own memory.
   absl::Status Ring(void* stream, absl::Span<const DeviceCopy> copies, bool on_device,
-                    uint64_t cell, uint32_t number) const;
+                    uint64_t ring, uint32_t number) const;
   // Holds the stream until the cell is released, and then copies.
-  absl::Status Wait(void* stream, uint64_t cell, absl::Span<const DeviceCopy> copies) const;
+  absl::Status Wait(void* stream, uint64_t ring, absl::Span<const DeviceCopy> copies) const;
 
  private:
   absl::Status Copy(void* stream, const DeviceCopy& copy) const;

@@ -56,8 +56,10 @@ absl::StatusOr<std::shared_ptr<Lane>> Lane::Open(Connection& connection,
   auto lane = std::make_shared<Lane>(connection, std::move(doorbell), std::move(ring));
   const v1::RingLayout& layout = lane->ring_.layout;
   layout.cell(0).state = v1::RingCell::kAnswered;
-  EXPERTD_CLIENT_ASSIGN(lane->cell_, lane->Register(layout.base, sysconf(_SC_PAGESIZE)));
-  lane->cell_ += sizeof(v1::RingHeader);
+  EXPERTD_CLIENT_ASSIGN(lane->ring_address_, lane->Register(layout.base, sysconf(_SC_PAGESIZE)));
+  const CudaDriver& cuda = lane->context().cuda();
+  EXPERTD_CLIENT_TRY(
+      cuda.Check(cuda.event_create(&lane->event_, CudaDriver::kNoTiming), "cuEventCreate"));
   return lane;
 }
 
@@ -73,6 +75,7 @@ Lane::~Lane() {
   const auto unregister = [this] {
     context().cuda().context_synchronize();
     for (void* const data : registered_) context().cuda().host_unregister(data);
+    if (event_ != nullptr) context().cuda().event_destroy(event_);
     return absl::OkStatus();
   };
   context().Run(unregister).IgnoreError();
@@ -139,13 +142,22 @@ absl::Status Lane::Enqueue(const OrderedCall& call, std::optional<uint32_t> entr
                                        only ? Clock::duration() : timeout_.load());
 
   const bool on_device = bytes > 0 && !buffers_.back().on_host;
-  EXPERTD_CLIENT_TRY(doorbell_->Ring(call.stream.handle, in, on_device, cell_, index + 1));
+  EXPERTD_CLIENT_TRY(doorbell_->Ring(call.stream.handle, in, on_device, ring_address_, index + 1));
   if (!entry) ++posted_;
   if (!entry && ring_.layout.header().daemon_asleep != 0) ring_.Wake();
-  absl::Status waits = doorbell_->Wait(call.stream.handle, cell_, out);
+  absl::Status waits = doorbell_->Wait(call.stream.handle, ring_address_, out);
   if (!waits.ok()) End();  // The next call could overtake this one.
   return waits;
 }
+
+absl::Status Lane::Mark(const CudaStream& stream) {
+  const CudaDriver& cuda = context().cuda();
+  absl::Status marked = cuda.Check(cuda.event_record(event_, stream.handle), "cuEventRecord");
+  if (!marked.ok()) End();  // It would pass for idle.
+  return marked;
+}
+
+bool Lane::PastMark() const { return context().cuda().event_query(event_) == 0; }
 
 bool Lane::AwaitSettled(uint32_t calls, absl::Duration timeout) const {
   const auto settled = [&] {
@@ -184,15 +196,21 @@ void Lane::End() const {
 }
 
 absl::Status Lane::TakeFailure() {
+  constexpr char kEnded[] = "the ring of a stream-ordered call has ended";
   v1::RingHeader& header = ring_.layout.header();
   v1::RingCell& cell = ring_.layout.cell(0);
+  // After the end every call fails. The cell cannot show that there was one, since the call that
+  // was given up may yet be answered there.
+  if (end_seen_) {
+    const bool rung = Doorbell::Trace(header).exchange(0) != 0;
+    return rung ? Lost(absl::StatusCode::kUnavailable, kEnded) : absl::OkStatus();
+  }
   // The device releases the stream before the daemon has read the call's status.
-  const uint32_t taken = header.taken;
-  const bool settled = taken == given_up_ || AwaitSettled(taken, absl::InfiniteDuration());
-  if (!settled) given_up_ = taken;
+  const bool settled = AwaitSettled(header.taken, absl::InfiniteDuration());
+  end_seen_ = ended();
+  if (end_seen_) Doorbell::Trace(header) = 0;
   const bool unanswered =
-      ended() && cell.state.exchange(v1::RingCell::kAnswered) < v1::RingCell::kAnswered;
-  const bool overdue = ended() && overdue_.exchange(false);
+      end_seen_ && (cell.state < v1::RingCell::kAnswered || header.taken != header.settled);
   if (const uint32_t bytes = header.failure_bytes; bytes != 0) {
     v1::ExecuteResponse reply;
     const bool parsed = bytes <= kRequestBytes && reply.ParseFromArray(cell.reply(), bytes);
@@ -200,11 +218,15 @@ absl::Status Lane::TakeFailure() {
     if (!parsed || reply.code() == 0) return absl::InternalError("a failure cannot be parsed");
     return {static_cast<absl::StatusCode>(reply.code()), reply.message()};
   }
-  if (settled && !unanswered && !overdue) return absl::OkStatus();
-  return NoAnswer(overdue ? absl::StatusCode::kDeadlineExceeded : absl::StatusCode::kUnavailable,
-                  address_,
-                  absl::StrCat(overdue ? "a stream-ordered call's deadline passed"
-                                       : "the ring of a stream-ordered call has ended",
+  if (end_seen_ && overdue_) {
+    return Lost(absl::StatusCode::kDeadlineExceeded, "a stream-ordered call's deadline passed");
+  }
+  return settled && !unanswered ? absl::OkStatus() : Lost(absl::StatusCode::kUnavailable, kEnded);
+}
+
+absl::Status Lane::Lost(absl::StatusCode code, const char* cause) const {
+  return NoAnswer(code, address_,
+                  absl::StrCat(cause,
                                ", so its outputs are wrong. A CUDA graph with such calls is stale "
                                "after a timeout or a restart of the daemon: capture it again"));
 }

@@ -40,8 +40,8 @@ struct OrderedCall {
   const Client* client = nullptr;  // Makes the buffer, if anything is carried.
 };
 
-// Thread-safe. Only Enqueue calls CUDA or takes a lock, so a stream that waits holds up no other
-// method.
+// Thread-safe. Only Enqueue takes a lock, and only the methods that are called in the context call
+// CUDA, so a stream that waits holds up no other.
 class Lane {
  public:
   // As many as the daemon remembers checked.
@@ -63,6 +63,13 @@ class Lane {
   absl::Status Enqueue(const OrderedCall& call, std::optional<uint32_t> entry);
   // Until the daemon is done with the calls that were enqueued to run at once.
   void Drain(absl::Duration timeout) const;
+
+  // In the context. The daemon is done with a call before its stream has read the cell and the
+  // buffer, and a stream may be destroyed unannounced. So only an event can tell that it is past.
+  absl::Status Mark(const CudaStream& stream);
+  bool PastMark() const;
+  // Before the first call of a new user, once the GPU is past all those of the last.
+  void Restart() { posted_ = ring_.layout.header().taken.load(); }
 
   // For one thread, every so often: ends the lane if the daemon has gone or a call is overdue.
   void Watch();
@@ -86,12 +93,14 @@ class Lane {
   absl::Status Reserve(const Client& client, uint64_t bytes, absl::Duration timeout);
   // False if the lane ends or the time passes before the daemon has settled so many calls.
   bool AwaitSettled(uint32_t calls, absl::Duration timeout) const;
+  absl::Status Lost(absl::StatusCode code, const char* cause) const;
 
   const std::string address_;
   const absl::Duration default_timeout_;
   const std::shared_ptr<const Doorbell> doorbell_;
   const RingEnds ring_;
-  uint64_t cell_ = 0;  // For the GPU.
+  uint64_t ring_address_ = 0;  // For the GPU.
+  void* event_ = nullptr;
 
   std::mutex mutex_;             // Guards this group.
   std::vector<Buffer> buffers_;  // The last is the largest. Earlier calls may name the others.
@@ -104,8 +113,7 @@ class Lane {
   Clock::time_point busy_since_ = Clock::time_point::max();
   std::atomic<bool> overdue_ = false;
 
-  // For TakeFailure: how many calls the daemon had taken when the last was reported as lost.
-  std::optional<uint32_t> given_up_;
+  bool end_seen_ = false;  // By TakeFailure.
 };
 
 }  // namespace api

@@ -28,6 +28,9 @@ struct LaneUser {
 struct LaneUse {
   std::shared_ptr<Lane> lane;
   LaneUser user;
+  int callers = 0;       // Threads that are enqueuing on it.
+  uint64_t version = 0;  // It changes with each call and each new user.
+  bool lent = false;     // To a stream whose calls are marked, so that it can go to another.
   // For a capture:
   std::weak_ptr<void> graph;  // It expires with the graph's last copy and launch.
   uint32_t entries = 0;
@@ -36,6 +39,8 @@ struct LaneUse {
 namespace {
 
 constexpr std::chrono::milliseconds kWatchEvery{20};
+// So many of a GPU's streams keep their lanes, which spares most programs the marks.
+constexpr int kKeptLanes = 2;
 
 // CUDA cannot be called when it reports the end of a graph. So the lanes of closed clients' graphs
 // wait here for a later Close.
@@ -94,12 +99,16 @@ class Lanes::State {
       LaneUser user;
       void* graph = nullptr;
       EXPERTD_CLIENT_TRY(Identify(doorbell->context().cuda(), call.stream, user, graph));
-      std::optional<uint32_t> entry;
-      std::shared_ptr<Lane> lane;
-      while ((lane = Find(user, entry)) == nullptr) {
+      std::optional<Claim> claim;
+      while (!(claim = Find(user))) {
         EXPERTD_CLIENT_TRY(Assign(doorbell, user, graph, call.timeout));
       }
-      return lane->Enqueue(call, entry);
+      absl::Status status = claim->lane->Enqueue(call, claim->entry);
+      if (claim->lent) status.Update(claim->lane->Mark(call.stream));
+      const std::lock_guard lock(mutex_);
+      const auto use = std::ranges::find(uses_, claim->lane, &LaneUse::lane);
+      if (use != uses_.end()) --use->callers;
+      return status;
     });
   }
 
@@ -136,6 +145,13 @@ class Lanes::State {
   }
 
  private:
+  // One call's hold on a lane, which is neither dropped nor given away meanwhile.
+  struct Claim {
+    std::shared_ptr<Lane> lane;
+    bool lent;
+    std::optional<uint32_t> entry;  // Set aside for a captured call.
+  };
+
   std::vector<LaneUse> Uses() {
     const std::lock_guard lock(mutex_);
     return uses_;
@@ -155,16 +171,16 @@ class Lanes::State {
     return doorbells_.emplace(ordinal, doorbell).first->second;
   }
 
-  // Sets an entry aside for a captured call.
-  std::shared_ptr<Lane> Find(const LaneUser& user, std::optional<uint32_t>& entry) {
+  std::optional<Claim> Find(const LaneUser& user) {
     const std::lock_guard lock(mutex_);
     owed_.try_emplace(std::this_thread::get_id());
     for (LaneUse& one : uses_) {
       if (one.user != user || one.lane->ended() || one.entries == Lane::kEntries) continue;
-      if (user.capture) entry = one.entries++;
-      return one.lane;
+      ++one.callers;
+      ++one.version;
+      return Claim{one.lane, one.lent, user.capture ? std::optional(one.entries++) : std::nullopt};
     }
-    return nullptr;
+    return std::nullopt;
   }
 
   absl::Status Assign(const std::shared_ptr<const Doorbell>& doorbell, const LaneUser& user,
@@ -172,10 +188,13 @@ class Lanes::State {
     LaneUse made = {.user = user};
     if (user.capture) {
       EXPERTD_CLIENT_ASSIGN(made.graph, FollowGraph(doorbell->context().cuda(), graph));
-      if (Inherit(made)) return absl::OkStatus();
     } else {
       DropEnded();
+      made.lent = std::ranges::count_if(Uses(), [&](const LaneUse& one) {
+                    return one.user.ordinal == user.ordinal && !one.user.capture && !one.lent;
+                  }) >= kKeptLanes;
     }
+    if (Inherit(made)) return absl::OkStatus();
     const absl::Duration limit = timeout.value_or(connection_.options().timeout);
     EXPERTD_CLIENT_ASSIGN(made.lane, Lane::Open(connection_, doorbell, limit));
     const std::lock_guard lock(mutex_);
@@ -184,16 +203,27 @@ class Lanes::State {
     return absl::OkStatus();
   }
 
-  // Gives `heir` the lane of a graph that has gone.
-  bool Inherit(LaneUse& heir) {
-    const std::lock_guard lock(mutex_);
-    for (LaneUse& one : uses_) {
-      if (!one.user.capture || !one.graph.expired() || one.lane->ended() ||
-          one.user.ordinal != heir.user.ordinal) {
+  // Under mutex_. The use that `seen` is a copy of, unless it was in a call then or has been since.
+  std::vector<LaneUse>::iterator Untouched(const LaneUse& seen) {
+    return std::ranges::find_if(uses_, [&](const LaneUse& one) {
+      return one.lane == seen.lane && one.version == seen.version && seen.callers == 0;
+    });
+  }
+
+  // Gives `heir` the lane of a graph that has gone, or of a stream that is past its calls. A
+  // failure that has not been checked stays in the lane.
+  bool Inherit(LaneUse heir) {
+    for (const LaneUse& seen : Uses()) {
+      if (seen.user.ordinal != heir.user.ordinal || seen.lane->ended()) continue;
+      if (!(seen.user.capture ? seen.graph.expired() : seen.lent && seen.lane->PastMark()))
         continue;
-      }
-      heir.lane = one.lane;
-      one = heir;
+      const std::lock_guard lock(mutex_);
+      const auto use = Untouched(seen);
+      if (use == uses_.end()) continue;
+      heir.lane = seen.lane;
+      heir.version = seen.version + 1;
+      heir.lane->Restart();
+      *use = heir;
       return true;
     }
     return false;
@@ -202,12 +232,12 @@ class Lanes::State {
   // Frees the buffers that went with an earlier daemon. That waits for the GPU.
   void DropEnded() {
     const std::lock_guard checking(checking_);
-    for (const LaneUse& one : Uses()) {
-      if (!one.lane->ended() || !one.graph.expired()) continue;
-      one.lane->context().Synchronize().IgnoreError();
-      unreported_.Update(one.lane->TakeFailure());
+    for (const LaneUse& seen : Uses()) {
+      if (!seen.lane->ended() || !seen.graph.expired()) continue;
+      seen.lane->context().Synchronize().IgnoreError();
+      unreported_.Update(seen.lane->TakeFailure());
       const std::lock_guard lock(mutex_);
-      std::erase_if(uses_, [&](const LaneUse& other) { return other.lane == one.lane; });
+      if (const auto use = Untouched(seen); use != uses_.end()) uses_.erase(use);
     }
   }
 

@@ -16,6 +16,11 @@ namespace {
 
 using Work = std::function<void()>;
 
+using Event = std::shared_ptr<std::atomic<int>>;  // Counts the records that are not yet reached.
+
+// The one whose thread this is, which for a graph's work is not the one that captured it.
+thread_local MockStream::State* running = nullptr;
+
 std::atomic<uint64_t> last_id = 0;
 std::mutex streams_mutex;
 std::set<MockStream*> streams;
@@ -38,6 +43,7 @@ struct MockStream::State {
   std::shared_ptr<MockGraph> capture;
   std::mutex mutex;
   std::shared_future<void> last;
+  std::atomic<bool> waiting = false;
 };
 
 MockStream::MockStream() : state(std::make_unique<State>()) {
@@ -54,8 +60,9 @@ MockStream::~MockStream() {
 void MockStream::Enqueue(Work work) {
   if (state->capture) return state->capture->work.push_back(std::move(work));
   const std::lock_guard lock(state->mutex);
-  auto run = [before = state->last, work = std::move(work)]() mutable {
+  auto run = [own = state.get(), before = state->last, work = std::move(work)]() mutable {
     if (before.valid()) std::exchange(before, {}).wait();
+    running = own;
     std::exchange(work, {})();
   };
   state->last = std::async(std::launch::async, std::move(run));
@@ -67,6 +74,8 @@ void MockStream::Synchronize() {
   lock.unlock();
   if (last.valid()) last.wait();
 }
+
+bool MockStream::waiting() const { return state->waiting; }
 
 std::shared_ptr<MockGraph> MockStream::Capture(const Work& enqueue) {
   state->capture = std::make_shared<MockGraph>();
@@ -115,6 +124,16 @@ int cuStreamSynchronize(MockStream* stream) { return stream->Synchronize(), 0; }
 int cuStreamGetId(MockStream* stream, uint64_t* id) { return *id = stream->state->id, 0; }
 int cuUserObjectRelease(std::shared_ptr<void>* object) { return delete object, 0; }
 
+int cuEventCreate(Event** event) { return *event = new Event(new std::atomic<int>(0)), 0; }
+int cuEventDestroy_v2(Event* event) { return delete event, 0; }
+int cuEventQuery(Event* event) { return **event; }
+
+int cuEventRecord(Event* event, MockStream* stream) {
+  ++**event;
+  stream->Enqueue([pending = *event] { --*pending; });
+  return 0;
+}
+
 int cuMemAddressReserve(void** address, size_t bytes) {
   *address = mmap(nullptr, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   return *address == MAP_FAILED;
@@ -142,9 +161,11 @@ int cuStreamWriteValue32_v2(MockStream* stream, std::atomic<uint32_t>* word, uin
 
 int cuStreamWaitValue64_v2(MockStream* stream, std::atomic<uint32_t>* words, uint64_t bits) {
   stream->Enqueue([=] {
+    running->waiting = true;
     while (((words[0] | uint64_t{words[1]} << 32) & bits) == 0) {
       std::this_thread::sleep_for(std::chrono::microseconds(20));
     }
+    running->waiting = false;
   });
   return 0;
 }
@@ -152,11 +173,15 @@ int cuStreamWaitValue64_v2(MockStream* stream, std::atomic<uint32_t>* words, uin
 // The doorbell's kernel.
 int cuLaunchKernel(void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
                    MockStream* stream, void** parameters) {
+  if (Driver().before_next_launch) std::exchange(Driver().before_next_launch, {})();
   const auto pointer = [&](int index) { return *static_cast<void**>(parameters[index]); };
   const size_t bytes = *static_cast<size_t*>(parameters[2]);
   if (bytes > 0) cuMemcpyAsync(pointer(0), pointer(1), bytes, stream);
-  return cuStreamWriteValue32_v2(stream, static_cast<std::atomic<uint32_t>*>(pointer(3)),
-                                 *static_cast<uint32_t*>(parameters[4]));
+  for (const int word : {3, 5}) {
+    cuStreamWriteValue32_v2(stream, static_cast<std::atomic<uint32_t>*>(pointer(word)),
+                            *static_cast<uint32_t*>(parameters[4]));
+  }
+  return 0;
 }
 
 int cuStreamIsCapturing(MockStream* stream, int* status) {

@@ -16,6 +16,7 @@ namespace expertd::test {
 struct MockDriver {
   bool mps = true;
   bool compiles = true;
+  std::function<void()> before_next_launch;  // On the thread that enqueues.
 };
 MockDriver& Driver();
 
@@ -29,6 +30,8 @@ class MockStream {
   CudaStream handle() { return {this}; }
   void Enqueue(std::function<void()> work);
   void Synchronize();
+  // Whether it has rung a daemon and is held for the answer.
+  bool waiting() const;
 
   std::shared_ptr<MockGraph> Capture(const std::function<void()>& enqueue);
   void Replay(const std::shared_ptr<MockGraph>& graph);

@@ -31,8 +31,8 @@ class Ordered : public testing::TestWithParam<const char*> {
     client = Must(Client::Connect({.address = address, .timeout = absl::Minutes(1)}));
   }
 
-  void Start() {
-    daemon = Must(Daemon::Launch({.devices = GetParam(),
+  void Start(const char* device = GetParam()) {
+    daemon = Must(Daemon::Launch({.devices = device,
                                   .listen = {address},
                                   .flags = {modules.flag(), "--max_lease_rings=4"},
                                   .log_file = modules.path() / "log"}));
@@ -169,6 +169,43 @@ TEST_P(Ordered, GraphThatHasGoneLeavesItsRingToTheNext) {
   });
 }
 
+TEST_P(Ordered, StreamThatIsPastItsCallsLeavesItsRingButNotItsFailure) {
+  for (int i = 0; i < 10; ++i) {
+    MockStream request;
+    ASSERT_OK(Scale(x, 2, request));
+    if (i != 5) continue;
+    ASSERT_OK(client.MoeSum({.x = Tensor::Cuda(x.data(), DType::kF32, {1, 1, 2}),
+                             .out = Tensor::Cuda(&id, DType::kI32, {1, 1})},
+                            {.stream = request.handle()}));
+  }
+  EXPECT_THAT(client.Check(), StatusIs(Code::kInvalidArgument, HasSubstr("out is i32")));
+  // The same ring goes to a graph and back.
+  for (int i = 0; i < 2; ++i) {
+    ASSERT_OK(Replay(CaptureScale(x, 3)));
+    for (int call = 0; call < 2; ++call) ASSERT_OK(Scale(x, -1, stream));
+    ASSERT_OK(Finish());
+  }
+  EXPECT_THAT(x, Each(9 * 1024));
+}
+
+TEST_P(Ordered, StreamWithCallsAheadKeepsItsRing) {
+  MockStream first, second, late;
+  for (MockStream* const one : {&first, &second}) {
+    ASSERT_OK(Scale(x, 2, *one));
+    one->Synchronize();
+  }
+  {
+    const std::promise<void> held = Hold();
+    ASSERT_OK(Scale(x, 3, stream));
+    EXPECT_THAT(Scale(x, 7, late), StatusIs(Code::kResourceExhausted, testing::_));
+  }
+  ASSERT_OK(Finish());
+  ASSERT_OK(Scale(x, 5, late));
+  late.Synchronize();
+  EXPECT_OK(client.Check());
+  EXPECT_THAT(x, Each(60));
+}
+
 TEST_P(Ordered, GraphMayHaveMoreCallsThanARing) {
   const auto graph = stream.Capture([&] {
     for (int i = 0; i < 515; ++i) ASSERT_OK(Scale(x, i % 512 == 0 ? 3 : -1, stream));
@@ -268,6 +305,46 @@ TEST_P(Ordered, DaemonsEndReleasesTheStreamAndMakesGraphsStale) {
     ASSERT_OK(Scale(x, 3, stream));
     EXPECT_OK(Replay(CaptureScale(x, 5)));
     EXPECT_THAT(x, Each(15));
+  }
+}
+
+TEST_P(Ordered, RestartUnderOneThreadsCallIsNotHiddenByAnothers) {
+  MockStream second;
+  std::vector<float> other(kWidth, 1);
+  Driver().before_next_launch = [&] {
+    EXPECT_OK(daemon.Stop());
+    Start();
+    EXPECT_OK(std::async([&] { return Scale(other, 3, second); }).get());
+  };
+  ASSERT_OK(Scale(x, 2, stream));
+  second.Synchronize();
+  EXPECT_THAT(Finish(), StatusIs(Code::kUnavailable, HasSubstr("its outputs are wrong")));
+  EXPECT_THAT(other, Each(3));
+}
+
+TEST_P(Ordered, LateAnswerHidesNoReplayOfAStaleGraph) {
+  if (!on_gpu()) {
+    // A device that can be held, and whose answers the host writes as it does the CPU's.
+    ASSERT_OK(daemon.Stop());
+    modules.Clear("as_cuda");
+    Start("mock:0");
+  }
+  for (const bool compiles : {true, false}) {
+    Driver().compiles = compiles;
+    client = Must(Client::Connect({.address = address}));
+    const auto graph = stream.Capture([&] { EXPECT_OK(Scale(x, 2, stream, absl::Seconds(1))); });
+    const int launches = modules.Count("launch");
+    modules.Set("hold_launch");
+    EXPECT_THAT(Replay(graph), StatusIs(Code::kDeadlineExceeded, HasSubstr("deadline passed")));
+    EXPECT_EQ(modules.Count("launch"), launches + 1);
+    stream.Replay(graph);
+    stream.Synchronize();
+    modules.Clear("hold_launch");
+    // This one is answered after it.
+    ASSERT_OK(client.MoeSum({.x = Tensor::Host(x.data(), DType::kF32, {1, 1, kWidth}),
+                             .out = Tensor::Host(x.data(), DType::kF32, {1, kWidth})}));
+    EXPECT_THAT(client.Check(), StatusIs(Code::kUnavailable, HasSubstr("capture it again")));
+    EXPECT_OK(Replay(CaptureScale(x, 2)));
   }
 }
 

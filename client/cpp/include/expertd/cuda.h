@@ -1,4 +1,4 @@
-// The CUDA stream of a stream-ordered call. docs/calls.md describes such calls.
+// The CUDA stream of a stream-ordered call. docs/graphs.md describes such calls.
 
 #ifndef EXPERTD_CUDA_H_
 #define EXPERTD_CUDA_H_
