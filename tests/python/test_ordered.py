@@ -147,6 +147,33 @@ def test_graphs_that_are_freed_leave_their_rings(devices: str) -> None:
             gc.collect()
 
 
+def test_streams_that_are_past_their_calls_leave_their_rings(devices: str) -> None:
+    with expertd.launch(devices=devices, flags=["--max_lease_rings=4"], timeout=TIMEOUT) as client:
+        x = torch.ones(1, 1, 8, device="cuda")
+        finish(client)
+        for scale in range(1, 9):
+            with torch.cuda.stream(torch.cuda.Stream()):
+                y = client.moe_sum(x, scale=float(scale), stream_ordered=True)
+                # A call that blocked would raise at once.
+                client.moe_layer(x[0], 0, stream_ordered=True)
+            with pytest.raises(expertd.Error, match="model"):
+                finish(client)
+            assert y.unique().tolist() == [scale]
+
+
+def test_without_a_ring_a_call_blocks_unless_it_is_captured(devices: str) -> None:
+    with expertd.launch(devices=devices, flags=["--max_lease_rings=1"], timeout=TIMEOUT) as client:
+        logits = randn(12, 9).cuda()
+        for view in logits, logits.T:
+            routing = client.topk_softmax(view, 3, stream_ordered=True)
+            assert_routing(routing, reference.topk_softmax(view, 3))
+        with (
+            torch.cuda.graph(torch.cuda.CUDAGraph()),
+            pytest.raises(expertd.Error, match="max_lease_rings"),
+        ):
+            client.topk_softmax(logits + 1, 3)
+
+
 def test_a_failure_releases_the_stream_and_is_kept(daemon: expertd.Client) -> None:
     x, layer = tokens(2), expertd.LayerRef(0)
     weights, good = daemon.route_layer(x, 0)

@@ -15,12 +15,18 @@ Array: TypeAlias = Any
 DType: TypeAlias = Any
 """A NumPy dtype, a torch dtype, or the name of one."""
 
-_DLPACK_CUDA = 2
+_DLPACK_GPUS = (2, 10, 14)  # CUDA, ROCm and oneAPI.
 
 
 def is_torch(value: object, kind: str = "Tensor") -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, getattr(torch, kind))
+
+
+def torch_drives_other_gpus() -> bool:
+    """Whether torch is built for AMD's GPUs, which it also calls "cuda", or for Intel's."""
+    version = sys.modules["torch"].version
+    return bool(version.hip or getattr(version, "xpu", None))
 
 
 def adopt(name: str, array: Array) -> Array:
@@ -31,7 +37,7 @@ def adopt(name: str, array: Array) -> Array:
         return array
     if not hasattr(array, "__dlpack__"):
         raise TypeError(f"{name} is of type {type(array).__name__}, not a tensor")
-    if array.__dlpack_device__()[0] != _DLPACK_CUDA:
+    if array.__dlpack_device__()[0] not in _DLPACK_GPUS:
         return np.from_dlpack(array)
     from torch.utils.dlpack import from_dlpack
 
@@ -42,7 +48,7 @@ def on_host(name: str, array: Array | None) -> Array | None:
     if array is None:
         return None
     array = adopt(name, array)
-    return array.cpu() if is_torch(array) and array.is_cuda else array
+    return array.cpu() if is_torch(array) and array.device.type in ("cuda", "xpu") else array
 
 
 def dtype_name(dtype: DType) -> str:

@@ -12,7 +12,7 @@ from collections.abc import Callable
 
 import torch
 
-from expertd import _drain, _steps
+from expertd import _arrays, _drain, _steps
 from expertd._client import Client
 from expertd._experts import Experts
 from expertd._types import ExpertsInfo, LayerRef
@@ -30,7 +30,7 @@ class Remote:
         self.target = target
         self.info = info
         self.dtype: torch.dtype = getattr(torch, info.dtype)
-        self.capturable = client.orders_streams
+        self.capturable = client.orders_streams and not _arrays.torch_drives_other_gpus()
         self.key = next(_keys)
         _remotes[self.key] = self
         _drain.install()

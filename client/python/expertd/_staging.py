@@ -63,8 +63,10 @@ class Stager:
 
     @property
     def gpus(self) -> dict[int, str]:
-        """The daemon's names for the GPUs whose regions this process can map, by local index."""
+        """The daemon's names for the GPUs whose regions this process can map, by torch's index."""
         if self._gpus is None:
+            if _arrays.torch_drives_other_gpus():
+                return {}
             ordinals = {
                 device.name: _native.cuda_ordinal(device.name, device.uuid)
                 for device in self._session.devices()
@@ -105,6 +107,8 @@ class Stager:
         tensors = [*inputs, *outputs]
         slots: list[_Slot] = []
         results = []
+        if options.get("stream_ordered") and not unstaged & _STAGE_DENSELY:
+            options = {**options, "stream_ordered": False}  # It has been tried.
         try:
             for index, given in enumerate(tensors):
                 if unstaged >> index & 1:
@@ -118,7 +122,10 @@ class Stager:
                         _arrays.copy(stand_in, array)
                     if index >= len(inputs):
                         results.append((array, stand_in))
-            op(tuple(tensors[: len(inputs)]), tuple(tensors[len(inputs) :]), options, *scalars)
+            staged = tuple(tensors[: len(inputs)]), tuple(tensors[len(inputs) :])
+            if left := op(*staged, options, *scalars):
+                # Made dense for a stream-ordered call, which has to block after all.
+                self.run(op, left, *staged, options, scalars, keep=keep)
             for array, stand_in in results:
                 _arrays.copy(array, stand_in)
             # Closed by another thread, the session may have lost the results before that copy.

@@ -39,7 +39,7 @@ def add_checks(model: PreTrainedModel) -> None:
         if any(part is not body and _holds_layers(part) for part in body.modules()):
             continue
         remote = next(part.remote for part in body.modules() if isinstance(part, StandIn))
-        if remote.client.orders_streams:
+        if remote.capturable:
             body.register_forward_pre_hook(_begin)
             body.register_forward_hook(_end, always_call=True)
             body.register_forward_hook(functools.partial(_check, remote))

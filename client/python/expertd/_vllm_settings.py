@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from expertd._arrays import torch_drives_other_gpus
 from expertd._client import Client
 from expertd._types import Error
 
@@ -14,7 +15,14 @@ def _graph_mode(config: Any) -> str:
 
 
 def check_graphs(config: Any, client: Client) -> None:
-    if _graph_mode(config) != "NONE" and not client.orders_streams:
+    if _graph_mode(config) == "NONE":
+        return
+    if torch_drives_other_gpus():
+        raise Error(
+            "UNIMPLEMENTED",
+            "calls from an AMD or Intel GPU cannot be captured in graphs; pass --enforce-eager",
+        )
+    if not client.orders_streams:
         raise Error(
             "UNIMPLEMENTED",
             f"calls to the daemon at {client.address} cannot be captured in CUDA graphs; "

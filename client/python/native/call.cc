@@ -103,10 +103,12 @@ bool Call::Place(Imported& imported) {
   Tensor& tensor = imported.tensor;
   // It travels inline, and its address is never read.
   if (std::ranges::count(tensor.shape, 0) > 0) return true;
+  if (!imported.on_host && !imported.cuda) return false;
   const Region* const region = session_.Find(tensor.data);
   const uint64_t offset =
       region == nullptr ? 0 : static_cast<char*>(tensor.data) - static_cast<char*>(region->data());
-  if (region == nullptr || !FitsRegionLayout(tensor, offset)) return borrow_host_ && !imported.cuda;
+  if (region == nullptr || !FitsRegionLayout(tensor, offset))
+    return borrow_host_ && imported.on_host;
   tensor.region = region->At(offset);
   const auto is_same = [&](const auto& other) {
     return other.first->cuda_ordinal() == region->cuda_ordinal() && other.second == imported.stream;
@@ -156,10 +158,14 @@ uint32_t Call::RunOp(const nb::dict& options,
     if (obstacle == nullptr) {
       if (const uint32_t strided = unstaged_ & ~dense_cuda_) return strided | kStageDensely;
       parsed.call.stream = stream_;
-      Check(WithoutGil([&] { return op(parsed.call).status(); }));
-      return 0;
-    }
-    if (captured) {
+      const absl::Status enqueued = WithoutGil([&] { return op(parsed.call).status(); });
+      if (enqueued.ok() || captured || absl::IsDeadlineExceeded(enqueued)) {
+        Check(enqueued);
+        return 0;
+      }
+      // It may lack only a ring, a buffer or a recent driver. Any other fault will show again.
+      parsed.call.stream.reset();
+    } else if (captured) {
       Check(absl::UnimplementedError(
           absl::StrCat("the call cannot be captured in a CUDA graph: ", obstacle)));
     }

@@ -95,14 +95,17 @@ Imported Convert(const char* name, nb::handle object, const dltensor& view) {
                               "uint8, bool, float8_e4m3fn and float8_e4m3fnuz"));
   }
   const int device = view.device.device_type;
+  const bool on_host = device == nb::device::cpu::value || device == nb::device::cuda_host::value ||
+                       device == nb::device::rocm_host::value;
   const bool cuda = device == nb::device::cuda::value;
-  if (!cuda && device != nb::device::cpu::value && device != nb::device::cuda_host::value) {
+  if (!on_host && !cuda && device != nb::device::rocm::value &&
+      device != nb::device::oneapi::value) {
     Refuse(name, absl::StrCat("is on device ", Attribute(object, "device"),
-                              "; expertd takes CPU and CUDA tensors"));
+                              "; expertd takes CPU, CUDA, ROCm and XPU tensors"));
   }
   return {Tensor::Host(static_cast<const char*>(view.data) + view.byte_offset, dtype,
                        Dims(view.shape, view.shape + view.ndim), Strides(view)),
-          cuda, view.device.device_id};
+          on_host, cuda, view.device.device_id};
 }
 
 Imported ImportByExchange(const char* name, nb::handle object, const ExchangeApi& api) {

@@ -15,8 +15,9 @@ enum class Access { kRead, kWrite };
 
 // Valid while the Python object lives.
 struct Imported {
-  Tensor tensor;  // Its `data` is a device pointer if `cuda`; no strides if row-major.
-  bool cuda = false;
+  Tensor tensor;  // Its `data` is a device pointer unless `on_host`; no strides if row-major.
+  bool on_host = false;
+  bool cuda = false;  // If neither, only its framework can read it.
   int ordinal = 0;
   std::optional<void*> stream;  // The producer's current CUDA stream, if it says.
 };
