@@ -32,7 +32,15 @@ if(EXPERTD_SANITIZE AND CMAKE_CXX_COMPILER_ID STREQUAL Clang)
 endif()
 set_target_properties(expertd_mock_driver PROPERTIES OUTPUT_NAME cuda SOVERSION 1
   LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/mock_driver)
-expertd_test(ordered_test SOURCES ordered_test.cc PRIVATE expertd_mock_driver expertd_service_harness)
+add_executable(mock_frontend mock_frontend.cc)
+expertd_expose_headers(mock_frontend PRIVATE)
+target_link_libraries(mock_frontend PRIVATE expertd_client expertd_mock_driver expertd_test_support)
+target_compile_options(mock_frontend PRIVATE -O0)
+expertd_test(ordered_test
+  SOURCES ordered_merge_test.cc ordered_test.cc
+  PRIVATE expertd_mock_driver expertd_service_harness)
+set_target_properties(ordered_test PROPERTIES UNITY_BUILD ON)
+add_dependencies(ordered_test mock_frontend)
 
 expertd_test(scheduler_test SOURCES scheduler_test.cc PRIVATE expertd_device)
 target_compile_options(scheduler_test PRIVATE -O1)

@@ -1,5 +1,6 @@
 // Calls of several clients in one batch.
 
+#include <algorithm>
 #include <bit>
 #include <cmath>
 #include <future>
@@ -44,8 +45,11 @@ class Member {
     }
     EXPECT_LT(std::sqrt(error / norm), 1e-2);
     EXPECT_EQ(ids_, ids);
+    kernels = report->kernels;
     return report->batch_calls;
   }
+
+  bool SameBitsAsAlone(int64_t layer) const { return out_ == alone_[layer - 1].first; }
 
   Client::Result CallWithBadId() {
     std::vector<int32_t> ids = ids_;
@@ -60,6 +64,7 @@ class Member {
   }
 
   Client client;
+  std::vector<std::string> kernels;  // Of the last BatchCalls.
 
  private:
   Client::Result Call(int64_t layer, CallOptions options) {
@@ -135,6 +140,38 @@ TEST_F(Merging, CallsThatWaitForTheSameExpertsShareTheirLaunches) {
   Release(4);
   for (auto& call : calls) EXPECT_EQ(Must(call.get()), 4);
   // One for the shared experts, and one for the routed.
+  EXPECT_EQ(daemon->modules.Count("launch experts") - before, 2);
+}
+
+TEST_F(Merging, RouterOfAFewTokensIsOneKernelWhereTheDeviceHasIt) {
+  Start("mock:0");
+  for (const int index : {0, 1, 2}) {
+    Member& member = members[index];
+    const int joined = index != 2;  // That one has 17 tokens.
+    daemon->modules.Clear("router");
+    ASSERT_OK(member.BatchCalls(1));
+    const int apart = member.kernels.size();
+    daemon->modules.Set("router");
+    ASSERT_OK(member.BatchCalls(1));
+    EXPECT_TRUE(member.SameBitsAsAlone(1));
+    EXPECT_EQ(std::ranges::count(member.kernels, "router"), joined);
+    EXPECT_EQ(std::ssize(member.kernels), apart - joined);
+  }
+  EXPECT_EQ(daemon->modules.Count("launch router"), 2);
+}
+
+TEST_F(Merging, EachCallOfABatchHasItsOwnRouter) {
+  Start("mock:0");
+  daemon->modules.Set("router");
+  Hold();
+  const int before = daemon->modules.Count("launch experts");
+  std::array calls = {Begin(0), Begin(1), Begin(2), Begin(3)};
+  Release(4);
+  for (auto& call : calls) EXPECT_EQ(Must(call.get()), 4);
+  for (const int index : {0, 1, 2, 3}) {
+    EXPECT_EQ(std::ranges::count(members[index].kernels, "router"), index != 2);
+  }
+  EXPECT_EQ(daemon->modules.Count("launch router"), 3);
   EXPECT_EQ(daemon->modules.Count("launch experts") - before, 2);
 }
 

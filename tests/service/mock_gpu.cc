@@ -5,14 +5,17 @@
 // Files in the folder that it was loaded from are switches: no_driver, hold_launch, hold_store,
 // hold_wait, fail_describe, fail_launch and fail_wait. It appends [allocate], [release], [pin],
 // [unpin], [launch], [launch experts], [store] and [destroy_experts] to the file `events` there.
+// With the switch `router` it has a Router kernel, which appends [launch router].
 //
 // With the switch as_cuda it takes the CUDA module's name, and has signals and graphs. It then also
-// appends [launch graph] and [destroy graph].
+// appends [launch graph] and [destroy graph]. A signal with N gates appends [N gates] and [gates]
+// before it opens them, and [done] after; hold_gates and hold_done stop it there.
 
 #include <dlfcn.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cstring>
 #include <filesystem>
@@ -27,6 +30,7 @@
 #include "kernels/abi/fused_moe.h"
 #include "kernels/abi/module.h"
 #include "kernels/abi/moe_sum.h"
+#include "kernels/abi/router.h"
 #include "kernels/abi/support.h"
 
 struct ExpertdGraph {
@@ -160,7 +164,15 @@ ExpertdCode Signal(ExpertdStream* stream, const ExpertdSignal* signal, ExpertdEr
   uint64_t token = 0;
   Cpu().record(stream, &token, error);
   if (const ExpertdCode code = Cpu().wait(stream, token, 60'000'000'000, error)) return code;
-  for (int i = 0; i < signal->gate_count; ++i) std::atomic_ref(*signal->gates[i]) = signal->value;
+  if (signal->gate_count > 0) {
+    Note(std::to_string(signal->gate_count) + " gates");
+    NoteAndHold("gates");
+    // A device that has failed gets no further, and only a wait tells of it.
+    if (On("fail_wait")) return EXPERTD_OK;
+    for (int i = 0; i < signal->gate_count; ++i) std::atomic_ref(*signal->gates[i]) = signal->value;
+    NoteAndHold("done");
+    if (On("fail_wait")) return EXPERTD_OK;
+  }
   // The client gets ahead of the status.
   std::this_thread::sleep_for(std::chrono::microseconds(200));
   std::atomic_ref(*signal->done) = signal->value;
@@ -243,8 +255,29 @@ constexpr ExpertdKernel kWilling = {
     },
     Launch<kOp>};
 
+uint64_t RouterScratch(const ExpertdDevice* device, const void* args) {
+  const auto& router = *static_cast<const ExpertdRouterArgs*>(args);
+  return std::max(kWilling<EXPERTD_OP_PROJECT>.scratch_bytes(device, router.project),
+                  kWilling<EXPERTD_OP_ROUTE>.scratch_bytes(device, router.route));
+}
+
+ExpertdCode LaunchRouter(ExpertdStream* stream, const void* args, void* scratch,
+                         ExpertdError* error) {
+  const auto note = [](ExpertdError*) { return Note("launch router"), EXPERTD_OK; };
+  if (capture == nullptr) note(error);
+  if (capture != nullptr) capture->nodes.emplace_back(note);
+  const auto& router = *static_cast<const ExpertdRouterArgs*>(args);
+  const ExpertdCode code = Launch<EXPERTD_OP_PROJECT>(stream, router.project, scratch, error);
+  return code != EXPERTD_OK ? code : Launch<EXPERTD_OP_ROUTE>(stream, router.route, scratch, error);
+}
+
+constexpr ExpertdKernel kRouter = {sizeof kRouter, "router", kWilling<EXPERTD_OP_ROUTE>.supports,
+                                   RouterScratch, LaunchRouter};
+
 const ExpertdKernel* const* Kernels(ExpertdOp op) {
-  // MoeUnpermute and Router are left without a kernel.
+  static constexpr const ExpertdKernel* kRouters[] = {&kRouter, nullptr};
+  if (op == EXPERTD_OP_ROUTER && On("router")) return kRouters;
+  // MoeUnpermute is left without a kernel.
   static constexpr const ExpertdKernel* kLists[][3] = {
       {&kPicky, &kWilling<EXPERTD_OP_ROUTE>},
       {&kWilling<EXPERTD_OP_PROJECT>},
