@@ -237,6 +237,18 @@ TEST_F(LoadTest, NameIsOneThatProtobufCanCarry) {
   EXPECT_EQ(LoadModel(latin1, *cpu_, {.name = "café"}).value().name, "café");
 }
 
+TEST_F(LoadTest, WorkspaceCoversAKernelThatNeedsMoreForFewerTokens) {
+  Write(test::Qwen3Moe());
+  ASSERT_OK_AND_ASSIGN(const Model model, LoadModel(dir_, *cpu_));
+  const auto choose = [](ExpertdOp op, const void* args) {
+    const bool greedy = op == EXPERTD_OP_FUSED_MOE &&
+                        static_cast<const ExpertdFusedMoeArgs*>(args)->segments[0]->x.shape[0] == 4;
+    return KernelChoice{nullptr, greedy ? 1u << 30 : 0};
+  };
+  EXPECT_LT(WorkspaceBytes(model.layers.at(0), 3, choose).value(), 1 << 20);
+  EXPECT_GT(WorkspaceBytes(model.layers.at(0), 64, choose).value(), 1 << 30);
+}
+
 TEST_F(LoadTest, StopsWhenAsked) {
   Write(test::Qwen3Moe());
   int asked = 0;
