@@ -273,11 +273,12 @@ struct TallWgmmaKernel : FusedMoeKernel<kTallWgmmaRows, LaunchTallWgmma>, Hopper
   static constexpr char kName[] = "cuda.fused_moe.wgmma_tall";
 
   static ExpertdCode Supports(const Args& args, ExpertdError* reason) {
-    if (UnitsOf(args.experts->spec.format) == 1 &&
+    const ExpertdExpertsSpec& spec = args.experts->spec;
+    if (UnitsOf(spec.format) == 1 && spec.dtype == EXPERTD_BF16 &&
         Tokens(args) * TopK(args) > kWideningWgmmaRows * args.global_experts)
       return EXPERTD_OK;
     return Fail(reason, EXPERTD_UNIMPLEMENTED,
-                "it is for 4-bit weights and over %d tokens an expert", kWideningWgmmaRows);
+                "it is for 4-bit weights, bf16, and over %d tokens an expert", kWideningWgmmaRows);
   }
 };
 

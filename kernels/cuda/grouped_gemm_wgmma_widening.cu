@@ -61,7 +61,7 @@ void LaunchWideningWgmma(Launcher& launcher, const GroupedGemm& gemm) {
 void LaunchTallWgmma(Launcher& launcher, const GroupedGemm& gemm) {
   WithWeights(gemm.dtype, gemm.matrix.format, [&]<typename W>(W) {
     using Loop = Widening<W, kTallWgmmaRows, 7>;
-    if constexpr (W::kUnits == 1) LaunchPersistent<PanelEach<Loop>>(launcher, gemm);
+    if constexpr (W::kUnits == 1 && W::kBf16) LaunchPersistent<PanelEach<Loop>>(launcher, gemm);
   });
 }
 
