@@ -37,6 +37,10 @@ class Frontend {
     std::mt19937 random(seed);
     std::normal_distribution<float> normal;
     for (uint16_t& value : x_) value = std::bit_cast<uint32_t>(normal(random)) >> 16;
+    RunAlone();
+  }
+
+  void RunAlone() {
     EXPECT_OK(client.MoeLayer({.x = Tensor::Host(x_.data(), DType::kBf16, {kRows, kHidden}),
                                .out = Tensor::Host(alone_.data(), DType::kF32, {kRows, kHidden})},
                               {.merge = false}));
@@ -106,7 +110,7 @@ class OrderedLayer : public testing::Test {
   void Hold() {
     modules.Set("hold_launch");
     const int launches = modules.Count("launch");
-    held = std::async(std::launch::async, [this] { frontends[0].Draw(7); });
+    held = std::async(std::launch::async, [this] { frontends[0].RunAlone(); });
     EXPECT_TRUE(modules.Await("launch", launches + 1));
   }
 

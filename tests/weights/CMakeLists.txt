@@ -2,3 +2,6 @@ expertd_test(weights_test
   SOURCES loading_test.cc placement_test.cc quantised_test.cc refusal_test.cc
   PRIVATE expertd_test_support expertd_weights nlohmann_json::nlohmann_json)
 add_dependencies(weights_test expertd_cpu)
+if(EXPERTD_SANITIZE)
+  target_compile_definitions(weights_test PRIVATE EXPERTD_SANITIZED)
+endif()

@@ -265,6 +265,9 @@ int64_t ResidentBytes() {
 }
 
 TEST_F(LoadTest, TakesFarLessHostMemoryThanALayer) {
+#ifdef EXPERTD_SANITIZED
+  GTEST_SKIP() << "a sanitizer keeps freed and shadow memory resident";
+#endif
   // As a GPU does, it reads each expert and keeps nothing of it on the host.
   static int64_t peak = 0;
   ExpertdModule gpu = cpu_->module();
