@@ -23,10 +23,27 @@ inline unsigned LaneBits(I32 mask) { return _mm256_movemask_ps(__m256(mask)); }
 
 inline U32 LoadBytes(const char* from) { return U32(_mm256_cvtepu8_epi32(_mm_loadu_si64(from))); }
 
-// Shifting the sign into place brings the other three bits along, and the table cancels them.
-inline F32 Fp4ToF32(U32 v) {
-  const U32 table = U32(_mm256_loadu_ps(kFp4Values)) ^ U32 { 0, 1, 2, 3, 4, 5, 6, 7 } << 28;
-  return F32(U32(_mm256_permutevar8x32_epi32(__m256i(table), __m256i(v))) ^ v << 28);
+// Four steps share one look-up of twice their values, as signed bytes. A step then only has to
+// move its byte to the top of the lane.
+constexpr float kNibbleGain = 0x1p25f;
+
+inline F32 NibblesToF32(U32 v, int step, __m128i doubled) {
+  const U32 bytes = U32(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(doubled),
+                                            __m256i(v >> step % 2 * 4 & 0x0f0f0f0f)));
+  const int byte = step / 2;
+  const U32 pick = (U32{0, 4, 8, 12, 0, 4, 8, 12} + byte) << 24 | 0x808080;
+  const U32 top = byte == 0   ? bytes << 24
+                  : byte == 3 ? bytes & 0xff000000
+                              : U32(_mm256_shuffle_epi8(__m256i(bytes), __m256i(pick)));
+  return __builtin_convertvector(I32(top), F32);
+}
+inline F32 Fp4ToF32(U32 v, int step) {
+  return NibblesToF32(v, step,
+                      _mm_setr_epi8(0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12));
+}
+inline F32 Int4ToF32(U32 v, int step) {
+  return NibblesToF32(v, step,
+                      _mm_setr_epi8(-16, -14, -12, -10, -8, -6, -4, -2, 0, 2, 4, 6, 8, 10, 12, 14));
 }
 
 // For each set of lanes, their numbers, a byte each.

@@ -28,8 +28,13 @@ inline U16 F32ToF16(F32 v) {
 inline U32 LoadBytes(const char* from) {
   return U32(_mm512_maskz_cvtepu8_epi32(kAll, _mm_loadu_epi8(from)));
 }
-inline F32 Fp4ToF32(U32 v) {
-  return _mm512_maskz_permutexvar_ps(kAll, __m512i(v), _mm512_loadu_ps(kFp4Values));
+inline constexpr float kNibbleGain = 1;
+inline F32 Fp4ToF32(U32 v, int step) {
+  return _mm512_maskz_permutexvar_ps(kAll, __m512i(v >> 4 * step), _mm512_loadu_ps(kFp4Values));
+}
+inline F32 Int4ToF32(U32 v, int step) {
+  const F32 values = {-8, -7, -6, -5, -4, -3, -2, -1, 0, 1, 2, 3, 4, 5, 6, 7};
+  return _mm512_maskz_permutexvar_ps(kAll, __m512i(v >> 4 * step), values);
 }
 inline unsigned LaneBits(I32 mask) { return _mm512_movepi32_mask(__m512i(mask)); }
 inline I32 Compress(I32 v, unsigned bits) {

@@ -12,7 +12,8 @@
 //   Fma(a, b, c)               a * b + c
 //   ZeroExtend(U16), F16ToF32(U16), F32ToF16(F32)
 //   LoadBytes(from)            kLanes of them, as a U32
-//   Fp4ToF32(U32)              of each lane's lowest 4 bits
+//   Fp4ToF32(U32, step), Int4ToF32(U32, step)
+//                              each lane's step-th nibble, times kNibbleGain; INT4's less 8
 //   LaneBits(I32 mask)         bit i is set if lane i is
 //   Compress(I32, bits)        those lanes first, in order, and then anything
 

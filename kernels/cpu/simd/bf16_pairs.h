@@ -66,6 +66,7 @@ struct Fp8ByteTable {
 // A decoder (see codecs.h) whose weights are DottedBf16's.
 struct Bf16PairDecoder : DottedBf16 {
   using Product = DottedBf16;
+  static constexpr float kGain = 1;
 
   // Two vectors share the look-ups, which is why their columns are packed four by four in turn.
   static F32 Fp8(const char* words, int vector, int /*step*/) {

@@ -2,7 +2,8 @@
 //
 // A decoder widens codes exactly, without their scales, to the weights of a panel
 // format, its Product. It is given the columns' words, and which of the steps in
-// them is wanted. FP8 values come out divided by 256.
+// them is wanted. FP8 values come out divided by 256, and 4-bit ones without
+// a zero point times its kGain.
 //
 // A codec adds where a weight format's codes, scales and zero points lie.
 
@@ -18,6 +19,7 @@ namespace {
 struct F32Decoder : Widened {
   using Product = Widened;
   static constexpr PanelLayout kLayout = PanelLayout::kPlain;
+  static constexpr float kGain = kNibbleGain;
 
   // With one more exponent bit an e4m3 is an f16, even if it is subnormal.
   static F32 Fp8(const char* words, int vector, int step) {
@@ -25,8 +27,9 @@ struct F32Decoder : Widened {
     const I16 high = I16(LoadBits<U16>(words + vector * sizeof(U16)) << (8 - 8 * step));
     return F16ToF32(U16(high >> 1) & 0xbf80);
   }
-  static F32 Fp4(U32 words, int step) { return Fp4ToF32(words >> 4 * step); }
-  static F32 Int4(U32 words, int step, U32 zeros = U32{} + 8) {
+  static F32 Fp4(U32 words, int step) { return Fp4ToF32(words, step); }
+  static F32 Int4(U32 words, int step) { return Int4ToF32(words, step); }
+  static F32 Int4(U32 words, int step, U32 zeros) {
     return __builtin_convertvector(I32((words >> 4 * step & 15) - zeros), F32);
   }
 };
@@ -49,7 +52,7 @@ struct Mxfp4Codec : Decoder {
   static constexpr BlockLayout kBlock = {.scale_bytes = 1, .word_inputs = 8, .word_bytes = 4};
 
   static F32 Scales(const char* block, int vector, ExpertdDType /*dtype*/) {
-    return Max(F32(LoadBytes(block + vector * kLanes) << 23), Splat(0x1p-127f));
+    return Max(F32(LoadBytes(block + vector * kLanes) << 23), Splat(0x1p-127f)) / Decoder::kGain;
   }
   static F32 Weights(const char* words, int vector, int step, U32 /*zeros*/) {
     return Decoder::Fp4(LoadBits<U32>(words + vector * sizeof(U32)), step);
@@ -62,9 +65,10 @@ struct Int4Codec : Decoder {
       .scale_bytes = kScaleBytes, .zero_bytes = kZeros ? 1 : 0, .word_inputs = 8, .word_bytes = 4};
 
   static F32 Scales(const char* block, int vector, ExpertdDType dtype) {
-    if (kScaleBytes == sizeof(float)) return Load(block, EXPERTD_F32, vector * kLanes);
-    return dtype == EXPERTD_BF16 ? Load(block, EXPERTD_BF16, vector * kLanes)
-                                 : Load(block, EXPERTD_F16, vector * kLanes);
+    const F32 scales = kScaleBytes == sizeof(float) ? Load(block, EXPERTD_F32, vector * kLanes)
+                       : dtype == EXPERTD_BF16      ? Load(block, EXPERTD_BF16, vector * kLanes)
+                                                    : Load(block, EXPERTD_F16, vector * kLanes);
+    return kZeros ? scales : scales / Decoder::kGain;
   }
   static F32 Weights(const char* words, int vector, int step, U32 zeros) {
     const U32 codes = LoadBits<U32>(words + vector * sizeof(U32));

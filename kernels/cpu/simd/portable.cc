@@ -35,8 +35,15 @@ inline U32 LoadBytes(const char* from) {
   return U32{bytes[0], bytes[1], bytes[2], bytes[3]};
 }
 
+constexpr float kNibbleGain = 1;
+
+inline F32 Int4ToF32(U32 v, int step) {
+  return __builtin_convertvector(I32(v >> 4 * step & 15) - 8, F32);
+}
+
 // Read as normal numbers, the codes of 0 and 0.5 are 0.5 and 0.75.
-inline F32 Fp4ToF32(U32 v) {
+inline F32 Fp4ToF32(U32 v, int step) {
+  v >>= 4 * step;
   const F32 normal = F32(((v & 7) << 22) + FloatBits(0.5f));
   const F32 subnormal = normal + normal - 1;
   return F32(U32(subnormal < normal ? subnormal : normal) | (v & 8) << 28);

@@ -74,6 +74,45 @@ void MultiplyBlocks(BlockSlice& slice, const void* const* rows, PanelRow* sums) 
   slice.prefetch = prefetch;
 }
 
+// One row of a narrow panel has too few sums to hide their latency, so this takes two blocks at
+// once.
+template <typename Codec>
+void MultiplyBlockPairs(BlockSlice& slice, const void* const* rows, PanelRow* sums) {
+  using Reader = BlockReader<Codec>;
+  BlockSlice rest = slice;
+  const int64_t depth = rest.block_depth, bytes = Codec::kBlock.Bytes(depth, depth, kPanelColumns);
+  for (; rest.inputs.size() >= 2 * depth;
+       rest.inputs.begin += 2 * depth, rest.blocks += 2 * bytes) {
+    Reader readers[] = {Reader(rest.blocks), Reader(rest.blocks + bytes)};
+    PanelRow tiles[2] = {};
+    for (int b = 0; b < 2; ++b) Prefetch<Reader::kHeaderBytes>(rest.prefetch, rest.prefetch_stride);
+    for (int64_t input = rest.inputs.begin; input < rest.inputs.begin + depth;
+         input += Codec::kBlock.word_inputs) {
+#pragma GCC unroll 2
+      for (int b = 0; b < 2; ++b) {
+        Prefetch<Reader::kWordsBytes>(rest.prefetch, rest.prefetch_stride);
+#pragma GCC unroll 8
+        for (int step = 0; step < Reader::kWordSteps; ++step) {
+          const F32 operand = Codec::Operand(rows[0], input + b * depth + step * Codec::kInputs);
+#pragma GCC unroll 4
+          for (int v = 0; v < kPanelVectors; ++v) {
+            tiles[b][v] = Codec::Accumulate(readers[b].Weights(v, step), operand, tiles[b][v]);
+          }
+        }
+        readers[b].NextWords();
+      }
+    }
+#pragma GCC unroll 2
+    for (int b = 0; b < 2; ++b) {
+      for (int v = 0; v < kPanelVectors; ++v) {
+        sums[0][v] = Fma(tiles[b][v], readers[b].Scales(v, rest.dtype), sums[0][v]);
+      }
+    }
+  }
+  MultiplyBlocks<Codec, 1>(rest, rows, sums);
+  slice.prefetch = rest.prefetch;
+}
+
 // Rewrites a slice's blocks as WideCodec's.
 template <typename Codec>
 void Widen(BlockSlice slice, F32* wide) {
@@ -106,7 +145,9 @@ int64_t PrefetchStride(const BlockSlice& slice, int64_t tiles, int64_t bytes) {
 template <typename Codec>
 void MultiplyInRegisters(const PanelProduct& product) {
   static constexpr auto kByHeight = []<int... kIndex>(std::integer_sequence<int, kIndex...>) {
-    return std::array{MultiplyBlocks<Codec, kIndex + 1>...};
+    std::array tiles = {MultiplyBlocks<Codec, kIndex + 1>...};
+    if constexpr (kPanelVectors < 4) tiles[0] = MultiplyBlockPairs<Codec>;
+    return tiles;
   }(std::make_integer_sequence<int, kMaxDirectRows<Codec>>());
   const Range rows = {0, std::ssize(product.rows)};
   const int64_t bytes = Codec::kBlock.Bytes(product.depth, product.block_depth, kPanelColumns);
