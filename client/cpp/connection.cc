@@ -43,6 +43,9 @@ std::string SocketPath(absl::string_view address) {
 absl::Status FromGrpc(const grpc::Status& status, const std::string& address) {
   if (status.ok()) return absl::OkStatus();
   const auto code = static_cast<absl::StatusCode>(status.error_code());
+  // Not by this client, whose own cancelling is Close's to report.
+  if (code == absl::StatusCode::kCancelled)
+    return NoAnswer(absl::StatusCode::kUnavailable, address, "the daemon has cancelled the call");
   if (code != absl::StatusCode::kUnavailable && code != absl::StatusCode::kDeadlineExceeded) {
     return {code, status.error_message()};
   }

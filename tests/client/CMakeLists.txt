@@ -2,6 +2,10 @@ expertd_test(client_test SOURCES client_test.cc
              PRIVATE expertd_client expertd_abi expertd_proto expertd_test_support)
 add_dependencies(client_test expertd expertd_cpu)
 
+# A program of its own, as client_test forks and this one has a server's threads.
+expertd_test(cancelled_test SOURCES cancelled_test.cc
+             PRIVATE expertd_client expertd_test_support gRPC::grpc++)
+
 add_test(NAME client_package_test
   COMMAND ${CMAKE_COMMAND} -DBUILD=${PROJECT_BINARY_DIR} -DEXAMPLE=${PROJECT_SOURCE_DIR}/examples/cpp
           -DCOMPILER=${CMAKE_CXX_COMPILER} "-DFLAGS=${CMAKE_CXX_FLAGS}"

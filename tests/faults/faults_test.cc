@@ -40,11 +40,6 @@ class HeldCall {
   std::future<absl::Status> result_;
 };
 
-// Whether the client's calls in flight have reached its limit.
-bool AtLimit(const TestDaemon& daemon) {
-  return absl::IsResourceExhausted(daemon.client.ListModels().status());
-}
-
 TEST(Faults, RegionAndWeightsReleasedUnderACallGoWhenItEnds) {
   const TestDaemon daemon({.devices = "mock:0"});
   Region region = Must(daemon.client.CreateRegion({.bytes = 4096}));
@@ -304,15 +299,13 @@ TEST(Faults, FailedLaunchFailsOnlyItsOwnCall) {
 }
 
 TEST(Faults, StickyDeviceErrorFailsQueuedCallsAndTheDaemon) {
-  TestDaemon daemon({.devices = "mock:0", .flags = {"--max_lease_calls=2"}});
+  TestDaemon daemon({.devices = "mock:0"});
   HeldCall first(daemon);
-  auto queued = std::async(std::launch::async, [&] {
-    absl::Status status;
-    // AtLimit's own call may take the place for a moment.
-    Eventually([&] { return !absl::IsResourceExhausted(status = daemon.GoodCall()); });
-    return status;
-  });
-  EXPECT_TRUE(Eventually([&] { return AtLimit(daemon); }));
+  EXPECT_TRUE(Eventually([&] { return daemon.Used("calls") == 1; }));
+  // By a ring, the call in flight might be the one that opens it.
+  auto queued =
+      std::async(std::launch::async, [&] { return daemon.GoodCall({.door = Door::kUnary}); });
+  EXPECT_TRUE(Eventually([&] { return daemon.Used("calls") == 2; }));
   daemon.modules.Set("fail_wait");
   const auto lost =
       StatusIs(Code::kUnavailable, HasSubstr("mock:0 has failed: an illegal address"));

@@ -1,0 +1,38 @@
+// A stopping gRPC server cancels the calls that it has not taken yet. This one cancels them all.
+
+#include <grpcpp/generic/async_generic_service.h>
+#include <grpcpp/server_builder.h>
+
+#include "expertd/client.h"
+#include "tests/support/files.h"
+#include "tests/support/status.h"
+
+namespace expertd::test {
+namespace {
+
+class Canceller : public grpc::CallbackGenericService {
+  struct Reactor : grpc::ServerGenericBidiReactor {
+    Reactor() { Finish(grpc::Status::CANCELLED); }
+    void OnDone() override { delete this; }
+  };
+
+  grpc::ServerGenericBidiReactor* CreateReactor(grpc::GenericCallbackServerContext*) override {
+    return new Reactor;
+  }
+};
+
+TEST(CancelledByTheDaemon, IsUnavailable) {
+  const TempDir dir;
+  const std::string address = "unix:" + (dir.path() / "socket").string();
+  Canceller service;
+  const auto server = grpc::ServerBuilder()
+                          .AddListeningPort(address, grpc::InsecureServerCredentials())
+                          .RegisterCallbackGenericService(&service)
+                          .BuildAndStart();
+  ASSERT_OK_AND_ASSIGN(const Client client, Client::Connect({.address = address, .lease = false}));
+  EXPECT_THAT(client.ListDevices().status(),
+              StatusIs(absl::StatusCode::kUnavailable, testing::HasSubstr(address)));
+}
+
+}  // namespace
+}  // namespace expertd::test
