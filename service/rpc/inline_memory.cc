@@ -42,10 +42,8 @@ absl::StatusOr<Charge> AdmitInline(const Daemon& daemon, Lease& lease, absl::str
   if (bytes <= kUncountedBytes) return Charge();
   EXPERTD_ASSIGN_OR_RETURN(Charge charge, lease.Take(Resource::kInline, bytes));
   static std::atomic<uint64_t> since_asking = 0;
-  if (daemon.leases.total().used(Resource::kInline) <= kUnaskedBytes ||
-      (since_asking += bytes) < kAskEveryBytes) {
-    return charge;
-  }
+  if (daemon.leases.total().used(Resource::kInline) <= kUnaskedBytes) return charge;
+  if (since_asking.fetch_add(bytes) + bytes < kAskEveryBytes) return charge;
   EXPERTD_RETURN_IF_ERROR(TakeHostMemory(what, bytes, absl::OkStatus));
   since_asking = 0;
   return charge;

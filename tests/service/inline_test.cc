@@ -73,6 +73,7 @@ TEST(InlineTensors, CallsOfManySizesReuseBuffersAndGetTheirOwnResults) {
   };
   auto beside = std::async(std::launch::async, run, 1);
   run(2);
+  beside.get();
 }
 
 TEST(InlineTensors, WhatAnOpLeavesUnwrittenIsZeroInAReusedBuffer) {
