@@ -74,3 +74,6 @@ expertd_conformance_test(models ${models} ${on_cpu})
 set_tests_properties(conformance_xpu PROPERTIES DEPENDS conformance_xpu_inline)
 set_tests_properties(conformance_lanes_32 conformance_lanes_64 conformance_models
                      PROPERTIES DEPENDS self_check_test TIMEOUT 3600)
+# The longest start first, so that no core waits for them at the end.
+set_tests_properties(conformance_lanes_64 PROPERTIES COST 270)
+set_tests_properties(conformance_lanes_32 conformance_xpu_inline PROPERTIES COST 130)
