@@ -29,6 +29,13 @@ FEW_TOKENS = 16  # Up to here, only memory is a limit.
 MIN_ROUNDS = 5
 
 
+def usable_peers() -> tuple[str, ...]:
+    if torch.cpu._is_avx512_bf16_supported():
+        return PEERS
+    print("zentorch is left out: without AVX-512 BF16 its bf16 results are wrong")
+    return ("vllm",)
+
+
 def mean_time(contender: Resident | Peer) -> float:
     return statistics.mean(contender.time())
 
@@ -141,13 +148,15 @@ def main() -> None:
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
     parser.add_argument("--tokens", nargs="+", type=int, default=[1, 16, 256, 2048])
-    parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
+    parser.add_argument("--peers", nargs="*", choices=PEERS)
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--isa", help="as the daemon's --cpu_isa")
     parser.add_argument("--busy", type=int, default=0, help="processes that spin meanwhile")
     parser.add_argument("--seconds", type=float, default=20, help="for each shape and batch")
     parser.add_argument("--module-dir", default=DEFAULT_MODULE_DIR)
     options = parser.parse_args()
+    if options.peers is None:
+        options.peers = usable_peers()
     torch.manual_seed(0)
     torch.set_num_threads(options.threads)
     with tempfile.TemporaryDirectory() as folder:
