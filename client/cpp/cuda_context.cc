@@ -21,9 +21,10 @@ CudaContext::~CudaContext() {
   if (context_ != nullptr && !owner_.forked()) cuda_.primary_context_release(device_);
 }
 
-bool CudaContext::LacksMps() const {
+std::optional<bool> CudaContext::UnderMps() const {
   int shared = 0;
-  return cuda_.device_get_attribute(&shared, CudaDriver::kMpsEnabled, device_) == 0 && shared == 0;
+  if (cuda_.device_get_attribute(&shared, CudaDriver::kMpsEnabled, device_) != 0) return {};
+  return shared != 0;
 }
 
 absl::Status CudaContext::Run(absl::FunctionRef<absl::Status()> work) const {

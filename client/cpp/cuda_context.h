@@ -4,6 +4,7 @@
 #define EXPERTD_CLIENT_CPP_CUDA_CONTEXT_H_
 
 #include <memory>
+#include <optional>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
@@ -26,8 +27,8 @@ class CudaContext {
 
   const CudaDriver& cuda() const { return cuda_; }
   int ordinal() const { return ordinal_; }
-  // False also if the driver cannot say.
-  bool LacksMps() const;
+  // Nothing if the driver cannot say.
+  std::optional<bool> UnderMps() const;
 
   // Runs `work` in the context, and leaves the thread's current one as it was. `work` may allocate
   // while a graph is being captured.

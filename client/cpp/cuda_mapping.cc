@@ -79,8 +79,8 @@ class CudaMapping final : public Mapping {
 void WarnOfTimeSlices(const CudaContext& context, const DeviceInfo& device) {
   static std::atomic<bool> warned = false;
   const char* const wanted = std::getenv("EXPERTD_MPS_WARNING");
-  if (!(device.time_sliced || context.LacksMps()) || warned.exchange(true) ||
-      (wanted != nullptr && std::string_view(wanted) == "0")) {
+  if ((!device.time_sliced && context.UnderMps().value_or(true)) ||
+      (wanted != nullptr && std::string_view(wanted) == "0") || warned.exchange(true)) {
     return;
   }
   std::fprintf(stderr,

@@ -1,71 +1,57 @@
-// The wait is a stream's memory operation, not a kernel. One that spun would keep the daemon's
-// persistent kernels off its multiprocessor, and without MPS would use up its whole time slice.
+// The long wait is a stream's memory operation. A kernel that spun throughout would keep the
+// daemon's persistent kernels off its multiprocessor. But the stream is slow to go on from such an
+// operation, so under MPS it ends at the daemon's notice, and a kernel spins for the rest.
 
 #include "client/cpp/doorbell.h"
 
 #include <algorithm>
+#include <bit>
 #include <cstddef>
 #include <utility>
 
+#include "absl/container/inlined_vector.h"
 #include "client/cpp/macros.h"
 
 namespace expertd {
 inline namespace api {
 namespace {
 
-// One block copies a small input and rings, which is sooner than a copy and a stream's write. It is
-// PTX so that the client builds without a toolkit.
-constexpr char kKernel[] = R"(
-.version 7.0
-.target sm_70
-.address_size 64
-.visible .entry expertd_ring(.param .u64 to, .param .u64 from, .param .u64 bytes,
-                             .param .u64 cell, .param .u32 number, .param .u64 trace) {
-  .reg .pred done;
-  .reg .b32 thread, value, a<4>;
-  .reg .b64 end, at, address;
-  ld.param.u64 end, [bytes];
-  mov.u32 thread, %tid.x;
-  setp.eq.u64 done, end, 0;
-  @done bra ring;
-  mul.wide.u32 at, thread, 16;
-  ld.param.u64 address, [from];
-  add.u64 address, address, at;
-  ld.global.v4.b32 {a0, a1, a2, a3}, [address];
-  ld.param.u64 address, [to];
-  add.u64 address, address, at;
-  st.global.v4.b32 [address], {a0, a1, a2, a3};
-  barrier.sync 0;
-  setp.ne.u32 done, thread, 0;
-  @done ret;
-  fence.acq_rel.gpu;
-ring:
-  ld.param.u64 address, [cell];
-  ld.param.u32 value, [number];
-  st.relaxed.sys.global.u32 [address], value;
-  ld.param.u64 address, [trace];
-  st.relaxed.sys.global.u32 [address], value;
-  ret;
-}
-)";
-
-constexpr uint64_t kUnitBytes = 16;  // That a thread copies.
-constexpr uint64_t kMaxFusedBytes = 1024 * kUnitBytes;
-
 constexpr uint64_t kCellOffset = sizeof(v1::RingHeader);
 constexpr uint64_t kTraceOffset = offsetof(v1::RingHeader, client_asleep);
+constexpr uint64_t kGaveUpOffset = offsetof(v1::RingHeader, client_gave_up);
 
-bool SuitsKernel(const DeviceCopy& copy) {
-  return copy.bytes <= kMaxFusedBytes && (copy.to | copy.from | copy.bytes) % kUnitBytes == 0;
+// Past these, the driver's copy is sooner than one block's.
+constexpr uint64_t kMaxVectors = 8192, kMaxWords = 2048;
+// The block that spins must find room beside the daemon's.
+constexpr uint64_t kRingThreads = 1024, kSpinThreads = 512;
+
+// Vectors of 16 bytes where it is aligned to them, and else words.
+bool ByVectors(const DeviceCopy& copy) { return (copy.to | copy.from | copy.bytes) % 16 == 0; }
+uint64_t Units(const DeviceCopy& copy) { return copy.bytes / (ByVectors(copy) ? 16 : 4); }
+
+// Gives the kernel what copies it can take, and returns the others.
+absl::InlinedVector<DeviceCopy, 8> Share(absl::Span<const DeviceCopy> copies, bool on_device,
+                                         DoorbellArgs& args) {
+  absl::InlinedVector<DeviceCopy, 8> left;
+  for (const DeviceCopy& copy : copies) {
+    if (on_device && args.count < DoorbellArgs::kMaxCopies &&
+        (copy.to | copy.from | copy.bytes) % 4 == 0 &&
+        Units(copy) <= (ByVectors(copy) ? kMaxVectors : kMaxWords)) {
+      args.copies[args.count++] = copy;
+    } else {
+      left.push_back(copy);
+    }
+  }
+  return left;
 }
 
 }  // namespace
 
-Doorbell::Doorbell(std::shared_ptr<const CudaContext> context)
-    : context_(std::move(context)), cuda_(context_->cuda()) {
+Doorbell::Doorbell(std::shared_ptr<const CudaContext> context, Options options)
+    : context_(std::move(context)), cuda_(context_->cuda()), options_(options) {
   const auto load = [this] {
-    if (cuda_.module_load(&module_, kKernel) == 0) {
-      cuda_.module_get_function(&kernel_, module_, "expertd_ring");
+    if (cuda_.module_load(&module_, kDoorbellKernel) == 0) {
+      cuda_.module_get_function(&kernel_, module_, "expertd_doorbell");
     }
     return absl::OkStatus();
   };
@@ -78,42 +64,52 @@ Doorbell::~Doorbell() {
       .IgnoreError();
 }
 
-absl::Status Doorbell::Copy(void* stream, const DeviceCopy& copy) const {
-  return cuda_.Check(cuda_.copy(copy.to, copy.from, copy.bytes, stream), "cuMemcpyAsync");
+absl::Status Doorbell::Copy(void* stream, absl::Span<const DeviceCopy> copies) const {
+  for (const auto& [to, from, bytes] : copies) {
+    EXPERTD_CLIENT_TRY(cuda_.Check(cuda_.copy(to, from, bytes, stream), "cuMemcpyAsync"));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Doorbell::Launch(void* stream, DoorbellArgs args, uint64_t most_threads) const {
+  uint64_t units = 0;
+  for (const DeviceCopy& copy : absl::Span(args.copies, args.count)) units += Units(copy);
+  const unsigned threads = std::min(std::bit_ceil(units), most_threads);
+  void* parameters[] = {&args};
+  return cuda_.Check(cuda_.launch(kernel_, 1, 1, 1, threads, 1, 1, 0, stream, parameters, nullptr),
+                     "cuLaunchKernel");
 }
 
 absl::Status Doorbell::Ring(void* stream, absl::Span<const DeviceCopy> copies, bool on_device,
                             uint64_t ring, uint32_t number) const {
-  DeviceCopy fused = {};
-  for (const DeviceCopy& copy : copies) {
-    if (kernel_ != nullptr && on_device && fused.bytes == 0 && SuitsKernel(copy)) {
-      fused = copy;
-    } else {
-      EXPERTD_CLIENT_TRY(Copy(stream, copy));
-    }
-  }
-  uint64_t cell = ring + kCellOffset, trace = ring + kTraceOffset;
+  const uint64_t cell = ring + kCellOffset, trace = ring + kTraceOffset;
   if (kernel_ == nullptr) {
+    EXPERTD_CLIENT_TRY(Copy(stream, copies));
     for (const uint64_t word : {cell, trace}) {
       EXPERTD_CLIENT_TRY(
           cuda_.Check(cuda_.stream_write(stream, word, number, 0), "cuStreamWriteValue32"));
     }
     return absl::OkStatus();
   }
-  void* parameters[] = {&fused.to, &fused.from, &fused.bytes, &cell, &number, &trace};
-  const unsigned threads = std::max<uint64_t>(fused.bytes / kUnitBytes, 1);
-  return cuda_.Check(cuda_.launch(kernel_, 1, 1, 1, threads, 1, 1, 0, stream, parameters, nullptr),
-                     "cuLaunchKernel");
+  DoorbellArgs args = {.cell = cell, .flag = trace, .number = number};
+  EXPERTD_CLIENT_TRY(Copy(stream, Share(copies, on_device, args)));
+  return Launch(stream, args, kRingThreads);
 }
 
-absl::Status Doorbell::Wait(void* stream, uint64_t ring,
-                            absl::Span<const DeviceCopy> copies) const {
+absl::Status Doorbell::Wait(void* stream, absl::Span<const DeviceCopy> copies, bool on_device,
+                            uint64_t ring) const {
   const uint64_t cell = ring + kCellOffset;
-  EXPERTD_CLIENT_TRY(
-      cuda_.Check(cuda_.stream_wait(stream, cell, v1::RingCell::kReleased, CudaDriver::kWaitForAny),
-                  "cuStreamWaitValue64"));
-  for (const DeviceCopy& copy : copies) EXPERTD_CLIENT_TRY(Copy(stream, copy));
-  return absl::OkStatus();
+  const bool spins = options_.spins && kernel_ != nullptr;
+  const uint64_t bits = v1::RingCell::kReleased | (spins ? v1::RingCell::kNotice : 0);
+  EXPERTD_CLIENT_TRY(cuda_.Check(cuda_.stream_wait(stream, cell, bits, CudaDriver::kWaitForAny),
+                                 "cuStreamWaitValue64"));
+  if (!spins) return Copy(stream, copies);
+
+  const uint64_t patience_ns = absl::ToInt64Nanoseconds(options_.patience);
+  DoorbellArgs args = {.cell = cell, .flag = ring + kGaveUpOffset, .patience_ns = patience_ns};
+  const auto left = Share(copies, on_device, args);
+  EXPERTD_CLIENT_TRY(Launch(stream, args, kSpinThreads));
+  return Copy(stream, left);
 }
 
 }  // namespace api

@@ -7,24 +7,26 @@
 #include <memory>
 
 #include "absl/status/status.h"
+#include "absl/time/time.h"
 #include "absl/types/span.h"
 #include "client/cpp/cuda_context.h"
+#include "client/cpp/doorbell_kernel.h"
 #include "proto/expertd/v1/ring.h"
 
 namespace expertd {
 inline namespace api {
 
-// Between device addresses.
-struct DeviceCopy {
-  uint64_t to;
-  uint64_t from;
-  uint64_t bytes;
-};
-
 // Its methods only enqueue, and are called in the context. Thread-safe.
 class Doorbell {
  public:
-  explicit Doorbell(std::shared_ptr<const CudaContext> context);
+  struct Options {
+    // From the daemon's notice on. Without MPS that could use up a whole time slice.
+    bool spins = false;
+    // For the one kernel that is then left. After it the GPU sets `client_gave_up`.
+    absl::Duration patience = absl::Seconds(10);
+  };
+
+  Doorbell(std::shared_ptr<const CudaContext> context, Options options);
   Doorbell(const Doorbell&) = delete;
   Doorbell& operator=(const Doorbell&) = delete;
   ~Doorbell();
@@ -36,17 +38,20 @@ class Doorbell {
   static v1::RingWord& Trace(v1::RingHeader& header) { return header.client_asleep; }
 
   // After the copies, writes `number` to the state of the cell of the ring at `ring`, and then to
-  // its Trace. `on_device` says that the copies all go to this GPU's own memory.
+  // its Trace. `on_device` says that the copies stay within this GPU's own memory.
   absl::Status Ring(void* stream, absl::Span<const DeviceCopy> copies, bool on_device,
                     uint64_t ring, uint32_t number) const;
   // Holds the stream until the cell is released, and then copies.
-  absl::Status Wait(void* stream, uint64_t ring, absl::Span<const DeviceCopy> copies) const;
+  absl::Status Wait(void* stream, absl::Span<const DeviceCopy> copies, bool on_device,
+                    uint64_t ring) const;
 
  private:
-  absl::Status Copy(void* stream, const DeviceCopy& copy) const;
+  absl::Status Copy(void* stream, absl::Span<const DeviceCopy> copies) const;
+  absl::Status Launch(void* stream, DoorbellArgs args, uint64_t most_threads) const;
 
   const std::shared_ptr<const CudaContext> context_;
   const CudaDriver& cuda_;
+  const Options options_;
   void* module_ = nullptr;
   void* kernel_ = nullptr;  // Null if the driver cannot compile PTX.
 };

@@ -145,7 +145,7 @@ absl::Status Lane::Enqueue(const OrderedCall& call, std::optional<uint32_t> entr
   EXPERTD_CLIENT_TRY(doorbell_->Ring(call.stream.handle, in, on_device, ring_address_, index + 1));
   if (!entry) ++posted_;
   if (!entry && ring_.layout.header().daemon_asleep != 0) ring_.Wake();
-  absl::Status waits = doorbell_->Wait(call.stream.handle, ring_address_, out);
+  absl::Status waits = doorbell_->Wait(call.stream.handle, out, on_device, ring_address_);
   if (!waits.ok()) End();  // The next call could overtake this one.
   return waits;
 }
@@ -218,7 +218,7 @@ absl::Status Lane::TakeFailure() {
     if (!parsed || reply.code() == 0) return absl::InternalError("a failure cannot be parsed");
     return {static_cast<absl::StatusCode>(reply.code()), reply.message()};
   }
-  if (end_seen_ && overdue_) {
+  if (end_seen_ && (overdue_ || header.client_gave_up != 0)) {
     return Lost(absl::StatusCode::kDeadlineExceeded, "a stream-ordered call's deadline passed");
   }
   return settled && !unanswered ? absl::OkStatus() : Lost(absl::StatusCode::kUnavailable, kEnded);

@@ -164,7 +164,8 @@ class Lanes::State {
     lock.unlock();
     const auto context = CudaContext::Retain(ordinal);
     if (!context.ok()) return context.status();
-    const auto doorbell = std::make_shared<const Doorbell>(*context);
+    const Doorbell::Options options = {.spins = (*context)->UnderMps().value_or(false)};
+    const auto doorbell = std::make_shared<const Doorbell>(*context, options);
     const std::lock_guard again(mutex_);
     if (closed_) return ClosedError();
     if (!watcher_.joinable()) watcher_ = std::jthread(std::bind_front(&State::Watch, this));

@@ -85,6 +85,9 @@ typedef struct ExpertdSignal {
   int32_t gate_count;
   uint32_t value;
   uint32_t* done;  // After the gates, once the host can see it all too.
+  // Unless it is 0, a module may first set the gates to this, once all the work before them has its
+  // place on the device. A kernel that then spins at a gate cannot hold that work up.
+  uint32_t notice;
 } ExpertdSignal;
 
 // One way to run an op. `args` has passed the op's check in kernels/ops and has

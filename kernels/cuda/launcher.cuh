@@ -28,6 +28,14 @@ EXPERTD_DEVICE void AwaitPredecessor() {
 #endif
 }
 
+// Before AwaitPredecessor, in a grid that ends an op, so that a signal's notice (replay.cu) comes
+// while the grid before it runs. No op's first grid reads anything before its own wait.
+EXPERTD_DEVICE void StartSuccessor() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 // 0 leaves it to the compiler.
 template <typename Body>
 constexpr int ResidentBlocks() {
@@ -39,6 +47,7 @@ template <typename Body>
 __global__ __launch_bounds__(Body::kThreads, ResidentBlocks<Body>()) void RunBody(
     const __grid_constant__ Body body) {
   __shared__ typename Body::Local local;
+  if constexpr (requires { typename Body::EndsOp; }) StartSuccessor();
   AwaitPredecessor();
   body(Wave{}, local);
 }

@@ -3,18 +3,25 @@
 #include <cuda.h>
 #include <dlfcn.h>
 
+#include <algorithm>
+#include <cstring>
+
 #include "kernels/abi/support.h"
 #include "kernels/cuda/launcher.cuh"
 
 namespace expertd::cuda {
 namespace {
 
-// They need no fence: the earlier grids' writes are in the device's memory by now.
+// It starts only once every block of the grid before it has, which is what the notice tells. The
+// gates need no fence: after the wait, the earlier grids' writes are in the device's memory.
 __global__ void OpenGates(const __grid_constant__ ExpertdSignal signal) {
+  const auto set = [&](uint32_t value) {
+    for (int i = 0; i < signal.gate_count; ++i)
+      *static_cast<volatile uint32_t*>(signal.gates[i]) = value;
+  };
+  if (signal.notice != 0) set(signal.notice);
   AwaitPredecessor();
-  for (int i = 0; i < signal.gate_count; ++i) {
-    *static_cast<volatile uint32_t*>(signal.gates[i]) = signal.value;
-  }
+  set(signal.value);
 }
 
 // A stream's write comes after a system-wide fence. Were it the kernel that wrote `done` too, a
@@ -22,8 +29,10 @@ __global__ void OpenGates(const __grid_constant__ ExpertdSignal signal) {
 ExpertdCode Signal(ExpertdStream* stream, const ExpertdSignal* signal, ExpertdError* error) {
   static const auto write = reinterpret_cast<decltype(&cuStreamWriteValue32)>(
       dlsym(dlopen("libcuda.so.1", RTLD_NOW), "cuStreamWriteValue32_v2"));
+  ExpertdSignal whole = {};  // A caller's may end before the notice.
+  std::memcpy(&whole, signal, std::min(signal->struct_size, sizeof whole));
   Launcher launcher(*stream);
-  launcher.Launch<OpenGates>({signal->gate_count > 0 ? 1 : 0, 1}, *signal);
+  launcher.Launch<OpenGates>({signal->gate_count > 0 ? 1 : 0, 1}, whole);
   EXPERTD_CUDA_TRY(launcher.result());
   const auto done = reinterpret_cast<CUdeviceptr>(signal->done);
   const CUresult result = write(stream->handle, done, signal->value, CU_STREAM_WRITE_VALUE_DEFAULT);

@@ -227,6 +227,7 @@ __global__ __launch_bounds__(kMaxWarps* Wave::kWidth, kMaxSharing) void Multiply
 // A block adds up 32 columns of a token's parts, with four of those in each warp at a time.
 struct SumSlicesBody {
   static constexpr int kThreads = 256, kWarps = kThreads / Wave::kWidth, kColumns = 32;
+  using EndsOp = void;
   struct Local {
     float4 sums[4 * kWarps][kColumns / 4];
   };

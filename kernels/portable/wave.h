@@ -6,6 +6,7 @@
 //   struct Body {
 //     static constexpr int kThreads = 256;     // A block's; a multiple of 64.
 //     static constexpr int kResidentBlocks = 2;  // Optional: leave registers for this many.
+//     using EndsOp = void;                     // Optional: it is brief, and an op's last.
 //     struct Local { ... };                    // The block's local memory, uninitialised.
 //     template <typename Wave>
 //     EXPERTD_DEVICE void operator()(const Wave& wave, Local& local) const;

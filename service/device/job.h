@@ -75,7 +75,7 @@ struct Outcome {
 // A word of pinned memory that a client's GPU waits on. The device can open it, and so spare the
 // client the way through the daemon's host thread. The call's status then follows later.
 struct Gate {
-  static constexpr uint32_t kOpen = 1U << 31;
+  static constexpr uint32_t kOpen = 1U << 31, kNotice = 1U << 30;
 
   uint32_t* word = nullptr;
   bool handed_over = false;  // The queue sets it: the device will open the gate, unless it fails.

@@ -43,9 +43,11 @@ void ResetRecords(ExpertdStatusRecord* records, size_t count) {
   std::for_each_n(records, count, ops::ResetStatus);
 }
 
-ExpertdSignal SignalFor(const Jobs& jobs, uint32_t* done) {
+ExpertdSignal SignalFor(const Device& device, const Jobs& jobs, uint32_t* done) {
   static_assert(int{EXPERTD_MAX_GATES} >= int{EXPERTD_MAX_SEGMENTS});
   ExpertdSignal signal = {.value = Gate::kOpen, .done = done};
+  // A client that spun while it had the device to itself would only hold the work up.
+  if (device.info().time_sliced == 0) signal.notice = Gate::kNotice;
   for (const QueuedJob& queued : jobs) {
     if (const Gate* const gate = queued.job->gate()) signal.gates[signal.gate_count++] = gate->word;
   }
@@ -228,7 +230,7 @@ void DeviceQueue::Launch(Jobs jobs) {
   flight.batch.Reset(jobs);
   flight.token.reset();
   *flight.done = 0;
-  const ExpertdSignal signal = SignalFor(jobs, flight.done);
+  const ExpertdSignal signal = SignalFor(device_, jobs, flight.done);
   const bool sampled = options_.sample_every != 0 && random_() % options_.sample_every == 0;
   // Behind other work, the launches are hidden as they are.
   const bool replayable = idle && jobs.size() == 1 && !sampled && signals_ && lost_.ok();

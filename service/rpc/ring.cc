@@ -23,7 +23,7 @@ Ring::~Ring() {
 }
 
 void Ring::MakeStreamOrdered() {
-  static_assert(Gate::kOpen == v1::RingCell::kAnswered);
+  static_assert(Gate::kOpen == v1::RingCell::kAnswered && Gate::kNotice == v1::RingCell::kNotice);
   stream_ordered_ = true;
   gate_.word = reinterpret_cast<uint32_t*>(&layout_.cell(0).state);
   memory_->LeaveFirstPageToClient();

@@ -24,7 +24,9 @@ set_target_properties(doors_test PROPERTIES UNITY_BUILD ON)
 # It has the driver's name, so the client finds it loaded.
 add_library(expertd_mock_driver SHARED mock_driver.cc)
 expertd_expose_headers(expertd_mock_driver PRIVATE)
-target_include_directories(expertd_mock_driver PRIVATE ${PROJECT_SOURCE_DIR}/client/cpp/include)
+target_include_directories(expertd_mock_driver PRIVATE
+  $<TARGET_PROPERTY:expertd_client,INTERFACE_INCLUDE_DIRECTORIES>)
+target_link_libraries(expertd_mock_driver PRIVATE expertd_ring)
 target_compile_options(expertd_mock_driver PRIVATE -O0)
 if(EXPERTD_SANITIZE AND CMAKE_CXX_COMPILER_ID STREQUAL Clang)
   # Its functions declare only the arguments that they use.
@@ -41,6 +43,10 @@ expertd_test(ordered_test
   PRIVATE expertd_mock_driver expertd_service_harness)
 set_target_properties(ordered_test PROPERTIES UNITY_BUILD ON)
 add_dependencies(ordered_test mock_frontend)
+
+# On the real driver.
+expertd_test(doorbell_test SOURCES doorbell_test.cc
+  PRIVATE expertd_client expertd_ring expertd_test_support)
 
 expertd_test(scheduler_test SOURCES scheduler_test.cc PRIVATE expertd_device)
 target_compile_options(scheduler_test PRIVATE -O1)

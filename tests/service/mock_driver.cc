@@ -3,13 +3,18 @@
 #include <sys/mman.h>
 
 #include <atomic>
+#include <bit>
 #include <cstring>
 #include <future>
 #include <mutex>
 #include <set>
+#include <span>
 #include <thread>
 #include <utility>
 #include <vector>
+
+#include "client/cpp/doorbell_kernel.h"
+#include "proto/expertd/v1/ring.h"
 
 namespace expertd::test {
 namespace {
@@ -43,7 +48,7 @@ struct MockStream::State {
   std::shared_ptr<MockGraph> capture;
   std::mutex mutex;
   std::shared_future<void> last;
-  std::atomic<bool> waiting = false;
+  std::atomic<bool> waiting = false, spinning = false;
 };
 
 MockStream::MockStream() : state(std::make_unique<State>()) {
@@ -75,7 +80,8 @@ void MockStream::Synchronize() {
   if (last.valid()) last.wait();
 }
 
-bool MockStream::waiting() const { return state->waiting; }
+bool MockStream::waiting() const { return state->waiting || state->spinning; }
+bool MockStream::spinning() const { return state->spinning; }
 
 std::shared_ptr<MockGraph> MockStream::Capture(const Work& enqueue) {
   state->capture = std::make_shared<MockGraph>();
@@ -172,15 +178,21 @@ int cuStreamWaitValue64_v2(MockStream* stream, std::atomic<uint32_t>* words, uin
 
 // The doorbell's kernel.
 int cuLaunchKernel(void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
-                   MockStream* stream, void** parameters) {
+                   MockStream* stream, DoorbellArgs** parameters) {
   if (Driver().before_next_launch) std::exchange(Driver().before_next_launch, {})();
-  const auto pointer = [&](int index) { return *static_cast<void**>(parameters[index]); };
-  const size_t bytes = *static_cast<size_t*>(parameters[2]);
-  if (bytes > 0) cuMemcpyAsync(pointer(0), pointer(1), bytes, stream);
-  for (const int word : {3, 5}) {
-    cuStreamWriteValue32_v2(stream, static_cast<std::atomic<uint32_t>*>(pointer(word)),
-                            *static_cast<uint32_t*>(parameters[4]));
-  }
+  stream->Enqueue([args = **parameters, impatient = Driver().impatient] {
+    auto& cell = *std::bit_cast<v1::RingCell*>(args.cell);
+    auto& flag = *std::bit_cast<v1::RingWord*>(args.flag);
+    while (args.number == 0 && cell.state < v1::RingCell::kAnswered && cell.withdrawn == 0) {
+      running->spinning = true;
+      if (impatient) flag = 1, cell.withdrawn = 1;
+      std::this_thread::sleep_for(std::chrono::microseconds(20));
+    }
+    running->spinning = false;
+    for (const auto& [to, from, bytes] : std::span(args.copies, args.count))
+      std::memcpy(std::bit_cast<void*>(to), std::bit_cast<void*>(from), bytes);
+    if (args.number != 0) cell.state = args.number, flag = args.number;
+  });
   return 0;
 }
 

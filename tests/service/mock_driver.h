@@ -16,6 +16,7 @@ namespace expertd::test {
 struct MockDriver {
   bool mps = true;
   bool compiles = true;
+  bool impatient = false;                    // The clock of a kernel that spins runs out at once.
   std::function<void()> before_next_launch;  // On the thread that enqueues.
 };
 MockDriver& Driver();
@@ -32,6 +33,8 @@ class MockStream {
   void Synchronize();
   // Whether it has rung a daemon and is held for the answer.
   bool waiting() const;
+  // Whether it is a kernel that holds it.
+  bool spinning() const;
 
   std::shared_ptr<MockGraph> Capture(const std::function<void()>& enqueue);
   void Replay(const std::shared_ptr<MockGraph>& graph);

@@ -9,7 +9,7 @@
 //
 // With the switch as_cuda it takes the CUDA module's name, and has signals and graphs. It then also
 // appends [launch graph] and [destroy graph]. A signal with N gates appends [N gates] and [gates]
-// before it opens them, and [done] after; hold_gates and hold_done stop it there.
+// between their notice and their opening, and [done] after; hold_gates and hold_done stop it there.
 
 #include <dlfcn.h>
 #include <sys/mman.h>
@@ -166,6 +166,8 @@ ExpertdCode Signal(ExpertdStream* stream, const ExpertdSignal* signal, ExpertdEr
   if (const ExpertdCode code = Cpu().wait(stream, token, 60'000'000'000, error)) return code;
   if (signal->gate_count > 0) {
     Note(std::to_string(signal->gate_count) + " gates");
+    for (int i = 0; signal->notice != 0 && i < signal->gate_count; ++i)
+      std::atomic_ref(*signal->gates[i]) = signal->notice;
     NoteAndHold("gates");
     // A device that has failed gets no further, and only a wait tells of it.
     if (On("fail_wait")) return EXPERTD_OK;

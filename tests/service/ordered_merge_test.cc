@@ -7,6 +7,7 @@
 #include <bit>
 #include <cmath>
 #include <csignal>
+#include <cstdlib>
 #include <future>
 #include <random>
 
@@ -139,6 +140,38 @@ TEST_F(OrderedLayer, OneSignalReleasesEveryStreamOfABatch) {
   for (Frontend& one : frontends) EXPECT_OK(one.Finish());
   EXPECT_EQ(modules.Count("3 gates"), 1);
   EXPECT_EQ(modules.Count("launch experts"), 2);  // With the call that held the device.
+}
+
+TEST_F(OrderedLayer, StreamSpinsFromTheNoticeOnAndOnlyUnderMps) {
+  Driver().mps = false;
+  setenv("EXPERTD_MPS_WARNING", "0", 1);
+  frontends[1].Connect(daemon.address(), 7);
+  unsetenv("EXPERTD_MPS_WARNING");
+  modules.Set("hold_gates");
+  Hold();
+  for (Frontend& one : frontends) EXPECT_OK(one.EnqueueLayer());
+  EXPECT_TRUE(Eventually([&] { return frontends[0].stream.waiting(); }));
+  EXPECT_FALSE(frontends[0].stream.spinning());
+  Release();
+  EXPECT_TRUE(modules.Await("3 gates"));
+  EXPECT_TRUE(Eventually([&] { return frontends[0].stream.spinning(); }));
+  EXPECT_TRUE(frontends[1].stream.waiting());
+  EXPECT_FALSE(frontends[1].stream.spinning());
+  modules.Clear("hold_gates");
+  for (Frontend& one : frontends) EXPECT_OK(one.Finish());
+}
+
+TEST_F(OrderedLayer, LateAnswerHidesNoSpinThatRanOut) {
+  Driver().impatient = true;
+  modules.Set("hold_gates");
+  EXPECT_OK(frontends[0].EnqueueLayer());
+  frontends[0].stream.Synchronize();
+  modules.Clear("hold_gates");
+  frontends[1].RunAlone();  // Behind that call, which has now been answered.
+  EXPECT_THAT(frontends[0].Finish(), StatusIs(Code::kDeadlineExceeded, HasSubstr("deadline")));
+  Driver().impatient = false;
+  EXPECT_OK(frontends[0].EnqueueLayer());
+  EXPECT_OK(frontends[0].Finish());
 }
 
 TEST_F(OrderedLayer, BadIdInABatchFailsAlone) {

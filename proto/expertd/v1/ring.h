@@ -20,7 +20,9 @@
 // - The daemon looks at it every few milliseconds even when asleep. A byte still wakes it.
 // - The daemon copies a call's request, counts it in `taken`, and sets `state` to 0. Once the
 //   outputs are written, or the call has failed, `state` becomes kAnswered and the next may come.
-// - The call is counted in `settled` after that. If it has failed and `failure_bytes` is 0, the
+// - Before that, `state` may become kNotice: the call's last kernel has its place on the GPU, so
+//   one of the client's may spin without holding it up.
+// - The call is counted in `settled` last. If it has failed and `failure_bytes` is 0, the
 //   daemon first writes the reply and sets that to its size. The client clears it.
 // - Either side sets `withdrawn` to end the ring, and it stays set. So a GPU that waits for
 //   kReleased in the 64 bits at `state` is never left waiting.
@@ -42,10 +44,12 @@ struct RingHeader {
   RingWord settled;
   RingWord failure_bytes;
   alignas(64) RingWord client_asleep;
+  RingWord client_gave_up;  // For the client's own use: its GPU went on without an answer.
 };
 
 struct alignas(64) RingCell {
   static constexpr uint32_t kAnswered = 1U << 31;
+  static constexpr uint32_t kNotice = 1U << 30;
   static constexpr uint64_t kReleased = kAnswered | uint64_t{1} << 32;
 
   RingWord state;

@@ -1,0 +1,145 @@
+// The one kernel that a client launches. It is PTX so that the client builds without a toolkit.
+
+#ifndef EXPERTD_CLIENT_CPP_DOORBELL_KERNEL_H_
+#define EXPERTD_CLIENT_CPP_DOORBELL_KERNEL_H_
+
+#include <cstddef>
+#include <cstdint>
+
+namespace expertd {
+inline namespace api {
+
+// Between device addresses.
+struct DeviceCopy {
+  uint64_t to;
+  uint64_t from;
+  uint64_t bytes;
+};
+
+// With a `number`, the kernel copies, and then writes it to the cell's state and to `flag`.
+// Without, it spins until the cell is released, and then copies. If `patience_ns` pass
+// first, it sets `flag` and withdraws the ring.
+struct DoorbellArgs {
+  static constexpr uint32_t kMaxCopies = 4;
+
+  uint64_t cell;
+  uint64_t flag;
+  uint64_t patience_ns;
+  uint32_t number;
+  uint32_t count;
+  DeviceCopy copies[kMaxCopies];  // In multiples of 4 bytes. Those of 16 are quicker.
+};
+static_assert(sizeof(DoorbellArgs) == 128 && offsetof(DoorbellArgs, copies) == 32);
+
+// One block, since several that read the cell take turns of over 1 us each. Its size is a power of
+// two. Each copy starts at the thread after the last one's end, so small ones travel together.
+inline constexpr char kDoorbellKernel[] = R"(
+.version 7.0
+.target sm_70
+.address_size 64
+.visible .entry expertd_doorbell(.param .align 8 .b8 args[128]) .maxntid 1024 {
+  .reg .pred rings, follower, stop, p<4>;
+  .reg .b32 number, count, thread, threads, mask, units, a<4>, b<4>, c<4>, d<4>;
+  .reg .b64 cell, flag, state, now, deadline, copy, to, from, bytes, bits, step, at<4>, address;
+  ld.param.u64 cell, [args];
+  ld.param.u64 flag, [args + 8];
+  ld.param.u32 number, [args + 24];
+  ld.param.u32 count, [args + 28];
+  mov.u32 thread, %tid.x;
+  mov.u32 threads, %ntid.x;
+  sub.u32 mask, threads, 1;
+  mov.u64 copy, args;
+  setp.ne.u32 rings, number, 0;
+  setp.ne.u32 follower, thread, 0;
+  @rings bra next_copy;
+
+  @follower bra released;
+  ld.param.u64 deadline, [args + 16];
+  mov.u64 now, %globaltimer;
+  add.u64 deadline, deadline, now;
+spin:
+  ld.acquire.sys.global.u64 state, [cell];
+  and.b64 state, state, 0x180000000;  // RingCell::kReleased
+  setp.ne.u64 stop, state, 0;
+  @stop bra released;
+  mov.u64 now, %globaltimer;
+  setp.lt.u64 p0, now, deadline;
+  @p0 bra spin;
+  st.relaxed.sys.global.u32 [flag], 1;
+  st.release.sys.global.u32 [cell + 4], 1;
+released:
+  barrier.sync 0;
+
+next_copy:
+  setp.eq.u32 stop, count, 0;
+  @stop bra copied;
+  sub.u32 count, count, 1;
+  ld.param.u64 to, [copy + 32];
+  ld.param.u64 from, [copy + 40];
+  ld.param.u64 bytes, [copy + 48];
+  add.u64 copy, copy, 24;
+  or.b64 bits, to, from;
+  or.b64 bits, bits, bytes;
+  and.b64 bits, bits, 15;
+  setp.ne.u64 p0, bits, 0;
+  cvt.u32.u64 units, bytes;
+  @p0 bra by_words;
+
+  mul.wide.u32 at0, thread, 16;
+  mul.wide.u32 step, threads, 16;
+  shr.u32 units, units, 4;
+  sub.u32 thread, thread, units;
+  and.b32 thread, thread, mask;
+four_vectors:
+  setp.ge.u64 stop, at0, bytes;
+  @stop bra next_copy;
+  add.u64 at1, at0, step;
+  add.u64 at2, at1, step;
+  add.u64 at3, at2, step;
+  setp.lt.u64 p1, at1, bytes;
+  setp.lt.u64 p2, at2, bytes;
+  setp.lt.u64 p3, at3, bytes;
+  add.u64 address, from, at0;     ld.global.cg.v4.b32 {a0, a1, a2, a3}, [address];
+  add.u64 address, from, at1; @p1 ld.global.cg.v4.b32 {b0, b1, b2, b3}, [address];
+  add.u64 address, from, at2; @p2 ld.global.cg.v4.b32 {c0, c1, c2, c3}, [address];
+  add.u64 address, from, at3; @p3 ld.global.cg.v4.b32 {d0, d1, d2, d3}, [address];
+  add.u64 address, to, at0;       st.global.v4.b32 [address], {a0, a1, a2, a3};
+  add.u64 address, to, at1;   @p1 st.global.v4.b32 [address], {b0, b1, b2, b3};
+  add.u64 address, to, at2;   @p2 st.global.v4.b32 [address], {c0, c1, c2, c3};
+  add.u64 address, to, at3;   @p3 st.global.v4.b32 [address], {d0, d1, d2, d3};
+  add.u64 at0, at3, step;
+  bra four_vectors;
+
+by_words:
+  mul.wide.u32 at0, thread, 4;
+  mul.wide.u32 step, threads, 4;
+  shr.u32 units, units, 2;
+  sub.u32 thread, thread, units;
+  and.b32 thread, thread, mask;
+one_word:
+  setp.ge.u64 stop, at0, bytes;
+  @stop bra next_copy;
+  add.u64 address, from, at0; ld.global.cg.b32 a0, [address];
+  add.u64 address, to, at0;   st.global.b32 [address], a0;
+  add.u64 at0, at0, step;
+  bra one_word;
+
+copied:
+  @!rings ret;
+  ld.param.u32 count, [args + 28];
+  setp.eq.u32 stop, count, 0;
+  @stop bra ring;
+  barrier.sync 0;
+  @follower ret;
+  fence.acq_rel.gpu;
+ring:
+  st.relaxed.sys.global.u32 [cell], number;
+  st.relaxed.sys.global.u32 [flag], number;
+  ret;
+}
+)";
+
+}  // namespace api
+}  // namespace expertd
+
+#endif  // EXPERTD_CLIENT_CPP_DOORBELL_KERNEL_H_
