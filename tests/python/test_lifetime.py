@@ -193,3 +193,23 @@ _drain.note(types.SimpleNamespace(is_cuda=True, get_device=lambda: 2))
 signal.raise_signal(signal.SIGTERM)
 """
     assert python("-c", program, status=status) == "waited for 2\n"
+
+
+def test_a_forked_worker_waits_for_the_gpu_on_sigterm(python):
+    """As vLLM's engine is made, with a handler of its own."""
+    program = """
+import multiprocessing, signal, sys, types, torch
+from expertd import _drain
+torch.cuda.synchronize = lambda gpu: print("waited for", gpu, flush=True)
+def work():
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(3))
+    _drain.install()
+    _drain.note(types.SimpleNamespace(is_cuda=True, get_device=lambda: 2))
+    signal.raise_signal(signal.SIGTERM)
+_drain.install()
+worker = multiprocessing.get_context("fork").Process(target=work)
+worker.start()
+worker.join()
+print(worker.exitcode)
+"""
+    assert python("-c", program) == "waited for 2\n3\n"

@@ -3,8 +3,8 @@
 Under MPS, a process that ends with work on the GPU can take the others with it.
 """
 
-import atexit
 import functools
+import multiprocessing.util
 import os
 import signal
 import threading
@@ -33,14 +33,15 @@ def _terminate(number: int, frame: object) -> None:
 
 
 @functools.cache
-def _hook_exit() -> None:
-    atexit.register(_drain)
+def _hook_exit(pid: int) -> None:
+    """Unlike atexit's hooks, this one also runs in a worker that multiprocessing has forked."""
+    multiprocessing.util.Finalize(None, _drain, exitpriority=0)
     os.register_at_fork(after_in_child=_gpus.clear)
 
 
 def install() -> None:
     """A program's own handler of SIGTERM stays; it is then the exit that waits for the GPU."""
-    _hook_exit()
+    _hook_exit(os.getpid())
     in_main = threading.current_thread() is threading.main_thread()
     if in_main and torch.cuda.is_available() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
         signal.signal(signal.SIGTERM, _terminate)
