@@ -3,6 +3,9 @@
 #include <grpcpp/generic/async_generic_service.h>
 #include <grpcpp/server_builder.h>
 
+#include <list>
+#include <mutex>
+
 #include "expertd/client.h"
 #include "tests/support/files.h"
 #include "tests/support/status.h"
@@ -13,11 +16,21 @@ namespace {
 class Canceller : public grpc::CallbackGenericService {
   struct Reactor : grpc::ServerGenericBidiReactor {
     Reactor() { Finish(grpc::Status::CANCELLED); }
-    void OnDone() override { delete this; }
+    void OnDone() override {}
   };
 
   grpc::ServerGenericBidiReactor* CreateReactor(grpc::GenericCallbackServerContext*) override {
-    return new Reactor;
+    const std::lock_guard lock(mutex_);
+    return &reactors_.emplace_back();
+  }
+
+  std::mutex mutex_;
+  std::list<Reactor> reactors_;  // Kept, as ThreadSanitizer cannot see gRPC pass one on.
+
+ public:
+  ~Canceller() override {
+    const std::lock_guard lock(mutex_);
+    reactors_.clear();
   }
 };
 
