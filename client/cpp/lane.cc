@@ -174,6 +174,7 @@ bool Lane::AwaitSettled(uint32_t calls, absl::Duration timeout) const {
 void Lane::Drain(absl::Duration timeout) const { AwaitSettled(posted_, timeout); }
 
 void Lane::Watch() {
+  if (ring_.layout.header().client_gave_up != 0) return End();  // The daemon frees the ring.
   if (ended()) return;
   if (pollfd end = {ring_.socket->get(), POLLRDHUP}; poll(&end, 1, 0) > 0) return End();
   const v1::RingHeader& header = ring_.layout.header();
@@ -218,7 +219,10 @@ absl::Status Lane::TakeFailure() {
     if (!parsed || reply.code() == 0) return absl::InternalError("a failure cannot be parsed");
     return {static_cast<absl::StatusCode>(reply.code()), reply.message()};
   }
-  if (end_seen_ && (overdue_ || header.client_gave_up != 0)) {
+  if (end_seen_ && header.client_gave_up != 0) {
+    return Lost(absl::StatusCode::kDeadlineExceeded, "a stream-ordered call's last kernel stalled");
+  }
+  if (end_seen_ && overdue_) {
     return Lost(absl::StatusCode::kDeadlineExceeded, "a stream-ordered call's deadline passed");
   }
   return settled && !unanswered ? absl::OkStatus() : Lost(absl::StatusCode::kUnavailable, kEnded);

@@ -168,7 +168,7 @@ TEST_F(OrderedLayer, LateAnswerHidesNoSpinThatRanOut) {
   frontends[0].stream.Synchronize();
   modules.Clear("hold_gates");
   frontends[1].RunAlone();  // Behind that call, which has now been answered.
-  EXPECT_THAT(frontends[0].Finish(), StatusIs(Code::kDeadlineExceeded, HasSubstr("deadline")));
+  EXPECT_THAT(frontends[0].Finish(), StatusIs(Code::kDeadlineExceeded, HasSubstr("stalled")));
   Driver().impatient = false;
   EXPECT_OK(frontends[0].EnqueueLayer());
   EXPECT_OK(frontends[0].Finish());
