@@ -27,6 +27,12 @@ std::optional<bool> CudaContext::UnderMps() const {
   return shared != 0;
 }
 
+int CudaContext::Generation() const {
+  int major = 0;
+  cuda_.device_get_attribute(&major, CudaDriver::kGeneration, device_);
+  return major;
+}
+
 absl::Status CudaContext::Run(absl::FunctionRef<absl::Status()> work) const {
   if (owner_.forked()) return absl::FailedPreconditionError("CUDA does not survive fork()");
   EXPERTD_CLIENT_TRY(cuda_.Check(cuda_.context_push(context_), "cuCtxPushCurrent"));

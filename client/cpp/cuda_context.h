@@ -29,6 +29,8 @@ class CudaContext {
   int ordinal() const { return ordinal_; }
   // Nothing if the driver cannot say.
   std::optional<bool> UnderMps() const;
+  // The major part of the GPU's compute capability.
+  int Generation() const;
 
   // Runs `work` in the context, and leaves the thread's current one as it was. `work` may allocate
   // while a graph is being captured.

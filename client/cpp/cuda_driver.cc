@@ -44,7 +44,8 @@ absl::StatusOr<const CudaDriver*> Load() {
   find(driver.module_load, "cuModuleLoadData");
   find(driver.module_unload, "cuModuleUnload");
   find(driver.module_get_function, "cuModuleGetFunction");
-  find(driver.launch, "cuLaunchKernel");
+  find(driver.launch, "cuLaunchKernelEx");
+  find(driver.largest_cluster, "cuOccupancyMaxPotentialClusterSize");
   find(driver.copy, "cuMemcpyAsync");
   find(driver.stream_write, "cuStreamWriteValue32_v2");
   find(driver.stream_wait, "cuStreamWaitValue64_v2");

@@ -25,6 +25,22 @@ struct CudaDriver {
     int ordinal = 0;
     int flags = 3;  // CU_MEM_ACCESS_FLAGS_PROT_READWRITE
   };
+  // CUlaunchAttribute
+  struct LaunchAttribute {
+    int id;
+    alignas(8) unsigned value[16];
+  };
+  // CUlaunchConfig
+  struct LaunchConfig {
+    unsigned grid[3], block[3], shared_bytes;
+    void* stream;
+    LaunchAttribute* attributes;
+    unsigned attribute_count;
+  };
+  static constexpr int kCluster = 4;              // CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+  static constexpr int kOverlapsPredecessor = 6;  // ..._PROGRAMMATIC_STREAM_SERIALIZATION
+
+  static constexpr int kGeneration = 75;      // CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
   static constexpr int kPosixDescriptor = 1;  // CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
   static constexpr int kMpsEnabled = 133;     // CU_DEVICE_ATTRIBUTE_MPS_ENABLED
   static constexpr int kRelaxedCapture = 2;   // CU_STREAM_CAPTURE_MODE_RELAXED
@@ -67,9 +83,8 @@ struct CudaDriver {
   int (*module_load)(void** module, const void* image);
   int (*module_unload)(void* module);
   int (*module_get_function)(void** function, void* module, const char* name);
-  int (*launch)(void* function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
-                unsigned block_y, unsigned block_z, unsigned shared_bytes, void* stream,
-                void** parameters, void** extra);
+  int (*launch)(const LaunchConfig* config, void* function, void** parameters, void** extra);
+  int (*largest_cluster)(int* blocks, void* function, const LaunchConfig* config);
   int (*copy)(uint64_t to, uint64_t from, size_t bytes, void* stream);
   int (*stream_write)(void* stream, uint64_t address, uint32_t value, unsigned flags);
   int (*stream_wait)(void* stream, uint64_t address, uint64_t value, unsigned flags);

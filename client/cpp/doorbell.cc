@@ -7,9 +7,10 @@
 #include <algorithm>
 #include <bit>
 #include <cstddef>
+#include <string>
 #include <utility>
 
-#include "absl/container/inlined_vector.h"
+#include "absl/strings/substitute.h"
 #include "client/cpp/macros.h"
 
 namespace expertd {
@@ -20,39 +21,29 @@ constexpr uint64_t kCellOffset = sizeof(v1::RingHeader);
 constexpr uint64_t kTraceOffset = offsetof(v1::RingHeader, client_asleep);
 constexpr uint64_t kGaveUpOffset = offsetof(v1::RingHeader, client_gave_up);
 
-// Past these, the driver's copy is sooner than one block's.
-constexpr uint64_t kMaxVectors = 8192, kMaxWords = 2048;
-// The block that spins must find room beside the daemon's.
-constexpr uint64_t kRingThreads = 1024, kSpinThreads = 512;
+// For each block. Past these, the driver's copy is sooner.
+constexpr uint64_t kMaxVectors = 4096, kMaxWords = 2048;
+// Those that spin must find room beside the daemon's, so blocks are small.
+constexpr unsigned kBlockThreads = 512, kMaxClusterBlocks = 8;
 
 // Vectors of 16 bytes where it is aligned to them, and else words.
 bool ByVectors(const DeviceCopy& copy) { return (copy.to | copy.from | copy.bytes) % 16 == 0; }
 uint64_t Units(const DeviceCopy& copy) { return copy.bytes / (ByVectors(copy) ? 16 : 4); }
 
-// Gives the kernel what copies it can take, and returns the others.
-absl::InlinedVector<DeviceCopy, 8> Share(absl::Span<const DeviceCopy> copies, bool on_device,
-                                         DoorbellArgs& args) {
-  absl::InlinedVector<DeviceCopy, 8> left;
-  for (const DeviceCopy& copy : copies) {
-    if (on_device && args.count < DoorbellArgs::kMaxCopies &&
-        (copy.to | copy.from | copy.bytes) % 4 == 0 &&
-        Units(copy) <= (ByVectors(copy) ? kMaxVectors : kMaxWords)) {
-      args.copies[args.count++] = copy;
-    } else {
-      left.push_back(copy);
-    }
-  }
-  return left;
-}
-
 }  // namespace
 
 Doorbell::Doorbell(std::shared_ptr<const CudaContext> context, Options options)
     : context_(std::move(context)), cuda_(context_->cuda()), options_(options) {
-  const auto load = [this] {
-    if (cuda_.module_load(&module_, kDoorbellKernel) == 0) {
-      cuda_.module_get_function(&kernel_, module_, "expertd_doorbell");
-    }
+  const std::string text = absl::Substitute(kDoorbellKernel, options.sm_90 ? "sm_90" : "sm_70",
+                                            options.sm_90 ? "" : "//");
+  const auto load = [&] {
+    if (cuda_.module_load(&module_, text.c_str()) != 0) return absl::OkStatus();
+    cuda_.module_get_function(&kernel_, module_, "expertd_doorbell");
+    // A slice of a GPU may have no room for a whole cluster.
+    const CudaDriver::LaunchConfig config = {.grid = {kMaxClusterBlocks, 1, 1},
+                                             .block = {kBlockThreads, 1, 1}};
+    if (int most = 1; options.sm_90 && cuda_.largest_cluster(&most, kernel_, &config) == 0)
+      cluster_blocks_ = std::bit_floor(std::clamp<unsigned>(most, 1, kMaxClusterBlocks));
     return absl::OkStatus();
   };
   context_->Run(load).IgnoreError();
@@ -71,13 +62,34 @@ absl::Status Doorbell::Copy(void* stream, absl::Span<const DeviceCopy> copies) c
   return absl::OkStatus();
 }
 
-absl::Status Doorbell::Launch(void* stream, DoorbellArgs args, uint64_t most_threads) const {
+Doorbell::Copies Doorbell::Share(absl::Span<const DeviceCopy> copies, bool on_device,
+                                 DoorbellArgs& args) const {
+  Copies left;
+  for (const DeviceCopy& copy : copies) {
+    if (on_device && args.count < DoorbellArgs::kMaxCopies &&
+        (copy.to | copy.from | copy.bytes) % 4 == 0 &&
+        Units(copy) <= cluster_blocks_ * (ByVectors(copy) ? kMaxVectors : kMaxWords)) {
+      args.copies[args.count++] = copy;
+    } else {
+      left.push_back(copy);
+    }
+  }
+  return left;
+}
+
+absl::Status Doorbell::Launch(void* stream, DoorbellArgs args) const {
   uint64_t units = 0;
   for (const DeviceCopy& copy : absl::Span(args.copies, args.count)) units += Units(copy);
-  const unsigned threads = std::min(std::bit_ceil(units), most_threads);
+  const unsigned blocks = units > kBlockThreads ? cluster_blocks_ : 1;
+  const unsigned threads = std::min<uint64_t>(std::bit_ceil(units) / blocks, kBlockThreads);
+  CudaDriver::LaunchAttribute attributes[2];
+  CudaDriver::LaunchConfig config = {
+      .grid = {blocks, 1, 1}, .block = {threads, 1, 1}, .stream = stream, .attributes = attributes};
+  if (blocks > 1) attributes[config.attribute_count++] = {CudaDriver::kCluster, {blocks, 1, 1}};
+  if (options_.sm_90 && args.number != 0)
+    attributes[config.attribute_count++] = {CudaDriver::kOverlapsPredecessor, {1}};
   void* parameters[] = {&args};
-  return cuda_.Check(cuda_.launch(kernel_, 1, 1, 1, threads, 1, 1, 0, stream, parameters, nullptr),
-                     "cuLaunchKernel");
+  return cuda_.Check(cuda_.launch(&config, kernel_, parameters, nullptr), "cuLaunchKernelEx");
 }
 
 absl::Status Doorbell::Ring(void* stream, absl::Span<const DeviceCopy> copies, bool on_device,
@@ -93,7 +105,7 @@ absl::Status Doorbell::Ring(void* stream, absl::Span<const DeviceCopy> copies, b
   }
   DoorbellArgs args = {.cell = cell, .flag = trace, .number = number};
   EXPERTD_CLIENT_TRY(Copy(stream, Share(copies, on_device, args)));
-  return Launch(stream, args, kRingThreads);
+  return Launch(stream, args);
 }
 
 absl::Status Doorbell::Wait(void* stream, absl::Span<const DeviceCopy> copies, bool on_device,
@@ -107,8 +119,8 @@ absl::Status Doorbell::Wait(void* stream, absl::Span<const DeviceCopy> copies, b
 
   const uint64_t patience_ns = absl::ToInt64Nanoseconds(options_.patience);
   DoorbellArgs args = {.cell = cell, .flag = ring + kGaveUpOffset, .patience_ns = patience_ns};
-  const auto left = Share(copies, on_device, args);
-  EXPERTD_CLIENT_TRY(Launch(stream, args, kSpinThreads));
+  const Copies left = Share(copies, on_device, args);
+  EXPERTD_CLIENT_TRY(Launch(stream, args));
   return Copy(stream, left);
 }
 

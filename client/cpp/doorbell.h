@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <memory>
 
+#include "absl/container/inlined_vector.h"
 #include "absl/status/status.h"
 #include "absl/time/time.h"
 #include "absl/types/span.h"
@@ -22,6 +23,8 @@ class Doorbell {
   struct Options {
     // From the daemon's notice on. Without MPS that could use up a whole time slice.
     bool spins = false;
+    // Clusters, and launches that overlap the last. To capture those takes CUDA 12.3.
+    bool sm_90 = false;
     // For the one kernel that is then left. After it the GPU sets `client_gave_up`.
     absl::Duration patience = absl::Seconds(10);
   };
@@ -32,6 +35,7 @@ class Doorbell {
   ~Doorbell();
 
   const CudaContext& context() const { return *context_; }
+  bool has_kernel() const { return kernel_ != nullptr; }
 
   // Each call sets this word too, which the daemon never writes. No GPU sleeps, so the flag is
   // free.
@@ -46,14 +50,19 @@ class Doorbell {
                     uint64_t ring) const;
 
  private:
+  using Copies = absl::InlinedVector<DeviceCopy, 8>;
+
+  // Gives the kernel what copies it can take, and returns the others.
+  Copies Share(absl::Span<const DeviceCopy> copies, bool on_device, DoorbellArgs& args) const;
   absl::Status Copy(void* stream, absl::Span<const DeviceCopy> copies) const;
-  absl::Status Launch(void* stream, DoorbellArgs args, uint64_t most_threads) const;
+  absl::Status Launch(void* stream, DoorbellArgs args) const;
 
   const std::shared_ptr<const CudaContext> context_;
   const CudaDriver& cuda_;
   const Options options_;
   void* module_ = nullptr;
   void* kernel_ = nullptr;  // Null if the driver cannot compile PTX.
+  unsigned cluster_blocks_ = 1;
 };
 
 }  // namespace api

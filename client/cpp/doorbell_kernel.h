@@ -31,15 +31,18 @@ struct DoorbellArgs {
 };
 static_assert(sizeof(DoorbellArgs) == 128 && offsetof(DoorbellArgs, copies) == 32);
 
-// One block, since several that read the cell take turns of over 1 us each. Its size is a power of
-// two. Each copy starts at the thread after the last one's end, so small ones travel together.
+// For absl::Substitute: $0 is the target, and $1 is "//" before sm_90. The grid is one block or one
+// cluster, and has a power of two of threads. Only one reads the cell, since more would take turns
+// of over 1 us each. A copy starts at the thread after the last one's end, so small ones travel
+// together. Copies load from the L2 cache, where the daemon's writes are once the cell says so, and
+// each thread fences its own stores, so the barriers need order no memory.
 inline constexpr char kDoorbellKernel[] = R"(
-.version 7.0
-.target sm_70
+.version 8.0
+.target $0
 .address_size 64
 .visible .entry expertd_doorbell(.param .align 8 .b8 args[128]) .maxntid 1024 {
-  .reg .pred rings, follower, stop, p<4>;
-  .reg .b32 number, count, thread, threads, mask, units, a<4>, b<4>, c<4>, d<4>;
+  .reg .pred rings, follower, cluster, stop, p<4>;
+  .reg .b32 number, count, block, blocks, thread, threads, mask, units, a<4>, b<4>, c<4>, d<4>;
   .reg .b64 cell, flag, state, now, deadline, copy, to, from, bytes, bits, step, at<4>, address;
   ld.param.u64 cell, [args];
   ld.param.u64 flag, [args + 8];
@@ -47,10 +50,16 @@ inline constexpr char kDoorbellKernel[] = R"(
   ld.param.u32 count, [args + 28];
   mov.u32 thread, %tid.x;
   mov.u32 threads, %ntid.x;
+  mov.u32 block, %ctaid.x;
+  mov.u32 blocks, %nctaid.x;
+  mad.lo.u32 thread, block, threads, thread;
+  mul.lo.u32 threads, threads, blocks;
   sub.u32 mask, threads, 1;
   mov.u64 copy, args;
   setp.ne.u32 rings, number, 0;
   setp.ne.u32 follower, thread, 0;
+  setp.ne.u32 cluster, blocks, 1;
+  $1 griddepcontrol.wait;
   @rings bra next_copy;
 
   @follower bra released;
@@ -68,7 +77,9 @@ spin:
   st.relaxed.sys.global.u32 [flag], 1;
   st.release.sys.global.u32 [cell + 4], 1;
 released:
-  barrier.sync 0;
+  @!cluster barrier.sync 0;
+  $1 @cluster barrier.cluster.arrive.relaxed;
+  $1 @cluster barrier.cluster.wait;
 
 next_copy:
   setp.eq.u32 stop, count, 0;
@@ -129,9 +140,11 @@ copied:
   ld.param.u32 count, [args + 28];
   setp.eq.u32 stop, count, 0;
   @stop bra ring;
-  barrier.sync 0;
-  @follower ret;
   fence.acq_rel.gpu;
+  @!cluster barrier.sync 0;
+  $1 @cluster barrier.cluster.arrive.relaxed;
+  $1 @cluster barrier.cluster.wait;
+  @follower ret;
 ring:
   st.relaxed.sys.global.u32 [cell], number;
   st.relaxed.sys.global.u32 [flag], number;

@@ -164,7 +164,8 @@ class Lanes::State {
     lock.unlock();
     const auto context = CudaContext::Retain(ordinal);
     if (!context.ok()) return context.status();
-    const Doorbell::Options options = {.spins = (*context)->UnderMps().value_or(false)};
+    const bool mps = (*context)->UnderMps().value_or(false);  // Known from CUDA 12.3 on.
+    const Doorbell::Options options = {.spins = mps, .sm_90 = mps && (*context)->Generation() >= 9};
     const auto doorbell = std::make_shared<const Doorbell>(*context, options);
     const std::lock_guard again(mutex_);
     if (closed_) return ClosedError();

@@ -171,7 +171,7 @@ typedef struct ExpertdModule {
   // Only enqueues. A device that has failed never signals: `wait` tells of that.
   ExpertdCode (*signal)(ExpertdStream* stream, const ExpertdSignal* signal, ExpertdError* error);
   // The launches, fills and signals between these two do not run, but become a graph. The capture
-  // ends even if end_graph fails.
+  // ends even if end_graph fails. A launch_graph that fails after it has begun is UNAVAILABLE.
   ExpertdCode (*begin_graph)(ExpertdStream* stream, ExpertdError* error);
   ExpertdCode (*end_graph)(ExpertdStream* stream, ExpertdGraph** graph, ExpertdError* error);
   ExpertdCode (*launch_graph)(ExpertdStream* stream, ExpertdGraph* graph, ExpertdError* error);

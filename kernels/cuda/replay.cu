@@ -5,9 +5,18 @@
 
 #include <algorithm>
 #include <cstring>
+#include <memory>
+#include <utility>
+#include <vector>
 
 #include "kernels/abi/support.h"
 #include "kernels/cuda/launcher.cuh"
+
+// A graph of kernels alone is launched over 1 us sooner, so its signals' writes come after it.
+struct ExpertdGraph {
+  cudaGraphExec_t kernels = nullptr;
+  std::vector<ExpertdSignal> signals;
+};
 
 namespace expertd::cuda {
 namespace {
@@ -26,39 +35,51 @@ __global__ void OpenGates(const __grid_constant__ ExpertdSignal signal) {
 
 // A stream's write comes after a system-wide fence. Were it the kernel that wrote `done` too, a
 // stream that waits at a gate would go on some 4 us later.
-ExpertdCode Signal(ExpertdStream* stream, const ExpertdSignal* signal, ExpertdError* error) {
+ExpertdCode WriteDone(ExpertdStream* stream, const ExpertdSignal& signal, ExpertdError* error) {
   static const auto write = reinterpret_cast<decltype(&cuStreamWriteValue32)>(
       dlsym(dlopen("libcuda.so.1", RTLD_NOW), "cuStreamWriteValue32_v2"));
-  ExpertdSignal whole = {};  // A caller's may end before the notice.
-  std::memcpy(&whole, signal, std::min(signal->struct_size, sizeof whole));
-  Launcher launcher(*stream);
-  launcher.Launch<OpenGates>({signal->gate_count > 0 ? 1 : 0, 1}, whole);
-  EXPERTD_CUDA_TRY(launcher.result());
-  const auto done = reinterpret_cast<CUdeviceptr>(signal->done);
-  const CUresult result = write(stream->handle, done, signal->value, CU_STREAM_WRITE_VALUE_DEFAULT);
+  const auto done = reinterpret_cast<CUdeviceptr>(signal.done);
+  const CUresult result = write(stream->handle, done, signal.value, CU_STREAM_WRITE_VALUE_DEFAULT);
   if (result == CUDA_SUCCESS) return EXPERTD_OK;
-  return Fail(error, EXPERTD_INTERNAL, "a stream's write failed with CUDA error %d", result);
+  return Fail(error, EXPERTD_UNAVAILABLE, "a stream's write failed with CUDA error %d", result);
+}
+
+ExpertdCode Signal(ExpertdStream* stream, const ExpertdSignal* given, ExpertdError* error) {
+  ExpertdSignal signal = {};  // The caller's may end before the notice.
+  std::memcpy(&signal, given, std::min(given->struct_size, sizeof signal));
+  Launcher launcher(*stream);
+  launcher.Launch<OpenGates>({signal.gate_count > 0 ? 1 : 0, 1}, signal);
+  EXPERTD_CUDA_TRY(launcher.result());
+  if (stream->capture == nullptr) return WriteDone(stream, signal, error);
+  stream->capture->signals.push_back(signal);
+  return EXPERTD_OK;
 }
 
 // Relaxed, since other threads allocate and pin meanwhile.
 ExpertdCode BeginGraph(ExpertdStream* stream, ExpertdError* error) {
   EXPERTD_CUDA_TRY(cudaSetDevice(stream->device->index));
   EXPERTD_CUDA_TRY(cudaStreamBeginCapture(stream->handle, cudaStreamCaptureModeRelaxed));
+  stream->capture = new ExpertdGraph;
   return EXPERTD_OK;
 }
 
 ExpertdCode EndGraph(ExpertdStream* stream, ExpertdGraph** graph, ExpertdError* error) {
+  std::unique_ptr<ExpertdGraph> made(std::exchange(stream->capture, nullptr));
   cudaGraph_t captured;
   EXPERTD_CUDA_TRY(cudaStreamEndCapture(stream->handle, &captured));
-  const cudaError_t made =
-      cudaGraphInstantiateWithFlags(reinterpret_cast<cudaGraphExec_t*>(graph), captured, 0);
+  const cudaError_t instantiated = cudaGraphInstantiateWithFlags(&made->kernels, captured, 0);
   cudaGraphDestroy(captured);
-  return Translate(made, __func__, error);
+  EXPERTD_CUDA_TRY(instantiated);
+  *graph = made.release();
+  return EXPERTD_OK;
 }
 
 ExpertdCode LaunchGraph(ExpertdStream* stream, ExpertdGraph* graph, ExpertdError* error) {
   EXPERTD_CUDA_TRY(cudaSetDevice(stream->device->index));
-  EXPERTD_CUDA_TRY(cudaGraphLaunch(reinterpret_cast<cudaGraphExec_t>(graph), stream->handle));
+  EXPERTD_CUDA_TRY(cudaGraphLaunch(graph->kernels, stream->handle));
+  for (const ExpertdSignal& signal : graph->signals) {
+    if (const ExpertdCode code = WriteDone(stream, signal, error)) return code;
+  }
   return EXPERTD_OK;
 }
 
@@ -70,7 +91,8 @@ void AddReplayFunctions(ExpertdModule& table) {
   table.end_graph = EndGraph;
   table.launch_graph = LaunchGraph;
   table.destroy_graph = [](ExpertdGraph* graph) {
-    cudaGraphExecDestroy(reinterpret_cast<cudaGraphExec_t>(graph));
+    cudaGraphExecDestroy(graph->kernels);
+    delete graph;
   };
 }
 

@@ -25,6 +25,7 @@ struct ExpertdStream {
   uint64_t finished = 0;            // The newest token known to be done.
   std::deque<cudaEvent_t> pending;  // Of the tokens after it, in order.
   std::vector<cudaEvent_t> spare;
+  ExpertdGraph* capture = nullptr;  // Between begin_graph and end_graph.
 };
 
 namespace expertd::cuda {

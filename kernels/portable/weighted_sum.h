@@ -38,6 +38,7 @@ template <typename Element, int kColumns>
 struct WeightedSumBody {
   static constexpr int kThreads = 128;
   static constexpr int kBatch = 8;
+  using EndsOp = void;
   using Local = NoLocal;
 
   template <typename T>

@@ -257,7 +257,10 @@ bool DeviceQueue::Replay(Flight& flight) {
   if (replay == nullptr) return false;
   ResetRecords(flight.records, replay->records);
   flight.launched = Clock::now();
-  if (!stream_.Launch(replay->graph).ok()) return false;
+  if (const absl::Status sent = stream_.Launch(replay->graph); !sent.ok()) {
+    if (!absl::IsUnavailable(sent)) return false;
+    Lose(sent);  // It has begun, and the gates must not be opened twice.
+  }
   flight.signalled = true;
   // Only its completion needs this, which has succeeded before with the same arguments.
   flight.batch.LayOut(choose_, workspace_.data()).IgnoreError();

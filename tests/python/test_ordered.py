@@ -122,6 +122,24 @@ def test_a_graph_is_replayed_on_new_inputs(daemon: expertd.Client, devices: str)
         assert_layer(y, x)
 
 
+@pytest.mark.parametrize(("rows", "width"), [(1, 6), (1, 2048), (16, 2048), (64, 2048), (65, 2048)])
+def test_calls_follow_each_other_in_a_graph(daemon: expertd.Client, rows: int, width: int) -> None:
+    """The sizes take each way of copying. A matrix product may let its successor start early."""
+    x, twice = torch.zeros(rows, 1, width, device="cuda"), 2 * torch.eye(rows, device="cuda")
+    torch.mm(twice, x[:, 0])
+
+    def steps() -> None:
+        for _ in range(5):
+            y = daemon.moe_sum(torch.mm(twice, x[:, 0] + 1)[:, None], scale=0.25)
+            daemon.moe_sum(y[:, None], scale=2.0, out=x[:, 0])
+
+    graph, _ = capture(steps)
+    for _ in range(40):
+        graph.replay()
+    finish(daemon)
+    assert x.unique().tolist() == [200]
+
+
 def test_graphs_replay_at_once_on_their_own_streams(daemon: expertd.Client) -> None:
     counters = [torch.full((2, 1, 64), 1000.0 * i, device="cuda") for i in range(3)]
     graphs = [capture(lambda x=x: daemon.moe_sum(x + 1, out=x[:, 0]))[0] for x in counters]

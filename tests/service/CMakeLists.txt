@@ -26,7 +26,7 @@ add_library(expertd_mock_driver SHARED mock_driver.cc)
 expertd_expose_headers(expertd_mock_driver PRIVATE)
 target_include_directories(expertd_mock_driver PRIVATE
   $<TARGET_PROPERTY:expertd_client,INTERFACE_INCLUDE_DIRECTORIES>)
-target_link_libraries(expertd_mock_driver PRIVATE expertd_ring)
+target_link_libraries(expertd_mock_driver PRIVATE absl::statusor expertd_ring)
 target_compile_options(expertd_mock_driver PRIVATE -O0)
 if(EXPERTD_SANITIZE AND CMAKE_CXX_COMPILER_ID STREQUAL Clang)
   # Its functions declare only the arguments that they use.

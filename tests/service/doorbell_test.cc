@@ -15,9 +15,9 @@
 namespace expertd::test {
 namespace {
 
-class DoorbellOnGpu : public testing::Test {
+class DoorbellOnGpu : public testing::TestWithParam<bool> {
  protected:
-  static constexpr uint64_t kBytes = 1 << 20;
+  static constexpr uint64_t kBytes = 2 << 20;
   static constexpr auto kPause = absl::Milliseconds(20);
 
   // A ring's first page, and two buffers.
@@ -35,6 +35,7 @@ class DoorbellOnGpu : public testing::Test {
     }
     if (!retained.ok()) GTEST_SKIP() << retained.status();
     context = *retained;
+    if (options.sm_90 && context->Generation() < 9) GTEST_SKIP() << "the GPU is before sm_90";
     InContext([&] {
       const CudaDriver& cuda = context->cuda();
       ASSERT_EQ(cuda.host_register(memory.get(), sizeof(Memory), CudaDriver::kDeviceMap), 0);
@@ -72,12 +73,16 @@ class DoorbellOnGpu : public testing::Test {
 
   const std::unique_ptr<Memory> memory = std::make_unique<Memory>();
   std::shared_ptr<const CudaContext> context;
+  Doorbell::Options options = {.spins = true, .sm_90 = GetParam()};
   uint64_t ring = 0;
   std::vector<uint8_t> expected;
 };
 
-TEST_F(DoorbellOnGpu, CopiesEveryByteAndNoOther) {
-  const Doorbell doorbell(context, {.spins = true});
+INSTANTIATE_TEST_SUITE_P(, DoorbellOnGpu, testing::Bool());
+
+TEST_P(DoorbellOnGpu, CopiesEveryByteAndNoOther) {
+  const Doorbell doorbell(context, options);
+  ASSERT_TRUE(doorbell.has_kernel());
   const std::vector<std::vector<uint64_t>> cases = {{},
                                                     {4},
                                                     {6},
@@ -87,7 +92,8 @@ TEST_F(DoorbellOnGpu, CopiesEveryByteAndNoOther) {
                                                     {8188, 8196},
                                                     {16400, 8},
                                                     {65536, 512, 512},
-                                                    {131072, 131088},
+                                                    {65552, 65540},
+                                                    {524288, 524304},
                                                     {4, 16, 20, 32, 64, 12}};
   for (uint32_t number = 1; const auto& sizes : cases) {
     for (const uint64_t offset : {0, 1, 4}) {
@@ -108,8 +114,9 @@ TEST_F(DoorbellOnGpu, CopiesEveryByteAndNoOther) {
   }
 }
 
-TEST_F(DoorbellOnGpu, NoticeReleasesNothing) {
-  const Doorbell doorbell(context, {.spins = true});
+TEST_P(DoorbellOnGpu, NoticeReleasesNothing) {
+  const Doorbell doorbell(context, options);
+  ASSERT_TRUE(doorbell.has_kernel());
   for (const bool answered : {true, false}) {
     memory->cell.state = v1::RingCell::kNotice;
     InContext([&] { EXPECT_OK(doorbell.Wait(nullptr, Copies({65536}), true, ring)); });
@@ -122,8 +129,10 @@ TEST_F(DoorbellOnGpu, NoticeReleasesNothing) {
   }
 }
 
-TEST_F(DoorbellOnGpu, SpinThatRunsOutEndsTheRingAndSaysWhy) {
-  const Doorbell doorbell(context, {.spins = true, .patience = kPause});
+TEST_P(DoorbellOnGpu, SpinThatRunsOutEndsTheRingAndSaysWhy) {
+  options.patience = kPause;
+  const Doorbell doorbell(context, options);
+  ASSERT_TRUE(doorbell.has_kernel());
   memory->cell.state = v1::RingCell::kNotice;
   InContext([&] { EXPECT_OK(doorbell.Wait(nullptr, Copies({65536}), true, ring)); });
   const absl::Time deadline = absl::Now() + absl::Seconds(5);

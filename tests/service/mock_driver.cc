@@ -13,6 +13,7 @@
 #include <utility>
 #include <vector>
 
+#include "client/cpp/cuda_driver.h"
 #include "client/cpp/doorbell_kernel.h"
 #include "proto/expertd/v1/ring.h"
 
@@ -120,7 +121,7 @@ EXPERTD_SUCCEEDS(cuThreadExchangeStreamCaptureMode)
 #undef EXPERTD_SUCCEEDS
 
 int cuDeviceGetCount(int* count) { return *count = 1, 0; }
-int cuDeviceGetAttribute(int* mps) { return *mps = Driver().mps, 0; }
+int cuOccupancyMaxPotentialClusterSize(int* blocks) { return *blocks = Driver().cluster_blocks, 0; }
 int cuMemHostGetDevicePointer_v2(void** address, void* data) { return *address = data, 0; }
 int cuMemImportFromShareableHandle(intptr_t* handle, intptr_t fd) { return *handle = fd, 0; }
 int cuMemAddressFree(void* address, size_t bytes) { return munmap(address, bytes); }
@@ -129,6 +130,10 @@ int cuModuleGetFunction(void** function) { return *function = &last_id, 0; }
 int cuStreamSynchronize(MockStream* stream) { return stream->Synchronize(), 0; }
 int cuStreamGetId(MockStream* stream, uint64_t* id) { return *id = stream->state->id, 0; }
 int cuUserObjectRelease(std::shared_ptr<void>* object) { return delete object, 0; }
+
+int cuDeviceGetAttribute(int* value, int attribute) {
+  return *value = attribute == CudaDriver::kGeneration ? 9 : Driver().mps, 0;
+}
 
 int cuEventCreate(Event** event) { return *event = new Event(new std::atomic<int>(0)), 0; }
 int cuEventDestroy_v2(Event* event) { return delete event, 0; }
@@ -177,9 +182,10 @@ int cuStreamWaitValue64_v2(MockStream* stream, std::atomic<uint32_t>* words, uin
 }
 
 // The doorbell's kernel.
-int cuLaunchKernel(void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
-                   MockStream* stream, DoorbellArgs** parameters) {
+int cuLaunchKernelEx(const CudaDriver::LaunchConfig* config, void*, DoorbellArgs** parameters) {
   if (Driver().before_next_launch) std::exchange(Driver().before_next_launch, {})();
+  if (std::cmp_greater(config->grid[0], Driver().cluster_blocks)) return 1;
+  auto* const stream = static_cast<MockStream*>(config->stream);
   stream->Enqueue([args = **parameters, impatient = Driver().impatient] {
     auto& cell = *std::bit_cast<v1::RingCell*>(args.cell);
     auto& flag = *std::bit_cast<v1::RingWord*>(args.flag);

@@ -16,6 +16,7 @@ namespace expertd::test {
 struct MockDriver {
   bool mps = true;
   bool compiles = true;
+  int cluster_blocks = 8;                    // The most that a launch may have.
   bool impatient = false;                    // The clock of a kernel that spins runs out at once.
   std::function<void()> before_next_launch;  // On the thread that enqueues.
 };

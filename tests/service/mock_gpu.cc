@@ -10,6 +10,7 @@
 // With the switch as_cuda it takes the CUDA module's name, and has signals and graphs. It then also
 // appends [launch graph] and [destroy graph]. A signal with N gates appends [N gates] and [gates]
 // between their notice and their opening, and [done] after; hold_gates and hold_done stop it there.
+// refuse_graph fails a graph's launch before it begins, and fail_graph after.
 
 #include <dlfcn.h>
 #include <sys/mman.h>
@@ -194,10 +195,11 @@ void ActAsCuda(ExpertdModule& module) {
   };
   module.launch_graph = [](ExpertdStream*, ExpertdGraph* graph, ExpertdError* error) {
     Note("launch graph");
+    if (On("refuse_graph")) return Fail(error, EXPERTD_RESOURCE_EXHAUSTED, "no room for a graph");
     for (const auto& node : graph->nodes) {
       if (const ExpertdCode code = node(error)) return code;
     }
-    return EXPERTD_OK;
+    return On("fail_graph") ? Fail(error, EXPERTD_UNAVAILABLE, "the graph broke off") : EXPERTD_OK;
   };
   module.destroy_graph = [](ExpertdGraph* graph) {
     Note("destroy graph");

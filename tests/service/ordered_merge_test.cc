@@ -241,6 +241,22 @@ TEST_F(OrderedLayer, DeviceLostAfterItOpensTheGatesFailsEveryCheck) {
   }
 }
 
+TEST_F(OrderedLayer, DaemonsGraphThatFailsIsFatalOnlyIfItHadBegun) {
+  Frontend& one = frontends[0];
+  const auto call = [&] {
+    EXPECT_OK(one.EnqueueLayer());
+    return one.Finish();
+  };
+  modules.Set("refuse_graph");
+  for (int i = 0; i < 40; ++i) ASSERT_OK(call());
+  EXPECT_GT(modules.Count("launch graph"), 0);
+  modules.Clear("refuse_graph");
+  modules.Set("fail_graph");
+  absl::Status status;
+  for (int i = 0; i < 40 && status.ok(); ++i) status = call();  // A sampled call has no graph.
+  EXPECT_THAT(status, StatusIs(Code::kUnavailable, HasSubstr("the graph broke off")));
+}
+
 TEST_F(OrderedLayer, DaemonsGraphRoutesNewTokensWithItsJoinedRouter) {
   constexpr int kCalls = 40;
   Frontend& one = frontends[0];

@@ -119,6 +119,14 @@ TEST_P(Ordered, DriverThatCannotCompileStillRings) {
   EXPECT_THAT(x, Each(2));
 }
 
+TEST_P(Ordered, GpuWithoutRoomForAWholeClusterStillCopies) {
+  Driver().cluster_blocks = 3;
+  std::vector<float> wide(8192, 1);
+  ASSERT_OK(Scale(wide, 2, stream));
+  EXPECT_OK(Finish());
+  EXPECT_THAT(wide, Each(2));
+}
+
 TEST_P(Ordered, HostThatRunsAheadOverwritesNoRequest) {
   std::promise<void> held = Hold();
   for (int i = 0; i < 512; ++i) ASSERT_OK(Scale(x, i == 0 ? 3 : -1, stream));
