@@ -10,7 +10,8 @@
 // With the switch as_cuda it takes the CUDA module's name, and has signals and graphs. It then also
 // appends [launch graph] and [destroy graph]. A signal with N gates appends [N gates] and [gates]
 // between their notice and their opening, and [done] after; hold_gates and hold_done stop it there.
-// refuse_graph fails a graph's launch before it begins, and fail_graph after.
+// refuse_graph fails a graph's launch before it begins, and fail_graph after. With time_sliced the
+// device says that it is not under MPS.
 
 #include <dlfcn.h>
 #include <sys/mman.h>
@@ -97,6 +98,7 @@ ExpertdCode CountDevices(int32_t* count, ExpertdError* error) {
 ExpertdCode Describe(ExpertdDevice* device, ExpertdDeviceInfo* info, ExpertdError* error) {
   if (On("fail_describe")) return Fail(error, EXPERTD_INTERNAL, "the card has left the bus");
   *info = {sizeof *info, "Mock GPU", "mock", {}, kMemoryBytes, kMemoryBytes, 0, 1};
+  info->time_sliced = On("time_sliced");
   const std::lock_guard lock(mutex);
   for (const auto& [data, block] : blocks) {
     if (block.device == device) info->free_bytes -= block.bytes;

@@ -11,6 +11,7 @@
 #include <future>
 #include <random>
 
+#include "absl/time/clock.h"
 #include "tests/service/harness.h"
 #include "tests/service/mock_driver.h"
 #include "tests/support/checkpoint.h"
@@ -97,6 +98,10 @@ class OrderedLayer : public testing::Test {
     modules.Clear("libexpertd_cuda.so");
     std::filesystem::copy_symlink(modules.path() / "libexpertd_mock.so",
                                   modules.path() / "libexpertd_cuda.so");
+    Start();
+  }
+
+  void Start() {
     const TempDir model;
     WriteCheckpoint(model.path(), Qwen3Moe());
     daemon = Must(Daemon::Launch({.devices = "cuda:0",
@@ -159,6 +164,21 @@ TEST_F(OrderedLayer, StreamSpinsFromTheNoticeOnAndOnlyUnderMps) {
   EXPECT_FALSE(frontends[1].stream.spinning());
   modules.Clear("hold_gates");
   for (Frontend& one : frontends) EXPECT_OK(one.Finish());
+}
+
+TEST_F(OrderedLayer, DaemonThatIsNotUnderMpsLetsNoStreamSpin) {
+  modules.Set("time_sliced");
+  setenv("EXPERTD_MPS_WARNING", "0", 1);
+  Start();
+  unsetenv("EXPERTD_MPS_WARNING");
+  modules.Set("hold_gates");
+  EXPECT_OK(frontends[0].EnqueueLayer());
+  EXPECT_TRUE(modules.Await("gates"));
+  absl::SleepFor(absl::Milliseconds(100));  // For a notice to take effect.
+  EXPECT_TRUE(frontends[0].stream.waiting());
+  EXPECT_FALSE(frontends[0].stream.spinning());
+  modules.Clear("hold_gates");
+  EXPECT_OK(frontends[0].Finish());
 }
 
 TEST_F(OrderedLayer, LateAnswerHidesNoSpinThatRanOut) {

@@ -54,7 +54,8 @@ struct Tensor {
     return {dtype, std::move(shape), std::move(strides), std::nullopt, const_cast<void*>(data)};
   }
 
-  // Dense memory of the caller's GPU, for a stream-ordered call. The stream copies it.
+  // Dense memory of the caller's GPU, for a stream-ordered call. The stream copies it, so as with
+  // any kernel, an address that its GPU cannot reach is a fault of the CUDA context.
   static Tensor Cuda(const void* data, DType dtype, Dims shape) {
     return {dtype, std::move(shape), {}, std::nullopt, const_cast<void*>(data), true};
   }
