@@ -132,6 +132,7 @@ Jobs Scheduler::Next(Clock::time_point now, bool idle) {
       std::ranges::find_if(waiting_, [&](const Waiting& waiting) { return !IsHeld(waiting, now); });
   const bool found = first != waiting_.end();
   for (auto passed = waiting_.begin(); passed != first && (found || idle); ++passed) {
+    if (IsLong(passed->demand())) continue;  // It waits until the short ones have had their turn.
     passed->deadline = std::min(passed->deadline, now + options_.max_wait);
   }
   if (found) return Take(first);

@@ -17,7 +17,8 @@ namespace expertd::service {
 
 struct MergeOptions {
   bool enabled = true;
-  // How long a call may be held back for other clients' calls.
+  // How long a short call may be held back for other clients' calls, and how soon one must be due
+  // for a long call to await it.
   Clock::duration max_wait = std::chrono::milliseconds(5);
   // A call with more is *long*: it runs alone, and takes turns with the short ones.
   int64_t max_tokens = 256;

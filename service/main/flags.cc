@@ -79,7 +79,8 @@ ABSL_FLAG(uint32_t, max_grace_seconds, 300, "The longest that a lease may outlas
 ABSL_FLAG(uint16_t, keepalive_seconds, 30,
           "How often clients are pinged; they have twice that to answer");
 ABSL_FLAG(bool, merge, true, "Run calls that wait for the same experts as one batch");
-ABSL_FLAG(uint32_t, merge_wait_us, 5000, "The longest that a call is held back for other clients'");
+ABSL_FLAG(uint32_t, merge_wait_us, 5000,
+          "The longest that a short call is held back for other clients'");
 ABSL_FLAG(uint32_t, merge_max_tokens, 256,
           "A call with more tokens runs alone, and takes turns with the short ones");
 ABSL_FLAG(uint32_t, spin_us, 500, "How long the daemon and its clients poll before they sleep");

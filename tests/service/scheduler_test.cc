@@ -223,5 +223,13 @@ TEST(Scheduler, PrefillAndDecodeShareTheDevice) {
   for (const int i : {1, 2, 3}) EXPECT_GT(run[i].on_device, kRun / 8);
 }
 
+TEST(Scheduler, DecodeKeepsItsTurnThroughGapsForAsLongAsAPrefillTook) {
+  for (const Duration gap : {200us, 1000us, 3000us}) {
+    const Simulation run({{.tokens = 1, .gap = gap, .layers = 4}, {.tokens = 400'000}}, {});
+    EXPECT_GT(run[0].calls * (gap + BatchTime(1, 1)), kRun * 2 / 5) << gap.count();
+    EXPECT_GT(run[1].on_device, kRun * 2 / 5) << gap.count();
+  }
+}
+
 }  // namespace
 }  // namespace expertd::service
