@@ -44,6 +44,13 @@ absl::Status CheckRange(const char* flag, int64_t value, int64_t most) {
       absl::StrCat("--", flag, " is ", value, ", but must be from 1 to ", most));
 }
 
+absl::Status CheckTime(const char* flag, absl::Duration value, absl::Duration most) {
+  if (value >= absl::ZeroDuration() && value <= most) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat("--", flag, " is ", absl::FormatDuration(value),
+                                                 ", but must be from 0 to ",
+                                                 absl::FormatDuration(most)));
+}
+
 absl::Status BadWord(const char* flag, const std::string& word, const char* wanted) {
   return absl::InvalidArgumentError(
       absl::StrCat("--", flag, " has '", absl::Utf8SafeCEscape(word), "', which is not ", wanted));
@@ -51,6 +58,7 @@ absl::Status BadWord(const char* flag, const std::string& word, const char* want
 
 absl::Status ReadCounts(const char* flag, const std::vector<std::string>& words, int64_t most,
                         std::vector<int64_t>& counts) {
+  if (words.empty()) return absl::InvalidArgumentError(absl::StrCat("--", flag, " is empty"));
   for (const std::string& word : words) {
     if (!absl::SimpleAtoi(word, &counts.emplace_back())) return BadWord(flag, word, "a number");
     EXPERTD_CLIENT_TRY(CheckRange(flag, counts.back(), most));
@@ -129,9 +137,12 @@ absl::Status TimeRow(const ClientOptions& options, const Maker& make, Door door,
 
 }  // namespace
 
-absl::StatusOr<std::vector<Timing>> Bench(const Client& client, ClientOptions options) {
+absl::Status Bench(const Client& client, ClientOptions options, std::vector<Timing>& timings) {
   options.lease = true;
   EXPERTD_CLIENT_TRY(CheckRange("calls", absl::GetFlag(FLAGS_calls), 10'000'000));
+  EXPERTD_CLIENT_TRY(
+      CheckTime("duration", absl::GetFlag(FLAGS_duration), absl::InfiniteDuration()));
+  EXPERTD_CLIENT_TRY(CheckTime("gap", absl::GetFlag(FLAGS_gap), absl::Hours(1)));
   Sweep given;
   EXPERTD_CLIENT_TRY(ReadSweep(client, given));
   const absl::StatusOr<std::vector<ModelInfo>> models = client.ListModels();
@@ -148,19 +159,19 @@ absl::StatusOr<std::vector<Timing>> Bench(const Client& client, ClientOptions op
     makers.push_back(*std::move(maker));
   }
 
-  std::vector<Timing> timings;
   for (size_t i = 0; i < ops.size(); ++i) {
     const Sweep sweep = ops[i] == "empty" ? Sweep{{0}, given.clients, {Door::kUnary}} : given;
     for (const int64_t tokens : sweep.tokens) {
       for (const int64_t clients : sweep.clients) {
         for (const Door door : sweep.doors) {
-          timings.push_back({.name = ops[i], .tokens = tokens, .clients = clients});
-          EXPERTD_CLIENT_TRY(TimeRow(options, makers[i], door, timings.back()));
+          Timing timing = {.name = ops[i], .tokens = tokens, .clients = clients};
+          EXPERTD_CLIENT_TRY(TimeRow(options, makers[i], door, timing));
+          timings.push_back(std::move(timing));
         }
       }
     }
   }
-  return timings;
+  return absl::OkStatus();
 }
 
 }  // namespace expertd::cli

@@ -79,8 +79,8 @@ struct Load {
 // Calls `show` after each interval, for as long as that returns true and --count allows.
 absl::Status Top(const Client& client, const std::function<bool(const Load&)>& show);
 
-// The timed clients connect with `options`.
-absl::StatusOr<std::vector<Timing>> Bench(const Client& client, ClientOptions options);
+// The timed clients connect with `options`. After a failure, `timings` has the rows before it.
+absl::Status Bench(const Client& client, ClientOptions options, std::vector<Timing>& timings);
 
 }  // namespace expertd::cli
 

@@ -72,7 +72,10 @@ absl::Status Run(const std::vector<std::string>& words) {
       return std::fflush(stdout) == 0;
     });
   }
-  return Show(format, Bench(*client, options));
+  std::vector<Timing> timings;
+  absl::Status status = Bench(*client, options, timings);
+  if (!timings.empty()) Print(format, timings);
+  return status;
 }
 
 }  // namespace

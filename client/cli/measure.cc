@@ -83,7 +83,9 @@ absl::Status Measure(const std::vector<Workload>& workloads, const CallOptions& 
   for (const Workload& workload : workloads) {
     const Client::Result report = workload.call(0, warming);
     if (!report.ok()) return report.status();
+    const bool mixed = &workload != workloads.data() && timing.report.door != report->door;
     timing.report = *report;
+    if (mixed) timing.report.door = Door::kAuto;
   }
 
   std::vector<Samples> clients(workloads.size());

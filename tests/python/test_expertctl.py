@@ -11,6 +11,7 @@ import reference
 import torch
 from reference import assert_routing, randn
 
+import expertd
 from expertd import _programs
 
 LOGITS = randn(5, 12, dtype=torch.float16).float().numpy()
@@ -71,6 +72,20 @@ def test_bench(ctl):
     assert all(row["calls"] == 3 and row["batch_calls"] == 1 for row in rows[1:])
     assert all(row["kernels"] and row["gb_per_s"] > 0 and row["device_us"] > 0 for row in rows[1:])
     assert len(ctl("bench", "--calls=1", "--ops=empty").splitlines()) == 2
+
+
+class TestBenchAtADaemonsLimits:
+    @pytest.fixture
+    def client(self):
+        flags = ["--max_call_tokens=64"]
+        with expertd.launch(devices="cpu", flags=flags) as limited:
+            yield limited
+
+    def test_a_row_that_fails_leaves_those_before_it(self, ctl):
+        flags = ["--ops=topk_softmax", "--doors=ring", "--calls=3"]
+        assert "max_call_tokens" in ctl("bench", *flags, status=1)
+        rows = ctl("bench", "--json", *flags, status=1)["results"]
+        assert [row["tokens"] for row in rows] == [1, 16]
 
 
 @pytest.mark.parametrize("merge", [True, False])
@@ -183,6 +198,9 @@ def test_a_bad_file_is_named_with_its_fault(ctl, tmp_path, cause):
         (["bench", "--tokens=x"], "--tokens has 'x'"),
         (["bench", "--doors=back"], "--doors has 'back'"),
         (["bench", "--clients=0"], "--clients is 0"),
+        (["bench", "--tokens="], "--tokens is empty"),
+        (["bench", "--gap=inf"], "--gap is inf"),
+        (["bench", "--duration=-1s"], "--duration is -1s"),
         (["bench", "--ops=moe_layer", "--layer=9"], "no MoE layer 9"),
     ],
 )
