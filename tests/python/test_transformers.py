@@ -165,6 +165,17 @@ def test_no_token_leaves_unchecked(model, daemon, compiled, monkeypatch):
         assert not _steps.within()
 
 
+def test_an_interrupt_ends_the_step(model):
+    def interrupt(*_):
+        assert _steps.within()
+        raise KeyboardInterrupt
+
+    block = model.model.layers[1].mlp
+    with block.register_forward_pre_hook(interrupt), pytest.raises(KeyboardInterrupt):
+        model(TOKENS)
+    assert not _steps.within()
+
+
 @pytest.fixture
 def on_gpu(cuda, folder):
     """A daemon, and a model on it."""

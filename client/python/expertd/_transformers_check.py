@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from expertd._transformers_blocks import StandIn
 
 def _begin(model: object, args: object) -> None:
     if not torch.compiler.is_compiling():
-        _steps.begin()
+        _steps.begin(sys._getframe(1))  # It runs the hooks and then `forward`.
 
 
 def _end(model: object, args: object, output: object) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -47,8 +48,11 @@ class _CheckedOutput(AsyncModelRunnerOutput):
 def _checked(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def run(*args: Any, **kwargs: Any) -> Any:
-        with _steps.step():
+        _steps.begin(sys._getframe())
+        try:
             output = method(*args, **kwargs)
+        finally:
+            _steps.end()
         if isinstance(output, AsyncModelRunnerOutput):
             return _CheckedOutput(output)
         if output is not None:
