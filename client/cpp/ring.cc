@@ -69,10 +69,9 @@ absl::StatusOr<uint32_t> Ring::Wait(absl::Duration timeout) {
     const uint32_t state = cell.state;
     if (state >= v1::RingCell::kAnswered) return state;
     if (state == 0 || !open) return Ended();
-    if (spinner_.Spin()) continue;
     const absl::Duration left = timeout - absl::FromChrono(Clock::now() - began);
     if (left <= absl::ZeroDuration()) break;
-    open = Sleep(left);
+    if (!spinner_.Spin()) open = Sleep(left);
   }
   cell.withdrawn = 1;
   return NoAnswer(absl::StatusCode::kDeadlineExceeded, connection_.options().address,

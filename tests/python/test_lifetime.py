@@ -91,17 +91,17 @@ def test_a_waiting_call_holds_no_gil_and_ends_with_its_client():
             os.kill(owner.pid, signal.SIGCONT)
 
 
-def test_a_timeout_does_not_wait_for_a_stuck_daemon_to_free_staging():
-    with expertd.launch(devices="cpu") as client:
+def test_a_timeout_does_not_wait_for_a_stuck_daemon_to_free_or_make_staging():
+    with expertd.launch(devices="cpu", timeout=None) as client, ThreadPoolExecutor(1) as pool:
         client.topk_softmax(LOGITS, 1)
         os.kill(client.pid, signal.SIGSTOP)
         wait_for_state(client.pid, "T")
         try:
-            client.topk_softmax(LOGITS, 1, timeout=0.05)
-        except expertd.Error as error:
-            code = error.code
-        os.kill(client.pid, signal.SIGCONT)
-        assert code == "DEADLINE_EXCEEDED"
+            for _ in range(3):
+                call = pool.submit(client.topk_softmax, LOGITS, 1, timeout=0.05)
+                assert call.exception(timeout=60).code == "DEADLINE_EXCEEDED"
+        finally:
+            os.kill(client.pid, signal.SIGCONT)
         assert client.topk_softmax(-LOGITS, 2)[1].tolist() == [[0, 2]]
 
 

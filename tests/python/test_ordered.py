@@ -140,6 +140,26 @@ def test_calls_follow_each_other_in_a_graph(daemon: expertd.Client, rows: int, w
     assert x.unique().tolist() == [200]
 
 
+@pytest.mark.parametrize("ordered", [False, True])
+def test_torch_compile_captures_only_a_stream_ordered_call(
+    daemon: expertd.Client, ordered: bool
+) -> None:
+    @torch.compile(mode="reduce-overhead", fullgraph=True)
+    def layer(x: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+        return -daemon.fused_moe(-x, expertd.LayerRef(0), weights, ids, stream_ordered=ordered)
+
+    weights, ids = daemon.route_layer(tokens(2), 0)
+    for seed in range(4):
+        x = tokens(2, seed)
+        y = layer(x, ids)
+        finish(daemon)
+        assert torch.equal(y, -daemon.fused_moe(-x, expertd.LayerRef(0), weights, ids))
+    if ordered:
+        layer(x, ids + 300)
+    with pytest.raises(expertd.Error, match="topk_ids"):
+        finish(daemon) if ordered else layer(x, ids + 300)
+
+
 def test_graphs_replay_at_once_on_their_own_streams(daemon: expertd.Client) -> None:
     counters = [torch.full((2, 1, 64), 1000.0 * i, device="cuda") for i in range(3)]
     graphs = [capture(lambda x=x: daemon.moe_sum(x + 1, out=x[:, 0]))[0] for x in counters]

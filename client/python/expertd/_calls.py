@@ -6,16 +6,23 @@ and on the device of its first argument.
 
 from __future__ import annotations
 
+import itertools
 import operator
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
 from expertd import _native
 from expertd._arrays import Array, adopt, empty_like
 from expertd._staging import Stager
+from expertd._tracing import tracing
 from expertd._types import CallOptions, Error
 
 _LARGEST_COUNT = 8192
+
+CALLERS: weakref.WeakValueDictionary[int, Caller] = weakref.WeakValueDictionary()
+"""By the keys that stand for them in compiled graphs."""
+_keys = itertools.count()
 
 
 def choose(name: str, choices: Mapping[Any, Any], value: object) -> Any:
@@ -53,10 +60,12 @@ class Caller:
     def __init__(self, session: _native.Session) -> None:
         self._session = session
         self._stager = Stager(session)
+        self._key = next(_keys)
+        CALLERS[self._key] = self
 
     def _run(
         self,
-        op: _native.Op,
+        name: str,
         inputs: tuple[Array, ...],
         outputs: tuple[Array, ...],
         options: CallOptions,
@@ -64,5 +73,11 @@ class Caller:
         keep: bool = False,
     ) -> None:
         """With `keep`, what the op does not write of its outputs survives their staging."""
+        if tracing():
+            from expertd._torch_op import trace
+
+            trace(self, name, inputs, outputs, options, scalars, keep)
+            return
+        op: _native.Op = getattr(self._session, name)
         if unstaged := op(inputs, outputs, options, *scalars):
             self._stager.run(op, unstaged, inputs, outputs, options, scalars, keep=keep)

@@ -20,6 +20,7 @@ from expertd._route import RouteOps
 from expertd._sglang_ops import SglangOps
 from expertd._sort import SortOps
 from expertd._staging import Stager
+from expertd._tracing import untraced
 from expertd._types import Device, Error, Model
 from expertd._vllm_ops import VllmOps
 
@@ -76,6 +77,7 @@ class Client(RouteOps, SortOps, ExpertOps, IndexerOps):
         """Whether calls can be stream-ordered, and so captured in CUDA graphs."""
         return self._session.orders_streams
 
+    @untraced
     def check(self) -> None:
         """Raises the first failure of the stream-ordered calls since the last check.
 
@@ -84,17 +86,21 @@ class Client(RouteOps, SortOps, ExpertOps, IndexerOps):
         """
         self._session.check()
 
+    @untraced
     def check_health(self) -> None:
         """Raises unless the daemon is serving."""
         self._session.check_health()
 
+    @untraced
     def devices(self) -> list[Device]:
         """The default device comes first."""
         return self._session.devices()
 
+    @untraced
     def models(self) -> list[Model]:
         return self._session.models()
 
+    @untraced
     def empty(self, shape: int | Sequence[int], dtype: DType, device: Any = "cpu") -> Array:
         """A tensor in a region: it and its views are passed to ops without a copy.
 
@@ -130,12 +136,12 @@ class Client(RouteOps, SortOps, ExpertOps, IndexerOps):
         device = torch.device(device)
         if device.type == "cpu":
             return "cpu"
-        if device.type == "cuda" and self._stager.gpus:
+        if device.type == "cuda" and (gpus := self._stager.gpus()):
             index = torch.cuda.current_device() if device.index is None else device.index
-            if index in self._stager.gpus:
+            if index in gpus:
                 # A tensor from DLPack does not start torch's own CUDA state.
                 torch.cuda.init()
-                return self._stager.gpus[index]
+                return gpus[index]
         raise Error("NOT_FOUND", f"the daemon shares no memory on this process's device {device}")
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from expertd import _arrays, _native
 from expertd._arrays import Array, DType, adopt, empty_like
 from expertd._calls import Caller, choose, new_routing, pair
+from expertd._tracing import untraced
 from expertd._types import CallOptions, Error, LayerRef
 
 if TYPE_CHECKING:
@@ -67,6 +68,7 @@ class ExpertOps(Caller):
         super().__init__(session)
         self._top_k: dict[LayerRef, int] = {}
 
+    @untraced
     def load_experts(
         self,
         w13: Array,
@@ -157,7 +159,7 @@ class ExpertOps(Caller):
             out = _new_output(x, out_dtype)
         inputs = (x, topk_weights, topk_ids, expert_map)
         on_input = bool(apply_router_weight_on_input)
-        self._run(self._session.fused_moe, inputs, (out,), options, *target, on_input)
+        self._run("fused_moe", inputs, (out,), options, *target, on_input)
         return out
 
     def moe_layer(
@@ -187,8 +189,8 @@ class ExpertOps(Caller):
             outputs = (out, *new_routing("x", x, self._top_k_of(LayerRef(number, model))))
         else:
             outputs = (out, None, None)
-        op, skip = self._session.moe_layer, bool(skip_shared_experts)
-        self._run(op, (x, router_input), outputs, options, model, number, False, skip)
+        skip = bool(skip_shared_experts)
+        self._run("moe_layer", (x, router_input), outputs, options, model, number, False, skip)
         return outputs if return_routing else out
 
     def route_layer(
@@ -203,10 +205,12 @@ class ExpertOps(Caller):
         """Runs a layer's router alone on x [T, H]: weights [T, K] and ids [T, K]."""
         ref = layer if isinstance(layer, LayerRef) else LayerRef(layer)
         out = new_routing("x", x, self._top_k_of(ref)) if out is None else pair(out)
-        op = self._session.moe_layer
-        self._run(op, (x, router_input), (None, *out), options, ref.model, ref.layer, True, False)
+        self._run(
+            "moe_layer", (x, router_input), (None, *out), options, ref.model, ref.layer, True, False
+        )
         return out
 
+    @untraced
     def _top_k_of(self, ref: LayerRef) -> int:
         """0 for a layer that the daemon lacks, and will refuse."""
         if ref not in self._top_k:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from expertd import _native
 from expertd._arrays import Array, DType, adopt, empty_like, is_torch
 from expertd._calls import Caller, choose, count, within
 from expertd._indexer_cache import (
@@ -16,6 +15,7 @@ from expertd._indexer_cache import (
     format_code,
     unpack,
 )
+from expertd._tracing import untraced
 from expertd._types import CallOptions, Error
 
 if TYPE_CHECKING:
@@ -53,6 +53,7 @@ def _check_width(out: Array, max_keys: int | None) -> None:
 
 
 class IndexerOps(Caller):
+    @untraced
     def indexer_cache(
         self,
         num_blocks: int,
@@ -79,9 +80,10 @@ class IndexerOps(Caller):
         blocks = self._stager.making_room(lambda: RemoteBlocks(self._session, shape, device))
         return IndexerCache(blocks, format, preshuffled)
 
+    @untraced
     def _run_on_cache(
         self,
-        op: _native.Op,
+        name: str,
         cache: IndexerCache | Array,
         inputs: tuple[Array, ...],
         outputs: tuple[Array, ...],
@@ -93,7 +95,7 @@ class IndexerOps(Caller):
         if isinstance(home, RemoteBlocks) and not options.get("device"):
             options["device"] = home.device
         blocks, *layout = unpack(cache)
-        self._run(op, (blocks, *inputs), outputs, options, *layout, *scalars, keep=keep)
+        self._run(name, (blocks, *inputs), outputs, options, *layout, *scalars, keep=keep)
 
     def per_token_group_quant(
         self,
@@ -120,7 +122,7 @@ class IndexerOps(Caller):
                 empty_like(like, shape[::-1] if transposed_scales else shape, "float32"),
             )
         scalars = (group_size, epsilon, ue8m0, transposed_scales)
-        self._run(self._session.per_token_group_quant, (x,), out, options, *scalars)
+        self._run("per_token_group_quant", (x,), out, options, *scalars)
         return out
 
     def indexer_k_quant_and_cache(
@@ -133,8 +135,9 @@ class IndexerOps(Caller):
         **options: Unpack[CallOptions],
     ) -> None:
         """Quantises keys [T, D] into their slots."""
-        op = self._session.indexer_k_quant_and_cache
-        self._run_on_cache(op, cache, (k, slot_mapping), (), options, ue8m0)
+        self._run_on_cache(
+            "indexer_k_quant_and_cache", cache, (k, slot_mapping), (), options, ue8m0
+        )
 
     def gather_indexer_k_quant_cache(
         self,
@@ -166,8 +169,14 @@ class IndexerOps(Caller):
             rows = _gathered_rows(cu_seq_lens)
             keys, scales = out
             written = (adopt("keys", keys)[:rows], adopt("key_scales", scales)[:rows])
-        op = self._session.gather_indexer_k_quant_cache
-        self._run_on_cache(op, cache, (block_table, cu_seq_lens), written, options, keep=keep)
+        self._run_on_cache(
+            "gather_indexer_k_quant_cache",
+            cache,
+            (block_table, cu_seq_lens),
+            written,
+            options,
+            keep=keep,
+        )
         return out
 
     def fp8_mqa_logits(
@@ -194,7 +203,7 @@ class IndexerOps(Caller):
             out = empty_like(adopt("q", q), (shape_of("q", q, 3)[0], width), "float32")
         _check_width(out, max_keys)
         inputs = (q, keys, key_scales, weights, row_starts, row_ends)
-        self._run(self._session.fp8_mqa_logits, inputs, (out,), options, relative, clean, keep=keep)
+        self._run("fp8_mqa_logits", inputs, (out,), options, relative, clean, keep=keep)
         return out
 
     def fp8_paged_mqa_logits(
@@ -221,8 +230,8 @@ class IndexerOps(Caller):
             shape = (requests * next_n, within("max_keys", max_keys, 0, _MOST_KEYS))
             out = empty_like(adopt("q", q), shape, "float32")
         _check_width(out, max_keys)
-        op, inputs = self._session.fp8_paged_mqa_logits, (q, weights, seq_lens, block_table)
-        self._run_on_cache(op, cache, inputs, (out,), options, clean, keep=keep)
+        inputs = (q, weights, seq_lens, block_table)
+        self._run_on_cache("fp8_paged_mqa_logits", cache, inputs, (out,), options, clean, keep=keep)
         return out
 
     def top_k_per_row_prefill(
@@ -244,8 +253,7 @@ class IndexerOps(Caller):
         if out is None:
             out = _new_indices("logits", logits, top_k)
         inputs = (logits, row_starts, row_ends, index_offsets, block_table, cu_seq_lens)
-        op = self._session.top_k_per_row_prefill
-        self._run(op, inputs, (out, raw_indices), options, top_k, block_size)
+        self._run("top_k_per_row_prefill", inputs, (out, raw_indices), options, top_k, block_size)
         return out
 
     def top_k_per_row_decode(
@@ -268,8 +276,9 @@ class IndexerOps(Caller):
         if out is None:
             out = _new_indices("logits", logits, top_k)
         inputs = (logits, row_starts, seq_lens, index_offsets, block_table, cu_seq_lens)
-        op = self._session.top_k_per_row_decode
-        self._run(op, inputs, (out, raw_indices), options, top_k, block_size, next_n)
+        self._run(
+            "top_k_per_row_decode", inputs, (out, raw_indices), options, top_k, block_size, next_n
+        )
         return out
 
     def indexer_select(
@@ -296,5 +305,5 @@ class IndexerOps(Caller):
             out = _new_indices("q", q, top_k)
         inputs = (k, slot_mapping, q, weights, block_table, cu_seq_lens, seq_lens)
         scalars = (top_k, ue8m0, translate, tokens_per_key, max_keys)
-        self._run_on_cache(self._session.indexer_select, cache, inputs, (out,), options, *scalars)
+        self._run_on_cache("indexer_select", cache, inputs, (out,), options, *scalars)
         return out

@@ -11,6 +11,7 @@ import numpy.typing as npt
 from expertd import _native
 from expertd._arrays import Array, DType, on_host
 from expertd._calls import choose, within
+from expertd._tracing import untraced
 from expertd._types import Error
 
 KEY_GROUP = 128
@@ -34,6 +35,7 @@ class RemoteBlocks:
         """In the daemon's numbering."""
         self._remote = _native.Remote(session, shape, math.prod(shape), device)
 
+    @untraced
     def read(self, first: int = 0, count: int | None = None) -> npt.NDArray[np.uint8]:
         """A copy of `count` blocks, by default of all from `first` on."""
         count = self.shape[0] - first if count is None else count
@@ -42,6 +44,7 @@ class RemoteBlocks:
         self._remote.read(offset, blocks)
         return blocks
 
+    @untraced
     def write(self, blocks: Array, first: int = 0) -> None:
         """Replaces the blocks from `first` on."""
         source = np.ascontiguousarray(on_host("blocks", blocks))

@@ -31,7 +31,7 @@ class RouteOps(Caller):
         """The plain case of `route`: logits [T, E] -> weights [T, K] and ids [T, K]."""
         out = new_routing("logits", logits, k) if out is None else pair(out)
         outputs = (*out, token_expert_indices)
-        self._run(self._session.topk_softmax, (logits,), outputs, options, k, bool(renormalize))
+        self._run("topk_softmax", (logits,), outputs, options, k, bool(renormalize))
         return out
 
     def route(
@@ -65,7 +65,7 @@ class RouteOps(Caller):
         """
         out = new_routing("logits", logits, k) if out is None else pair(out)
         self._run(
-            self._session.route,
+            "route",
             (logits, bias, expert_scale, is_padding, input_ids, tid2eid),
             (*out, token_expert_indices),
             options,

@@ -34,8 +34,9 @@ class SortOps(Caller):
                 empty_like(like, (-(-length // block),), "int32"),
                 empty_like(like, (1,), "int32"),
             )
-        op = self._session.moe_align_block_size
-        self._run(op, (topk_ids, expert_map), out, options, num_experts, block_size)
+        self._run(
+            "moe_align_block_size", (topk_ids, expert_map), out, options, num_experts, block_size
+        )
         return out
 
     def moe_permute(
@@ -60,7 +61,7 @@ class SortOps(Caller):
                 empty_like(like, (slots,), "int32"),
             )
         inputs = (x, topk_ids, expert_map)
-        self._run(self._session.moe_permute, inputs, out, options, num_experts, num_local_experts)
+        self._run("moe_permute", inputs, out, options, num_experts, num_local_experts)
         return out
 
     def moe_unpermute(
@@ -81,7 +82,7 @@ class SortOps(Caller):
             )
             out = empty_like(like, (*tokens, *like.shape[1:]))
         inputs = (permuted, topk_weights, inv_permuted_idx, expert_first_token_offset)
-        self._run(self._session.moe_unpermute, inputs, (out,), options)
+        self._run("moe_unpermute", inputs, (out,), options)
         return out
 
     def moe_sum(
@@ -98,5 +99,5 @@ class SortOps(Caller):
         if out is None:
             like = adopt("x", x)
             out = empty_like(like, (*like.shape[:1], *like.shape[-1:]))
-        self._run(self._session.moe_sum, (x, topk_ids, expert_map), (out,), options, scale)
+        self._run("moe_sum", (x, topk_ids, expert_map), (out,), options, scale)
         return out

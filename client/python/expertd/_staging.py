@@ -61,23 +61,26 @@ class Stager:
         self._abandoned: list[_Slot] = []
         self._gpus: dict[int, str] | None = None
 
-    @property
-    def gpus(self) -> dict[int, str]:
+    def gpus(self, timeout: float | None = None) -> dict[int, str]:
         """The daemon's names for the GPUs whose regions this process can map, by torch's index."""
         if self._gpus is None:
             if _arrays.torch_drives_other_gpus():
                 return {}
             ordinals = {
                 device.name: _native.cuda_ordinal(device.name, device.uuid)
-                for device in self._session.devices()
+                for device in self._session.devices(timeout)
                 if device.mappable_regions
             }
             self._gpus = {index: name for name, index in ordinals.items() if index is not None}
         return self._gpus
 
-    def allocate(self, size: int, device: str, *, scratch: bool) -> _native.Block:
+    def allocate(
+        self, size: int, device: str, *, scratch: bool, timeout: float | None = None
+    ) -> _native.Block:
         """A new mapped region."""
-        return self.making_room(lambda: _native.Block(self._session, size, device, scratch))
+        return self.making_room(
+            lambda: _native.Block(self._session, size, device, scratch, timeout)
+        )
 
     def making_room(self, create: Callable[[], _Made]) -> _Made:
         """The pool gives up its idle regions if the daemon has no room for another."""
@@ -116,7 +119,7 @@ class Stager:
                     if unstaged & _STAGE_DENSELY:
                         stand_in = array.new_empty(array.shape)
                     else:
-                        stand_in = self._stand_in(array, slots)
+                        stand_in = self._stand_in(array, slots, options.get("timeout"))
                     tensors[index] = stand_in
                     if index < len(inputs) or keep:
                         _arrays.copy(stand_in, array)
@@ -148,27 +151,25 @@ class Stager:
                 if slot.shelf.size <= _LARGEST_POOLED:
                     self._idle[slot.shelf].append(slot)
 
-    def _stand_in(self, array: Array, slots: list[_Slot]) -> Array:
+    def _stand_in(self, array: Array, slots: list[_Slot], timeout: float | None) -> Array:
         if not self._session.local:
             return array.new_empty(array.shape, device="cpu")
-        shelf = self._shelf_for(array)
+        shelf = self._shelf_for(array, timeout)
         try:
             slot = self._idle[shelf].pop()
         except IndexError:
-            block = self.allocate(shelf.size, shelf.device, scratch=True)
+            block = self.allocate(shelf.size, shelf.device, scratch=True, timeout=timeout)
             slot = _Slot(shelf, block, self._session.lease)
         slots.append(slot)
         return slot.view_like(array)
 
-    def _shelf_for(self, array: Array) -> _Shelf:
+    def _shelf_for(self, array: Array, timeout: float | None) -> _Shelf:
         size = array.nbytes
         if size <= _LARGEST_POOLED:
             size = max(_SMALLEST, 1 << (size - 1).bit_length())
         if isinstance(array, np.ndarray) or not array.is_cuda:
             return _Shelf("cpu", 0, size)
         index = array.get_device()
-        if index not in self.gpus:
+        if (name := self.gpus(timeout).get(index)) is None:
             return _Shelf("cpu", 0, size)
-        return _Shelf(
-            self.gpus[index], sys.modules["torch"].cuda.current_stream(index).cuda_stream, size
-        )
+        return _Shelf(name, sys.modules["torch"].cuda.current_stream(index).cuda_stream, size)

@@ -33,9 +33,10 @@ nb::object Describe(const ExpertsInfo& info) {
                                format < std::size(kFormats) ? kFormats[format] : "unknown");
 }
 
-nb::list Devices(const Session& session) {
+nb::list Devices(const Session& session, nb::handle seconds) {
+  const Timeout timeout = TimeoutOf(seconds);
   nb::list devices;
-  const DeviceList list = Check(WithoutGil([&] { return session.client().ListDevices(); }));
+  const DeviceList list = Check(WithoutGil([&] { return session.client().ListDevices(timeout); }));
   for (const DeviceInfo& device : list.devices) {
     devices.append(Record("Device")(device.name, device.description, device.isa,
                                     nb::bytes(device.uuid.data(), device.uuid.size()),
@@ -72,9 +73,11 @@ void Connect(Session* self, const nb::bytes& address, nb::handle timeout, const 
 }
 
 void Allocate(Block* self, std::shared_ptr<Session> session, uint64_t bytes, std::string device,
-              bool scratch) {
+              bool scratch, nb::handle seconds) {
   const RegionOptions options = {.bytes = bytes, .device = std::move(device)};
-  Region region = Check(WithoutGil([&] { return session->client().CreateRegion(options); }));
+  const Timeout timeout = TimeoutOf(seconds);
+  Region region =
+      Check(WithoutGil([&] { return session->client().CreateRegion(options, timeout); }));
   session->CheckOpen();
   new (self) Block(std::move(session), std::move(region),
                    scratch ? Block::Contents::kScratch : Block::Contents::kOutliveSession);
@@ -185,12 +188,12 @@ NB_MODULE(_native, module) {
              Check(WithoutGil([&] { return self.client().CheckHealth(); }));
            })
       .def("close", &Session::Close)
-      .def("devices", Devices)
+      .def("devices", Devices, nb::arg().none() = nb::none())
       .def("models", Models);
   DefineOps(session);
 
   nb::class_<Block>(module, "Block")
-      .def("__init__", Allocate)
+      .def("__init__", Allocate, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
       .def("numpy", Bytes<nb::numpy>)
       .def("capsule", Bytes<nb::no_framework>);
 
