@@ -43,6 +43,10 @@ if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
             --gtest_filter=cpu.FusedMoe/*:cpu.MoeLayer/*-*/heavy_*:*f16*:*/f32_*:*_f32_t*)
   set_tests_properties(conformance_cpu_amx_model PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 900
     ENVIRONMENT "EXPERTD_TEST_ISA=amx;EXPERTD_TEST_MODULE_DIR=$<TARGET_FILE_DIR:expertd_cpu_amx_model>")
+  # A thread's tiles are allocated in the handler of its first tile instruction. TSan would object,
+  # but that signal never interrupts malloc.
+  set_property(TEST conformance_cpu_amx_model APPEND PROPERTY
+    ENVIRONMENT TSAN_OPTIONS=report_signal_unsafe=0)
 endif()
 if(NOT TARGET expertd_lanes)
   expertd_conformance_test(xpu xpu*)
