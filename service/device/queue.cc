@@ -122,8 +122,11 @@ bool DeviceQueue::RunHere(std::shared_ptr<Job>& job) {
   if (!job->demand().tiny || driven != nullptr || !asleep_) return false;
   std::unique_lock driving(driver_, std::try_to_lock);
   if (!driving || !scheduler_.empty() || launched_ != completed_) return false;
+  const Clock::time_point now = Clock::now();
+  // Calls this close together would find the thread spinning, which serves them sooner still.
+  if (!device_.is_host() && now - last_completion_ < options_.spin) return false;
   driven = this;
-  last_poll_ = Clock::now();
+  last_poll_ = now;
   Submit(std::move(job));
   Advance();
   if (launched_ != completed_) CompleteOldest(kTinyJob);

@@ -61,7 +61,7 @@ class DeviceQueue {
   // Completes the jobs that were submitted.
   ~DeviceQueue();
 
-  // If the queue sleeps, a tiny job runs on the calling thread: waking another costs more.
+  // If the queue sleeps, a lone tiny job runs on the calling thread: waking another costs more.
   void Submit(std::shared_ptr<Job> job);
 
   // For an idle queue: takes a workspace of `bytes` now, which may then grow up to `limit`.

@@ -40,7 +40,13 @@ class UnaryRpc final : Rpc, Caller {
   void OnArrived(bool ok) {
     if (!ok) return delete this;
     ++door_.daemon.in_flight;
+    Serve();
+    // Only now, so that this call does not wait for it. Each polling thread has one such place.
     new UnaryRpc(door_, treatment_);
+    Settle();
+  }
+
+  void Serve() {
     if (const absl::Status refused = Admit(); !refused.ok()) return Reply(refused);
     if constexpr (requires { request_.options(); }) {
       const auto submission = std::make_shared<Submission>(door_.daemon, *lease_);
@@ -123,7 +129,7 @@ class UnaryRpc final : Rpc, Caller {
   Charge request_charge_;
   Charge reply_charge_;  // Until the client has taken the reply.
   std::atomic<bool> ended_ = false;
-  std::atomic<int> unsettled_ = 2;  // The reply and the end of the call, in either order.
+  std::atomic<int> unsettled_ = 3;  // Its arrival, its reply and its end, in any order.
   Event arrived_ = [this](bool ok) { OnArrived(ok); };
   Event replied_ = [this](bool) {
     reply_charge_.reset();
