@@ -82,6 +82,7 @@ Client::Result Client::MoeAlignBlockSize(const MoeAlignBlockSizeArgs& args,
   auto& request = *call.op().mutable_moe_align_block_size();
   request.set_num_experts(args.num_experts);
   request.set_block_size(args.block_size);
+  request.set_drop_invalid_ids(args.drop_invalid_ids);
   return call.Run(request, {{"topk_ids", args.topk_ids}, {"expert_map", args.expert_map}},
                   {{"sorted_token_ids", args.sorted_token_ids},
                    {"expert_ids", args.expert_ids},
@@ -93,6 +94,7 @@ Client::Result Client::MoePermute(const MoePermuteArgs& args, const CallOptions&
   auto& request = *call.op().mutable_moe_permute();
   request.set_num_experts(args.num_experts);
   request.set_num_local_experts(args.num_local_experts);
+  request.set_drop_invalid_ids(args.drop_invalid_ids);
   return call.Run(request,
                   {{"x", args.x}, {"topk_ids", args.topk_ids}, {"expert_map", args.expert_map}},
                   {{"permuted", args.permuted},
@@ -174,6 +176,7 @@ Client::Result Client::IndexerKQuantAndCache(const IndexerKQuantAndCacheArgs& ar
   auto& request = *call.op().mutable_indexer_k_quant_and_cache();
   EXPERTD_CLIENT_TRY(EncodeCache(args.cache, request.mutable_cache()));
   request.set_ue8m0(args.ue8m0);
+  request.set_skip_negative_slots(args.skip_negative_slots);
   return call.Run(request, {{"k", args.k}, {"slot_mapping", args.slot_mapping}}, {});
 }
 

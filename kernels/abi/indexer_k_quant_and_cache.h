@@ -6,9 +6,9 @@
 #include "kernels/abi/indexer_cache.h"
 #include "kernels/abi/types.h"
 
-// As PerTokenGroupQuant with groups of 128 and epsilon 1e-4. A negative slot is
-// skipped, and one past the cache is skipped and reported. Of two tokens with one
-// slot, the later wins.
+// As PerTokenGroupQuant with groups of 128 and epsilon 1e-4. A slot outside the
+// cache is skipped, and is reported unless it is -1. Of two tokens with one slot,
+// the later wins.
 typedef struct ExpertdIndexerKQuantAndCacheArgs {
   size_t struct_size;
   ExpertdTensor k;             // [T, D] f32, f16 or bf16
@@ -16,6 +16,7 @@ typedef struct ExpertdIndexerKQuantAndCacheArgs {
   ExpertdIndexerCache cache;   // in and out
   ExpertdStatusRecord* status;
   uint8_t ue8m0;
+  uint8_t skip_negative_slots;  // No negative slot is reported.
 } ExpertdIndexerKQuantAndCacheArgs;
 
 #endif  // EXPERTD_KERNELS_ABI_INDEXER_K_QUANT_AND_CACHE_H_

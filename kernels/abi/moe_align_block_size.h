@@ -5,9 +5,9 @@
 
 #include "kernels/abi/types.h"
 
-// With N = T * K and B = block_size. Ids outside [0, num_experts) are dropped.
-// The sort is stable; every entry that names no slot is N, and every block past
-// the last is -1.
+// With N = T * K and B = block_size. An id outside [0, num_experts) drops its slot,
+// and is reported unless it is -1. The sort is stable; every entry that names no
+// slot is N, and every block past the last is -1.
 typedef struct ExpertdMoeAlignBlockSizeArgs {
   size_t struct_size;
   ExpertdTensor topk_ids;  // [T, K] i32, u32 or i64
@@ -21,6 +21,7 @@ typedef struct ExpertdMoeAlignBlockSizeArgs {
   ExpertdStatusRecord* status;
   int64_t num_experts;
   int64_t block_size;
+  uint8_t drop_invalid_ids;  // No id is reported.
 } ExpertdMoeAlignBlockSizeArgs;
 
 #endif  // EXPERTD_KERNELS_ABI_MOE_ALIGN_BLOCK_SIZE_H_

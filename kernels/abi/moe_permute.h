@@ -7,7 +7,7 @@
 
 // With N = T * K. The sort is stable: first the V slots of local experts, by
 // local id; then those that expert_map sends to -1, by global id; then those
-// with an id outside [0, num_experts).
+// with an id outside [0, num_experts), which is reported unless it is -1.
 typedef struct ExpertdMoePermuteArgs {
   size_t struct_size;
   ExpertdTensor x;         // [T, H] any dtype
@@ -21,6 +21,7 @@ typedef struct ExpertdMoePermuteArgs {
   ExpertdTensor permuted_idx;               // out [N] i32: row -> slot, N from V on
   ExpertdStatusRecord* status;
   int64_t num_experts;
+  uint8_t drop_invalid_ids;  // No id is reported.
 } ExpertdMoePermuteArgs;
 
 #endif  // EXPERTD_KERNELS_ABI_MOE_PERMUTE_H_

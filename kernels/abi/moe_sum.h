@@ -6,8 +6,8 @@
 #include "kernels/abi/types.h"
 
 // Summed in f32 in ascending k, and rounded once. A slot whose id is -1, or maps
-// to a negative number, is left out. An id below -1, or past the map's end, is
-// reported.
+// to -1, is left out. An id below -1 or past the map's end is reported, as is an
+// entry below -1 that an id selects.
 typedef struct ExpertdMoeSumArgs {
   size_t struct_size;
   ExpertdTensor x;           // [T, K, H] f32, f16 or bf16

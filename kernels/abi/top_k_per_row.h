@@ -17,15 +17,15 @@
 // request with cu_seq_lens[b] <= r < cu_seq_lens[b + 1], or r / next_n without them.
 //
 // Reported: a start outside [0, L]; an end or a length past the row or the table's
-// row; cu_seq_lens that do not rise from 0 to R; and a winner's block that is
-// negative or whose slots pass 2^31.
+// row; cu_seq_lens that do not rise from 0 to R; an offset that takes a winner
+// to 2^31; and a winner's block that is negative or whose slots pass 2^31.
 typedef struct ExpertdTopKPerRowArgs {
   size_t struct_size;
   ExpertdTensor logits;         // [R, L] f32
   ExpertdTensor row_starts;     // [R] i32, optional
   ExpertdTensor row_ends;       // [R] i32, or else
   ExpertdTensor seq_lens;       // [R / next_n] or [R / next_n, next_n] i32
-  ExpertdTensor index_offsets;  // [R] i32, optional; the sum wraps
+  ExpertdTensor index_offsets;  // [R] i32, optional
   ExpertdTensor block_table;    // [B, max blocks] i32, optional, without index_offsets
   ExpertdTensor cu_seq_lens;    // [B + 1] i32, optional, with block_table
   ExpertdTensor indices;        // out [R, K] i32

@@ -69,6 +69,7 @@ typedef enum ExpertdIndexTensor {
   EXPERTD_INDEX_ROW_STARTS = 9,
   EXPERTD_INDEX_ROW_ENDS = 10,
   EXPERTD_INDEX_SEQ_LENS = 11,
+  EXPERTD_INDEX_INDEX_OFFSETS = 12,
 } ExpertdIndexTensor;
 
 // Where a kernel reports a bad index. The daemon owns the record, keeps it in

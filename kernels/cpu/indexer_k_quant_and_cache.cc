@@ -19,7 +19,7 @@ constexpr int64_t kTaskTokens = 128;
 // Negative if the token is skipped.
 int64_t CheckedSlot(const ExpertdIndexerKQuantAndCacheArgs& args, int64_t token) {
   const int64_t slot = IndexAt(args.slot_mapping, token);
-  if (slot < KeyCache(args.cache).slots()) return slot;
+  if (slot < KeyCache(args.cache).slots() && (slot >= -1 || args.skip_negative_slots)) return slot;
   Report(args.status, {EXPERTD_INDEX_SLOT_MAPPING, token, slot});
   return -1;
 }

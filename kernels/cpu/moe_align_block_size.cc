@@ -12,7 +12,7 @@ SlotSort Carve(ScratchCarver& carver, const ExpertdMoeAlignBlockSizeArgs& args) 
 }
 
 int32_t Bucket(const ExpertdMoeAlignBlockSizeArgs& args, int64_t id) {
-  if (id < 0 || id >= args.num_experts) return -1;
+  if (id == -1) return -1;
   if (!Present(args.expert_map)) return id;
   return MapExpert(args.expert_map, id, args.num_experts, args.status);
 }
@@ -31,7 +31,7 @@ void Run(Device&, const ExpertdMoeAlignBlockSizeArgs& args, void* scratch) {
   int64_t slots = 0;
   for (int64_t t = 0; t < args.topk_ids.shape[0]; ++t) {
     for (int64_t k = 0; k < args.topk_ids.shape[1]; ++k) {
-      sort.bucket[slots++] = Bucket(args, IndexAt(args.topk_ids, t, k));
+      sort.bucket[slots++] = Bucket(args, CheckedId(args, t, k));
     }
   }
   sort.Sort(slots, args.block_size);

@@ -21,7 +21,7 @@ SlotSort Carve(ScratchCarver& carver, const ExpertdMoePermuteArgs& args) {
 
 int32_t Bucket(const ExpertdMoePermuteArgs& args, int64_t id) {
   const int64_t locals = LocalExperts(args);
-  if (id < 0 || id >= args.num_experts) return locals + args.num_experts;
+  if (id == -1) return locals + args.num_experts;
   if (!Present(args.expert_map)) return id;
   const int32_t local = MapExpert(args.expert_map, id, locals, args.status);
   return local >= 0 ? local : locals + id;
@@ -43,7 +43,7 @@ void Run(Device& device, const ExpertdMoePermuteArgs& args, void* scratch) {
   const int64_t slots = tokens * top_k;
   for (int64_t t = 0; t < tokens; ++t) {
     for (int64_t k = 0; k < top_k; ++k) {
-      sort.bucket[t * top_k + k] = Bucket(args, IndexAt(args.topk_ids, t, k));
+      sort.bucket[t * top_k + k] = Bucket(args, CheckedId(args, t, k));
     }
   }
   sort.Sort(slots);

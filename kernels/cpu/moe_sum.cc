@@ -12,7 +12,8 @@ bool IsSummed(const ExpertdMoeSumArgs& args, int64_t t, int64_t k) {
     Report(args.status, {EXPERTD_INDEX_TOPK_IDS, t * args.x.shape[1] + k, id});
     return false;
   }
-  return id >= 0 && (!mapped || IndexAt(args.expert_map, id) >= 0);
+  // The number of local experts is not known here.
+  return id >= 0 && (!mapped || MapExpert(args.expert_map, id, INT64_MAX, args.status) >= 0);
 }
 
 }  // namespace

@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "kernels/abi/support.h"
+#include "kernels/cpu/tensor.h"
 
 namespace expertd::cpu {
 
@@ -25,6 +26,18 @@ struct SlotSort {
   int32_t* row;        // out [slots]: its place in the sorted order, or -1
   int32_t* first_row;  // out [buckets + 1], ending in the total
 };
+
+// The id of slot (t, k) of MoeAlignBlockSize or MoePermute. One that is out of range is
+// read as -1, and reported unless the call drops such ids.
+template <typename Args>
+int32_t CheckedId(const Args& args, int64_t t, int64_t k) {
+  const int64_t id = IndexAt(args.topk_ids, t, k);
+  if (id >= -1 && id < args.num_experts) return id;
+  if (!args.drop_invalid_ids) {
+    Report(args.status, {EXPERTD_INDEX_TOPK_IDS, t * args.topk_ids.shape[1] + k, id});
+  }
+  return -1;
+}
 
 }  // namespace expertd::cpu
 

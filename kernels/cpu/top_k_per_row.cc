@@ -35,7 +35,11 @@ void SelectRow(const Isa& isa, const ExpertdTopKPerRowArgs& args, int64_t row, i
   if (Present(args.raw_indices)) winners.CopyTo(Row<int32_t>(args.raw_indices, row));
   if (Present(args.index_offsets)) {
     const int64_t offset = IndexAt(args.index_offsets, row);
-    for (int32_t& place : winners.places()) place = static_cast<int32_t>(place + offset);
+    const std::span<int32_t> places = winners.places();
+    if (!places.empty() && places.back() + offset > INT32_MAX) {
+      Report(args.status, {EXPERTD_INDEX_INDEX_OFFSETS, row, offset});
+    }
+    for (int32_t& place : places) place = static_cast<int32_t>(place + offset);
   } else if (Present(args.block_table)) {
     const int64_t blocks = (int64_t{1} << 31) / args.block_size;
     const BlockTable table = {args.block_table, args.block_size, blocks, args.status};

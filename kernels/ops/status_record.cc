@@ -15,7 +15,8 @@ constexpr absl::string_view kTensorNames[] = {
     "topk_ids",     "expert_map",       "input_ids",
     "tid2eid",      "inv_permuted_idx", "expert_first_token_offset",
     "slot_mapping", "block_table",      "cu_seq_lens",
-    "row_starts",   "row_ends",         "seq_lens"};
+    "row_starts",   "row_ends",         "seq_lens",
+    "index_offsets"};
 
 // The limit that a bad index broke, as the end of a sentence.
 
@@ -47,7 +48,8 @@ std::string Limit(const ExpertdMoeAlignBlockSizeArgs& args, ExpertdIndexTensor) 
   return absl::StrCat("num_experts is ", args.num_experts);
 }
 
-std::string Limit(const ExpertdMoePermuteArgs& args, ExpertdIndexTensor) {
+std::string Limit(const ExpertdMoePermuteArgs& args, ExpertdIndexTensor tensor) {
+  if (tensor == EXPERTD_INDEX_TOPK_IDS) return absl::StrCat("num_experts is ", args.num_experts);
   return absl::StrCat("num_local_experts is ", args.expert_first_token_offset.shape[0] - 1);
 }
 
@@ -60,8 +62,10 @@ std::string Limit(const ExpertdMoeUnpermuteArgs& args, ExpertdIndexTensor tensor
   return absl::StrCat("permuted has ", rows, " rows");
 }
 
-std::string Limit(const ExpertdMoeSumArgs& args, ExpertdIndexTensor) {
-  if (!Present(args.expert_map)) return "the only negative id is -1";
+std::string Limit(const ExpertdMoeSumArgs& args, ExpertdIndexTensor tensor) {
+  if (tensor == EXPERTD_INDEX_EXPERT_MAP || !Present(args.expert_map)) {
+    return "the only negative id is -1";
+  }
   return absl::StrCat("expert_map has ", args.expert_map.shape[0], " experts");
 }
 
@@ -106,6 +110,9 @@ std::string Limit(const ExpertdTopKPerRowArgs& args, ExpertdIndexTensor tensor) 
   }
   if (tensor == EXPERTD_INDEX_BLOCK_TABLE) {
     return absl::StrCat("a block must be from 0 to ", kMaxCacheSlots / args.block_size - 1);
+  }
+  if (tensor == EXPERTD_INDEX_INDEX_OFFSETS) {
+    return absl::StrCat("an index plus its offset must be at most ", INT32_MAX);
   }
   if (tensor == EXPERTD_INDEX_ROW_STARTS) return WindowLimit(args.logits, {}, 0);
   const bool shifted = tensor == EXPERTD_INDEX_SEQ_LENS && Present(args.row_starts);

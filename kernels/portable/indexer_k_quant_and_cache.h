@@ -30,7 +30,7 @@ struct KeyStore {
   template <typename Wave>
   EXPERTD_DEVICE int64_t CheckedSlot(const Wave& wave, int64_t token) const {
     const int64_t slot = LoadIndex(args.slot_mapping.data, args.slot_mapping.dtype, token);
-    if (slot < cache.slots()) return slot;
+    if (slot < cache.slots() && (slot >= -1 || args.skip_negative_slots)) return slot;
     Report(wave, args.status, {EXPERTD_INDEX_SLOT_MAPPING, token, slot});
     return -1;
   }

@@ -22,12 +22,12 @@ inline bool HasRawQueries(const ExpertdIndexerSelectArgs& args) {
 }
 
 inline ExpertdIndexerKQuantAndCacheArgs KeyStoreOf(const ExpertdIndexerSelectArgs& args) {
-  return {sizeof(ExpertdIndexerKQuantAndCacheArgs),
-          args.k,
-          args.slot_mapping,
-          args.cache,
-          args.status,
-          args.ue8m0};
+  return {.struct_size = sizeof(ExpertdIndexerKQuantAndCacheArgs),
+          .k = args.k,
+          .slot_mapping = args.slot_mapping,
+          .cache = args.cache,
+          .status = args.status,
+          .ue8m0 = args.ue8m0};
 }
 
 // The scratch for chunks of up to `chunk_rows`.

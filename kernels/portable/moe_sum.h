@@ -32,7 +32,10 @@ struct MoeSumSource {
       Report(wave, args.status, {EXPERTD_INDEX_TOPK_IDS, slot, id});
       return false;
     }
-    return id != -1 && (!mapped || LoadIndex(args.expert_map.data, EXPERTD_I32, id) >= 0);
+    if (id == -1 || !mapped) return id != -1;
+    const int64_t local = LoadIndex(args.expert_map.data, EXPERTD_I32, id);
+    if (local < -1) Report(wave, args.status, {EXPERTD_INDEX_EXPERT_MAP, id, local});
+    return local >= 0;
   }
 };
 

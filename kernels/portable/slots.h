@@ -31,12 +31,18 @@ struct SlotExpert {
   int32_t local = -1;   // -1 also if the expert lives elsewhere.
 };
 
-// Reports an entry of the map that is outside [-1, local_experts).
+// Reports an id outside [-1, num_experts), unless the call drops such ids, and an entry of the map
+// outside [-1, local_experts).
 template <typename Wave, typename Args>
 EXPERTD_DEVICE SlotExpert ExpertOfSlot(const Wave& wave, const Args& args, int64_t local_experts,
                                        int32_t slot) {
   const int64_t id = LoadSlotIndex(args.topk_ids, slot);
-  if (id < 0 || id >= args.num_experts) return {};
+  if (id < 0 || id >= args.num_experts) {
+    if (id != -1 && !args.drop_invalid_ids) {
+      Report(wave, args.status, {EXPERTD_INDEX_TOPK_IDS, slot, id});
+    }
+    return {};
+  }
   const int64_t local =
       Present(args.expert_map) ? LoadIndex(args.expert_map.data, EXPERTD_I32, id) : id;
   if (local < -1 || local >= local_experts) {

@@ -24,6 +24,7 @@ struct TopKOutput {
   ExpertdTensor indices;      // out [rows, K]
   ExpertdTensor raw_indices;  // out [rows, K], optional
   const int32_t* offsets;     // [rows], or null
+  int64_t first_row;          // The call's row that is row 0 here, for reporting an offset.
   const int32_t* table;       // Or null. A row's request and window are within it.
   int64_t table_stride, table_width;
   int32_t block_size;
@@ -34,7 +35,12 @@ struct TopKOutput {
   template <typename Wave>
   EXPERTD_DEVICE int32_t Translate(const Wave& wave, int32_t row, int32_t request,
                                    uint32_t winner) const {
-    if (offsets != nullptr) return winner + static_cast<uint32_t>(offsets[row]);
+    if (offsets != nullptr) {
+      const int64_t offset = LoadIndex(offsets, EXPERTD_I32, row);
+      if (winner + offset <= INT32_MAX) return winner + offset;
+      Report(wave, status, {EXPERTD_INDEX_INDEX_OFFSETS, first_row + row, offset});
+      return -1;
+    }
     const uint32_t column = winner / block_size;
     const int64_t block = LoadIndex(table, EXPERTD_I32, request * table_stride + column);
     if (block >= 0 && (block + 1) * block_size <= int64_t{1} << 31)

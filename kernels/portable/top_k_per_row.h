@@ -121,6 +121,7 @@ struct TopKPerRowKernel {
           .indices = RowsOf(args.indices, first, count),
           .raw_indices = RowsOf(args.raw_indices, first, count),
           .offsets = static_cast<const int32_t*>(RowsOf(args.index_offsets, first, count).data),
+          .first_row = first,
           .table = static_cast<const int32_t*>(args.block_table.data),
           .table_stride = args.block_table.strides[0],
           .table_width = args.block_table.shape[1],

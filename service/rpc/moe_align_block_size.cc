@@ -9,6 +9,7 @@ absl::Status Decode(const v1::MoeAlignBlockSizeRequest& request,
   auto& args = call.NewArguments<ExpertdMoeAlignBlockSizeArgs>();
   Tensors& tensors = call.tensors();
   args.num_experts = request.num_experts();
+  args.drop_invalid_ids = request.drop_invalid_ids();
   args.block_size = request.block_size();
   tensors.Input("topk_ids", request.topk_ids(), args.topk_ids);
   tensors.Input("expert_map", request.expert_map(), args.expert_map);

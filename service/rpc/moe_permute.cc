@@ -8,6 +8,7 @@ absl::Status Decode(const v1::MoePermuteRequest& request, v1::MoePermuteResponse
   auto& args = call.NewArguments<ExpertdMoePermuteArgs>();
   Tensors& tensors = call.tensors();
   args.num_experts = request.num_experts();
+  args.drop_invalid_ids = request.drop_invalid_ids();
   const int64_t local =
       request.num_local_experts() != 0 ? request.num_local_experts() : args.num_experts;
   tensors.check().Range("num_experts", args.num_experts, 1, ops::kMaxExperts);

@@ -19,6 +19,7 @@ class _Align(Sized):
         *fields(Tensor, "topk_ids expert_map sorted_token_ids expert_ids num_tokens_post_pad"),
         ("status", c.c_void_p),
         *fields(c.c_int64, "num_experts block_size"),
+        ("drop_invalid_ids", c.c_uint8),
     )
 
 

@@ -154,6 +154,8 @@ void AddFaults(Table& table) {
   };
   add("bad_slots", &Args::slot_mapping, {{17, INT64_MAX}, {3, 896}},
       "slot_mapping[3] is 896, but the cache has 896 slots");
+  add("bad_slot_negative", &Args::slot_mapping, {{2, -1}, {3, -2}},
+      "slot_mapping[3] is -2, but the cache has 896 slots");
   add("bad_blocks", &Args::block_table, {{32, INT32_MAX}, {4, 14}},
       "block_table[0,4] is 14, but the cache has 14 blocks");
   add("bad_block_negative", &Args::block_table, {{32, -1}},

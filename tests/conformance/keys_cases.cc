@@ -96,6 +96,7 @@ struct Store {
   int64_t distinct = 0;  // If not 0, the tokens share this many slots.
   int runs = 1;
   Edits edits;
+  bool skip_negative_slots = false;
   std::string error;
 
   void Build(Problem& problem) const {
@@ -110,7 +111,8 @@ struct Store {
         .k = Input(arena, dtype, {tokens, cache.key_size}, values),
         .slot_mapping = arena.Ints(slots, {tokens}, slot),
         .cache = BlankCache(arena, cache, blocks),
-        .ue8m0 = ue8m0};
+        .ue8m0 = ue8m0,
+        .skip_negative_slots = skip_negative_slots};
     Apply(edits, args.slot_mapping);
     problem.steps.emplace_back(args);
     problem.runs = runs;
@@ -245,7 +247,11 @@ void AddStoreCases(Table& table) {
   };
   add("t0", {.tokens = 0});
   add("unaligned", {.slots = EXPERTD_I32, .layout = Layout::kUnaligned});
-  add("negative_slots", {.edits = {{0, -1}, {5, -2}, {36, INT64_MIN}, {7, -(int64_t{1} << 32)}}});
+  const Edits negative = {{0, -1}, {5, -2}, {36, INT64_MIN}, {7, -(int64_t{1} << 32)}};
+  add("skipped_slots", {.edits = {{0, -1}, {36, -1}}});
+  add("skips_negative_slots", {.edits = negative, .skip_negative_slots = true});
+  add("bad_slots_negative",
+      {.edits = negative, .error = "slot_mapping[5] is -2, but the cache has 192 slots"});
   add("one_slot", {.distinct = 1, .runs = 3});
   add("duplicate_slots", {.tokens = 1500, .distinct = 200, .runs = 3});
   add("duplicates_far_apart", {.tokens = 2100, .edits = {{0, 5}, {2099, 5}, {1, 9}, {1025, 9}}});

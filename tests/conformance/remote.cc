@@ -103,7 +103,8 @@ class Caller {
                                       .expert_map = View(args.expert_map),
                                       .sorted_token_ids = View(args.sorted_token_ids),
                                       .expert_ids = View(args.expert_ids),
-                                      .num_tokens_post_pad = View(args.num_tokens_post_pad)},
+                                      .num_tokens_post_pad = View(args.num_tokens_post_pad),
+                                      .drop_invalid_ids = args.drop_invalid_ids != 0},
                                      options_);
   }
 
@@ -116,7 +117,8 @@ class Caller {
                                .permuted = View(args.permuted),
                                .expert_first_token_offset = View(args.expert_first_token_offset),
                                .inv_permuted_idx = View(args.inv_permuted_idx),
-                               .permuted_idx = View(args.permuted_idx)},
+                               .permuted_idx = View(args.permuted_idx),
+                               .drop_invalid_ids = args.drop_invalid_ids != 0},
                               options_);
   }
 
@@ -153,7 +155,8 @@ class Caller {
     return client_.IndexerKQuantAndCache({.k = View(args.k),
                                           .slot_mapping = View(args.slot_mapping),
                                           .cache = Cache(args.cache),
-                                          .ue8m0 = args.ue8m0 != 0},
+                                          .ue8m0 = args.ue8m0 != 0,
+                                          .skip_negative_slots = args.skip_negative_slots != 0},
                                          options_);
   }
 

@@ -21,6 +21,7 @@ struct Slots {
   Layout layout = Layout::kDense;
   Edits id_edits;
   Edits map_edits;
+  bool drop_invalid_ids = false;
   int runs = 1;
 
   // Sets the inputs that both ops have.
@@ -30,6 +31,7 @@ struct Slots {
     arena.set_layout(layout);
     problem.runs = runs;
     Args args = {.topk_ids = Ids(arena, {tokens, k, experts, ids, spread}), .num_experts = experts};
+    args.drop_invalid_ids = drop_invalid_ids;
     if (local > 0) args.expert_map = ExpertMap(arena, experts, local);
     Apply(id_edits, args.topk_ids);
     Apply(map_edits, args.expert_map);
@@ -78,9 +80,10 @@ struct Permute {
   }
 };
 
-void AddBoth(Table& table, const std::string& name, const Slots& slots) {
-  table.Add("MoeAlignBlockSize/" + name, Align{slots});
-  table.Add("MoePermute/" + name, Permute{slots});
+void AddBoth(Table& table, const std::string& name, const Slots& slots,
+             const std::string& error = "") {
+  table.Add("MoeAlignBlockSize/" + name, Align{.slots = slots, .error = error});
+  table.Add("MoePermute/" + name, Permute{.slots = slots, .error = error});
 }
 
 void AddSlots(Table& table) {
@@ -98,9 +101,14 @@ void AddSlots(Table& table) {
       {"skewed", {.tokens = 700, .spread = Spread::kSkewed}},
       {"holes_u32", {.ids = EXPERTD_U32, .spread = Spread::kHoles}},
       {"nothing", {.spread = Spread::kNothing}},
-      {"ids_out_of_range", {.id_edits = {{0, 40}, {5, -2}, {9, INT32_MAX}, {147, INT32_MIN}}}},
-      {"i64_ids_out_of_range",
-       {.local = 9, .ids = EXPERTD_I64, .id_edits = {{3, wraps}, {4, -wraps}, {8, 40}}}},
+      {"drops_invalid_ids",
+       {.id_edits = {{0, 40}, {5, -2}, {9, INT32_MAX}, {147, INT32_MIN}},
+        .drop_invalid_ids = true}},
+      {"drops_invalid_i64_ids",
+       {.local = 9,
+        .ids = EXPERTD_I64,
+        .id_edits = {{3, wraps}, {4, -wraps}, {8, 40}},
+        .drop_invalid_ids = true}},
       {"expert_map", {.local = 10, .spread = Spread::kHoles}},
       {"expert_map_reorders", {.local = 40}},
       {"expert_map_merges", {.local = 10, .map_edits = {{0, 3}, {7, 3}, {39, 3}}}},
@@ -114,10 +122,26 @@ void AddSlots(Table& table) {
   for (const auto& [name, slots] : named) AddBoth(table, name, slots);
 }
 
+void AddBadIds(Table& table) {
+  AddBoth(table, "bad_id", {.experts = 8, .id_edits = {{2, -1}, {71, 300}}},
+          "topk_ids[17,3] is 300, but num_experts is 8");
+  AddBoth(table, "bad_id_negative", {.layout = Layout::kPadded, .id_edits = {{147, -2}}},
+          "topk_ids[36,3] is -2, but num_experts is 40");
+  AddBoth(table, "bad_id_u32", {.ids = EXPERTD_U32, .id_edits = {{0, -1}, {1, UINT32_MAX - 1}}},
+          "topk_ids[0,1] is 4294967294, but num_experts is 40");
+  AddBoth(table, "bad_id_of_64_bits", {.ids = EXPERTD_I64, .id_edits = {{5, int64_t{1} << 32}}},
+          "topk_ids[1,1] is 4294967296, but num_experts is 40");
+  // Enough slots for several blocks of a GPU's sort.
+  AddBoth(table, "bad_ids_past_map",
+          {.tokens = 700, .local = 10, .id_edits = {{2799, INT32_MIN}, {1201, 40}, {1500, 41}}},
+          "topk_ids[300,1] is 40, but num_experts is 40");
+}
+
 }  // namespace
 
 void AddSortCases(Table& table) {
   AddSlots(table);
+  AddBadIds(table);
   for (const int64_t block : {1, 3, 64, 128, 4096}) {
     table.Add(absl::StrCat("MoeAlignBlockSize/b", block), Align{.block_size = block});
   }

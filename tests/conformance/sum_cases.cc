@@ -66,6 +66,7 @@ struct Sum {
   ExpertdDType ids = EXPERTD_ABSENT;
   bool mapped = false;
   Edits edits;
+  Edits map_edits;
   std::string error;
 
   static constexpr int64_t kExperts = 40;
@@ -88,6 +89,7 @@ struct Sum {
       Fill(ops::Select(ops::Select(args.x, t), slot % rows.k), {kNan});
     }
     Apply(edits, args.topk_ids);
+    Apply(map_edits, args.expert_map);
     problem.steps.emplace_back(args);
     problem.error = error;
   }
@@ -153,6 +155,11 @@ void AddSumCases(Table& table) {
             Sum{.ids = EXPERTD_I32,
                 .edits = {{83, -2}},
                 .error = "topk_ids[20,3] is -2, but the only negative id is -1"});
+  table.Add("MoeSum/bad_map", Sum{.ids = EXPERTD_I32,
+                                  .mapped = true,
+                                  .edits = {{0, 7}},
+                                  .map_edits = {{7, -2}},
+                                  .error = "expert_map[7] is -2, but the only negative id is -1"});
 
   for (int seed = 0; seed < 12; ++seed) {
     Dice dice(seed);

@@ -122,7 +122,7 @@ struct TopK {
     if (translation == Translation::kNone) return;
     if (translation == Translation::kOffsets) {
       args.index_offsets = arena.Ints(EXPERTD_I32, {rows()}, [&](int64_t r) {
-        return r == 0 ? INT32_MAX - 300 : arena.RandomBelow(1 << 20) - 1000;
+        return r == 0 ? INT32_MAX - longest() : arena.RandomBelow(1 << 20) - 1000;
       });
       return;
     }
@@ -316,6 +316,16 @@ void AddFaults(Table& table) {
       {.translation = Translation::kRaggedTable,
        .spoil = Edit(&Args::cu_seq_lens, {{5, 7}, {6, 7}}),
        .error = "cu_seq_lens[6] is 7, but it must rise from 0 to 8"});
+  // Equal values, so that the winners are the first K places.
+  Add(table, "bad_offset",
+      {.lengths = {20, 0, 200},
+       .k = 8,
+       .value = Equal,
+       .translation = Translation::kOffsets,
+       .spoil =
+           Edit(&Args::index_offsets, {{0, INT32_MAX - 7}, {1, INT32_MAX}, {2, INT32_MAX - 6}}),
+       .error = "index_offsets[2] is 2147483641, but an index plus its offset must be at most "
+                "2147483647"});
   for (const auto& [name, block] : {std::pair{"negative", -1}, {"past_2_31", 1 << 27}}) {
     Add(table, absl::StrCat("bad_block_", name),
         {.lengths = {20, 200},

@@ -160,7 +160,7 @@ TEST(MoeAlignBlockSize, Example) {
 
 TEST(MoePermute, ExampleAndBack) {
   const Floats x = {10, 20, 30};
-  const Ints ids = {9, 0, 3, 2, 1, 0};
+  const Ints ids = {-1, 0, 3, 2, 1, 0};
   const Ints map = {1, -1, 0, -1};
   Floats permuted(6, 9);
   Longs offsets(3);

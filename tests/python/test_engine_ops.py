@@ -85,6 +85,21 @@ def test_sglang_align_has_a_bucket_for_skipped_slots(client, ignore, expected):
     assert [t.tolist() for t in out] == expected
 
 
+def test_the_sorts_drop_ids_that_are_out_of_range(client):
+    ids = torch.tensor([[2, 300], [-5, 1]], dtype=torch.int32)
+    for align in (
+        lambda *out: client.vllm_ops.moe_align_block_size(ids, 3, 2, *out),
+        lambda *out: client.sglang_ops.moe_align_block_size(ids, 4, 2, *out, None, True, False),
+        lambda *out: client.sglang_ops.moe_align_block_size(ids, 4, 2, *out, None, True, True),
+    ):
+        out = ints(8), ints(4), ints(1)
+        align(*out)
+        assert [t.tolist() for t in out] == [[3, 4, 0, 4, 4, 4, 4, 4], [1, 2, -1, -1], [4]]
+    out = ints(4, dtype=torch.int64), ints(4), ints(4)
+    client.vllm_ops.moe_permute(randn(2, 5), ids, None, None, 3, 3, 2, torch.empty(4, 5), *out)
+    assert [t.tolist() for t in out] == [[0, 0, 1, 2], [1, 2, 3, 0], [3, 0, 4, 4]]
+
+
 def test_permute_and_back(client):
     x, rows, y = randn(2, 5), torch.empty(4, 5), torch.empty(2, 5)
     offsets, inverse, slots = ints(4, dtype=torch.int64), ints(4), ints(4)

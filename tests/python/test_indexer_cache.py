@@ -97,10 +97,10 @@ def test_store_and_gather(indexer, block_size, size, format, preshuffled):
     assert_same(gathered[1], scales)
 
 
-def test_negative_slots_are_skipped_and_the_later_token_wins(indexer):
+def test_a_slot_of_minus_one_is_skipped_and_the_later_token_wins(indexer):
     k, before = randn(5, 128, dtype=torch.float16), blank(2, 4, 132)
     cache = indexer.cache(before)
-    given, slots = indexer.put(k, ints([3, -1, 6, 3, -9]))
+    given, slots = indexer.put(k, ints([3, -1, 6, 3, -1]))
     indexer.client.indexer_k_quant_and_cache(given, cache, slots)
     expected = reference.store(before, ints([-1, -1, 6, 3, -1]), *reference.quantize_keys(k))
     assert_same(indexer.contents(cache), expected)

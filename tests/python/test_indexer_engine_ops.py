@@ -35,7 +35,7 @@ def test_per_token_group_fp8_quant(indexer, format, limit, scales):
 
 @pytest.mark.parametrize("scale_fmt", ["ue8m0", "UE8M0", None])
 def test_indexer_k_quant_and_cache(indexer, scale_fmt):
-    k, slots = randn(3, 128, dtype=torch.bfloat16), ints([70, -1, 0], torch.int64)
+    k, slots = randn(4, 128, dtype=torch.bfloat16), ints([70, -1, 0, -9], torch.int64)
     blank = torch.zeros(2, 64, 132, dtype=torch.uint8)
     cache = indexer.cache(blank)
     op = indexer.client.vllm_ops.indexer_k_quant_and_cache

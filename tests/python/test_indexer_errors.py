@@ -58,6 +58,7 @@ def results(returned):
     [
         ("indexer_k_quant_and_cache", "slot_mapping", (1,), 320, "the cache has 320 slots"),
         ("indexer_k_quant_and_cache", "slot_mapping", (0,), 1 << 40, "the cache has 320 slots"),
+        ("indexer_k_quant_and_cache", "slot_mapping", (1,), -2, "the cache has 320 slots"),
         ("gather_indexer_k_quant_cache", "block_table", (1, 1), 5, "the cache has 5 blocks"),
         ("gather_indexer_k_quant_cache", "cu_seq_lens", (1,), -1, "it must rise from 0"),
         ("gather_indexer_k_quant_cache", "cu_seq_lens", (2,), 293, "it must rise from 0"),

@@ -161,6 +161,16 @@ X = torch.zeros(1, HIDDEN, dtype=torch.bfloat16)
         (lambda c: c.route(Z, 1, scoring="tanh"), "INVALID_ARGUMENT", "scoring is 'tanh'"),
         (lambda c: c.moe_align_block_size(IDS, 3, 1 << 40), "INVALID_ARGUMENT", "block_size"),
         (lambda c: c.moe_permute(Z, IDS[:1], -3), "INVALID_ARGUMENT", "num_experts"),
+        (
+            lambda c: c.moe_align_block_size(torch.tensor([[-1, 300]]), 8, 4),
+            "INVALID_ARGUMENT",
+            r"topk_ids\[0,1\] is 300, but num_experts is 8",
+        ),
+        (
+            lambda c: c.moe_permute(Z, torch.tensor([[-1, 300]]), 8),
+            "INVALID_ARGUMENT",
+            r"topk_ids\[0,1\] is 300, but num_experts is 8",
+        ),
         (lambda c: c.moe_layer(X, 7, return_routing=True), "NOT_FOUND", "layer 7"),
         (lambda c: c.moe_layer(X[:, :9], 0), "INVALID_ARGUMENT", r"\[1,9\]"),
         (

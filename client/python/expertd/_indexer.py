@@ -132,12 +132,12 @@ class IndexerOps(Caller):
         slot_mapping: Array,
         *,
         ue8m0: bool = False,
+        skip_negative_slots: bool = False,
         **options: Unpack[CallOptions],
     ) -> None:
-        """Quantises keys [T, D] into their slots."""
-        self._run_on_cache(
-            "indexer_k_quant_and_cache", cache, (k, slot_mapping), (), options, ue8m0
-        )
+        """Quantises keys [T, D] into their slots. A slot of -1 is skipped."""
+        inputs, scalars = (k, slot_mapping), (ue8m0, bool(skip_negative_slots))
+        self._run_on_cache("indexer_k_quant_and_cache", cache, inputs, (), options, *scalars)
 
     def gather_indexer_k_quant_cache(
         self,

@@ -107,10 +107,14 @@ class SglangOps:
         """
         out = (sorted_token_ids, experts_ids, num_tokens_post_pad)
         if ignore_invalid_expert:
-            self._client.moe_align_block_size(topk_ids, num_experts - 1, block_size, out=out)
+            self._client.moe_align_block_size(
+                topk_ids, num_experts - 1, block_size, drop_invalid_ids=True, out=out
+            )
             return
         buckets = adopt("topk_ids", topk_ids) + 1
-        self._client.moe_align_block_size(buckets, num_experts, block_size, out=out)
+        self._client.moe_align_block_size(
+            buckets, num_experts, block_size, drop_invalid_ids=True, out=out
+        )
         labels = adopt("experts_ids", experts_ids)
         labels[...] = (labels - 1).clip(-1, None)
 

@@ -1,4 +1,8 @@
-"""Sorting slots by expert and summing them again, for engines with their own GEMMs."""
+"""Sorting slots by expert and summing them again, for engines with their own GEMMs.
+
+An id of -1 drops its slot. Any other id out of range fails a sort, or with `drop_invalid_ids`
+counts as -1.
+"""
 
 from __future__ import annotations
 
@@ -21,6 +25,7 @@ class SortOps(Caller):
         block_size: int,
         *,
         expert_map: Array | None = None,
+        drop_invalid_ids: bool = False,
         out: tuple[Array, Array, Array] | None = None,
         **options: Unpack[CallOptions],
     ) -> tuple[Array, Array, Array]:
@@ -34,9 +39,8 @@ class SortOps(Caller):
                 empty_like(like, (-(-length // block),), "int32"),
                 empty_like(like, (1,), "int32"),
             )
-        self._run(
-            "moe_align_block_size", (topk_ids, expert_map), out, options, num_experts, block_size
-        )
+        scalars = (num_experts, block_size, bool(drop_invalid_ids))
+        self._run("moe_align_block_size", (topk_ids, expert_map), out, options, *scalars)
         return out
 
     def moe_permute(
@@ -47,6 +51,7 @@ class SortOps(Caller):
         *,
         num_local_experts: int = 0,
         expert_map: Array | None = None,
+        drop_invalid_ids: bool = False,
         out: tuple[Array, Array, Array, Array] | None = None,
         **options: Unpack[CallOptions],
     ) -> tuple[Array, Array, Array, Array]:
@@ -61,7 +66,8 @@ class SortOps(Caller):
                 empty_like(like, (slots,), "int32"),
             )
         inputs = (x, topk_ids, expert_map)
-        self._run("moe_permute", inputs, out, options, num_experts, num_local_experts)
+        scalars = (num_experts, num_local_experts, bool(drop_invalid_ids))
+        self._run("moe_permute", inputs, out, options, *scalars)
         return out
 
     def moe_unpermute(

@@ -122,8 +122,9 @@ class VllmIndexerOps:
         scale_fmt: str | None,
     ) -> None:
         _expect("quant_block_size", quant_block_size, KEY_GROUP)
-        cache = _cache(kv_cache)
-        self._client.indexer_k_quant_and_cache(k, cache, slot_mapping, ue8m0=scale_fmt == "ue8m0")
+        self._client.indexer_k_quant_and_cache(
+            k, _cache(kv_cache), slot_mapping, ue8m0=scale_fmt == "ue8m0", skip_negative_slots=True
+        )
 
     def cp_gather_indexer_k_quant_cache(
         self,

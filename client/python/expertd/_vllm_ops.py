@@ -144,7 +144,7 @@ class VllmOps(VllmIndexerOps):
     ) -> None:
         out = (sorted_token_ids, experts_ids, num_tokens_post_pad)
         self._client.moe_align_block_size(
-            topk_ids, num_experts, block_size, expert_map=expert_map, out=out
+            topk_ids, num_experts, block_size, expert_map=expert_map, drop_invalid_ids=True, out=out
         )
 
     def moe_permute(
@@ -169,6 +169,7 @@ class VllmOps(VllmIndexerOps):
             n_expert,
             num_local_experts=n_local_expert,
             expert_map=expert_map,
+            drop_invalid_ids=True,
             out=(permuted_input, expert_first_token_offset, inverse, permuted_idx),
         )
 

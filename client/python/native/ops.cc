@@ -78,8 +78,10 @@ uint32_t Route(const Session& session, nb::handle inputs, nb::handle outputs,
 }
 
 uint32_t MoeAlignBlockSize(const Session& session, nb::handle inputs, nb::handle outputs,
-                           const nb::dict& options, int64_t num_experts, int64_t block_size) {
-  MoeAlignBlockSizeArgs args = {.num_experts = num_experts, .block_size = block_size};
+                           const nb::dict& options, int64_t num_experts, int64_t block_size,
+                           bool drop_invalid_ids) {
+  MoeAlignBlockSizeArgs args = {
+      .num_experts = num_experts, .block_size = block_size, .drop_invalid_ids = drop_invalid_ids};
   return Run({session, inputs, outputs, options}, &Client::MoeAlignBlockSize, args,
              {{"topk_ids", args.topk_ids}, {"expert_map", args.expert_map}},
              {{"sorted_token_ids", args.sorted_token_ids},
@@ -88,8 +90,11 @@ uint32_t MoeAlignBlockSize(const Session& session, nb::handle inputs, nb::handle
 }
 
 uint32_t MoePermute(const Session& session, nb::handle inputs, nb::handle outputs,
-                    const nb::dict& options, int64_t num_experts, int64_t num_local_experts) {
-  MoePermuteArgs args = {.num_experts = num_experts, .num_local_experts = num_local_experts};
+                    const nb::dict& options, int64_t num_experts, int64_t num_local_experts,
+                    bool drop_invalid_ids) {
+  MoePermuteArgs args = {.num_experts = num_experts,
+                         .num_local_experts = num_local_experts,
+                         .drop_invalid_ids = drop_invalid_ids};
   return Run({session, inputs, outputs, options}, &Client::MoePermute, args,
              {{"x", args.x}, {"topk_ids", args.topk_ids}, {"expert_map", args.expert_map}},
              {{"permuted", args.permuted},
@@ -155,8 +160,11 @@ uint32_t PerTokenGroupQuant(const Session& session, nb::handle inputs, nb::handl
 }
 
 uint32_t IndexerKQuantAndCache(const Session& session, nb::handle inputs, nb::handle outputs,
-                               const nb::dict& options, int format, bool preshuffled, bool ue8m0) {
-  IndexerKQuantAndCacheArgs args = {.cache = {{}, DType{format}, preshuffled}, .ue8m0 = ue8m0};
+                               const nb::dict& options, int format, bool preshuffled, bool ue8m0,
+                               bool skip_negative_slots) {
+  IndexerKQuantAndCacheArgs args = {.cache = {{}, DType{format}, preshuffled},
+                                    .ue8m0 = ue8m0,
+                                    .skip_negative_slots = skip_negative_slots};
   return Run({session, inputs, outputs, options}, &Client::IndexerKQuantAndCache, args,
              {{"cache", args.cache.blocks}, {"k", args.k}, {"slot_mapping", args.slot_mapping}},
              {});

@@ -12,7 +12,9 @@ void Reference(const ExpertdIndexerKQuantAndCacheArgs& args) {
   const int64_t slots = args.cache.blocks.shape[0] * args.cache.blocks.shape[1];
   for (int64_t t = 0; t < args.k.shape[0]; ++t) {
     const int64_t slot = LoadInt(args.slot_mapping, {t});
-    if (slot >= slots) Report(args.status, {EXPERTD_INDEX_SLOT_MAPPING, t, slot});
+    if (slot >= slots || (slot < -1 && !args.skip_negative_slots)) {
+      Report(args.status, {EXPERTD_INDEX_SLOT_MAPPING, t, slot});
+    }
     if (slot < 0 || slot >= slots) continue;
     const Row key = LoadRow(Select(args.k, t));
     std::vector<uint8_t> bytes(key.size());

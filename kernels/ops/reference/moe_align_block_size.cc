@@ -13,7 +13,12 @@ void Reference(const ExpertdMoeAlignBlockSizeArgs& args) {
   std::vector<std::vector<int64_t>> by_expert(args.num_experts);
   for (int64_t slot = 0; slot < slots; ++slot) {
     const int64_t id = LoadInt(args.topk_ids, {slot / k, slot % k});
-    if (id < 0 || id >= args.num_experts) continue;
+    if (id < 0 || id >= args.num_experts) {
+      if (id != -1 && !args.drop_invalid_ids) {
+        Report(args.status, {EXPERTD_INDEX_TOPK_IDS, slot, id});
+      }
+      continue;
+    }
     const int64_t local = Present(args.expert_map) ? LoadInt(args.expert_map, {id}) : id;
     if (local >= 0 && local < args.num_experts) {
       by_expert[local].push_back(slot);

@@ -10,9 +10,12 @@ namespace expertd::ops {
 namespace {
 
 // Local experts come first, then every global one, then a bucket for what is neither.
-int64_t Bucket(const ExpertdMoePermuteArgs& args, int64_t local_experts, int64_t id) {
+int64_t Bucket(const ExpertdMoePermuteArgs& args, int64_t local_experts, int64_t slot, int64_t id) {
   const int64_t last = local_experts + args.num_experts;
-  if (id < 0 || id >= args.num_experts) return last;
+  if (id < 0 || id >= args.num_experts) {
+    if (id != -1 && !args.drop_invalid_ids) Report(args.status, {EXPERTD_INDEX_TOPK_IDS, slot, id});
+    return last;
+  }
   const int64_t local = Present(args.expert_map) ? LoadInt(args.expert_map, {id}) : id;
   if (local == -1) return local_experts + id;
   if (local >= 0 && local < local_experts) return local;
@@ -30,7 +33,7 @@ void Reference(const ExpertdMoePermuteArgs& args) {
   std::vector<std::vector<int64_t>> buckets(local_experts + args.num_experts + 1);
   for (int64_t slot = 0; slot < slots; ++slot) {
     const int64_t id = LoadInt(args.topk_ids, {slot / k, slot % k});
-    buckets[Bucket(args, local_experts, id)].push_back(slot);
+    buckets[Bucket(args, local_experts, slot, id)].push_back(slot);
   }
 
   int64_t row = 0;

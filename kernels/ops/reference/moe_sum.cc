@@ -14,7 +14,10 @@ bool Counts(const ExpertdMoeSumArgs& args, int64_t t, int64_t k) {
     Report(args.status, {EXPERTD_INDEX_TOPK_IDS, t * args.x.shape[1] + k, id});
     return false;
   }
-  return id != -1 && (!mapped || LoadInt(args.expert_map, {id}) >= 0);
+  if (id == -1 || !mapped) return id != -1;
+  const int64_t local = LoadInt(args.expert_map, {id});
+  if (local < -1) Report(args.status, {EXPERTD_INDEX_EXPERT_MAP, id, local});
+  return local >= 0;
 }
 
 }  // namespace

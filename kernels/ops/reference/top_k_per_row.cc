@@ -31,7 +31,12 @@ absl::Span<const float> Window(const ExpertdTopKPerRowArgs& args, int64_t r) {
 }
 
 int64_t Translate(const ExpertdTopKPerRowArgs& args, int64_t r, int64_t request, int64_t x) {
-  if (Present(args.index_offsets)) return x + LoadInt(args.index_offsets, {r});
+  if (Present(args.index_offsets)) {
+    const int64_t offset = LoadInt(args.index_offsets, {r});
+    if (x + offset <= INT32_MAX) return x + offset;
+    Report(args.status, {EXPERTD_INDEX_INDEX_OFFSETS, r, offset});
+    return -1;
+  }
   if (!Present(args.block_table)) return x;
   const Paging paging = {args.block_table, args.block_size, kMaxCacheSlots / args.block_size,
                          args.status};

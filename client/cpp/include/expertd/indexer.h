@@ -30,9 +30,10 @@ struct PerTokenGroupQuantArgs {
 
 struct IndexerKQuantAndCacheArgs {
   Tensor k;             // [T, D] f32, f16 or bf16
-  Tensor slot_mapping;  // [T] i32 or i64; a negative slot is skipped
+  Tensor slot_mapping;  // [T] i32 or i64; -1 is skipped
   IndexerCache cache;
   bool ue8m0 = false;
+  bool skip_negative_slots = false;  // A slot below -1 is skipped too, and does not fail the call.
 };
 
 struct GatherIndexerKQuantCacheArgs {

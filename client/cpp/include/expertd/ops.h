@@ -79,7 +79,8 @@ struct RouteArgs {
   Tensor tid2eid;    // [vocabulary, routed slots] i32 or i64, optional
 };
 
-// In the sort ops N is T * K.
+// In the sort ops N is T * K. An id of -1 drops its slot. Any other id outside [0, num_experts)
+// fails the call, or with `drop_invalid_ids` counts as -1.
 struct MoeAlignBlockSizeArgs {
   Tensor topk_ids;  // [T, K] i32, u32 or i64
   int64_t num_experts = 0;
@@ -88,6 +89,7 @@ struct MoeAlignBlockSizeArgs {
   Tensor sorted_token_ids;     // out [L] i32, L >= min(N + num_experts * (B - 1), N * B)
   Tensor expert_ids;           // out [ceil(L / B)] i32
   Tensor num_tokens_post_pad;  // out [1] i32
+  bool drop_invalid_ids = false;
 };
 
 struct MoePermuteArgs {
@@ -100,6 +102,7 @@ struct MoePermuteArgs {
   Tensor expert_first_token_offset;  // out [num_local_experts + 1] i64
   Tensor inv_permuted_idx;           // out [T, K] i32: slot -> row
   Tensor permuted_idx;               // out [N] i32: row -> slot
+  bool drop_invalid_ids = false;
 };
 
 struct MoeUnpermuteArgs {
