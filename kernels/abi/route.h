@@ -25,8 +25,11 @@ typedef enum ExpertdScoring {
 //     `tid2eid`, the picks are tid2eid[input_ids[t]] instead.
 //  6. w = p at the picks, and S = their sum. Shared slots get ids E, E + 1, ...
 //     and w = S / scale.
-//  7. If `renormalize`, w /= S + 1e-20 with groups, else w /= S where S > 0.
+//  7. If `renormalize`, w /= S + 1e-20 with groups or `add_epsilon`, else w /= S
+//     where S > 0.
 //  8. w *= scale, unless `defer_scale`; a routed w *= expert_scale[id].
+//  9. With `propagate_nan`, every w is NaN if step 2 scored any expert NaN, picked
+//     or not. The ids stay as they are.
 typedef struct ExpertdRouteArgs {
   size_t struct_size;
   ExpertdTensor logits;                // [T, E] f32, f16 or bf16
@@ -50,6 +53,8 @@ typedef struct ExpertdRouteArgs {
   uint8_t rank_by_logits;
   uint8_t group_top2;
   uint8_t defer_scale;
+  uint8_t add_epsilon;
+  uint8_t propagate_nan;
 } ExpertdRouteArgs;
 
 #endif  // EXPERTD_KERNELS_ABI_ROUTE_H_

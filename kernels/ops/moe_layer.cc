@@ -33,11 +33,13 @@ struct Slab {
   int64_t count;
 };
 
+// A NaN score gives NaN weights, and so a NaN row: weights of 0 would hide the fault.
 ExpertdRouteArgs RouteInto(ExpertdRouteArgs options, const ExpertdTensor& logits,
                            const Picks& picks) {
   options.logits = logits;
   options.topk_weights = picks.weights;
   options.topk_ids = picks.ids;
+  options.propagate_nan = true;
   return options;
 }
 

@@ -154,12 +154,24 @@ struct RouteGeneralBody {
     }
   }
 
+  // Whether any of this lane's experts scores NaN.
+  template <typename Wave>
+  EXPERTD_DEVICE bool HasNanScore(const Wave& wave, uint32_t token, const SoftmaxRow& row) const {
+    if (p.scoring == EXPERTD_SOFTMAX) return __builtin_isnan(row.inverse_sum);
+    bool found = false;
+#pragma unroll 1
+    for (int e = wave.lane(); e < p.experts; e += Wave::kWidth) {
+      found |= __builtin_isnan(Logit<Wave>(token, e));
+    }
+    return found;
+  }
+
   template <typename Wave>
   EXPERTD_DEVICE void Weigh(const Wave& wave, uint32_t token, const SoftmaxRow& row,
                             const int32_t* ids) const {
     constexpr int kPerLane = kMaxPicks / Wave::kWidth;
     Pick picks[kPerLane] = {};
-    float sum = 0;
+    float sum = p.propagate_nan && HasNanScore(wave, token, row) ? NAN : 0.0f;
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) {
       const int k = i * Wave::kWidth + wave.lane();

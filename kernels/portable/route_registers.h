@@ -88,7 +88,13 @@ struct LaneScores {
 
     if (p.scoring == EXPERTD_SOFTMAX) {
       Softmax(wave, p);
-    } else if (!p.rank_by_logits) {
+      propagates_nan = p.propagate_nan && __builtin_isnan(row.inverse_sum);
+      return;
+    }
+    const float least = Fold<kItems>([&](int i) { return values[i]; },
+                                     [](float a, float b) { return Wave::MinOrNan(a, b); });
+    propagates_nan = p.propagate_nan && __builtin_isnan(least);
+    if (!p.rank_by_logits) {
       if (p.scoring == EXPERTD_SIGMOID) {
         ScoreEach<Wave>(EXPERTD_SIGMOID);
       } else if (p.scoring == EXPERTD_SQRT_SOFTPLUS) {
@@ -136,7 +142,8 @@ struct LaneScores {
   SoftmaxRow row;
   // The scores, or the logits if those are ranked. A selection bias is yet to be added.
   float values[kItems];
-  float bias[kItems];  // If there is one.
+  float bias[kItems];   // If there is one.
+  bool propagates_nan;  // Step 9 applies, because of one of this lane's scores.
 };
 
 }  // namespace expertd::portable

@@ -36,7 +36,7 @@ struct RouteSerialBody {
 #pragma unroll
     for (int i = 0; i < kItems; ++i) keys[i] = i < p.experts ? lane.values[i] : -INFINITY;
     int ranks[kItems] = {};
-    float sum = 0;
+    float sum = lane.propagates_nan ? NAN : 0.0f;
 #pragma unroll
     for (int i = 0; i < kItems; ++i) {
 #pragma unroll

@@ -45,6 +45,8 @@ struct RouteParams {
         rank_by_logits(args.rank_by_logits),
         group_top2(args.group_top2),
         renormalize(args.renormalize),
+        add_epsilon(args.n_group > 1 || args.add_epsilon),
+        propagate_nan(args.propagate_nan),
         wide_ids(args.topk_ids.dtype == EXPERTD_I64) {}
 
   template <typename T>
@@ -86,6 +88,8 @@ struct RouteParams {
   bool rank_by_logits;
   bool group_top2;
   bool renormalize;
+  bool add_epsilon;
+  bool propagate_nan;
   bool wide_ids;
 };
 
@@ -194,14 +198,16 @@ struct alignas(8) Pick {
   float score;
 };
 
-// Steps 6 to 8 for one slot. `sum` is the picks' scores'; a shared slot ignores `pick`.
+// Steps 6 to 9 for one slot; a shared slot ignores `pick`. `sum` is the sum of the picks' scores.
+// For step 9, a lane that has met a NaN score adds NaN to it, which saves a vote among the lanes.
 EXPERTD_DEVICE void StoreSlot(const RouteParams& p, uint32_t token, int k, Pick pick, float sum,
                               bool padding) {
   if (k >= p.picks) pick = {p.experts + k - p.picks, sum / p.scale};
-  if (p.n_group > 1) sum += 1e-20f;
-  if (p.renormalize && (p.n_group > 1 || sum > 0)) pick.score /= sum;
+  if (p.add_epsilon) sum += 1e-20f;
+  if (p.renormalize && (p.add_epsilon || sum > 0)) pick.score /= sum;
   pick.score *= p.output_scale;
   if (p.expert_scale != nullptr && k < p.picks) pick.score *= p.expert_scale[pick.id];
+  if (p.propagate_nan && __builtin_isnan(sum)) pick.score = NAN;
   if (padding) pick = {-1, 0.0f};
 
   p.weights[token * p.weights_stride + k] = pick.score;

@@ -122,7 +122,7 @@ struct RouteThresholdBody {
       pick = shared.picks[lane];
       if (p.rank_by_logits) pick.score = Score<Wave>(p.scoring, pick.score, scores.row);
     }
-    const float sum = SumAcross<kLanes>(wave, pick.score);
+    const float sum = SumAcross<kLanes>(wave, scores.propagates_nan ? NAN : pick.score);
     if (lane < p.slots && own_token == token) StoreSlot(p, token, lane, pick, sum, padding);
   }
 

@@ -21,6 +21,7 @@ RouterTraits BiasedSigmoid(int64_t n_group, int64_t topk_group, double scale) {
           .n_group = n_group,
           .topk_group = topk_group,
           .renormalize = Default(true),
+          .add_epsilon = true,
           .scale = Default(scale)};
 }
 

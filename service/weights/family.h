@@ -47,6 +47,7 @@ struct RouterTraits {
   int64_t n_group = 0;
   int64_t topk_group = 0;
   Option<bool> renormalize = {true};  // norm_topk_prob
+  bool add_epsilon = false;           // Renormalising divides by the sum plus 1e-20.
   Option<double> scale = {1};         // routed_scaling_factor
   bool rank_by_logits = false;
   bool weight_on_input = false;

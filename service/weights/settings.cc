@@ -105,7 +105,8 @@ void ReadRouting(Config& config, const Family& family, MoeSettings& settings) {
                       .scoring = traits.scoring,
                       .scale = Positive(config, "routed_scaling_factor", traits.scale),
                       .renormalize = ReadOption(config, "norm_topk_prob", traits.renormalize),
-                      .rank_by_logits = traits.rank_by_logits};
+                      .rank_by_logits = traits.rank_by_logits,
+                      .add_epsilon = traits.add_epsilon};
   if (family.names.router_norm != nullptr) {
     settings.rms_epsilon = Positive(config, "rms_norm_eps", {1e-6, true});
   }

@@ -37,6 +37,10 @@ double Distance(Row a, const Row& b) {
   return std::sqrt(Squares(a));
 }
 
+bool AllNan(const Row& row) {
+  return !row.empty() && std::ranges::all_of(row, [](double value) { return std::isnan(value); });
+}
+
 double TypicalRowNorm(const ExpertdTensor& matrix, const std::vector<int64_t>& tokens) {
   double sum = 0;
   for (const int64_t t : tokens) sum += Squares(ops::LoadRow(ops::Select(matrix, t)));
@@ -179,7 +183,15 @@ absl::Status SameScores(const ExpertdTensor& actual, const ExpertdTensor& expect
 
 absl::Status Near(const ExpertdTensor& actual, const ExpertdTensor& expected, double tolerance,
                   ops::TokenSubset tokens) {
-  const std::vector<int64_t> listed = ops::ListTokens(tokens, expected.shape[0]);
+  std::vector<int64_t> listed;
+  for (const int64_t t : ops::ListTokens(tokens, expected.shape[0])) {
+    if (!AllNan(ops::LoadRow(ops::Select(expected, t)))) {
+      listed.push_back(t);
+    } else if (!AllNan(ops::LoadRow(ops::Select(actual, t)))) {
+      return Fault("row ", t, " holds a number, but must be all NaN");
+    }
+  }
+  if (listed.empty()) return absl::OkStatus();
   const double typical = TypicalRowNorm(expected, listed);
   for (const int64_t t : listed) {
     const Row wanted = ops::LoadRow(ops::Select(expected, t));
@@ -188,7 +200,7 @@ absl::Status Near(const ExpertdTensor& actual, const ExpertdTensor& expected, do
     if (distance <= (norm == 0 ? 0 : 4 * tolerance * std::max(norm, typical))) continue;
     return Fault("row ", t, " is ", distance, " away from a row of norm ", norm);
   }
-  const double error = ops::RelativeError(actual, expected, tokens);
+  const double error = ops::RelativeError(actual, expected, listed);
   if (error <= tolerance) return absl::OkStatus();
   return Fault("the relative error is ", error, ", above ", tolerance);
 }
@@ -221,6 +233,7 @@ absl::Status SameRouting(const ExpertdRouteArgs& actual, const ExpertdRouteArgs&
       return Fault("token ", t, " has ids ", ops::ShapeText(ids), ", not ", ops::ShapeText(wanted));
     }
     const Row got = ops::LoadRow(ops::Select(actual.topk_weights, t));
+    if (AllNan(got) && AllNan(*weights)) continue;
     if (Distance(got, *weights) <= kRoutingTolerance * std::sqrt(Squares(*weights))) continue;
     return Fault("token ", t, " has weights ", absl::StrJoin(got, " "), ", not ",
                  absl::StrJoin(*weights, " "));

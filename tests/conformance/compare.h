@@ -19,7 +19,8 @@ inline constexpr double kScoresTolerance = 1e-3;
 // Of one dtype and shape.
 absl::Status SameBits(const ExpertdTensor& actual, const ExpertdTensor& expected);
 
-// The relative error of the whole is within `tolerance`, and no row hides in that mean.
+// The relative error of the whole is within `tolerance`, and no row hides in that mean. A
+// row that is expected to be all NaN must be so, and is left out of the error.
 absl::Status Near(const ExpertdTensor& actual, const ExpertdTensor& expected, double tolerance,
                   ops::TokenSubset tokens);
 

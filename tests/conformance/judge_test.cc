@@ -146,5 +146,20 @@ TEST(Judge, SeesOneBadRowOrElementAmongMany) {
               HasSubstr("row 3999"));
 }
 
+TEST(Judge, WantsNanInTheExpectedRowsAlone) {
+  Arena arena("judge");
+  const ExpertdTensor expected = arena.Blank(EXPERTD_F32, {2, 2});
+  const ExpertdTensor actual = arena.Blank(EXPERTD_F32, {2, 2});
+  Fill(expected, {NAN, NAN, 1, 1});
+  const auto passes = [&](const std::vector<float>& values) {
+    Fill(actual, values);
+    return Near(actual, expected, kExpertsTolerance, {}).ok();
+  };
+  EXPECT_TRUE(passes({NAN, NAN, 1, 1}));
+  EXPECT_FALSE(passes({NAN, 0, 1, 1}));
+  EXPECT_FALSE(passes({NAN, NAN, NAN, NAN}));
+  EXPECT_FALSE(passes({NAN, NAN, 1, 2}));
+}
+
 }  // namespace
 }  // namespace expertd::conformance

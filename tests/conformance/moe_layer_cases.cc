@@ -56,6 +56,7 @@ struct MoeLayer {
   bool route_only = false;
   bool skip_shared = false;
   int runs = 1;
+  void (*edit)(const LayerCall&) = nullptr;
 
   int64_t Hidden() const { return outer_width > 0 ? outer_width : weights.hidden; }
 
@@ -131,9 +132,18 @@ struct MoeLayer {
   void Build(Problem& problem) const {
     problem.layer = {MakeLayer(problem), MakeArgs(problem.memory)};
     if (family) Adopt(problem);
+    if (edit != nullptr) edit(*problem.layer);
     problem.runs = runs;
   }
 };
+
+// Softmax makes an infinity's row NaN, while sigmoid only saturates.
+void SpoilRouterInput(const LayerCall& call) {
+  ops::StoreFloat(call.args.router_input, {1, 5}, kNan);
+  ops::StoreFloat(call.args.router_input, {4, 0}, kInfinity);
+  ops::StoreFloat(call.args.router_input, {6, 9}, -kInfinity);
+  Fill(ops::Select(call.args.router_input, call.args.x.shape[0] - 1), {-kNan});
+}
 
 void AddCalls(Table& table, const std::string& name, const MoeLayer& layer) {
   const auto add = [&](const char* call, void (*change)(MoeLayer&)) {
@@ -155,6 +165,27 @@ void AddCalls(Table& table, const std::string& name, const MoeLayer& layer) {
     call.layout = Layout::kUnaligned;
     call.f32_out = true;
   });
+  // Few enough tokens for a router in one launch, which the second run tries.
+  add("router_input_not_finite", [](MoeLayer& call) {
+    call.tokens = 11;
+    call.runs = 2;
+    call.router_input = call.weights_out = true;
+    call.ids_out = EXPERTD_I32;
+    call.edit = SpoilRouterInput;
+  });
+  add("t200_router_input_not_finite", [](MoeLayer& call) {
+    call.tokens = 200;
+    call.router_input = true;
+    call.edit = SpoilRouterInput;
+  });
+  add("t1_nan_router_input", [](MoeLayer& call) {
+    call.tokens = 1;
+    call.router_input = true;
+    call.edit = [](const LayerCall& made) { Fill(made.args.router_input, {kNan}); };
+  });
+  add("nan_x", [](MoeLayer& call) {
+    call.edit = [](const LayerCall& made) { ops::StoreFloat(made.args.x, {2, 7}, kNan); };
+  });
   if (layer.shared > 0) add("skip_shared", [](MoeLayer& call) { call.skip_shared = true; });
   if (layer.shared > 0) add("slabs", [](MoeLayer& call) { call.slab_tokens = 10; });
   if (!layer.family) return;
@@ -172,7 +203,8 @@ void AddCalls(Table& table, const std::string& name, const MoeLayer& layer) {
 }  // namespace
 
 void AddMoeLayerCases(Table& table) {
-  const ExpertdRouteArgs sigmoid = {.scoring = EXPERTD_SIGMOID, .scale = 2.5, .renormalize = true};
+  const ExpertdRouteArgs sigmoid = {
+      .scoring = EXPERTD_SIGMOID, .scale = 2.5, .renormalize = true, .add_epsilon = true};
   ExpertdRouteArgs grouped = sigmoid;
   grouped.n_group = 4;
   grouped.topk_group = 2;
@@ -222,6 +254,27 @@ void AddMoeLayerCases(Table& table) {
        {.weights = {.dtype = EXPERTD_F32}, .shared = 40, .shared_gate = true, .outer_width = 168}},
       {"f16_shard", {.weights = {.dtype = EXPERTD_F16}, .first_expert = 4, .shared = 40}}};
   for (const auto& [name, layer] : layers) AddCalls(table, name, layer);
+
+  // The logits are near -50, so the epsilon is most of the weights' divisor.
+  table.AddDirect("MoeLayer/tiny_scores", MoeLayer{.routing = sigmoid,
+                                                   .selection_bias = true,
+                                                   .router_bias = true,
+                                                   .tokens = 11,
+                                                   .weights_out = true,
+                                                   .runs = 2,
+                                                   .edit = [](const LayerCall& made) {
+                                                     Fill(made.layer.router_bias, {-50});
+                                                   }});
+  // One logit of each token is NaN, which would otherwise rank last and never be picked.
+  table.AddDirect(
+      "MoeLayer/nan_in_one_routers_row",
+      MoeLayer{.routing = grouped, .selection_bias = true, .edit = [](const LayerCall& made) {
+                 ops::StoreFloat(made.layer.router, {9, 0}, kNan);
+               }});
+  table.AddDirect("MoeLayer/nan_in_shared_gate",
+                  MoeLayer{.shared = 64, .shared_gate = true, .edit = [](const LayerCall& made) {
+                             ops::StoreFloat(made.layer.shared_gate, {0, 0}, kNan);
+                           }});
 
   // Around the limits of a router in one launch.
   for (const auto& [experts, tokens] :

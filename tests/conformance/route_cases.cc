@@ -32,6 +32,8 @@ struct Route {
   bool group_top2 = false;
   float scale = 1;
   bool defer_scale = false;
+  bool add_epsilon = false;
+  bool propagate_nan = false;
   int32_t shared_slots = 0;
   bool expert_scale = false;
   bool padding = false;
@@ -75,7 +77,9 @@ struct Route {
                  .bias_on_logits = bias_on_logits,
                  .rank_by_logits = rank_by_logits,
                  .group_top2 = group_top2,
-                 .defer_scale = defer_scale};
+                 .defer_scale = defer_scale,
+                 .add_epsilon = add_epsilon,
+                 .propagate_nan = propagate_nan};
     AddOptionalTensors(arena, args);
     if (edit) edit(args);
     problem.steps.emplace_back(args);
@@ -339,6 +343,41 @@ void AddGroups(Table& table) {
             Route{.n_group = 8, .topk_group = 2, .group_top2 = true});
 }
 
+// The options that only a model's layer sets, at the sizes of each kernel.
+void AddLayerOptions(Table& table) {
+  // Sigmoid scores near 1e-21, whose sum is less than the epsilon.
+  const auto lower = [](const Args& args) { Fill(args.logits, {-50, -49, -51.5, -48.5, -53}); };
+  for (const int64_t experts : {8, 40, 256, 512, 1100}) {
+    const std::string size = absl::StrCat("_e", experts);
+    Route tiny = {
+        .experts = experts, .k = 4, .scoring = EXPERTD_SIGMOID, .renormalize = true, .edit = lower};
+    table.Add("Route/tiny_scores" + size, tiny);
+    tiny.add_epsilon = true;
+    table.AddDirect("Route/tiny_scores_add_epsilon" + size, tiny);
+    for (const auto& [name, scoring] : kScorings) {
+      table.AddDirect(absl::StrCat("Route/propagate_nan_", name, size),
+                      Route{.experts = experts,
+                            .k = 4,
+                            .scoring = scoring,
+                            .renormalize = experts != 40,
+                            .propagate_nan = true,
+                            .edit = SpoilRows});
+    }
+  }
+  Route grouped = kDeepseek;
+  grouped.propagate_nan = grouped.padding = true;
+  grouped.edit = SpoilRows;
+  table.AddDirect("Route/propagate_nan_groups_and_padding", grouped);
+  for (const auto& [name, scoring] : {kScorings[0], kScorings[1]}) {
+    table.AddDirect(absl::StrCat("Route/propagate_nan_logit_keys_", name),
+                    Route{.k = 1,
+                          .scoring = scoring,
+                          .rank_by_logits = true,
+                          .propagate_nan = true,
+                          .edit = SpoilRows});
+  }
+}
+
 void AddHashRouting(Table& table) {
   table.Add("Route/hash_i32_with_all_options", Route{.k = 7,
                                                      .ids = EXPERTD_I64,
@@ -432,6 +471,7 @@ void AddRouteCases(Table& table) {
   AddOptions(table);
   AddHardRows(table);
   AddGroups(table);
+  AddLayerOptions(table);
   AddHashRouting(table);
   for (int seed = 0; seed < 60; ++seed) {
     table.Add(absl::StrCat("Route/seed_", seed), RandomRoute(Dice(seed)));

@@ -72,6 +72,13 @@ TEST(Route, ScoresThatAreNotFinite) {
               {1, 2, 3});
 }
 
+TEST(Route, OneGroupAddsTheEpsilonOnlyIfAsked) {
+  ExpertdRouteArgs args = {.scoring = EXPERTD_PRESCORED, .renormalize = true};
+  ExpectRoute({1e-20, 2e-20}, args, {1, 0}, {0.66667, 0.33333});
+  args.add_epsilon = true;
+  ExpectRoute({1e-20, 2e-20}, args, {1, 0}, {0.5, 0.25});
+}
+
 TEST(Route, SaturatedScoresTie) {
   ExpectRoute({30, 40}, {.scoring = EXPERTD_SIGMOID}, {0}, {1});
   ExpectRoute({30, 40}, {.scoring = EXPERTD_SIGMOID, .rank_by_logits = true}, {1}, {1});

@@ -1,6 +1,7 @@
 """Each family's layers, through the daemon, against transformers' own block in f32."""
 
 import hashlib
+import math
 import struct
 
 import pytest
@@ -9,6 +10,7 @@ import transformers
 from families import (
     CASES,
     Case,
+    layer_inputs,
     make_model,
     moe_blocks,
     run_block,
@@ -16,6 +18,7 @@ from families import (
     save_as_published,
 )
 from huggingface_hub import snapshot_download
+from reference import assert_near
 from safetensors.torch import load_file
 
 import expertd
@@ -73,6 +76,84 @@ def test_family(name, device, check, tmp_path):
     with expertd.launch(devices=device, model=stacked) as client:
         assert client.models()[0].fingerprint == loaded.fingerprint
         check(client, moe_blocks(model))
+
+
+TEXT_CASES = [name for name, case in CASES.items() if not case.vision]
+
+
+def last_block(model):
+    return max(moe_blocks(model).items())
+
+
+def router_matrix(block):
+    (matrix,) = (
+        tensor
+        for name, tensor in block.state_dict().items()
+        if name in ("gate.weight", "router.weight", "router.proj.weight")
+    )
+    return matrix
+
+
+def assert_same_rows(out, expected):
+    """The rows that are not finite are the same ones, and the rest are near."""
+    finite = expected.isfinite().all(-1)
+    assert out.isfinite().all(-1).tolist() == finite.tolist()
+    assert not out[~finite].isfinite().any()
+    assert_near(out[finite], expected[finite], TOLERANCE)
+
+
+@pytest.mark.parametrize("name", TEXT_CASES)
+def test_logits_near_minus_fifty(name, device, tmp_path):
+    """Sigmoid scores then sum to less than the 1e-20 that some blocks add to their sum."""
+    model = make_model(CASES[name])
+    layer, block = last_block(model)
+    router_matrix(block)[:, 0] = -50
+    inputs = layer_inputs(name, 9)
+    for tensor in inputs.values():
+        tensor[:, 0] = 1
+    model.save_pretrained(tmp_path)
+    with expertd.launch(devices=device, model=tmp_path) as client:
+        assert_near(client.moe_layer(layer=layer, **inputs), run_block(block, **inputs), TOLERANCE)
+
+
+@pytest.mark.parametrize("name", TEXT_CASES)
+def test_router_inputs_that_are_not_finite(name, device, tmp_path):
+    model = make_model(CASES[name])
+    layer, block = last_block(model)
+    model.save_pretrained(tmp_path)
+    inputs = layer_inputs(name, 9)
+    x, routed = inputs["x"].clone(), inputs.get("router_input", inputs["x"])
+    routed[[1, 4, 6], [5, 0, 9]] = torch.tensor([math.nan, math.inf, -math.inf], dtype=x.dtype)
+    with expertd.launch(devices=device, model=tmp_path) as client:
+        assert_same_rows(client.moe_layer(layer=layer, **inputs), run_block(block, **inputs))
+        out, weights, _ = client.moe_layer(x, layer, router_input=routed, return_routing=True)
+        assert out[1].isnan().all() and weights[1].isnan().all()
+
+
+@pytest.mark.parametrize("name", ["qwen3", "deepseek-v3", "llama-4-text"])
+def test_one_nan_logit_spoils_its_token(name, device, tmp_path):
+    model = make_model(CASES[name])
+    layer, block = last_block(model)
+    router_matrix(block)[7, 0] = math.nan
+    model.save_pretrained(tmp_path)
+    inputs = layer_inputs(name, 3)
+    assert run_block(block, **inputs).isnan().all()
+    with expertd.launch(devices=device, model=tmp_path) as client:
+        assert client.moe_layer(layer=layer, **inputs).isnan().all()
+
+
+def test_a_nan_router_input_reaches_the_sum_of_shards(tmp_path):
+    model = make_model(CASES["gemma-4-text"])
+    layer, block = last_block(model)
+    model.save_pretrained(tmp_path)
+    inputs = layer_inputs("gemma-4-text", 9)
+    inputs["router_input"][3, 5] = math.nan
+    with (
+        expertd.launch(devices="cpu", model=tmp_path, flags=["--shard=0/2"]) as first,
+        expertd.launch(devices="cpu", model=tmp_path, flags=["--shard=1/2"]) as second,
+        expertd.connect([first.addresses[-1], second.addresses[-1]]) as client,
+    ):
+        assert_same_rows(client.moe_layer(layer=layer, **inputs), run_block(block, **inputs))
 
 
 @pytest.mark.parametrize("name", ["gpt-oss", "deepseek-v3"])

@@ -85,8 +85,8 @@ inline F32 Exponentiate(F32* z, int experts) {
   return 1 / total;
 }
 
-// Steps 2 and 3.
-inline void Score(const ExpertdRouteArgs& args, const RouteTile& tile) {
+// Steps 2 and 3. Returns a mask of the tokens that had a NaN score.
+inline I32 Score(const ExpertdRouteArgs& args, const RouteTile& tile) {
   const int experts = tile.experts;
   F32* const p = tile.scores;
   I32* const keys = tile.keys;
@@ -103,12 +103,15 @@ inline void Score(const ExpertdRouteArgs& args, const RouteTile& tile) {
     for (int e = 0; e < experts; ++e) p[e] = Sqrt(Softplus(p[e]));
   }
   const float* const bias = args.bias_on_logits ? nullptr : Data<float>(args.bias);
+  I32 has_nan = {};
   for (int e = 0; e < experts; ++e) {
     const F32 raw = p[e] * factor;
+    has_nan |= IsNan(raw);
     const F32 score = Abs(raw) < kInfinity ? raw : F32{};
     p[e] = score;
     if (!rank_by_logits) keys[e] = ToKey(bias == nullptr ? score : score + bias[e]);
   }
+  return has_nan;
 }
 
 inline bool IsPadding(const ExpertdRouteArgs& args, int64_t token) {
@@ -144,8 +147,8 @@ inline void Pick(const ExpertdRouteArgs& args, const RouteTile& tile) {
   for (int k = 0; k < tile.routed; ++k) tile.ids[k] = TakeBest(tile.keys, tile.experts);
 }
 
-// Steps 6 to 8.
-inline void Weigh(const ExpertdRouteArgs& args, const RouteTile& tile) {
+// Steps 6 to 9.
+inline void Weigh(const ExpertdRouteArgs& args, const RouteTile& tile, I32 has_nan) {
   const int slots = tile.routed + args.shared_slots;
   F32 sum = {};
   for (int k = 0; k < tile.routed; ++k) {
@@ -159,7 +162,8 @@ inline void Weigh(const ExpertdRouteArgs& args, const RouteTile& tile) {
     tile.weights[k] = sum / args.scale;
   }
   if (args.renormalize) {
-    const F32 divisor = args.n_group > 1 ? sum + 1e-20f : sum > 0 ? sum : Splat(1);
+    const bool add_epsilon = args.n_group > 1 || args.add_epsilon;
+    const F32 divisor = add_epsilon ? sum + 1e-20f : sum > 0 ? sum : Splat(1);
     for (int k = 0; k < slots; ++k) tile.weights[k] /= divisor;
   }
   if (!args.defer_scale) {
@@ -171,6 +175,10 @@ inline void Weigh(const ExpertdRouteArgs& args, const RouteTile& tile) {
         tile.weights[k][lane] *= expert_scale[tile.ids[k][lane]];
       }
     }
+  }
+  if (args.propagate_nan) {
+    const F32 nan = Splat(std::numeric_limits<float>::quiet_NaN());
+    for (int k = 0; k < slots; ++k) tile.weights[k] = has_nan ? nan : tile.weights[k];
   }
 }
 
@@ -222,9 +230,9 @@ inline void Route(const ExpertdRouteArgs& args, Range tokens, float* workspace) 
   for (int64_t first = tokens.begin; first < tokens.end; first += kLanes) {
     tile.tokens = {first, std::min(tokens.end, first + kLanes)};
     PrepareLogits(args, tile);
-    Score(args, tile);
+    const I32 has_nan = Score(args, tile);
     Pick(args, tile);
-    Weigh(args, tile);
+    Weigh(args, tile, has_nan);
     StorePicks(args, tile);
   }
 }

@@ -19,11 +19,13 @@ std::vector<Slot> RouteTokens(const Layer& layer, const MoeLayerArgs& args,
                    .bias = layer.router_bias,
                    .rms_epsilon = layer.rms_epsilon},
                   tokens);
+  ExpertdRouteArgs routing = layer.routing;
+  routing.propagate_nan = true;
   std::vector<Slot> slots;
   for (int64_t row = 0; row < std::ssize(tokens); ++row) {
-    const Scores scores = Score(layer.routing, logits[row]);
-    const std::vector<int64_t> ids = Pick(layer.routing, scores, layer.top_k);
-    const Row weights = Weigh(layer.routing, scores, ids);
+    const Scores scores = Score(routing, logits[row]);
+    const std::vector<int64_t> ids = Pick(routing, scores, layer.top_k);
+    const Row weights = Weigh(routing, scores, ids);
     StoreRow(Select(args.topk_weights, tokens[row]), weights);
     for (int64_t k = 0; k < layer.top_k; ++k) {
       if (Present(args.topk_ids)) StoreInt(args.topk_ids, {tokens[row], k}, ids[k]);

@@ -26,7 +26,6 @@ Row Probabilities(ExpertdScoring scoring, const Row& z) {
     if (scoring == EXPERTD_SQRT_SOFTPLUS) {
       value = std::sqrt(value > 20 ? value : std::log1p(std::exp(value)));
     }
-    if (!std::isfinite(value)) value = 0;
   }
   return p;
 }
@@ -73,6 +72,10 @@ Scores Score(const ExpertdRouteArgs& args, const Row& logits) {
   }
   if (args.bias_on_logits) AddRow(z, bias);
   Scores scores = {.p = Probabilities(args.scoring, z)};
+  for (double& p : scores.p) {
+    scores.has_nan |= std::isnan(p);
+    if (!std::isfinite(p)) p = 0;
+  }
   scores.keys = args.rank_by_logits ? z : scores.p;
   if (!args.bias_on_logits) AddRow(scores.keys, bias);
   for (double& key : scores.keys) key = static_cast<float>(key);
@@ -110,7 +113,7 @@ Row Weigh(const ExpertdRouteArgs& args, const Scores& scores, const std::vector<
   const double sum = std::accumulate(weights.begin(), weights.end(), 0.0);
   weights.resize(picks.size() + args.shared_slots, sum / args.scale);
   for (size_t k = 0; k < weights.size(); ++k) {
-    if (args.renormalize && args.n_group > 1) {
+    if (args.renormalize && (args.n_group > 1 || args.add_epsilon)) {
       weights[k] /= sum + 1e-20;
     } else if (args.renormalize && sum > 0) {
       weights[k] /= sum;
@@ -119,6 +122,7 @@ Row Weigh(const ExpertdRouteArgs& args, const Scores& scores, const std::vector<
     if (k < picks.size() && Present(args.expert_scale)) {
       weights[k] *= LoadFloat(args.expert_scale, {picks[k]});
     }
+    if (args.propagate_nan && scores.has_nan) weights[k] = std::numeric_limits<double>::quiet_NaN();
   }
   return weights;
 }

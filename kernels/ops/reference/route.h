@@ -18,6 +18,7 @@ struct Scores {
   Row p;           // [E]
   Row keys;        // [E]
   Row group_keys;  // [n_group], empty without groups
+  bool has_nan;    // A score was NaN before it became 0.
 };
 
 Scores Score(const ExpertdRouteArgs& args, const Row& logits);
