@@ -1,6 +1,7 @@
 // The part of experts.h that reads a frontend's tensors.
 
 #include <algorithm>
+#include <bit>
 #include <cstring>
 
 #include "kernels/ops/checker.h"
@@ -115,7 +116,8 @@ void CheckNibbleScales(const Stack& stack, int64_t group, Checker& check) {
                       Dims(shape, stack.scales.rank));
 }
 
-// Groups of equal size, as the first matrix that has several shows them.
+// Groups of equal size, as the first matrix that has several shows them. The shapes must not also
+// fit a power of two with a partial last group: 192 columns may be 96 + 96, or 128 + 64.
 int64_t InferInt4Group(const Stack& w13, const Stack& w2, Checker& check) {
   const Stack& stack = w13.scale_columns() > 1 ? w13 : w2;
   const int64_t groups = stack.scale_columns();
@@ -123,7 +125,15 @@ int64_t InferInt4Group(const Stack& w13, const Stack& w2, Checker& check) {
   check.Require(stack.columns() / kNibbleGroup % groups == 0, stack.name, "_scale has ", groups,
                 " groups a row, which do not split ", stack.columns(),
                 " columns into equal multiples of 32: give group_size");
-  return stack.columns() / groups;
+  const int64_t size = stack.columns() / groups;
+  const auto larger = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(size)));
+  const auto fits = [&](const Stack& s) {
+    return GroupCount(s.columns(), larger) == s.scale_columns();
+  };
+  check.Require(larger == size || !fits(w13) || !fits(w2), stack.name, "_scale has ", groups,
+                " groups a row, which fits groups of ", size, " columns and of ", larger,
+                ": give group_size");
+  return size;
 }
 
 ExpertdDType ActivationsDType(const StackedExperts& stacked) {

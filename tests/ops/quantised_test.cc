@@ -213,6 +213,25 @@ TEST_F(Quantised, Mxfp4Refusals) {
   ExpectRefusal(s, "w13's blocks are 17 bytes apart, but must be 16");
 }
 
+TEST_F(Quantised, AnInt4GroupIsInferredOnlyIfTheShapesSettleIt) {
+  const auto of_width = [&](int64_t hidden, int64_t groups) -> StackedExperts {
+    return {.w13 = Bytes(EXPERTD_U8, {1, 64, hidden / 2}, 0x99),
+            .w2 = Bytes(EXPERTD_U8, {1, hidden, 16}, 0x99),
+            .format = EXPERTD_WEIGHTS_INT4,
+            .w13_scale = Counting({1, 64, groups}),
+            .w2_scale = Counting({1, hidden, 1})};
+  };
+  EXPECT_EQ(Spec(of_width(384, 4)).value().group_columns, 96);
+  StackedExperts s = of_width(192, 2);
+  ExpectRefusal(
+      s,
+      "w13_scale has 2 groups a row, which fits groups of 96 columns and of 128: give group_size");
+  for (const int size : {96, 128}) {
+    s.group_size = size;
+    EXPECT_EQ(Spec(s).value().group_columns, size);
+  }
+}
+
 TEST_F(Quantised, Int4Refusals) {
   StackedExperts s = Int4();
   s.w2_zeros = Bytes(EXPERTD_U8, {1, 64, 1}, 16);
