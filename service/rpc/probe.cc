@@ -27,7 +27,6 @@ class Prober final : public Caller {
   }
 
  private:
-  bool Abandoned() const override { return false; }
   // The prober may be gone before set_value returns.
   void Reply(const absl::Status& status) override {
     std::promise<absl::Status>(std::move(replied_)).set_value(status);

@@ -89,6 +89,11 @@ void Ring::HangUp() {
 
 bool Ring::Abandoned() const { return hung_up_ || layout_.cell(head_).withdrawn != 0; }
 
+bool Ring::Begin() {
+  if (!stream_ordered_) layout_.header().running = 1;
+  return !Abandoned();
+}
+
 void Ring::Refuse(absl::StatusCode code, std::string message) {
   v1::ExecuteResponse response;
   response.set_code(static_cast<int>(code));
@@ -120,6 +125,7 @@ void Ring::Answer(const v1::ExecuteResponse& response) {
 void Ring::WriteAnswer(const v1::ExecuteResponse& response) {
   v1::RingCell& cell = layout_.cell(head_);
   response.SerializeWithCachedSizesToArray(reinterpret_cast<uint8_t*>(cell.reply()));
+  layout_.header().running.store(0, std::memory_order_release);
   cell.state = v1::RingCell::kAnswered + response.GetCachedSize();
   if (layout_.header().client_asleep != 0) send(socket_.get(), "", 1, MSG_DONTWAIT | MSG_NOSIGNAL);
 }

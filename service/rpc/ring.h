@@ -37,7 +37,8 @@ class Ring final : Session {
   void HangUp();
 
  private:
-  bool Abandoned() const override;
+  bool Abandoned() const;
+  bool Begin() override;
   void Answer(const v1::ExecuteResponse& response) override;
   Gate* GateFor(const Device& device) override;
   absl::Status Read(uint32_t index);

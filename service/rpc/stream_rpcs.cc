@@ -5,6 +5,7 @@
 
 #include "service/rpc/methods.h"
 #include "service/rpc/session.h"
+#include "service/rpc/withdrawable.h"
 
 namespace expertd::service {
 namespace {
@@ -77,11 +78,13 @@ class ExecuteRpc final : Rpc {
     using Session::Execute;
 
    private:
-    bool Abandoned() const override {
-      return rpc_.ended_ || std::chrono::system_clock::now() > rpc_.context_.deadline();
+    bool Begin() override {
+      return !rpc_.ended_ && std::chrono::system_clock::now() <= rpc_.context_.deadline() &&
+             rpc_.withdrawable_.Begin();
     }
 
     void Answer(const v1::ExecuteResponse& response) override {
+      rpc_.withdrawable_.End();
       const grpc::Slice bytes(response.ByteSizeLong());
       response.SerializeWithCachedSizesToArray(const_cast<uint8_t*>(bytes.begin()));
       rpc_.stream_.Write(grpc::ByteBuffer(&bytes, 1), &rpc_.written_);
@@ -94,12 +97,13 @@ class ExecuteRpc final : Rpc {
 
   void OnArrived(bool ok) {
     if (!ok) return delete this;
-    AcceptExecute(door_);
+    new ExecuteRpc(door_);
     const absl::StatusOr<std::shared_ptr<Lease>> lease = FindLease(context_);
     if (!lease.ok()) return stream_.Finish(ToGrpc(lease.status()), &settled_);
     absl::StatusOr<Charge> charge = (*lease)->Take(Resource::kStreams);
     if (!charge.ok()) return stream_.Finish(ToGrpc(charge.status()), &settled_);
     charge_ = *std::move(charge);
+    withdrawable_.Register(context_);
     session_.emplace(*this, *lease);
     stream_.Read(&request_, &read_);
   }
@@ -125,6 +129,7 @@ class ExecuteRpc final : Rpc {
 
   grpc::ServerContext context_;
   grpc::ServerAsyncReaderWriter<grpc::ByteBuffer, grpc::ByteBuffer> stream_{&context_};
+  Withdrawable withdrawable_;
   grpc::ByteBuffer request_;
   Charge charge_;
   Charge reply_charge_;
@@ -141,10 +146,46 @@ class ExecuteRpc final : Rpc {
   };
 };
 
+// It waits for no thread and counts towards no limit, and a daemon that is stopping answers it too.
+class WithdrawRpc final : Rpc {
+ public:
+  explicit WithdrawRpc(Door& door) : Rpc(door) {
+    static const int method = MethodIndex(*v1::WithdrawRequest::descriptor());
+    grpc::ServerCompletionQueue* const queue = door_.queue.get();
+    door_.service.RequestAsyncUnary(method, &context_, &received_, &writer_, queue, queue,
+                                    &arrived_);
+  }
+
+ private:
+  void OnArrived(bool ok) {
+    if (!ok) return delete this;
+    new WithdrawRpc(door_);
+    v1::WithdrawRequest request;
+    const absl::Status parsed = Parse(request);
+    door_.daemon.metrics.CountCall(door_.daemon.metrics.Of("Withdraw"), parsed.code());
+    if (!parsed.ok()) return writer_.FinishWithError(ToGrpc(parsed), &replied_);
+    writer_.Finish(Withdrawable::Withdraw(context_, request.call()), grpc::Status::OK, &replied_);
+  }
+
+  absl::Status Parse(v1::WithdrawRequest& request) {
+    EXPERTD_RETURN_IF_ERROR(door_.daemon.CheckMessageSize(received_.Length()));
+    return ParseRequest(received_, request, 0);
+  }
+
+  grpc::ServerContext context_;
+  grpc::ByteBuffer received_;
+  grpc::ServerAsyncResponseWriter<v1::WithdrawResponse> writer_{&context_};
+  Event arrived_ = [this](bool ok) { OnArrived(ok); };
+  Event replied_ = [this](bool) { delete this; };
+};
+
 }  // namespace
 
 void AcceptLease(Door& door) { new LeaseRpc(door); }
 
-void AcceptExecute(Door& door) { new ExecuteRpc(door); }
+void AcceptExecute(Door& door) {
+  new ExecuteRpc(door);
+  new WithdrawRpc(door);
+}
 
 }  // namespace expertd::service

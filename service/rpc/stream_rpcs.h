@@ -9,7 +9,7 @@ namespace expertd::service {
 
 // Each awaits one call, which on arrival puts another in its place.
 void AcceptLease(Door& door);
-void AcceptExecute(Door& door);
+void AcceptExecute(Door& door);  // And a Withdraw.
 
 }  // namespace expertd::service
 

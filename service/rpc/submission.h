@@ -17,7 +17,9 @@ namespace expertd::service {
 // A door, as a call sees it. It keeps the lease and the messages alive until the reply.
 class Caller {
  public:
-  virtual bool Abandoned() const = 0;
+  // Just before the call's first write. False if the client has given up; otherwise a client that
+  // gives up from now on is told to await the reply. It may be asked again.
+  virtual bool Begin() { return true; }
   // Exactly once for each Start, from any thread.
   virtual void Reply(const absl::Status& status) = 0;
   virtual Gate* GateFor(const Device& /*device*/) { return nullptr; }

@@ -6,12 +6,14 @@
 #include <chrono>
 #include <concepts>
 #include <memory>
+#include <utility>
 
 #include "proto/bulk.h"
 #include "service/rpc/inline_memory.h"
 #include "service/rpc/methods.h"
 #include "service/rpc/rpc.h"
 #include "service/rpc/submission.h"
+#include "service/rpc/withdrawable.h"
 
 namespace expertd::service {
 
@@ -24,6 +26,25 @@ struct Treatment {
 };
 
 inline constexpr size_t kMaxWatchers = 64;
+
+// The request and the response that free what a call has made.
+inline auto ReleaseOf(const v1::CreateRegionResponse& made) {
+  std::pair<v1::ReleaseRegionRequest, v1::ReleaseRegionResponse> release;
+  release.first.set_region(made.region());
+  return release;
+}
+
+inline auto ReleaseOf(const v1::LoadExpertsResponse& made) {
+  std::pair<v1::ReleaseExpertsRequest, v1::ReleaseExpertsResponse> release;
+  release.first.set_handle(made.handle());
+  return release;
+}
+
+inline auto ReleaseOf(const v1::CreatePlanResponse& made) {
+  std::pair<v1::ReleasePlanRequest, v1::ReleasePlanResponse> release;
+  release.first.set_plan(made.plan());
+  return release;
+}
 
 template <typename Request, typename Response>
 class UnaryRpc final : Rpc, Caller {
@@ -62,19 +83,32 @@ class UnaryRpc final : Rpc, Caller {
             AdmitReply(request_.bytes() > kMaxReplyData ? 0 : request_.bytes());
         if (!admitted.ok()) return Reply(admitted);
       }
-      const auto handle = [this] {
-        Reply(treatment_.purpose != Purpose::kReleasing && Abandoned()
-                  ? absl::DeadlineExceededError("the caller gave up while the call was queued")
-                  : Handle(request_, response_, door_.daemon, *lease_));
-      };
+      const auto handle = [this] { Reply(RunHandler()); };
       if (treatment_.purpose != Purpose::kOrdinary) return treatment_.workers->Post(handle);
       treatment_.workers->PostFor(lease_->number(), handle);
     }
   }
 
+  absl::Status RunHandler() {
+    if (treatment_.purpose != Purpose::kReleasing && !Begin()) {
+      return absl::DeadlineExceededError("the caller gave up while the call was queued");
+    }
+    EXPERTD_RETURN_IF_ERROR(Handle(request_, response_, door_.daemon, *lease_));
+    if constexpr (requires { ReleaseOf(response_); }) {
+      // Nobody would learn the handle, so what it names would last as long as the lease.
+      if (Abandoned()) {
+        auto [release, released] = ReleaseOf(response_);
+        EXPERTD_RETURN_IF_ERROR(Handle(release, released, door_.daemon, *lease_));
+        return absl::DeadlineExceededError("the caller gave up while the call ran");
+      }
+    }
+    return absl::OkStatus();
+  }
+
   absl::Status Admit() {
     EXPERTD_RETURN_IF_ERROR(door_.daemon.CheckServing());
     EXPERTD_ASSIGN_OR_RETURN(lease_, FindLease(context_));
+    withdrawable_.Register(context_);
     if (treatment_.purpose == Purpose::kWatching && treatment_.workers->waiting() >= kMaxWatchers) {
       return absl::ResourceExhaustedError("too many calls for metrics are waiting");
     }
@@ -94,15 +128,18 @@ class UnaryRpc final : Rpc, Caller {
     return absl::OkStatus();
   }
 
-  bool Abandoned() const override {
+  bool Abandoned() const {
     return ended_ || std::chrono::system_clock::now() > context_.deadline();
   }
+
+  bool Begin() override { return !Abandoned() && withdrawable_.Begin(); }
 
   void Settle() {
     if (--unsettled_ == 0) delete this;
   }
 
   void Reply(const absl::Status& status) override {
+    withdrawable_.End();
     in_flight_.reset();  // First, or the client's next call could find the limit still reached.
     request_charge_.reset();
     received_.Clear();
@@ -119,6 +156,7 @@ class UnaryRpc final : Rpc, Caller {
 
   const Treatment treatment_;
   grpc::ServerContext context_;
+  Withdrawable withdrawable_;
   grpc::ByteBuffer received_;
   bool large_ = false;
   Request request_;

@@ -39,7 +39,6 @@ class Blocking final : service::Session {
   char* memory;
 
  private:
-  bool Abandoned() const override { return false; }
   void Answer(const v1::ExecuteResponse& response) override {
     std::promise<bool>(std::move(answered_)).set_value(response.code() == 0);
   }

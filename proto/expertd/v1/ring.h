@@ -12,6 +12,11 @@
 // the ring's socket. The other side, after writing `state`, sends a byte if it sees that flag.
 // Those writes and reads are sequentially consistent.
 //
+// To give up, a client sets the cell's `withdrawn` and then reads `running`. The daemon sets that
+// before it reads `withdrawn` and launches a call, and clears it when the writes have stopped. So
+// if it is 0, the call writes nothing more, however busy the daemon is. Those are sequentially
+// consistent too.
+//
 // When a ring ends, the daemon closes the socket, and then the memory turns to zeros.
 //
 // A *stream-ordered* ring is for a GPU, which can write a word and wait for one, but can neither
@@ -45,6 +50,7 @@ struct RingHeader {
   RingWord failure_bytes;
   alignas(64) RingWord client_asleep;
   RingWord client_gave_up;  // For the client's own use: its GPU went on without an answer.
+  RingWord running;  // The daemon's, but on this line, which a client that spins leaves alone.
 };
 
 struct alignas(64) RingCell {
@@ -53,7 +59,7 @@ struct alignas(64) RingCell {
   static constexpr uint64_t kReleased = kAnswered | uint64_t{1} << 32;
 
   RingWord state;
-  // The client sets it to give up. The call may still run, and is answered in either case.
+  // The client sets it to give up. The call is answered whether it has run or not.
   RingWord withdrawn;
 
   static bool IsCall(uint32_t state) { return state != 0 && state < kAnswered; }
