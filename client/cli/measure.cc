@@ -5,8 +5,10 @@
 #include <algorithm>
 #include <atomic>
 #include <chrono>
+#include <system_error>
 #include <thread>
 
+#include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "client/cpp/macros.h"
 
@@ -93,11 +95,18 @@ absl::Status Measure(const std::vector<Workload>& workloads, const CallOptions& 
   Race race = {pace};
   std::vector<std::jthread> threads;
   threads.reserve(workloads.size());
-  for (size_t i = 0; i < workloads.size(); ++i) {
-    threads.emplace_back([&, i] {
-      statuses[i] = Drive(workloads[i], options, race, clients[i]);
-      race.over = true;
-    });
+  try {
+    for (size_t i = 0; i < workloads.size(); ++i) {
+      threads.emplace_back([&, i] {
+        statuses[i] = Drive(workloads[i], options, race, clients[i]);
+        race.over = true;
+      });
+    }
+  } catch (const std::system_error& error) {
+    race.over = true;
+    return absl::ResourceExhaustedError(absl::StrCat("cannot start a thread for client ",
+                                                     threads.size() + 1, " of ", workloads.size(),
+                                                     ": ", error.what()));
   }
   threads.clear();
   const double seconds = std::chrono::duration<double>(Clock::now() - race.began).count();

@@ -1,5 +1,6 @@
 // Uninitialised memory for a call's own copies of tensors. Large buffers are reused, since faulting
-// new pages in takes longer than filling them: the process keeps up to 128 MiB of them.
+// new pages in takes longer than filling them: the process keeps up to 128 MiB of them, each for
+// two idle seconds.
 
 #ifndef EXPERTD_CLIENT_CPP_BUFFER_H_
 #define EXPERTD_CLIENT_CPP_BUFFER_H_
@@ -12,7 +13,7 @@ inline namespace api {
 
 struct BufferKeeper {
   void operator()(char* bytes) const;
-  size_t capacity;
+  size_t capacity;  // 0 for a buffer from the heap, which is not kept.
 };
 using Buffer = std::unique_ptr<char, BufferKeeper>;
 

@@ -76,9 +76,10 @@ bool Parse(grpc::ByteBuffer& reply, TensorFields outputs, Connection::Message& r
 
 absl::Status CallInBulk(Connection& connection, const std::string& method,
                         const Connection::Message& request, const BulkTensors& tensors,
-                        Connection::Message& response, absl::Duration timeout) {
+                        Connection::Message& response, absl::Duration timeout, Writes writes) {
   grpc::ByteBuffer reply;
-  EXPERTD_CLIENT_TRY(connection.Call(method, Serialise(request, tensors.inputs), &reply, timeout));
+  EXPERTD_CLIENT_TRY(
+      connection.Call(method, Serialise(request, tensors.inputs), &reply, timeout, writes));
   if (Parse(reply, tensors.outputs, response)) return absl::OkStatus();
   return absl::InternalError(absl::StrCat("the reply to ", method, " does not have its outputs"));
 }

@@ -20,7 +20,7 @@ struct BulkTensors {
 // Writes the outputs, and gives `response` only its report.
 absl::Status CallInBulk(Connection& connection, const std::string& method,
                         const Connection::Message& request, const BulkTensors& tensors,
-                        Connection::Message& response, absl::Duration timeout);
+                        Connection::Message& response, absl::Duration timeout, Writes writes);
 
 }  // namespace api
 }  // namespace expertd

@@ -3,7 +3,6 @@
 #include <grpc/grpc.h>
 
 #include <algorithm>
-#include <condition_variable>
 #include <filesystem>
 #include <mutex>
 #include <optional>
@@ -17,14 +16,12 @@
 #include "client/cpp/channel.h"
 #include "client/cpp/fork.h"
 #include "client/cpp/macros.h"
-#include "client/cpp/stream.h"
+#include "client/cpp/rpc.h"
 #include "expertd/v1/memory.pb.h"
 
 namespace expertd {
 inline namespace api {
 namespace {
-
-constexpr char kLeaseKey[] = "expertd-lease";
 
 // A forked child has none of gRPC's threads, and shares its parent's epoll set: any use
 // of gRPC there could take the parent's events.
@@ -40,18 +37,6 @@ std::string SocketPath(absl::string_view address) {
   return std::filesystem::absolute(std::string(address), ignored);
 }
 
-absl::Status FromGrpc(const grpc::Status& status, const std::string& address) {
-  if (status.ok()) return absl::OkStatus();
-  const auto code = static_cast<absl::StatusCode>(status.error_code());
-  // Not by this client, whose own cancelling is Close's to report.
-  if (code == absl::StatusCode::kCancelled)
-    return NoAnswer(absl::StatusCode::kUnavailable, address, "the daemon has cancelled the call");
-  if (code != absl::StatusCode::kUnavailable && code != absl::StatusCode::kDeadlineExceeded) {
-    return {code, status.error_message()};
-  }
-  return NoAnswer(code, address, status.error_message());
-}
-
 // The call was not run, or its daemon has gone.
 bool IsLost(const absl::Status& status) {
   return absl::IsUnavailable(status) ||
@@ -62,15 +47,15 @@ bool IsLost(const absl::Status& status) {
 
 // All that is made anew by a reconnection. Calls in flight keep an old one alive.
 struct Connection::Link {
-  explicit Link(std::shared_ptr<grpc::Channel> to) : channel(std::move(to)), stub(channel) {}
+  explicit Link(Peer to) : peer(std::move(to)) {}
 
-  std::shared_ptr<grpc::Channel> channel;
-  Stub stub;
-  std::string lease;
+  Peer peer;
   // No thread reads it after its first event: one that waited in gRPC would become the poller, and
   // every reply would then cost a further wake-up.
-  Stream lease_stream{"/expertd.v1.Expertd/OpenLease"};
-  std::vector<std::unique_ptr<Stream>> spare_streams;  // Guarded by the connection's mutex.
+  Stream lease_stream{peer, "/expertd.v1.Expertd/OpenLease"};
+  // These are guarded by the connection's mutex.
+  std::vector<std::unique_ptr<Stream>> spare_streams;
+  std::vector<std::unique_ptr<UnaryCall>> unanswered_releases;
 };
 
 struct Connection::State {
@@ -80,29 +65,11 @@ struct Connection::State {
     return link;
   }
 
-  // Runs `call`, which Close cancels through `context`. If it was closed meanwhile, even a call
-  // that succeeded is about to lose its regions' contents.
-  absl::Status Track(grpc::ClientContext& context, const std::string& address,
-                     absl::FunctionRef<grpc::Status()> call) {
-    std::unique_lock lock(mutex);
-    if (closed) return ClosedError();
-    calls.push_back(&context);
-    lock.unlock();
-    const grpc::Status status = call();
-    lock.lock();
-    std::erase(calls, &context);
-    if (!closed) return FromGrpc(status, address);
-    idle.notify_all();
-    return ClosedError();
-  }
-
-  std::timed_mutex linking;                // Held while a link is made. Taken before `mutex`.
+  // Held while a link is made, and taken before `mutex`. A signal handler may call meanwhile.
+  std::recursive_timed_mutex linking;
   std::optional<std::string> fingerprint;  // Guarded by `linking`.
 
   std::mutex mutex;  // Guards the rest.
-  std::condition_variable idle;
-  bool closed = false;
-  std::vector<grpc::ClientContext*> calls;
   std::shared_ptr<Link> link;
   std::string lease;  // It outlasts the link.
 };
@@ -136,24 +103,27 @@ std::string Connection::lease() const {
   return state_->lease;
 }
 
+WaitLimit Connection::LimitIn(absl::Duration timeout) const {
+  return {absl::Now() + timeout, closed_};
+}
+
 absl::Status Connection::Relink(uint64_t links, absl::Duration timeout) {
-  const absl::Time deadline = absl::Now() + std::min(timeout, absl::Hours(24));
-  const std::unique_lock linking(state_->linking, absl::ToChronoTime(deadline));
-  if (!linking) return absl::DeadlineExceededError("another thread is still reconnecting");
+  const WaitLimit limit = LimitIn(timeout);
+  std::unique_lock linking(state_->linking, std::defer_lock);
+  while (!linking.try_lock_until(absl::ToChronoTime(limit.SliceEnd()))) {
+    EXPERTD_CLIENT_TRY(limit.Check());
+  }
   if (links_ != links) return absl::OkStatus();
   const auto channel = MakeChannel(options_);
   if (!channel.ok()) return channel.status();
-  auto link = std::make_shared<Link>(*channel);
+  auto link = std::make_shared<Link>(Peer{options_.address, *channel});
   if (options_.lease) {
     v1::OpenLeaseRequest request;
     request.set_resume(lease());
     request.set_grace_seconds(std::clamp<int64_t>(
         absl::ToInt64Seconds(absl::Ceil(options_.grace, absl::Seconds(1))), 0, UINT32_MAX));
     v1::LeaseEvent event;
-    EXPERTD_CLIENT_TRY(state_->Track(link->lease_stream.context(), options_.address, [&] {
-      return link->lease_stream.Exchange(link->stub, request, &event, deadline,
-                                         grpc::WriteOptions().set_last_message());
-    }));
+    EXPERTD_CLIENT_TRY(link->lease_stream.Exchange(request, &event, limit, {.last = true}));
     const std::string known = state_->fingerprint.value_or("");
     if (!known.empty() && known != event.model_fingerprint()) {
       return absl::FailedPreconditionError(
@@ -163,12 +133,13 @@ absl::Status Connection::Relink(uint64_t links, absl::Duration timeout) {
     state_->fingerprint = event.model_fingerprint();
     sharded_ = event.sharded();
     orders_streams_ = event.stream_ordered_rings() && !socket_path_.empty();
-    link->lease = event.lease();
+    link->peer.lease = event.lease();
   }
   rings_.DropSpares();
   const std::lock_guard lock(state_->mutex);
-  if (state_->closed) return ClosedError();
-  state_->lease = link->lease;
+  if (closed_) return ClosedError();
+  if (links_ != links) return absl::OkStatus();  // A signal handler's call has made one.
+  state_->lease = link->peer.lease;
   state_->link.swap(link);
   ++links_;
   return absl::OkStatus();
@@ -194,37 +165,39 @@ absl::Status Connection::Reconnecting(Timeout timeout,
 
 template <typename Payload>
 absl::Status Connection::CallWith(const std::string& method, const Payload& request,
-                                  Payload* response, absl::Duration timeout) {
+                                  Payload* response, absl::Duration timeout, Writes writes) {
   if (GrpcIsInherited()) return ForkedError();
   const std::shared_ptr<Link> link = state_->Current();
   if (link == nullptr) return ClosedError();
-  grpc::CompletionQueue queue;
-  grpc::ClientContext context;
-  context.set_deadline(absl::ToChronoTime(absl::Now() + timeout));
-  if (!link->lease.empty()) context.AddMetadata(kLeaseKey, link->lease);
-  return state_->Track(context, options_.address, [&] {
-    grpc::Status status;
-    const auto call = grpc::TemplatedGenericStub<Payload, Payload>(link->channel)
-                          .PrepareUnaryCall(&context, method, request, &queue);
-    call->StartCall();
-    call->Finish(response, &status, this);
-    if (Await(queue) || !status.ok()) return status;
-    return grpc::Status(grpc::INTERNAL, absl::StrCat("the reply to ", method, " cannot be parsed"));
-  });
+  return UnaryCall(link->peer, writes == Writes::kInPlace)
+      .Run(method, request, response, LimitIn(timeout));
 }
 
 absl::Status Connection::Call(const std::string& method, const Message& request, Message* response,
-                              absl::Duration timeout) {
-  return CallWith(method, request, response, timeout);
+                              absl::Duration timeout, Writes writes) {
+  return CallWith(method, request, response, timeout, writes);
 }
 
 absl::Status Connection::Call(const std::string& method, const grpc::ByteBuffer& request,
-                              grpc::ByteBuffer* response, absl::Duration timeout) {
-  return CallWith(method, request, response, timeout);
+                              grpc::ByteBuffer* response, absl::Duration timeout, Writes writes) {
+  return CallWith(method, request, response, timeout, writes);
 }
 
-absl::Status Connection::Execute(const Message& request, Message* response,
+absl::Status Connection::Release(const std::string& method, const Message& request,
                                  absl::Duration timeout) {
+  if (GrpcIsInherited()) return ForkedError();
+  const std::shared_ptr<Link> link = state_->Current();
+  if (link == nullptr) return ClosedError();
+  auto call = std::make_unique<UnaryCall>(link->peer);
+  absl::Status status = call->Deliver(method, request, LimitIn(timeout));
+  const std::lock_guard lock(state_->mutex);
+  link->unanswered_releases.push_back(std::move(call));
+  std::erase_if(link->unanswered_releases, [](const auto& one) { return one->finished(); });
+  return status;
+}
+
+absl::Status Connection::Execute(const Message& request, Message* response, absl::Duration timeout,
+                                 Writes writes) {
   if (GrpcIsInherited()) return ForkedError();
   const std::shared_ptr<Link> link = state_->Current();
   if (link == nullptr) return ClosedError();
@@ -233,13 +206,10 @@ absl::Status Connection::Execute(const Message& request, Message* response,
     stream = std::move(link->spare_streams.back());
     link->spare_streams.pop_back();
   }
-  if (stream == nullptr) {
-    stream = std::make_unique<Stream>("/expertd.v1.Expertd/Execute");
-    if (!link->lease.empty()) stream->context().AddMetadata(kLeaseKey, link->lease);
-  }
-  EXPERTD_CLIENT_TRY(state_->Track(stream->context(), options_.address, [&] {
-    return stream->Exchange(link->stub, request, response, absl::Now() + timeout);
-  }));
+  if (stream == nullptr)
+    stream = std::make_unique<Stream>(link->peer, "/expertd.v1.Expertd/Execute");
+  EXPERTD_CLIENT_TRY(stream->Exchange(request, response, LimitIn(timeout),
+                                      {.in_place = writes == Writes::kInPlace}));
   const std::lock_guard lock(state_->mutex);
   link->spare_streams.push_back(std::move(stream));
   return absl::OkStatus();
@@ -253,11 +223,15 @@ void Connection::Close() {
     CallDaemon(this, "CloseLease", v1::CloseLeaseRequest(), &closed, absl::Seconds(2))
         .IgnoreError();
   }
-  std::unique_lock lock(state_->mutex);
-  state_->closed = true;
-  for (grpc::ClientContext* call : state_->calls) call->TryCancel();
-  state_->idle.wait(lock, [this] { return state_->calls.empty(); });
-  state_->link.reset();
+  std::shared_ptr<Link> link;
+  {
+    const std::lock_guard lock(state_->mutex);
+    closed_ = true;
+    link.swap(state_->link);
+  }
+  // Calls in flight keep the link alive, and one may be on this very thread, under a signal
+  // handler.
+  if (link != nullptr) link->lease_stream.Cancel();
 }
 
 std::string PathOf(absl::string_view method) {
@@ -268,12 +242,15 @@ absl::Status CallDaemon(Connection* connection, const char* method,
                         const Connection::Message& request, Connection::Message* response,
                         Timeout timeout) {
   if (connection == nullptr) return ClosedError();
+  const std::string_view name = method;
+  const bool frees = name.starts_with("Release");
+  const Writes writes =
+      name == "WriteRegion" || name == "CopyRegion" ? Writes::kInPlace : Writes::kReplyOnly;
   return connection->Reconnecting(timeout, [&](absl::Duration left) {
-    return connection->Call(PathOf(method), request, response, left);
+    if (frees) return connection->Release(PathOf(method), request, left);
+    return connection->Call(PathOf(method), request, response, left, writes);
   });
 }
-
-absl::Status ClosedError() { return absl::FailedPreconditionError("the client is closed"); }
 
 absl::Status ForkedError() {
   return absl::FailedPreconditionError(

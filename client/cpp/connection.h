@@ -11,6 +11,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
+#include "client/cpp/interrupt.h"
 #include "client/cpp/lanes.h"
 #include "client/cpp/ring_pool.h"
 #include "expertd/client.h"
@@ -35,6 +36,10 @@ inline constexpr absl::Duration kReleaseTimeout = absl::Seconds(20);
 // Whether a request may be sent again if its connection is lost.
 enum class Repeat { kAlways, kIfNotRun };
 
+// Whether a call that times out or is interrupted must still wait until the daemon has stopped
+// writing: see in_place.h.
+enum class Writes { kReplyOnly, kInPlace };
+
 // Thread-safe.
 class Connection {
  public:
@@ -52,18 +57,23 @@ class Connection {
 
   // `method` is a full path, such as "/expertd.v1.Expertd/Route".
   absl::Status Call(const std::string& method, const Message& request, Message* response,
-                    absl::Duration timeout);
+                    absl::Duration timeout, Writes writes = Writes::kReplyOnly);
 
   absl::Status Call(const std::string& method, const grpc::ByteBuffer& request,
-                    grpc::ByteBuffer* response, absl::Duration timeout);
+                    grpc::ByteBuffer* response, absl::Duration timeout, Writes writes);
+
+  // For a request that frees something. It stays in flight if the wait for its answer ends early.
+  absl::Status Release(const std::string& method, const Message& request, absl::Duration timeout);
 
   // An ExecuteRequest, on a stream that no other call uses meanwhile.
-  absl::Status Execute(const Message& request, Message* response, absl::Duration timeout);
+  absl::Status Execute(const Message& request, Message* response, absl::Duration timeout,
+                       Writes writes);
   RingPool& rings() { return rings_; }
   Lanes& lanes() { return lanes_; }
 
-  // Returns once the calls in flight have been cancelled.
+  // Ends the lease. Calls in flight give up within a slice of their wait.
   void Close();
+  bool closed() const { return closed_; }
 
   const ClientOptions& options() const { return options_; }
   std::string lease() const;
@@ -79,7 +89,9 @@ class Connection {
 
   template <typename Payload>
   absl::Status CallWith(const std::string& method, const Payload& request, Payload* response,
-                        absl::Duration timeout);
+                        absl::Duration timeout, Writes writes);
+
+  WaitLimit LimitIn(absl::Duration timeout) const;
 
   // Unless another thread has, since there were `links`.
   absl::Status Relink(uint64_t links, absl::Duration timeout);
@@ -87,6 +99,7 @@ class Connection {
   const ClientOptions options_;
   const std::string socket_path_;
   std::atomic<uint64_t> links_ = 0;  // How many have been made.
+  std::atomic<bool> closed_ = false;
   std::atomic<bool> sharded_ = false;
   std::atomic<bool> orders_streams_ = false;
   std::unique_ptr<State> state_;
@@ -101,7 +114,6 @@ absl::Status CallDaemon(Connection* connection, const char* method,
                         const Connection::Message& request, Connection::Message* response,
                         Timeout timeout);
 
-absl::Status ClosedError();
 absl::Status ForkedError();
 absl::Status NoAnswer(absl::StatusCode code, absl::string_view address, absl::string_view cause);
 

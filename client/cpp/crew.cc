@@ -1,5 +1,11 @@
 #include "client/cpp/crew.h"
 
+#include <algorithm>
+#include <atomic>
+#include <system_error>
+
+#include "client/cpp/interrupt.h"
+
 namespace expertd {
 inline namespace api {
 
@@ -8,6 +14,7 @@ struct Crew::Round {
   size_t next;
   size_t unfinished;
   std::condition_variable finished;
+  std::atomic<bool> interrupted = false;
 };
 
 Crew::~Crew() {
@@ -22,12 +29,33 @@ void Crew::Run(size_t count, absl::FunctionRef<void(size_t)> task) {
   std::unique_lock lock(mutex_);
   waiting_.insert(waiting_.end(), count - 1, &round);
   busy_ += count - 1;
-  while (threads_.size() < busy_) threads_.emplace_back(&Crew::Work, this);
+  try {
+    while (threads_.size() < busy_) threads_.emplace_back(&Crew::Work, this);
+  } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch): this thread stands in.
+  }
   lock.unlock();
   for (size_t i = 1; i < count; ++i) wake_.notify_one();
   task(0);
   lock.lock();
-  round.finished.wait(lock, [&] { return round.unfinished == 0; });
+  while (round.unfinished > 0) {
+    if (const auto own = std::ranges::find(waiting_, &round); own != waiting_.end()) {
+      waiting_.erase(own);
+      RunNext(round, lock);
+    } else if (round.finished.wait_for(lock, kWaitSlice) == std::cv_status::timeout) {
+      lock.unlock();
+      round.interrupted = Interrupted();
+      lock.lock();
+    }
+  }
+}
+
+void Crew::RunNext(Round& round, std::unique_lock<std::mutex>& lock) {
+  const size_t index = round.next++;
+  lock.unlock();
+  round.task(index);
+  lock.lock();
+  --busy_;
+  if (--round.unfinished == 0) round.finished.notify_one();
 }
 
 void Crew::Work() {
@@ -37,12 +65,8 @@ void Crew::Work() {
     if (waiting_.empty()) return;
     Round& round = *waiting_.front();
     waiting_.pop_front();
-    const size_t index = round.next++;
-    lock.unlock();
-    round.task(index);
-    lock.lock();
-    --busy_;
-    if (--round.unfinished == 0) round.finished.notify_one();
+    const InterruptScope scope([&round] { return round.interrupted.load(); });
+    RunNext(round, lock);
   }
 }
 

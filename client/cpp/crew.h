@@ -15,18 +15,21 @@
 namespace expertd {
 inline namespace api {
 
-// Every task gets a thread at once, as tasks mostly wait. Threads are kept for the next.
-// Thread-safe.
+// Every task gets a thread at once, as tasks mostly wait. Threads are kept for the next. If none
+// can start, the caller runs the tasks in turn. Thread-safe.
 class Crew {
  public:
   ~Crew();
 
-  // Returns when task(0) to task(count - 1) have. The caller runs one of them.
+  // Returns when task(0) to task(count - 1) have. The caller runs at least one of them, and its
+  // interrupt ends the waits of all.
   void Run(size_t count, absl::FunctionRef<void(size_t)> task);
 
  private:
   struct Round;
 
+  // Runs the round's next task, whose entry has been taken from waiting_.
+  void RunNext(Round& round, std::unique_lock<std::mutex>& lock);
   void Work();
 
   std::mutex mutex_;  // Guards the rest, and every Round.

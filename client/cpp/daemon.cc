@@ -19,6 +19,7 @@
 #include "absl/strings/strip.h"
 #include "absl/time/clock.h"
 #include "client/cpp/fork.h"
+#include "client/cpp/interrupt.h"
 #include "client/cpp/macros.h"
 
 namespace expertd {
@@ -105,6 +106,7 @@ absl::StatusOr<std::string> ReadGreeting(int fd, const LaunchOptions& options) {
   const absl::Time deadline = absl::Now() + options.timeout;
   std::string text;
   while (!text.ends_with('\n')) {
+    EXPERTD_CLIENT_TRY(CheckInterrupt());
     if (options.cancelled && options.cancelled()) return absl::CancelledError("launch cancelled");
     if (absl::Now() >= deadline) {
       return absl::DeadlineExceededError(
@@ -155,7 +157,7 @@ class Daemon::Process {
     // It stays 0 if the program reaps its children itself.
     int status = 0;
     while (waitpid(pid, &status, WNOHANG) == 0) {
-      if (absl::Now() >= deadline) {
+      if (absl::Now() >= deadline || Interrupted()) {
         kill(pid, SIGKILL);
         TEMP_FAILURE_RETRY(waitpid(pid, &status, 0));
         return absl::DeadlineExceededError(

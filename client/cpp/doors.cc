@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 #include "absl/time/clock.h"
+#include "client/cpp/in_place.h"
 #include "client/cpp/macros.h"
 #include "client/cpp/ring.h"
 
@@ -18,6 +19,10 @@ constexpr std::string_view kDoorNames[] = {"auto", "unary", "stream", "ring"};
 // More than a reply holds beside its outputs' elements.
 constexpr int64_t kReplyOverhead = 2048;
 
+Writes WritesOf(const v1::ExecuteRequest& request) {
+  return WritesInPlace(request) ? Writes::kInPlace : Writes::kReplyOnly;
+}
+
 absl::Status SendUnary(Connection& connection, const v1::ExecuteRequest& request,
                        v1::ExecuteResponse& response, const BulkTensors* bulk,
                        absl::Duration timeout) {
@@ -25,8 +30,9 @@ absl::Status SendUnary(Connection& connection, const v1::ExecuteRequest& request
   const Connection::Message& op = RequestOf(request.op());
   const std::string method = PathOf(absl::StripSuffix(op.GetDescriptor()->name(), "Request"));
   Connection::Message& answer = ResponseTo(request.op(), response);
-  if (bulk != nullptr) return CallInBulk(connection, method, op, *bulk, answer, timeout);
-  return connection.Call(method, op, &answer, timeout);
+  const Writes writes = WritesOf(request);
+  if (bulk != nullptr) return CallInBulk(connection, method, op, *bulk, answer, timeout, writes);
+  return connection.Call(method, op, &answer, timeout, writes);
 }
 
 // Null if another door must do. Opening a ring comes out of `timeout`.
@@ -42,7 +48,7 @@ absl::StatusOr<Ring*> TakeRing(RingPool& rings, Door door, int64_t bytes, absl::
   const absl::Time began = absl::Now();
   absl::StatusOr<Ring*> ring = rings.TakeNew(timeout);
   timeout -= absl::Now() - began;
-  if (ring.ok() || required) return ring;
+  if (ring.ok() || required || timeout <= absl::ZeroDuration()) return ring;
   return nullptr;
 }
 
@@ -65,7 +71,7 @@ absl::Status SendOnce(Connection& connection, const v1::ExecuteRequest& request,
   if (door == Door::kUnary) return SendUnary(connection, request, response, bulk, timeout);
   EXPERTD_CLIENT_TRY(
       door == Door::kStream
-          ? connection.Execute(request, &response, timeout)
+          ? connection.Execute(request, &response, timeout, WritesOf(request))
           : connection.rings().GiveBack(*ring, (*ring)->Call(request, &response, timeout)));
   return {static_cast<absl::StatusCode>(response.code()), response.message()};
 }

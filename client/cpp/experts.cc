@@ -1,5 +1,6 @@
 // Loading and releasing resident experts.
 
+#include <algorithm>
 #include <memory>
 #include <vector>
 
@@ -16,6 +17,32 @@ namespace {
 // Eight tensors of this size fit a message.
 constexpr int64_t kInlineWeightBytes = 16 << 20;
 
+// Copies a host tensor of `bytes` to a region, a few experts at a time, so that an interrupt is
+// noticed and no second copy of the whole is needed.
+absl::Status Upload(const Tensor& tensor, int64_t bytes, const Region& region) {
+  const int64_t experts = tensor.shape[0], expert_bytes = bytes / experts;
+  const int64_t pitch =
+      tensor.strides.empty() ? expert_bytes : tensor.strides[0] * DTypeBytes(tensor.dtype);
+  const int64_t step = std::max<int64_t>(1, kInlineWeightBytes / expert_bytes);
+  for (int64_t first = 0; first < experts; first += step) {
+    EXPERTD_CLIENT_TRY(CheckInterrupt());
+    Tensor part = tensor;
+    part.shape[0] = std::min(step, experts - first);
+    part.data = static_cast<char*>(tensor.data) + first * pitch;
+    const int64_t offset = first * expert_bytes, part_bytes = part.shape[0] * expert_bytes;
+    if (region.data() != nullptr) {
+      Pack(part, static_cast<char*>(region.data()) + offset);
+    } else if (IsDense(part)) {
+      EXPERTD_CLIENT_TRY(region.Write(offset, part.data, part_bytes));
+    } else {
+      const auto dense = std::make_unique_for_overwrite<char[]>(part_bytes);
+      Pack(part, dense.get());
+      EXPERTD_CLIENT_TRY(region.Write(offset, dense.get(), part_bytes));
+    }
+  }
+  return absl::OkStatus();
+}
+
 // Moves a large host tensor to a new region in `staged`, and points `tensor` at that.
 absl::Status Stage(const Client& client, const char* name, Tensor& tensor,
                    std::vector<Region>& staged, Timeout timeout) {
@@ -25,15 +52,7 @@ absl::Status Stage(const Client& client, const char* name, Tensor& tensor,
   absl::StatusOr<Region> region =
       client.CreateRegion({.bytes = static_cast<uint64_t>(*bytes), .map = client.local()}, timeout);
   if (!region.ok()) return region.status();
-  if (client.local()) {
-    Pack(tensor, static_cast<char*>(region->data()));
-  } else if (tensor.strides.empty()) {
-    EXPERTD_CLIENT_TRY(region->Write(0, tensor.data, *bytes));
-  } else {
-    const auto dense = std::make_unique_for_overwrite<char[]>(*bytes);
-    Pack(tensor, dense.get());
-    EXPERTD_CLIENT_TRY(region->Write(0, dense.get(), *bytes));
-  }
+  EXPERTD_CLIENT_TRY(Upload(tensor, *bytes, *region));
   tensor = region->View(tensor.dtype, tensor.shape);
   staged.push_back(*std::move(region));
   return absl::OkStatus();

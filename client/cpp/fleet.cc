@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 #include <optional>
+#include <system_error>
 #include <utility>
 
 #include "absl/strings/escaping.h"
@@ -21,11 +22,6 @@ constexpr std::chrono::seconds kSearchEvery{5};
 // An address where nothing answers holds a search up for so long.
 constexpr absl::Duration kJoinTimeout = absl::Seconds(5);
 constexpr size_t kMostFaults = 4;
-
-// The daemon has gone, or is stopping.
-bool IsAway(const absl::Status& status) {
-  return absl::IsUnavailable(status) || absl::IsCancelled(status);
-}
 
 // No daemon's coming or going would cure it.
 bool IsOwnFault(const absl::Status& status) {
@@ -77,6 +73,7 @@ absl::Status Fleet::Start() {
     const std::lock_guard lock(mutex_);
     found[order] = std::move(replica);
   });
+  EXPERTD_CLIENT_TRY(CheckInterrupt());
   if (!own_fault_.ok()) return own_fault_;
   if (found.empty()) return absl::UnavailableError(absl::StrJoin(faults_, "; "));
   std::map<int64_t, const ModelInfo*> shards;
@@ -104,7 +101,12 @@ absl::Status Fleet::Start() {
                           return absl::OkStatus();
                         }));
   const std::lock_guard lock(mutex_);
-  watcher_ = std::jthread(&Fleet::Watch, this);
+  try {
+    watcher_ = std::jthread(&Fleet::Watch, this);
+  } catch (const std::system_error& error) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat("cannot start the thread that watches the shards: ", error.what()));
+  }
   return absl::OkStatus();
 }
 
@@ -144,8 +146,9 @@ bool Fleet::Keep(const std::shared_ptr<Replica>& replica) {
     return SameModel(now, replica->model) && now.shard.index == shard.index &&
            now.shard.count == shard.count;
   };
-  if (models.ok() ? std::ranges::any_of(*models, same) : absl::IsResourceExhausted(models.status()))
-    return true;
+  if (models.ok() && std::ranges::any_of(*models, same)) return true;
+  // Neither a refusal for its limits nor an interrupt here tells what the daemon holds.
+  if (absl::IsResourceExhausted(models.status()) || absl::IsCancelled(models.status())) return true;
   std::unique_lock lock(mutex_);
   const auto twin = [&](const auto& other) {
     return other != replica && other->model.shard.index == shard.index;
@@ -196,6 +199,11 @@ void Fleet::Watch() {
     if (!closed_) replicas_.push_back(std::move(replica));
     changed_.notify_all();
   };
+  // Closing waits for this thread, which should not wait for a silent address meanwhile.
+  const InterruptScope until_closed([this] {
+    const std::lock_guard lock(mutex_);
+    return closed_;
+  });
   std::unique_lock lock(mutex_);
   while (true) {
     changed_.wait_for(lock, kSearchEvery, [this] { return closed_ || search_wanted_; });
@@ -251,7 +259,8 @@ absl::Status Fleet::On(int64_t shard, absl::Time deadline,
       lock.unlock();
       absl::Status status = call(replica->client, deadline - absl::Now());
       // The caller may be at fault, or the daemon may have come back with other weights.
-      const bool lost = IsAway(status) || (absl::IsFailedPrecondition(status) && !Keep(replica));
+      const bool lost =
+          absl::IsUnavailable(status) || (absl::IsFailedPrecondition(status) && !Keep(replica));
       lock.lock();
       --replica->calls;
       used.push_back(replica);
@@ -267,7 +276,11 @@ absl::Status Fleet::On(int64_t shard, absl::Time deadline,
     if (searches_ended_ >= *last_search || absl::Now() >= deadline || !watcher_.joinable()) {
       return Missing(absl::StatusCode::kUnavailable);
     }
-    changed_.wait_until(lock, absl::ToChronoTime(std::min(deadline, absl::Now() + absl::Hours(1))));
+    const absl::Time slice_end = absl::Now() + absl::FromChrono(kWaitSlice);
+    changed_.wait_until(lock, absl::ToChronoTime(std::min(deadline, slice_end)));
+    lock.unlock();
+    EXPERTD_CLIENT_TRY(CheckInterrupt());
+    lock.lock();
   }
   return ClosedError();
 }

@@ -5,8 +5,8 @@
 
 #include <algorithm>
 
+#include "client/cpp/in_place.h"
 #include "client/cpp/macros.h"
-#include "expertd/v1/execute.pb.h"
 
 namespace expertd {
 inline namespace api {
@@ -40,7 +40,7 @@ absl::StatusOr<std::unique_ptr<Ring>> Ring::Open(Connection& connection, absl::D
   return std::unique_ptr<Ring>(new Ring(connection, *std::move(ends)));
 }
 
-absl::Status Ring::Call(const Connection::Message& request, Connection::Message* response,
+absl::Status Ring::Call(const v1::ExecuteRequest& request, Connection::Message* response,
                         absl::Duration timeout) {
   v1::RingEntry& entry = ends_.layout.entry(0);
   v1::RingCell& cell = ends_.layout.cell(0);
@@ -51,7 +51,11 @@ absl::Status Ring::Call(const Connection::Message& request, Connection::Message*
   if (ends_.layout.header().daemon_asleep != 0) ends_.Wake();
 
   const absl::StatusOr<uint32_t> state = Wait(timeout);
-  if (!state.ok()) return state.status();
+  if (!state.ok()) {
+    Withdraw();
+    if (WritesInPlace(request)) AwaitStop();
+    return state.status();
+  }
   const uint32_t bytes = *state - v1::RingCell::kAnswered;
   if (bytes == 0) return absl::OkStatus();
   const bool parsed = bytes <= kMessageBytes && response->ParseFromArray(cell.reply(), bytes);
@@ -70,19 +74,28 @@ absl::StatusOr<uint32_t> Ring::Wait(absl::Duration timeout) {
     if (state >= v1::RingCell::kAnswered) return state;
     if (state == 0 || !open) return Ended();
     const absl::Duration left = timeout - absl::FromChrono(Clock::now() - began);
-    if (left <= absl::ZeroDuration()) break;
-    if (!spinner_.Spin()) open = Sleep(left);
+    if (left <= absl::ZeroDuration()) {
+      return NoAnswer(absl::StatusCode::kDeadlineExceeded, connection_.options().address,
+                      "the deadline passed");
+    }
+    if (spinner_.Spin()) continue;
+    if (connection_.closed()) return ClosedError();
+    EXPERTD_CLIENT_TRY(CheckInterrupt());
+    open = Sleep(std::min(left, absl::FromChrono(kWaitSlice)));
   }
-  cell.withdrawn = 1;
-  return NoAnswer(absl::StatusCode::kDeadlineExceeded, connection_.options().address,
-                  "the deadline passed");
+}
+
+void Ring::AwaitStop() const {
+  // The daemon keeps the socket open while it runs a call, even if the lease has ended.
+  while (ends_.layout.header().running != 0 && Sleep(absl::FromChrono(kWaitSlice))) {
+  }
 }
 
 bool Ring::Sleep(absl::Duration most) const {
   ends_.layout.header().client_asleep = 1;
   pollfd bell = {ends_.socket->get(), POLLIN | POLLRDHUP};
   if (busy()) {
-    const timespec limit = absl::ToTimespec(std::min(most, absl::Hours(1)));
+    const timespec limit = absl::ToTimespec(most);
     ppoll(&bell, 1, &limit, nullptr);
   }
   ends_.layout.header().client_asleep = 0;
@@ -94,8 +107,6 @@ absl::Status Ring::Ended() const {
   return NoAnswer(absl::StatusCode::kUnavailable, connection_.options().address,
                   "the ring has ended");
 }
-
-void Ring::HangUp() const { shutdown(ends_.socket->get(), SHUT_RDWR); }
 
 }  // namespace api
 }  // namespace expertd

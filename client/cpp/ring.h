@@ -12,6 +12,7 @@
 #include "absl/time/time.h"
 #include "client/cpp/connection.h"
 #include "client/cpp/mapping.h"
+#include "expertd/v1/execute.pb.h"
 #include "proto/expertd/v1/ring.h"
 #include "proto/spinner.h"
 
@@ -41,12 +42,12 @@ class Ring {
   static absl::StatusOr<std::unique_ptr<Ring>> Open(Connection& connection, absl::Duration timeout);
 
   // The request's ByteSizeLong has been called, and is at most kMessageBytes.
-  absl::Status Call(const Connection::Message& request, Connection::Message* response,
+  absl::Status Call(const v1::ExecuteRequest& request, Connection::Message* response,
                     absl::Duration timeout);
-  // Whether the daemon has yet to answer a call that timed out.
+  // Whether the daemon has yet to answer a call that was given up.
   bool busy() const { return v1::RingCell::IsCall(ends_.layout.cell(0).state); }
-  // From any thread: ends the ring, and wakes a call that sleeps.
-  void HangUp() const;
+  // From any thread: keeps the ring's call from starting.
+  void Withdraw() const { ends_.layout.cell(0).withdrawn = 1; }
 
  private:
   using Clock = Spinner::Clock;
@@ -56,6 +57,8 @@ class Ring {
 
   // Returns the cell's state once it is answered.
   absl::StatusOr<uint32_t> Wait(absl::Duration timeout);
+  // After Withdraw: returns once the call can write no more.
+  void AwaitStop() const;
   // False if the ring has ended.
   bool Sleep(absl::Duration most) const;
   absl::Status Ended() const;

@@ -41,7 +41,10 @@ absl::StatusOr<Ring*> RingPool::TakeNew(absl::Duration timeout) {
   lock.lock();
   if (closed_) return ClosedError();
   if (ring.ok()) return rings_.emplace_back(*std::move(ring)).get();
-  if (!absl::IsDeadlineExceeded(ring.status())) refused_until_ = absl::Now() + absl::Seconds(10);
+  // A caller that has given up says nothing about the daemon.
+  if (absl::IsDeadlineExceeded(ring.status()) || absl::IsCancelled(ring.status()))
+    return ring.status();
+  refused_until_ = absl::Now() + absl::Seconds(10);
   return refusal_ = ring.status();
 }
 
@@ -72,7 +75,7 @@ void RingPool::Close() {
   const std::lock_guard lock(mutex_);
   closed_ = true;
   DropSparesLocked();
-  for (const auto& ring : rings_) ring->HangUp();
+  for (const auto& ring : rings_) ring->Withdraw();
 }
 
 }  // namespace api

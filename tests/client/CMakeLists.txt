@@ -6,6 +6,10 @@ add_dependencies(client_test expertd expertd_cpu)
 expertd_test(cancelled_test SOURCES cancelled_test.cc
              PRIVATE expertd_client expertd_test_support gRPC::grpc++)
 
+expertd_test(client_limits_test SOURCES giving_up_test.cc resources_test.cc
+             PRIVATE expertd_service_harness)
+set_target_properties(client_limits_test PROPERTIES UNITY_BUILD ON)
+
 add_test(NAME client_package_test
   COMMAND ${CMAKE_COMMAND} -DBUILD=${PROJECT_BINARY_DIR} -DEXAMPLE=${PROJECT_SOURCE_DIR}/examples/cpp
           -DCOMPILER=${CMAKE_CXX_COMPILER} "-DFLAGS=${CMAKE_CXX_FLAGS}"

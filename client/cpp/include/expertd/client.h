@@ -75,7 +75,9 @@ class Experts {
 };
 
 // Thread-safe. A call blocks until its outputs are written or its timeout passes, unless it is
-// stream-ordered. Regions, experts and plans belong to the client that made them.
+// stream-ordered. Once it has returned nothing of it is written, so one that the daemon is running
+// on outputs in regions outlasts its timeout. Regions, experts and plans belong to the client that
+// made them.
 //
 // A call that finds its connection lost connects again, and is repeated once. If the lease has
 // ended meanwhile, the client has a new one, in which its earlier handles are NOT_FOUND.
