@@ -21,7 +21,8 @@ find_package(nanobind CONFIG REQUIRED)
 
 set(package ${PROJECT_BINARY_DIR}/python/expertd)
 nanobind_add_module(expertd_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN expertd
-  native/call.cc native/dlpack.cc native/module.cc native/ops.cc native/session.cc)
+  native/call.cc native/dlpack.cc native/module.cc native/ops.cc native/session.cc
+  native/signals.cc)
 expertd_expose_headers(expertd_native PRIVATE)
 target_link_libraries(expertd_native PRIVATE expertd_client absl::function_ref absl::strings)
 target_compile_definitions(expertd_native PRIVATE EXPERTD_VERSION="${PROJECT_VERSION}")

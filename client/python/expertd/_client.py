@@ -37,7 +37,7 @@ def _close(session: _native.Session, stager: Stager, daemon: _native.Daemon | No
     try:
         session.close()
     finally:
-        stager.clear()
+        stager.close()
         if daemon is not None:
             daemon.stop()
 

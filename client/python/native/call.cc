@@ -4,6 +4,8 @@
 #include <string_view>
 
 #include "absl/strings/str_cat.h"
+#include "client/cpp/in_place.h"
+#include "client/python/native/signals.h"
 #include "client/python/native/support.h"
 
 namespace expertd::python {
@@ -94,6 +96,8 @@ void Call::Bind(nb::handle objects, Access access, std::initializer_list<Field> 
       NoteStream(imported);
       field->tensor = std::move(imported.tensor);
     }
+    if (access == Access::kWrite && field->tensor.region && !session_.IsScratch(field->tensor.data))
+      writes_callers_region_ = true;
     ++field;
     ++bound_;
   }
@@ -138,7 +142,8 @@ const char* Call::Obstacle(const CallOptions& options) const {
 }
 
 void Call::Run(absl::FunctionRef<absl::Status()> work) const {
-  const absl::Status status = WithoutGil([&] {
+  const StagedOutputsScope staged(!writes_callers_region_);
+  const absl::Status status = Interruptibly([&] {
     for (const auto& [region, stream] : streams_) {
       if (absl::Status waited = region->Synchronize(stream); !waited.ok()) return waited;
     }
@@ -158,7 +163,7 @@ uint32_t Call::RunOp(const nb::dict& options,
     if (obstacle == nullptr) {
       if (const uint32_t strided = unstaged_ & ~dense_cuda_) return strided | kStageDensely;
       parsed.call.stream = stream_;
-      const absl::Status enqueued = WithoutGil([&] { return op(parsed.call).status(); });
+      const absl::Status enqueued = Interruptibly([&] { return op(parsed.call).status(); });
       if (enqueued.ok() || captured || absl::IsDeadlineExceeded(enqueued)) {
         Check(enqueued);
         return 0;

@@ -39,7 +39,8 @@ class Call {
   // Set besides for a stream-ordered call, which only needs those objects to be dense.
   static constexpr uint32_t kStageDensely = 1U << 31;
 
-  // Waits for the streams of the CUDA tensors, then does `work`, all without the GIL.
+  // Waits for the streams of the CUDA tensors, then does `work`, all without the GIL and
+  // interruptibly.
   void Run(absl::FunctionRef<absl::Status()> work) const;
 
   // Runs an op unless a tensor is unstaged, and returns unstaged(). `options` has the
@@ -61,6 +62,7 @@ class Call {
   uint32_t dense_cuda_ = 0;           // Of those, the ones that a stream can copy.
   std::optional<CudaStream> stream_;  // Of the first CUDA tensor that names one.
   bool all_on_stream_ = true;
+  bool writes_callers_region_ = false;  // And not only staging regions.
   std::vector<std::pair<const Region*, std::optional<void*>>> streams_;
 };
 

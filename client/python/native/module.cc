@@ -9,6 +9,7 @@
 
 #include "client/python/native/call.h"
 #include "client/python/native/session.h"
+#include "client/python/native/signals.h"
 #include "client/python/native/support.h"
 #include "expertd/daemon.h"
 
@@ -36,7 +37,8 @@ nb::object Describe(const ExpertsInfo& info) {
 nb::list Devices(const Session& session, nb::handle seconds) {
   const Timeout timeout = TimeoutOf(seconds);
   nb::list devices;
-  const DeviceList list = Check(WithoutGil([&] { return session.client().ListDevices(timeout); }));
+  const DeviceList list =
+      Check(Interruptibly([&] { return session.client().ListDevices(timeout); }));
   for (const DeviceInfo& device : list.devices) {
     devices.append(Record("Device")(device.name, device.description, device.isa,
                                     nb::bytes(device.uuid.data(), device.uuid.size()),
@@ -48,7 +50,8 @@ nb::list Devices(const Session& session, nb::handle seconds) {
 
 nb::list Models(const Session& session) {
   nb::list models;
-  for (const ModelInfo& model : Check(WithoutGil([&] { return session.client().ListModels(); }))) {
+  for (const ModelInfo& model :
+       Check(Interruptibly([&] { return session.client().ListModels(); }))) {
     nb::list layers;
     for (const LayerInfo& layer : model.layers) {
       layers.append(Record("Layer")(layer.layer, Describe(layer.experts), layer.hidden, layer.top_k,
@@ -69,7 +72,7 @@ void Connect(Session* self, const nb::bytes& address, nb::handle timeout, const 
                            .alone = alone};
   options.timeout = TimeoutOf(timeout).value_or(absl::InfiniteDuration());
   options.connect_timeout = std::min(options.connect_timeout, options.timeout);
-  new (self) Session(Check(WithoutGil([&] { return Client::Connect(options); })));
+  new (self) Session(Check(Interruptibly([&] { return Client::Connect(options); })));
 }
 
 void Allocate(Block* self, std::shared_ptr<Session> session, uint64_t bytes, std::string device,
@@ -77,7 +80,7 @@ void Allocate(Block* self, std::shared_ptr<Session> session, uint64_t bytes, std
   const RegionOptions options = {.bytes = bytes, .device = std::move(device)};
   const Timeout timeout = TimeoutOf(seconds);
   Region region =
-      Check(WithoutGil([&] { return session->client().CreateRegion(options, timeout); }));
+      Check(Interruptibly([&] { return session->client().CreateRegion(options, timeout); }));
   session->CheckOpen();
   new (self) Block(std::move(session), std::move(region),
                    scratch ? Block::Contents::kScratch : Block::Contents::kOutliveSession);
@@ -101,7 +104,7 @@ nb::ndarray<Framework> Bytes(nb::pointer_and_handle<Block> block) {
 void AllocateRemote(Remote* self, std::shared_ptr<Session> session, Dims shape, uint64_t bytes,
                     std::string device) {
   const RegionOptions options = {.bytes = bytes, .device = std::move(device), .map = false};
-  Region region = Check(WithoutGil([&] { return session->client().CreateRegion(options); }));
+  Region region = Check(Interruptibly([&] { return session->client().CreateRegion(options); }));
   new (self) Remote(std::move(session), std::move(region), std::move(shape));
 }
 
@@ -109,11 +112,11 @@ template <typename Byte>
 using HostBytes = nb::ndarray<Byte, nb::c_contig, nb::device::cpu>;
 
 void ReadRemote(const Remote& self, uint64_t offset, const HostBytes<uint8_t>& to) {
-  Check(WithoutGil([&] { return self.region().Read(offset, to.data(), to.size()); }));
+  Check(Interruptibly([&] { return self.region().Read(offset, to.data(), to.size()); }));
 }
 
 void WriteRemote(const Remote& self, uint64_t offset, const HostBytes<const uint8_t>& from) {
-  Check(WithoutGil([&] { return self.region().Write(offset, from.data(), from.size()); }));
+  Check(Interruptibly([&] { return self.region().Write(offset, from.data(), from.size()); }));
 }
 
 void Launch(Daemon* self, const nb::bytes& executable, std::string devices, const nb::bytes& model,
@@ -125,13 +128,7 @@ void Launch(Daemon* self, const nb::bytes& executable, std::string devices, cons
                            .listen = std::move(listen),
                            .log_file = Text(log_file)};
   for (const nb::bytes& flag : flags) options.flags.push_back(Text(flag));
-  options.cancelled = [] {
-    const nb::gil_scoped_acquire gil;
-    return PyErr_CheckSignals() != 0;
-  };
-  absl::StatusOr<Daemon> daemon = WithoutGil([&] { return Daemon::Launch(options); });
-  if (absl::IsCancelled(daemon.status())) throw nb::python_error();
-  new (self) Daemon(Check(std::move(daemon)));
+  new (self) Daemon(Check(Interruptibly([&] { return Daemon::Launch(options); })));
 }
 
 std::optional<int> CudaOrdinal(std::string name, const nb::bytes& uuid) {
@@ -144,7 +141,10 @@ std::optional<int> CudaOrdinal(std::string name, const nb::bytes& uuid) {
 template <typename Handle>
 void End(Handle& handle) {
   Handle taken = std::move(handle);
-  WithoutGil([&] { taken = Handle(); });
+  Interruptibly([&] {
+    taken = Handle();
+    return true;
+  });
 }
 
 }  // namespace
@@ -181,11 +181,11 @@ NB_MODULE(_native, module) {
       .def_prop_ro("orders_streams",
                    [](const Session& self) { return self.client().orders_streams(); })
       .def("check",
-           [](const Session& self) { Check(WithoutGil([&] { return self.client().Check(); })); })
+           [](const Session& self) { Check(Interruptibly([&] { return self.client().Check(); })); })
       .def("check_open", &Session::CheckOpen)
       .def("check_health",
            [](const Session& self) {
-             Check(WithoutGil([&] { return self.client().CheckHealth(); }));
+             Check(Interruptibly([&] { return self.client().CheckHealth(); }));
            })
       .def("close", &Session::Close)
       .def("devices", Devices, nb::arg().none() = nb::none())

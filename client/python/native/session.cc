@@ -1,6 +1,7 @@
 #include "client/python/native/session.h"
 
 #include "absl/strings/str_cat.h"
+#include "client/python/native/signals.h"
 #include "client/python/native/support.h"
 
 namespace expertd::python {
@@ -11,6 +12,11 @@ const Region* Session::Find(const void* address) const {
   if (after == blocks_.begin()) return nullptr;
   const auto& [first, block] = *std::prev(after);
   return static_cast<uint64_t>(at - first) < block->region().bytes() ? &block->region() : nullptr;
+}
+
+bool Session::IsScratch(const void* address) const {
+  const auto found = blocks_.find(static_cast<const char*>(address));
+  return found != blocks_.end() && found->second->contents_ == Block::Contents::kScratch;
 }
 
 void Session::CheckOpen() const {
@@ -39,14 +45,14 @@ Block::Block(std::shared_ptr<Session> session, Region region, Contents contents)
 
 Block::~Block() {
   session_->blocks_.erase(static_cast<const char*>(region_.data()));
-  WithoutGil([this] { region_.Release().IgnoreError(); });
+  InterruptiblyInDestructor([this] { region_.Release().IgnoreError(); });
 }
 
 Remote::Remote(std::shared_ptr<Session> session, Region region, Dims shape)
     : session_(std::move(session)), region_(std::move(region)), shape_(std::move(shape)) {}
 
 Remote::~Remote() {
-  WithoutGil([this] { region_.Release().IgnoreError(); });
+  InterruptiblyInDestructor([this] { region_.Release().IgnoreError(); });
 }
 
 Tensor Remote::View(const char* name, const Session& user) const {

@@ -23,6 +23,8 @@ class Session {
 
   // The region that holds `address`, or null.
   const Region* Find(const void* address) const;
+  // Whether a staging region starts at `address`.
+  bool IsScratch(const void* address) const;
 
   // Raises if the session is closed, or belongs to the parent of this process.
   void CheckOpen() const;
