@@ -53,6 +53,7 @@ std::optional<Found> FindByte(const ExpertdTensor& tensor, uint8_t mask, uint8_t
     if (largest < least) return std::nullopt;
     const auto* const bad =
         std::ranges::find_if(bytes, [=](uint8_t b) { return (b & mask) >= least; });
+    if (bad == bytes.end()) return std::nullopt;  // Its file or region has just been rewritten.
     return Found{bad - bytes.begin(), static_cast<double>(*bad)};
   });
 }
