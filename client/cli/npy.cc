@@ -1,5 +1,7 @@
 #include "client/cli/npy.h"
 
+#include <sys/stat.h>
+
 #include <algorithm>
 #include <cerrno>
 #include <cfloat>
@@ -7,6 +9,8 @@
 #include <cstdio>
 #include <cstring>
 #include <memory>
+#include <optional>
+#include <tuple>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
@@ -195,22 +199,38 @@ NpyArray Convert(const Header& header, std::string saved) {
   return array;
 }
 
-absl::StatusOr<NpyArray> Read(const std::string& path) {
-  const auto close = [](std::FILE* file) { std::fclose(file); };
-  const std::unique_ptr<std::FILE, decltype(close)> file(std::fopen(path.c_str(), "rb"));
-  if (!file) return absl::ErrnoToStatus(errno, "cannot be opened");
-  absl::StatusOr<std::string> text = ReadHeaderText(file.get());
+absl::StatusOr<NpyArray> ReadArray(std::FILE* file) {
+  absl::StatusOr<std::string> text = ReadHeaderText(file);
   if (!text.ok()) return text.status();
   const absl::StatusOr<Header> header = ParseHeader(*std::move(text));
   if (!header.ok()) return header.status();
   absl::StatusOr<std::string> saved =
-      ReadExactly(file.get(), header->elements * header->element_bytes, "data");
+      ReadExactly(file, header->elements * header->element_bytes, "data");
   if (!saved.ok()) return saved.status();
-  if (std::fgetc(file.get()) != EOF) {
+  if (std::fgetc(file) != EOF) {
     return Bad("goes on after its array of shape [", absl::StrJoin(header->shape, ","),
                "]; save one array to a file");
   }
   return Convert(*header, *std::move(saved));
+}
+
+// Differs after a write to the file. A pipe has none: it is written as it is read.
+auto SizeAndTimes(std::FILE* file) {
+  struct stat info = {};
+  const bool regular = fstat(fileno(file), &info) == 0 && S_ISREG(info.st_mode);
+  const std::tuple stamp(info.st_size, info.st_mtim.tv_sec, info.st_mtim.tv_nsec,
+                         info.st_ctim.tv_sec, info.st_ctim.tv_nsec);
+  return regular ? std::optional(stamp) : std::nullopt;
+}
+
+absl::StatusOr<NpyArray> Read(const std::string& path) {
+  const auto close = [](std::FILE* file) { std::fclose(file); };
+  const std::unique_ptr<std::FILE, decltype(close)> file(std::fopen(path.c_str(), "rb"));
+  if (!file) return absl::ErrnoToStatus(errno, "cannot be opened");
+  const auto opened = SizeAndTimes(file.get());
+  absl::StatusOr<NpyArray> array = ReadArray(file.get());
+  if (SizeAndTimes(file.get()) == opened) return array;
+  return absl::AbortedError("was changed while it was read");
 }
 
 }  // namespace

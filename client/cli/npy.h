@@ -20,7 +20,8 @@ struct NpyArray {
   std::string saved_dtype;  // In NumPy's words, such as "float64".
 };
 
-// Reads formats 1.0 to 3.0 from a file or a pipe. An error names the path.
+// Reads formats 1.0 to 3.0 from a pipe, or from a file that does not change meanwhile. An error
+// names the path.
 absl::StatusOr<NpyArray> ReadNpy(const std::string& path);
 
 }  // namespace expertd::cli

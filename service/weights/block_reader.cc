@@ -39,6 +39,7 @@ ExpertdTensor BlockReader::Take(const std::string& name, absl::Span<const std::s
   if (!status_.ok()) return {};
   const StoredTensor* const tensor = Find(name);
   if (tensor == nullptr) return Refuse("tensor ", FullName(name), " is missing");
+  if (!tensor->ambiguity.empty()) return Refuse("tensor ", FullName(name), " ", tensor->ambiguity);
   if (!absl::c_linear_search(dtypes, tensor->dtype)) {
     return Refuse(FullName(name), " has dtype ", absl::CHexEscape(tensor->dtype), ", but must be ",
                   Alternatives(dtypes));

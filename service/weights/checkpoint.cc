@@ -10,6 +10,7 @@
 #include "service/weights/fingerprint.h"
 #include "service/weights/folder.h"
 #include "service/weights/served_matrix.h"
+#include "service/weights/weight_files.h"
 
 namespace expertd::service {
 namespace {
@@ -48,33 +49,41 @@ absl::StatusOr<Checkpoint> Checkpoint::Open(const std::string& dir, ExpertdDType
   EXPERTD_ASSIGN_OR_RETURN(const ModelFolder folder, FindModelFolder(dir));
   Checkpoint checkpoint;
   checkpoint.name_ = folder.name;
-  EXPERTD_ASSIGN_OR_RETURN(checkpoint.settings_, ReadSettings(folder.path / "config.json"));
-  if (shard.count > checkpoint.settings_.experts) {
-    return absl::InvalidArgumentError(absl::StrCat("--shard names ", shard.count,
-                                                   " shards, but a layer has only ",
-                                                   checkpoint.settings_.experts, " experts"));
-  }
   checkpoint.shard_ = shard;
-  EXPERTD_ASSIGN_OR_RETURN(checkpoint.safetensors_, OpenSafetensors(folder.path));
-  auto layers = FindLayers(checkpoint.settings_, checkpoint.safetensors_.tensors);
+  const absl::Status status = checkpoint.Validate(folder.path, dtype);
+  EXPERTD_RETURN_IF_ERROR(checkpoint.CheckUnchanged());  // A change would explain any other fault.
+  EXPERTD_RETURN_IF_ERROR(status);
+  return checkpoint;
+}
+
+absl::Status Checkpoint::Validate(const std::filesystem::path& folder, ExpertdDType dtype) {
+  EXPERTD_ASSIGN_OR_RETURN(const std::string_view config, files_.Add(folder / "config.json"));
+  EXPERTD_ASSIGN_OR_RETURN(settings_, ReadSettings(folder / "config.json"));
+  if (shard_.count > settings_.experts) {
+    return absl::InvalidArgumentError(absl::StrCat("--shard names ", shard_.count,
+                                                   " shards, but a layer has only ",
+                                                   settings_.experts, " experts"));
+  }
+  EXPERTD_ASSIGN_OR_RETURN(const StoredTensors tensors, OpenWeights(folder, config, files_));
+  auto layers = FindLayers(settings_, tensors);
   if (!layers.ok()) {
     return absl::Status(layers.status().code(),
-                        absl::StrCat(folder.path.string(), ": ", layers.status().message()));
+                        absl::StrCat(folder.string(), ": ", layers.status().message()));
   }
-  checkpoint.layers_ = *std::move(layers);
+  layers_ = *std::move(layers);
 
-  const StoredLayer& first = checkpoint.layers_.begin()->second;
+  const StoredLayer& first = layers_.begin()->second;
   const bool stored_as_f16 = StoredDType(first) == EXPERTD_F16;
-  checkpoint.dtype_ = dtype != EXPERTD_ABSENT ? dtype : stored_as_f16 ? EXPERTD_F16 : EXPERTD_BF16;
+  dtype_ = dtype != EXPERTD_ABSENT ? dtype : stored_as_f16 ? EXPERTD_F16 : EXPERTD_BF16;
   Converter converter;
-  EXPERTD_RETURN_IF_ERROR(ops::Check(checkpoint.ReadLayer(first, converter)));
+  EXPERTD_RETURN_IF_ERROR(ops::Check(ReadLayer(first, converter)));
   // The others differ from it only in their experts' formats.
-  for (const auto& [number, layer] : checkpoint.layers_) {
+  for (const auto& [number, layer] : layers_) {
     for (const auto* experts : {&layer.routed, &layer.shared}) {
-      if (!experts->empty()) EXPERTD_RETURN_IF_ERROR(ops::Check(checkpoint.Spec(*experts)));
+      if (!experts->empty()) EXPERTD_RETURN_IF_ERROR(ops::Check(Spec(*experts)));
     }
   }
-  return checkpoint;
+  return absl::OkStatus();
 }
 
 ExpertdExpertsSpec Checkpoint::Spec(absl::Span<const StoredExpert> experts) const {
@@ -166,20 +175,22 @@ ExpertdExpertSource Checkpoint::ReadExpert(const StoredExpert& stored, Converter
 }
 
 void Checkpoint::Evict(const StoredLayer& layer) const {
-  for (const std::string_view piece : layer.pieces) safetensors_.Evict(piece);
+  for (const std::string_view piece : layer.pieces) files_.Evict(piece);
 }
 
 void Checkpoint::Evict(const StoredExpert& stored) const {
   for (const StoredMatrix* matrix : {&stored.gate, &stored.up, &stored.down}) {
     for (const ExpertdTensor& view : {matrix->values, matrix->scales, matrix->zeros}) {
       if (!Present(view)) continue;
-      safetensors_.Evict({static_cast<char*>(view.data), ops::ByteSpan("", view).value_or(0)});
+      files_.Evict({static_cast<char*>(view.data), ops::ByteSpan("", view).value_or(0)});
     }
   }
 }
 
-std::string Checkpoint::Fingerprint() const {
-  return service::Fingerprint(settings_, layers_, safetensors_);
+absl::StatusOr<std::string> Checkpoint::Fingerprint() const {
+  std::string fingerprint = service::Fingerprint(settings_, layers_, files_);
+  EXPERTD_RETURN_IF_ERROR(CheckUnchanged());
+  return fingerprint;
 }
 
 }  // namespace expertd::service

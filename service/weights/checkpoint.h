@@ -4,6 +4,7 @@
 #define EXPERTD_SERVICE_WEIGHTS_CHECKPOINT_H_
 
 #include <cstdint>
+#include <filesystem>
 #include <map>
 #include <string>
 
@@ -11,7 +12,7 @@
 #include "absl/types/span.h"
 #include "kernels/ops/moe_layer.h"
 #include "service/weights/converter.h"
-#include "service/weights/safetensors.h"
+#include "service/weights/mapped_file.h"
 #include "service/weights/settings.h"
 #include "service/weights/shard.h"
 #include "service/weights/stored_layer.h"
@@ -19,7 +20,7 @@
 namespace expertd::service {
 
 // What the Read functions return borrows from the checkpoint and from the converter, whose status
-// the caller checks.
+// the caller checks. The files may change meanwhile, so the caller ends with CheckUnchanged.
 class Checkpoint {
  public:
   // Checks every MoE tensor's name, shape and dtype. `dtype` is as in ModelOptions.
@@ -48,18 +49,23 @@ class Checkpoint {
   void Evict(const StoredLayer& layer) const;
   void Evict(const StoredExpert& stored) const;
 
-  // 64 hexadecimal digits, as docs/models.md defines them.
-  std::string Fingerprint() const;
+  // Fails, naming the file, unless all that has been read so far is of the files as Open found
+  // them.
+  absl::Status CheckUnchanged() const { return files_.CheckUnchanged(); }
+
+  // 64 hexadecimal digits, as docs/models.md defines them. It ends with CheckUnchanged.
+  absl::StatusOr<std::string> Fingerprint() const;
 
  private:
   Checkpoint() = default;
+  absl::Status Validate(const std::filesystem::path& folder, ExpertdDType dtype);
   ExpertdDType ExactDType(const ExpertdTensor& router) const;
 
   std::string name_;
   MoeSettings settings_ = {};
   ExpertdDType dtype_ = EXPERTD_ABSENT;
   Shard shard_;
-  Safetensors safetensors_;
+  MappedFiles files_;  // config.json, any index, and the weights.
   std::map<int64_t, StoredLayer> layers_;
 };
 

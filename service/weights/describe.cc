@@ -16,7 +16,7 @@ absl::StatusOr<std::string> DescribeModel(const std::string& dir, const ModelOpt
   Json description;
   description["name"] = options.name.empty() ? checkpoint.name() : options.name;
   description["family"] = settings.model_type;
-  description["fingerprint"] = checkpoint.Fingerprint();
+  EXPERTD_ASSIGN_OR_RETURN(description["fingerprint"], checkpoint.Fingerprint());
   description["dtype"] = std::string(ops::DTypeName(checkpoint.dtype()));
   description["bytes"] = checkpoint.Bytes();
   description["hidden"] = settings.hidden;

@@ -38,7 +38,7 @@ void AppendSamples(std::string_view piece, std::string& samples) {
 }  // namespace
 
 std::string Fingerprint(const MoeSettings& settings, const std::map<int64_t, StoredLayer>& layers,
-                        const Safetensors& safetensors) {
+                        const MappedFiles& files) {
   const ExpertdRouteArgs& routing = settings.routing;
   std::string summary =
       Floats(settings.hidden, settings.latent, settings.intermediate, settings.shared_intermediate,
@@ -47,16 +47,16 @@ std::string Fingerprint(const MoeSettings& settings, const std::map<int64_t, Sto
              settings.rms_epsilon);
 
   // Read-ahead around each sample would fetch a good part of the checkpoint.
-  for (const MappedFile& file : safetensors.files) file.Advise(MADV_RANDOM);
+  files.Advise(MADV_RANDOM);
   for (const auto& [number, layer] : layers) {
     std::string samples;
     for (const std::string_view piece : layer.pieces) {
       AppendSamples(piece, samples);
-      safetensors.Evict(piece);
+      files.Evict(piece);
     }
     summary += Floats(number) + Sha256(samples);
   }
-  for (const MappedFile& file : safetensors.files) file.Advise(MADV_NORMAL);
+  files.Advise(MADV_NORMAL);
   return absl::BytesToHexString(Sha256(summary));
 }
 

@@ -8,14 +8,14 @@
 #include <map>
 #include <string>
 
-#include "service/weights/safetensors.h"
+#include "service/weights/mapped_file.h"
 #include "service/weights/settings.h"
 #include "service/weights/stored_layer.h"
 
 namespace expertd::service {
 
 std::string Fingerprint(const MoeSettings& settings, const std::map<int64_t, StoredLayer>& layers,
-                        const Safetensors& safetensors);
+                        const MappedFiles& files);
 
 }  // namespace expertd::service
 

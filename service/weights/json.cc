@@ -53,8 +53,10 @@ absl::StatusOr<Json> ParseJsonObject(std::string_view text, const std::string& w
 }
 
 absl::StatusOr<Json> ReadJsonObject(const std::filesystem::path& path) {
-  EXPERTD_ASSIGN_OR_RETURN(const MappedFile file, MappedFile::Open(path));
-  return ParseJsonObject(file.bytes(), path.string());
+  EXPERTD_ASSIGN_OR_RETURN(const auto file, MappedFile::Open(path));
+  absl::StatusOr<Json> json = ParseJsonObject(file->bytes(), path.string());
+  EXPERTD_RETURN_IF_ERROR(file->CheckUnchanged());
+  return json;
 }
 
 const Json& Member(const Json& object, std::string_view key) {

@@ -27,12 +27,8 @@ absl::Status InLayer(int64_t number, const absl::Status& status) {
   return {status.code(), absl::StrCat("layer ", number, ": ", status.message())};
 }
 
-}  // namespace
-
-absl::StatusOr<Model> LoadModel(const std::string& dir, absl::Span<Device* const> devices,
-                                const ModelOptions& options) {
-  EXPERTD_ASSIGN_OR_RETURN(const Checkpoint checkpoint,
-                           Checkpoint::Open(dir, options.dtype, options.shard));
+absl::StatusOr<Model> LoadLayers(const Checkpoint& checkpoint, absl::Span<Device* const> devices,
+                                 const ModelOptions& options) {
   Model model = {.name = ValidUtf8(options.name.empty() ? checkpoint.name() : options.name),
                  .family = checkpoint.settings().model_type,
                  .shard = options.shard};
@@ -56,7 +52,22 @@ absl::StatusOr<Model> LoadModel(const std::string& dir, absl::Span<Device* const
     progress.bytes_done += layer.bytes();
     if (options.progress) options.progress(progress);
   }
-  model.fingerprint = checkpoint.Fingerprint();
+  return model;
+}
+
+}  // namespace
+
+absl::StatusOr<Model> LoadModel(const std::string& dir, absl::Span<Device* const> devices,
+                                const ModelOptions& options) {
+  EXPERTD_ASSIGN_OR_RETURN(const Checkpoint checkpoint,
+                           Checkpoint::Open(dir, options.dtype, options.shard));
+  absl::StatusOr<Model> model = LoadLayers(checkpoint, devices, options);
+  if (!model.ok()) {
+    EXPERTD_RETURN_IF_ERROR(checkpoint.CheckUnchanged());  // A change would explain the fault.
+    return model;
+  }
+  // This is the last read, and fails if a file has changed since the first.
+  EXPERTD_ASSIGN_OR_RETURN(model->fingerprint, checkpoint.Fingerprint());
   return model;
 }
 

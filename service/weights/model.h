@@ -27,7 +27,8 @@ struct Model {
 };
 
 // Validates the whole checkpoint, and that it fits the devices, before it loads anything. The
-// caller makes the layout's reservations.
+// caller makes the layout's reservations. A file that changes meanwhile fails the load, and the
+// model reads none of them afterwards.
 absl::StatusOr<Model> LoadModel(const std::string& dir, absl::Span<Device* const> devices,
                                 const ModelOptions& options = {});
 

@@ -18,9 +18,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr char kSingleFile[] = "model.safetensors";
-constexpr char kIndexFile[] = "model.safetensors.index.json";
-
 template <typename... Parts>
 absl::Status Refuse(const fs::path& path, const Parts&... parts) {
   return absl::InvalidArgumentError(absl::StrCat(path.string(), parts...));
@@ -92,10 +89,12 @@ absl::Status CheckCoverage(const fs::path& path, const StoredTensors& tensors,
   return Refuse(path, " has ", data.size() - end, " bytes after its last tensor");
 }
 
+}  // namespace
+
 // A file is a 64-bit length, a JSON header of that length, and the data.
-absl::StatusOr<StoredTensors> AddFile(const fs::path& path, std::vector<MappedFile>& files) {
-  EXPERTD_ASSIGN_OR_RETURN(MappedFile file, MappedFile::Open(path));
-  std::string_view rest = files.emplace_back(std::move(file)).bytes();
+absl::StatusOr<StoredTensors> OpenSafetensors(const fs::path& path, MappedFiles& files) {
+  EXPERTD_ASSIGN_OR_RETURN(const std::string_view file, files.Add(path));
+  std::string_view rest = file;
   uint64_t length = 0;
   if (rest.size() < sizeof length) return Refuse(path, " is truncated: it has no header");
   std::memcpy(&length, rest.data(), sizeof length);
@@ -115,51 +114,8 @@ absl::StatusOr<StoredTensors> AddFile(const fs::path& path, std::vector<MappedFi
     EXPERTD_ASSIGN_OR_RETURN(tensors[name], ParseEntry(path, name, entry, rest));
   }
   EXPERTD_RETURN_IF_ERROR(CheckCoverage(path, tensors, rest));
-  files.back().Evict(files.back().bytes().substr(0, length));
+  files.Evict(file.substr(0, length));
   return tensors;
-}
-
-absl::StatusOr<Safetensors> OpenShards(const fs::path& dir) {
-  const fs::path index_path = dir / kIndexFile;
-  EXPERTD_ASSIGN_OR_RETURN(const Json index, ReadJsonObject(index_path));
-  const Json& weight_map = Member(index, "weight_map");
-  if (!weight_map.is_object()) return Refuse(index_path, " has no weight_map");
-
-  Safetensors result;
-  std::map<std::string, StoredTensors> shards;
-  for (const auto& [name, file] : weight_map.items()) {
-    if (!file.is_string()) {
-      return Refuse(index_path, " puts ", JsonText(name), " in ", JsonText(file), ", not a file");
-    }
-    const auto [shard, is_new] = shards.try_emplace(file.get<std::string>());
-    if (is_new) {
-      EXPERTD_ASSIGN_OR_RETURN(shard->second, AddFile(dir / shard->first, result.files));
-    }
-    if (!result.tensors.insert(shard->second.extract(name)).inserted) {
-      return Refuse(index_path, " puts ", JsonText(name), " in ", JsonText(file),
-                    ", which does not have it");
-    }
-  }
-  return result;
-}
-
-// A dangling link counts, so that the error is about it.
-bool HasEntry(const fs::path& path) {
-  std::error_code ignored;
-  return fs::exists(fs::symlink_status(path, ignored));
-}
-
-}  // namespace
-
-absl::StatusOr<Safetensors> OpenSafetensors(const fs::path& dir) {
-  if (HasEntry(dir / kSingleFile)) {
-    Safetensors result;
-    EXPERTD_ASSIGN_OR_RETURN(result.tensors, AddFile(dir / kSingleFile, result.files));
-    return result;
-  }
-  if (HasEntry(dir / kIndexFile)) return OpenShards(dir);
-  return absl::NotFoundError(absl::StrCat(dir.string(), " has neither ", kSingleFile, " nor ",
-                                          kIndexFile, "; .bin, .pt and .gguf files are not read"));
 }
 
 }  // namespace expertd::service

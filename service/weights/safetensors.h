@@ -1,4 +1,4 @@
-// The tensors of a folder's safetensors files, mapped and not yet read.
+// The tensors of a safetensors file, mapped and not yet read.
 
 #ifndef EXPERTD_SERVICE_WEIGHTS_SAFETENSORS_H_
 #define EXPERTD_SERVICE_WEIGHTS_SAFETENSORS_H_
@@ -19,22 +19,14 @@ struct StoredTensor {
   std::string dtype;  // As the file spells it: "BF16".
   std::vector<int64_t> shape;
   std::string_view bytes;  // Row-major, at any alignment.
+  std::string ambiguity;   // If not empty, why it is unclear which file's copy is meant.
 };
 
 using StoredTensors = std::map<std::string, StoredTensor>;
 
-struct Safetensors {
-  std::vector<MappedFile> files;
-  StoredTensors tensors;  // They borrow from `files`.
-
-  void Evict(std::string_view range) const {
-    for (const MappedFile& file : files) file.Evict(range);
-  }
-};
-
-// Opens model.safetensors, or else the shards that model.safetensors.index.json names, in the
-// order that transformers looks for them. Every header is checked against its file.
-absl::StatusOr<Safetensors> OpenSafetensors(const std::filesystem::path& dir);
+// Adds the file to `files`, from which the tensors borrow. Its header is checked against it.
+absl::StatusOr<StoredTensors> OpenSafetensors(const std::filesystem::path& path,
+                                              MappedFiles& files);
 
 }  // namespace expertd::service
 

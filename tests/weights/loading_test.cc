@@ -59,7 +59,7 @@ class ReadTest : public FolderTest {
   }
 
   std::string Fingerprint(const RandomCheckpoint& checkpoint) const {
-    return Open(checkpoint).value().Fingerprint();
+    return Open(checkpoint).value().Fingerprint().value();
   }
 };
 
