@@ -4,14 +4,18 @@ The daemon at $EXPERTD_ADDRESS serves the checkpoint SERVED. OTHER differs from 
 """
 
 import contextlib
+import json
 import os
+import shutil
 import sys
+from pathlib import Path
 
 import torch
 from frontend import Vllm
+from safetensors.torch import load_file, save_file
 from vllm import EngineArgs
 from vllm.config import CUDAGraphMode
-from vllm.model_executor.model_loader import get_model
+from vllm.model_executor.model_loader import get_model, get_model_loader
 
 import expertd
 
@@ -28,8 +32,8 @@ def refused(message):
         raise AssertionError(f"not refused: {message}")
 
 
-def config(**options):
-    return EngineArgs(served, skip_tokenizer_init=True, **options).create_engine_config()
+def config(model=served, **options):
+    return EngineArgs(str(model), skip_tokenizer_init=True, **options).create_engine_config()
 
 
 # The loader refuses these before it needs any other rank.
@@ -51,6 +55,34 @@ on_a_gpu.compilation_config.cudagraph_mode = CUDAGraphMode.PIECEWISE
 on_a_gpu.model_config.quantization = "fp8"
 with refused("online quantisation, piecewise CUDA graphs (pass"):
     get_model(vllm_config=on_a_gpu)
+
+# The daemon would pick SERVED's weights in both of these folders, and vLLM picks OTHER's.
+named, indexed = (Path(other, name) for name in ("named", "indexed"))
+shards = json.loads(Path(served, "model.safetensors.index.json").read_text())["weight_map"]
+tensors = {name: load_file(Path(served, file))[name] for name, file in shards.items()}
+settings = json.loads(Path(served, "config.json").read_text())
+for folder, ours, theirs in (named, "sub/a", "model"), (indexed, "model", "b"):
+    (folder / "sub").mkdir(parents=True)
+    save_file(tensors, folder / f"{ours}.safetensors")
+    shutil.copy(Path(other, "model.safetensors"), folder / f"{theirs}.safetensors")
+    naming = {"transformers_weights": "sub/a.safetensors"} if folder == named else {}
+    (folder / "config.json").write_text(json.dumps(settings | naming))
+    index = {"weight_map": dict.fromkeys(shards, f"{theirs}.safetensors")}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    with refused(f"This frontend loads {theirs}.safetensors"):
+        get_model(vllm_config=config(folder))
+
+# A file is written while vLLM reads its part of them.
+changing = config(shutil.copytree(served, Path(other, "changing")))
+loader = get_model_loader(changing.load_config)
+weights = loader.get_all_weights(changing.model_config, torch.nn.Module())
+next(weights)
+shard = Path(other, "changing", min(shards.values()))
+with shard.open("r+b") as file:
+    file.seek(-2, os.SEEK_END)
+    file.write(b"\0\0")
+with refused(f"{shard} was changed"):
+    list(weights)
 
 with refused("--load-format must be one of"):
     Vllm(served, {"load_format": "dummy"})

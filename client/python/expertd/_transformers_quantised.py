@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import json
 import re
-from pathlib import Path
+from collections.abc import Iterable
 from typing import Any
 
-from safetensors import safe_open
 from torch import nn
 from transformers.utils.quantization_config import Mxfp4Config
 
@@ -36,21 +34,14 @@ def _tail(name: str) -> str:
     return name[max(name.find("layers."), 0) :]
 
 
-def _tensor_names(folder: Path) -> list[str]:
-    if (single := folder / "model.safetensors").exists():
-        with safe_open(single, "pt") as file:
-            return list(file.keys())
-    return list(json.loads((folder / "model.safetensors.index.json").read_bytes())["weight_map"])
-
-
-def check_local_scales(model: nn.Module, folder: Path) -> None:
+def check_local_scales(model: nn.Module, tensor_names: Iterable[str]) -> None:
     """Refuses FP8 matrices that stay in `model` and that transformers would scale wrongly."""
     settings = getattr(model.config, "quantization_config", None)
     if getattr(settings, "quant_method", None) != "fp8":
         return
     linears = {_tail(n): m for n, m in model.named_modules() if isinstance(m, nn.Linear)}
     in_blocks = settings is not None and settings.dequantize and settings.weight_block_size
-    for name in _tensor_names(folder):
+    for name in tensor_names:
         match = _SCALE.fullmatch(_tail(name))
         if match is None or match["module"] not in linears:
             continue

@@ -17,10 +17,11 @@ import torch
 from vllm.logger import init_logger
 from vllm.model_executor.layers.fused_moe import RoutedExperts, UnquantizedFusedMoEMethod
 from vllm.model_executor.model_loader import DefaultModelLoader, register_model_loader
+from vllm.model_executor.model_loader.weight_utils import _natural_sort_key
 from vllm.model_executor.models.utils import extract_layer_index
 
-from expertd import _checkpoint
-from expertd._client import Client, connect
+from expertd._checkpoint import Checkpoint
+from expertd._client import connect
 from expertd._remote import Remote
 from expertd._types import Error
 from expertd._vllm_check import add_checks
@@ -108,6 +109,18 @@ def _remotes_of(model: torch.nn.Module) -> list[Remote]:
     return [module.remote for module in model.modules() if isinstance(module, ExpertdMethod)]
 
 
+def _settings(model_config: Any) -> str:
+    return str(model_config.hf_config.to_json_string(use_diff=False))
+
+
+def _without_experts(
+    weights: Iterator[tuple[str, torch.Tensor]], checkpoint: Checkpoint
+) -> Iterator[tuple[str, torch.Tensor]]:
+    # The tensors are views of mapped files: one that is dropped was never read.
+    yield from ((name, tensor) for name, tensor in weights if not _EXPERT_TENSOR.search(name))
+    checkpoint.check_unchanged()
+
+
 class ExpertdLoader(DefaultModelLoader):
     """Leaves a dense model to the default loader."""
 
@@ -117,7 +130,7 @@ class ExpertdLoader(DefaultModelLoader):
         check_settings(vllm_config)
         client = connect()
         check_graphs(vllm_config, client)
-        token = _layers.set(self._bind(client, model_config))
+        token = _layers.set(self._find_files(model_config).bind(client, _settings(model_config)))
         try:
             model = super().create_model(vllm_config, model_config, prefix)
         finally:
@@ -145,15 +158,16 @@ class ExpertdLoader(DefaultModelLoader):
         weights: Iterator[tuple[str, torch.Tensor]] = super().get_all_weights(model_config, model)
         if not model_config.is_moe:
             return weights
+        checkpoint = self._find_files(model_config)
         if remotes := _remotes_of(model):
             # vLLM can reload a model from another checkpoint, which must have the same experts.
-            self._bind(remotes[0].client, model_config)
+            checkpoint.bind(remotes[0].client, _settings(model_config))
         # Left unset, it reads whole files ahead on a network file system.
         self.load_config.safetensors_load_strategy = "lazy"
-        # The tensors are views of mapped files: one that is dropped was never read.
-        return ((name, tensor) for name, tensor in weights if not _EXPERT_TENSOR.search(name))
+        return _without_experts(weights, checkpoint)
 
-    def _bind(self, client: Client, model_config: Any) -> dict[int, Remote]:
+    def _find_files(self, model_config: Any) -> Checkpoint:
+        """Unlike the daemon, vLLM ignores `transformers_weights` and prefers an index."""
         folder, files, *_ = self._prepare_weights(
             model_config.model,
             subfolder=None,
@@ -167,5 +181,4 @@ class ExpertdLoader(DefaultModelLoader):
                 f"the daemon does not read Mistral's format, which vLLM picked in {folder}; "
                 "pass --config-format=hf --load-format=hf",
             )
-        config = model_config.hf_config.to_json_string(use_diff=False)
-        return _checkpoint.bind(client, Path(folder), config)
+        return Checkpoint(Path(folder), sorted(files, key=_natural_sort_key))

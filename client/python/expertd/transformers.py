@@ -15,9 +15,11 @@ import transformers
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.integrations.finegrained_fp8 import FP8ExpertsInterface
 from transformers.integrations.moe import ExpertsInterface
+from transformers.modeling_utils import _get_resolved_checkpoint_files
 from transformers.utils.hub import cached_file
+from transformers.utils.peft_utils import find_adapter_config_file
 
-from expertd import _checkpoint
+from expertd import _checkpoint, _transformers_bypass
 from expertd._client import Client, connect
 from expertd._transformers_blocks import ExpertdLayer, StandIn, replace_blocks
 from expertd._transformers_check import add_checks
@@ -29,9 +31,11 @@ __all__ = ["from_pretrained", "set_client"]
 
 ExpertsInterface.register("expertd", experts_forward)
 FP8ExpertsInterface.register("expertd", experts_forward)
+_transformers_bypass.install()
 
 _HUB_KEYWORDS = ("cache_dir", "local_files_only", "proxies", "revision", "subfolder", "token")
 _REFUSED_KEYWORDS = {
+    "adapter_kwargs": "the daemon would not apply an adapter",
     "disable_mmap": "it would read the experts",
     **dict.fromkeys(
         ("gguf_file", "key_mapping", "state_dict", "variant"),
@@ -65,27 +69,34 @@ def from_pretrained(
     if kwargs.get("experts_implementation") == "expertd":
         del kwargs["experts_implementation"]
     for keyword, reason in _REFUSED_KEYWORDS.items():
-        if kwargs.get(keyword) not in (None, False):
+        if kwargs.get(keyword) not in (None, False, {}):
             raise Error("UNIMPLEMENTED", f"{keyword} cannot be used with expertd: {reason}")
     if client is not None and not isinstance(client, Client):
         raise TypeError(f"client is of type {type(client).__name__}, not expertd.Client")
     daemon = client or connect()
-    folder = _folder(path, kwargs)
+    hub_options = {keyword: kwargs[keyword] for keyword in _HUB_KEYWORDS if keyword in kwargs}
+    folder = _folder(path, hub_options)
     kwargs |= loading_options(_checkpoint.quantisation(folder), kwargs.get("quantization_config"))
     stock: Any = _model_class(folder) if model_class is None else model_class
     if not (isinstance(stock, type) and issubclass(stock, PreTrainedModel)):
         raise TypeError(f"model_class is {stock!r}, not a concrete class such as OlmoeForCausalLM")
+    checkpoint = None
 
     def build(self: Any, config: PreTrainedConfig, *args: Any, **options: Any) -> None:
         # transformers has fetched the files and applied the overrides. It builds on the meta
         # device, and then reads only the tensors that the modules have.
-        layers = _checkpoint.bind(daemon, folder, config.to_json_string(use_diff=False))
+        nonlocal checkpoint
+        files = _weight_files(path, config, kwargs.get("use_safetensors"), hub_options)
+        checkpoint = _checkpoint.Checkpoint(folder, files)
+        layers = checkpoint.bind(daemon, config.to_json_string(use_diff=False))
+        if config._experts_implementation == "expertd":
+            config._experts_implementation = None  # The stand-ins need no copy of the experts.
         stock.__init__(self, config, *args, **options)
         whole = whole_layers and not _wants_router_logits(self, {})
         self._keys_to_ignore_on_load_unexpected |= {
             rf"(^|\.){re.escape(name)}\." for name in replace_blocks(self, layers, whole=whole)
         }
-        check_local_scales(self, folder)
+        check_local_scales(self, checkpoint.weight_map)
 
     def set_submodule(self: Any, target: str, *args: Any, **options: Any) -> None:
         # The FP8 quantiser would put weights of its own in any module that is named "experts".
@@ -95,7 +106,11 @@ def from_pretrained(
     # transformers looks up a checkpoint's renamings by the class's name and module.
     members = {"__init__": build, "set_submodule": set_submodule, "__module__": stock.__module__}
     builder: Any = type(stock.__name__, (stock,), members)
-    loaded = builder.from_pretrained(path, **kwargs)
+    try:
+        loaded = builder.from_pretrained(path, **kwargs)
+    finally:
+        if checkpoint is not None:
+            checkpoint.check_unchanged()  # A change would also explain a failure.
     model = loaded[0] if kwargs.get("output_loading_info") else loaded
     model.__class__ = stock
     _guard(model)
@@ -103,16 +118,35 @@ def from_pretrained(
     return loaded
 
 
-def _folder(path: str | os.PathLike[str], kwargs: dict[str, Any]) -> Path:
+def _folder(path: str | os.PathLike[str], hub_options: dict[str, Any]) -> Path:
     """Where the checkpoint's files are, or will be once transformers has fetched them."""
-    options = {keyword: kwargs[keyword] for keyword in _HUB_KEYWORDS if keyword in kwargs}
-    config = cached_file(path, "config.json", **options)
+    config = cached_file(path, "config.json", **hub_options)
     if config is None:
         raise Error("NOT_FOUND", f"{path} has no config.json")
     folder = Path(config).parent
-    if (folder / "adapter_config.json").exists():
+    if any(find_adapter_config_file(str(place), **hub_options) for place in (path, folder)):
         raise Error("UNIMPLEMENTED", f"{path} has a PEFT adapter, which the daemon would not apply")
     return folder
+
+
+def _weight_files(
+    path: str | os.PathLike[str],
+    config: PreTrainedConfig,
+    use_safetensors: bool | None,
+    hub_options: Any,
+) -> list[str]:
+    """Those that transformers has just picked and fetched, by the function that did so."""
+    files, _ = _get_resolved_checkpoint_files(
+        path,
+        variant=None,
+        gguf_file=None,
+        use_safetensors=use_safetensors,
+        user_agent=None,
+        is_remote_code=True,  # Or it might ask the Hub to convert the checkpoint.
+        transformers_explicit_filename=getattr(config, "transformers_weights", None),
+        download_kwargs=hub_options | {"commit_hash": config._commit_hash},
+    )
+    return files or []
 
 
 def _model_class(folder: Path) -> Any:
