@@ -4,6 +4,7 @@
 #define EXPERTD_CLIENT_CPP_RPC_H_
 
 #include <google/protobuf/message.h>
+#include <grpcpp/channel.h>
 #include <grpcpp/generic/generic_stub.h>
 
 #include <memory>
