@@ -1,5 +1,6 @@
 #include "client/cpp/channel.h"
 
+#include <grpc/support/sync.h>
 #include <grpcpp/create_channel.h>
 #include <grpcpp/security/credentials.h>
 
@@ -9,6 +10,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 #include "client/cpp/connection.h"
+#include "client/cpp/fork.h"
 #include "client/cpp/macros.h"
 
 namespace expertd {
@@ -38,6 +40,34 @@ absl::StatusOr<std::shared_ptr<grpc::ChannelCredentials>> Credentials(const TlsO
   return grpc::SslCredentials(options);
 }
 
+// gRPC shows each new socket to a channel's "socket mutator". The setter is public, but the struct
+// is in a header that is not installed, src/core/lib/iomgr/socket_mutator.h. This has its layout.
+struct SocketMutator {
+  struct Table {
+    bool (*mutate_fd)(int fd, grpc_socket_mutator*);
+    int (*compare)(grpc_socket_mutator*, grpc_socket_mutator*);
+    void (*destroy)(grpc_socket_mutator*);
+    void (*mutate_fd_2)() = nullptr;  // If set, it takes the place of mutate_fd.
+  };
+
+  const Table* table;
+  gpr_refcount references;
+};
+
+// A child that kept the connection open would keep the lease alive after this process had ended.
+void KeepSocketsFromForkedChildren(grpc::ChannelArguments& arguments) {
+  static constexpr SocketMutator::Table kTable = {
+      .mutate_fd =
+          [](int fd, grpc_socket_mutator*) {
+            CloseInForkedChildren(fd);
+            return true;
+          },
+      .compare = [](grpc_socket_mutator*, grpc_socket_mutator*) { return 0; },
+      .destroy = [](grpc_socket_mutator* self) { delete reinterpret_cast<SocketMutator*>(self); }};
+  arguments.SetSocketMutator(
+      reinterpret_cast<grpc_socket_mutator*>(new SocketMutator{&kTable, {1}}));
+}
+
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<grpc::Channel>> MakeChannel(const ClientOptions& options) {
@@ -48,6 +78,7 @@ absl::StatusOr<std::shared_ptr<grpc::Channel>> MakeChannel(const ClientOptions& 
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
   arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+  KeepSocketsFromForkedChildren(arguments);
   if (address.starts_with("unix:")) {
     // A path is literal, as the daemon takes it, but gRPC would read it as a URI.
     return grpc::CreateCustomChannel(

@@ -1,8 +1,10 @@
 #include "client/cpp/fork.h"
 
 #include <pthread.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
+#include <map>
 #include <mutex>
 #include <vector>
 
@@ -13,8 +15,15 @@ namespace {
 struct ForkState {
   std::mutex mutex;
   std::vector<int> unshared;
-  uint64_t forks = 0;  // Written only in a new child, which has one thread.
+  std::map<int, ino_t> sockets;  // gRPC's. A number may since have been reused for another file.
+  uint64_t forks = 0;            // Written only in a new child, which has one thread.
 };
+
+// 0 unless `fd` is a socket.
+ino_t SocketInode(int fd) {
+  struct stat file = {};
+  return fstat(fd, &file) == 0 && S_ISSOCK(file.st_mode) ? file.st_ino : 0;
+}
 
 ForkState& State() {
   static ForkState* const state = [] {
@@ -22,6 +31,10 @@ ForkState& State() {
                    [] {
                      for (const int fd : State().unshared) close(fd);
                      State().unshared.clear();
+                     for (const auto& [fd, inode] : State().sockets) {
+                       if (SocketInode(fd) == inode) close(fd);
+                     }
+                     State().sockets.clear();
                      ++State().forks;
                      State().mutex.unlock();
                    });
@@ -46,6 +59,11 @@ UnsharedFd::~UnsharedFd() {
   const std::lock_guard lock(State().mutex);
   std::erase(State().unshared, fd_);
   close(fd_);
+}
+
+void CloseInForkedChildren(int socket) {
+  const std::lock_guard lock(State().mutex);
+  if (const ino_t inode = SocketInode(socket); inode != 0) State().sockets[socket] = inode;
 }
 
 }  // namespace api

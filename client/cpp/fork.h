@@ -36,6 +36,9 @@ class UnsharedFd {
   int fd_;
 };
 
+// The same for a socket that gRPC owns, and may close at any time.
+void CloseInForkedChildren(int socket);
+
 }  // namespace api
 }  // namespace expertd
 
