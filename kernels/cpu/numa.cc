@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <fstream>
+#include <system_error>
 #include <thread>
 
 #include "kernels/abi/support.h"
@@ -64,10 +65,17 @@ void PlaceOnNodes(std::span<const Node> nodes, std::span<const std::span<char>> 
   std::vector<std::jthread> touchers;
   touchers.reserve(nodes.size());
   for (size_t i = 0; i < nodes.size(); ++i) {
-    touchers.emplace_back([&node = nodes[i], piece = pieces[i], page_bytes] {
-      MoveTo(node);
+    const auto touch = [piece = pieces[i], page_bytes] {
       for (size_t byte = 0; byte < piece.size(); byte += page_bytes) piece[byte] = 0;
-    });
+    };
+    try {
+      touchers.emplace_back([&node = nodes[i], touch] {
+        MoveTo(node);
+        touch();
+      });
+    } catch (const std::system_error&) {
+      touch();  // Without a thread the pages lie on this one's node, which is only slower.
+    }
   }
 }
 
