@@ -24,7 +24,6 @@ class HostMapping final : public Mapping {
   std::optional<int> cuda_ordinal() const override { return std::nullopt; }
   absl::Status Synchronize(std::optional<void*>) const override { return absl::OkStatus(); }
 
-  // The daemon punches out a released region's pages, so a copy takes their place.
   absl::Status Unshare() override {
     void* const copy =
         mmap(nullptr, bytes_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);

@@ -28,7 +28,7 @@ class Mapping {
   virtual std::optional<int> cuda_ordinal() const = 0;
   // See Region::Synchronize.
   virtual absl::Status Synchronize(std::optional<void*> stream) const = 0;
-  // Makes the contents independent of what the daemon does with its side.
+  // See Region::Unshare.
   virtual absl::Status Unshare() = 0;
 };
 

@@ -26,8 +26,8 @@ model:
   spill: false # Layers that do not fit the GPUs go to host memory.
   loadSeconds: 1800 # After this, a pod that is still loading is restarted.
 
-# More arguments of expertd. These limits are off by default, as they depend on the model and the
-# machine. Set them if frontends must not be able to harm each other: see docs/daemon.md.
+# More arguments of expertd. By default no connection can lock the others out. These examples give
+# frontends fixed, smaller shares: see docs/daemon.md.
 flags: []
 #  - --budget_mib=57344 # Of each GPU, if frontends share it. It needs a model.
 #  - --max_lease_mib=4096
@@ -35,7 +35,6 @@ flags: []
 #  - --max_lease_inline_mib=512
 #  - --max_total_inline_mib=2048
 #  - --max_request_mib=128
-#  - --nocompression
 #  - --max_call_tokens=16384
 #  - --max_call_scores=2147483648
 stopSeconds: 10

@@ -50,12 +50,11 @@ spec:
             - --model=/models/Qwen3-30B-A3B
             - --devices=cuda:0
             - --budget_mib=57344 # 54 GiB of experts, and 2 for the routers and the workspace.
-            - --max_lease_mib=512
-            - --max_total_mib=2048
+            - --max_lease_mib=1024
+            - --max_total_mib=4096
             - --max_lease_inline_mib=256
             - --max_total_inline_mib=1024
             - --max_request_mib=64
-            - --nocompression
             - --max_call_tokens=8192
             - --max_call_scores=268435456
             - --health_port=7071

@@ -1,4 +1,4 @@
-add_executable(expertd devices.cc flags.cc lifetime.cc loading.cc main.cc watchdog.cc)
+add_executable(expertd devices.cc flags.cc heap.cc lifetime.cc loading.cc main.cc watchdog.cc)
 expertd_expose_headers(expertd PRIVATE)
 target_link_libraries(expertd PRIVATE expertd_rpc absl::flags absl::flags_parse spdlog::spdlog)
 # Reflection looks service.proto up by name, and no symbol refers to it.

@@ -51,33 +51,37 @@ ABSL_FLAG(uint16_t, cpu_threads, 0,
 ABSL_FLAG(std::string, cpu_isa, "", "The newest CPU instruction set to use, such as avx2");
 ABSL_FLAG(std::string, cuda_isa, "", "The newest CUDA instruction set to use, such as sm_80");
 ABSL_FLAG(uint32_t, indexer_scratch_mib, 256, "MiB of scratch that an IndexerSelect call works in");
-ABSL_FLAG(uint32_t, max_lease_mib, 0, "MiB of regions and weights per lease; 0 for no limit");
+ABSL_FLAG(uint32_t, max_lease_mib, 0,
+          "MiB of regions, weights and rings per lease; with 0, a connection may take 15/16 of the "
+          "memory that others leave");
 ABSL_FLAG(uint32_t, max_lease_regions, 4096,
           "Regions and sets of weights per lease; 0 for no limit");
 ABSL_FLAG(uint32_t, max_lease_calls, 1024, "Calls in flight per lease; 0 for no limit");
 ABSL_FLAG(uint32_t, max_lease_rings, 128, "Rings per lease; 0 for no limit");
 ABSL_FLAG(uint32_t, max_lease_plans, 1024, "Plans per lease; 0 for no limit");
-ABSL_FLAG(uint32_t, max_lease_inline_mib, 0,
-          "MiB of requests and replies in flight per lease; 0 for no limit");
-ABSL_FLAG(uint32_t, max_total_mib, 0, "MiB of regions and weights of all leases; 0 for no limit");
-ABSL_FLAG(uint32_t, max_total_regions, 65536,
+ABSL_FLAG(std::optional<uint32_t>, max_lease_inline_mib, std::nullopt,
+          "MiB of requests and replies in flight per lease; by default a quarter of the free "
+          "memory, and at least 512; 0 for no limit");
+ABSL_FLAG(uint32_t, max_total_mib, 0,
+          "MiB of regions, weights and rings of all leases; 0 for what the memory holds");
+ABSL_FLAG(uint32_t, max_total_regions, 32768,
           "Regions and sets of weights of all leases; 0 for no limit");
 ABSL_FLAG(uint32_t, max_total_calls, 16384, "Calls in flight of all clients; 0 for no limit");
 ABSL_FLAG(uint32_t, max_total_rings, 1024, "Rings of all leases; 0 for no limit");
 ABSL_FLAG(uint32_t, max_total_plans, 16384, "Plans of all leases; 0 for no limit");
-ABSL_FLAG(uint32_t, max_total_leases, 4096, "Leases; 0 for no limit");
+ABSL_FLAG(uint32_t, max_total_leases, 4096,
+          "Leases, of which one connection may have a quarter; 0 for no limit");
 ABSL_FLAG(uint32_t, max_total_inline_mib, 0,
-          "MiB of requests and replies in flight of all clients; 0 for no limit");
-ABSL_FLAG(uint32_t, max_request_mib, 256, "MiB of one request, up to 256");
-ABSL_FLAG(bool, compression, true,
-          "Accept compressed requests, which no limit bounds until inflated");
-ABSL_FLAG(uint32_t, max_call_tokens, 0,
+          "MiB of requests and replies in flight of all clients; 0 for what the memory holds");
+ABSL_FLAG(uint32_t, max_request_mib, 256, "MiB of one request, inflated if need be, up to 256");
+ABSL_FLAG(bool, compression, true, "Accept requests in gzip or deflate");
+ABSL_FLAG(uint32_t, max_call_tokens, 1 << 21,
           "Tokens of one call, summed over a plan's ops; 0 for no limit");
-ABSL_FLAG(uint64_t, max_call_scores, 0,
+ABSL_FLAG(uint64_t, max_call_scores, uint64_t{1} << 36,
           "Queries times keys of one indexer call, summed over a plan's ops; 0 for no limit");
 ABSL_FLAG(uint32_t, max_grace_seconds, 300, "The longest that a lease may outlast its connection");
 ABSL_FLAG(uint16_t, keepalive_seconds, 30,
-          "How often clients are pinged; they have twice that to answer");
+          "How often TCP clients are pinged; they have twice that to answer");
 ABSL_FLAG(bool, merge, true, "Run calls that wait for the same experts as one batch");
 ABSL_FLAG(uint32_t, merge_wait_us, 5000,
           "The longest that a short call is held back for other clients'");
@@ -128,8 +132,7 @@ LeaseLimits ReadLimits() {
                    .regions = GetFlag(FLAGS_max_lease_regions),
                    .calls = GetFlag(FLAGS_max_lease_calls),
                    .rings = GetFlag(FLAGS_max_lease_rings),
-                   .plans = GetFlag(FLAGS_max_lease_plans),
-                   .inline_bytes = Mebibytes(FLAGS_max_lease_inline_mib)},
+                   .plans = GetFlag(FLAGS_max_lease_plans)},
           .total = {.bytes = Mebibytes(FLAGS_max_total_mib),
                     .regions = GetFlag(FLAGS_max_total_regions),
                     .calls = GetFlag(FLAGS_max_total_calls),
@@ -207,6 +210,8 @@ absl::Status ParseFlags(int argc, char** argv, Flags& flags) {
   flags.health_address = MonitorAddress(GetFlag(FLAGS_health_port));
   flags.metrics_address = MonitorAddress(GetFlag(FLAGS_metrics_port));
   flags.limits = ReadLimits();
+  if (const std::optional<uint32_t> mib = GetFlag(FLAGS_max_lease_inline_mib))
+    flags.lease_inline_bytes = uint64_t{*mib} << 20;
   flags.max_request_bytes = Mebibytes(FLAGS_max_request_mib);
   flags.max_call_tokens = GetFlag(FLAGS_max_call_tokens);
   flags.max_call_scores = GetFlag(FLAGS_max_call_scores);

@@ -27,6 +27,7 @@ struct Flags {
   std::optional<std::string> health_address;
   std::optional<std::string> metrics_address;
   LeaseLimits limits;
+  std::optional<uint64_t> lease_inline_bytes;  // None to go by the memory that is free.
   uint64_t max_request_bytes = 0;
   int64_t max_call_tokens = 0;
   uint64_t max_call_scores = 0;

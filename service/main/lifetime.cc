@@ -9,6 +9,7 @@
 #include <thread>
 
 #include "absl/strings/str_replace.h"
+#include "service/memory/threads.h"
 #include "spdlog/spdlog.h"
 
 namespace expertd::service {
@@ -42,14 +43,17 @@ void Lifetime::WaitForStop() const {
   while (!AnyReady(StopCauses(), -1)) continue;
 }
 
-void Lifetime::LimitStopTo(std::chrono::seconds limit) const {
+absl::Status Lifetime::LimitStopTo(std::chrono::seconds limit) const {
   // The thread outlives this object.
-  std::thread([limit, causes = StopCauses(), logger = spdlog::default_logger()] {
+  const auto enforce = [limit, causes = StopCauses(), logger = spdlog::default_logger()] {
     while (!AnyReady(causes, -1)) continue;
     std::this_thread::sleep_for(limit);
     logger->error("the daemon has not stopped after {} s", limit.count());
     std::_Exit(EXIT_FAILURE);
-  }).detach();
+  };
+  absl::StatusOr<std::jthread> thread = StartThread("a watchdog", enforce);
+  if (thread.ok()) thread->detach();
+  return thread.status();
 }
 
 void Lifetime::Fail(const absl::Status& cause) {

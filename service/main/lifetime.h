@@ -26,7 +26,7 @@ class Lifetime {
   void WaitForStop() const;
   // Ends the process in failure if it is still there this long after a stop was requested: a kernel
   // or a read that never ends must not keep it alive.
-  void LimitStopTo(std::chrono::seconds limit) const;
+  absl::Status LimitStopTo(std::chrono::seconds limit) const;
 
   // Asks for a stop that ends in failure.
   void Fail(const absl::Status& cause);

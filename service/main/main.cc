@@ -1,19 +1,20 @@
 // expertd: serves Mixture-of-Experts ops.
 
-#include <malloc.h>
-#include <sys/resource.h>
-
 #include <algorithm>
 #include <cstdlib>
 #include <iostream>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "service/device/host_memory.h"
 #include "service/device/status.h"
 #include "service/main/flags.h"
+#include "service/main/heap.h"
 #include "service/main/lifetime.h"
 #include "service/main/loading.h"
 #include "service/main/watchdog.h"
+#include "service/memory/descriptors.h"
+#include "service/memory/threads.h"
 #include "service/observe/log.h"
 #include "service/rpc/readiness.h"
 #include "spdlog/spdlog.h"
@@ -28,20 +29,16 @@ absl::Status Describe(const Flags& flags) {
   return absl::OkStatus();
 }
 
-// Every host region holds a descriptor.
-void RaiseDescriptorLimit() {
-  rlimit limit = {};
-  getrlimit(RLIMIT_NOFILE, &limit);
-  limit.rlim_cur = limit.rlim_max;
-  setrlimit(RLIMIT_NOFILE, &limit);
+// Mapped regions and rings get half of the descriptors, so that the rest is left for connections.
+LeaseLimits WithDescriptorLimits(LeaseLimits limits) {
+  limits.total.descriptors = DescriptorLimit() / 2;
+  limits.each.descriptors = DescriptorLimit() / 4;
+  return limits;
 }
 
-// gRPC reads a large request into many small buffers, whose pages would be faulted in anew for
-// every call. These are the values that glibc moves to by itself, but only once it has freed a
-// large block.
-void KeepFreedPages() {
-  mallopt(M_MMAP_THRESHOLD, 32 << 20);
-  mallopt(M_TRIM_THRESHOLD, 64 << 20);
+// Once the model is loaded. It always has room for the largest request and its reply.
+uint64_t DefaultInlineBytes() {
+  return std::max<uint64_t>(AvailableHostBytes() / 4, 2 * ops::kMaxMessageBytes);
 }
 
 absl::Status StartDevices(Daemon& daemon, const Flags& flags, const OnFailure& on_lost) {
@@ -71,9 +68,9 @@ absl::Status StartDevices(Daemon& daemon, const Flags& flags, const OnFailure& o
 
 // Returns a failure to start. One that comes later is the lifetime's.
 absl::Status Serve(const Flags& flags, Lifetime& lifetime) {
-  lifetime.LimitStopTo(2 * flags.stop + std::chrono::seconds(5));
+  EXPERTD_RETURN_IF_ERROR(lifetime.LimitStopTo(2 * flags.stop + std::chrono::seconds(5)));
   RaiseDescriptorLimit();
-  EXPERTD_ASSIGN_OR_RETURN(const std::vector<Endpoint> endpoints, Endpoint::Claim(flags.listen));
+  EXPERTD_ASSIGN_OR_RETURN(std::vector<Endpoint> endpoints, Endpoint::Claim(flags.listen));
   Health health;
   if (flags.health_address) {
     EXPERTD_ASSIGN_OR_RETURN(const int port, health.Listen(*flags.health_address));
@@ -84,18 +81,22 @@ absl::Status Serve(const Flags& flags, Lifetime& lifetime) {
     lifetime.Fail(cause);
   };
 
-  Daemon daemon(flags.limits);
+  Daemon daemon(WithDescriptorLimits(flags.limits));
   daemon.spin = std::chrono::duration_cast<std::chrono::microseconds>(flags.queue.spin);
   daemon.max_request_bytes = flags.max_request_bytes;
   daemon.indexer_scratch_bytes = flags.indexer_scratch_bytes;
+  for (Workers* workers : {&daemon.housekeeping, &daemon.loading, &daemon.watching})
+    EXPERTD_RETURN_IF_ERROR(workers->Start());
   EXPERTD_RETURN_IF_ERROR(StartDevices(daemon, flags, fail));
   // Nothing can take a call back from a stuck device. Clients learn of the exit from their sockets.
-  const std::jthread watchdog = StartWatchdog(daemon, flags.stuck, [&](const absl::Status& cause) {
+  const auto on_stuck = [&](const absl::Status& cause) {
     fail(cause);
     LogFailure(cause);
     std::this_thread::sleep_for(std::chrono::seconds(1));
     std::_Exit(EXIT_FAILURE);
-  });
+  };
+  EXPERTD_ASSIGN_OR_RETURN(const std::jthread watchdog,
+                           StartWatchdog(daemon, flags.stuck, on_stuck));
   // First, so that a broken device costs no load.
   EXPERTD_RETURN_IF_ERROR(ProbeDevices(daemon));
   const absl::Status loaded = Load(daemon, flags, lifetime);
@@ -103,12 +104,14 @@ absl::Status Serve(const Flags& flags, Lifetime& lifetime) {
   EXPERTD_RETURN_IF_ERROR(loaded);
 
   KeepFreedPages();
-  const std::jthread idle_watch = WatchIdleDevices(daemon, fail);
+  EXPERTD_ASSIGN_OR_RETURN(const std::jthread idle_watch, WatchIdleDevices(daemon, fail));
+  daemon.leases.LimitInlineBytes(flags.lease_inline_bytes.value_or(DefaultInlineBytes()));
   daemon.max_call_tokens = flags.max_call_tokens;  // Only now, as it is not for the probes.
   daemon.max_call_scores = flags.max_call_scores;
   WatchDaemon(daemon);
   std::shared_ptr<void> metrics_server;
   if (int port = 0; flags.metrics_address) {
+    EXPERTD_RETURN_IF_ERROR(CheckThreadsCanStart("metrics", Metrics::kServerThreads));
     EXPERTD_ASSIGN_OR_RETURN(metrics_server, daemon.metrics.Serve(*flags.metrics_address, port));
     spdlog::info("metrics on port {}", port);
   }
@@ -125,6 +128,7 @@ absl::Status Serve(const Flags& flags, Lifetime& lifetime) {
 }
 
 absl::Status Run(int argc, char** argv) {
+  UseOneHeap();
   Flags flags;
   absl::Status status = ParseFlags(argc, argv, flags);
   // Without a lifetime, so that a signal ends it at once.

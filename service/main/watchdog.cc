@@ -6,31 +6,37 @@
 
 #include "absl/strings/str_cat.h"
 #include "service/device/spare_buffers.h"
+#include "service/main/heap.h"
+#include "service/memory/threads.h"
 
 namespace expertd::service {
 namespace {
 
 // Runs `check` until it fails.
-std::jthread Every(std::chrono::milliseconds period, std::function<absl::Status()> check,
-                   OnFailure on_failure) {
-  return std::jthread([period, check = std::move(check),
-                       on_failure = std::move(on_failure)](const std::stop_token& stop) {
-    std::mutex mutex;
-    std::unique_lock lock(mutex);
-    std::condition_variable_any stopped;
-    while (!stopped.wait_for(lock, stop, period, [&] { return stop.stop_requested(); })) {
-      if (const absl::Status status = check(); !status.ok()) return on_failure(status);
-    }
-  });
+absl::StatusOr<std::jthread> Every(std::chrono::milliseconds period,
+                                   std::function<absl::Status()> check, OnFailure on_failure) {
+  return StartThread(
+      "a watchdog", [period, check = std::move(check),
+                     on_failure = std::move(on_failure)](const std::stop_token& stop) {
+        std::mutex mutex;
+        std::unique_lock lock(mutex);
+        std::condition_variable_any stopped;
+        while (!stopped.wait_for(lock, stop, period, [&] { return stop.stop_requested(); })) {
+          if (const absl::Status status = check(); !status.ok()) return on_failure(status);
+        }
+      });
 }
 
 }  // namespace
 
-std::jthread StartWatchdog(Daemon& daemon, std::chrono::seconds limit, OnFailure on_stuck) {
-  const auto check = [&daemon, limit] {
+absl::StatusOr<std::jthread> StartWatchdog(Daemon& daemon, std::chrono::seconds limit,
+                                           OnFailure on_stuck) {
+  const auto check = [&daemon, limit, heap = HeapTrimmer()]() mutable {
     daemon.leases.EndExpired();
     daemon.tickets.EndExpired();
+    daemon.lingering_pages.Sweep();
     FreeSpareBuffers(std::chrono::seconds(2));
+    heap.Tick();
     for (const std::unique_ptr<DeviceQueue>& queue : daemon.queues) {
       if (limit.count() == 0 || queue->busy_since() > Clock::now() - limit) continue;
       return absl::UnavailableError(absl::StrCat(queue->device().name(),
@@ -42,7 +48,7 @@ std::jthread StartWatchdog(Daemon& daemon, std::chrono::seconds limit, OnFailure
   return Every(std::chrono::milliseconds(500), check, std::move(on_stuck));
 }
 
-std::jthread WatchIdleDevices(Daemon& daemon, OnFailure on_lost) {
+absl::StatusOr<std::jthread> WatchIdleDevices(Daemon& daemon, OnFailure on_lost) {
   const auto check = [&daemon] {
     for (const std::unique_ptr<DeviceQueue>& queue : daemon.queues) {
       const Device& device = queue->device();

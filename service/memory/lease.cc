@@ -26,6 +26,10 @@ uint64_t NewNumber() {
   return ++last;
 }
 
+const Device* MemoryOf(const Device* device) {
+  return device == nullptr || device->is_host() ? nullptr : device;
+}
+
 }  // namespace
 
 absl::Status NoSuchLease() { return absl::NotFoundError("the lease is unknown or has ended"); }
@@ -37,38 +41,65 @@ std::string RandomToken() {
 
 void Refund::operator()(Lease* charged) const {
   charged->own_.GiveBack(resource, amount);
+  charged->account_->ledger().GiveBack(resource, amount);
   charged->total_->GiveBack(resource, amount);
+  if (bytes_in_memory != nullptr) *bytes_in_memory -= amount;
 }
 
-Lease::Lease(std::string id, const Limits& limits, std::shared_ptr<Ledger> total, Workers& workers)
+Lease::Lease(std::string id, const Limits& limits, std::shared_ptr<Account> account,
+             std::shared_ptr<Ledger> total, Workers& workers)
     : id_(std::move(id)),
       number_(id_.empty() ? 0 : NewNumber()),
       first_handle_(NewHandle()),
       own_(Ledger::Scope::kLease, limits),
+      account_(std::move(account)),
       total_(std::move(total)),
       workers_(workers) {}
 
 absl::StatusOr<Charge> Lease::Take(Resource resource, uint64_t amount) {
   EXPERTD_RETURN_IF_ERROR(own_.Take(resource, amount));
+  if (absl::Status refused = account_->ledger().Take(resource, amount); !refused.ok()) {
+    own_.GiveBack(resource, amount);
+    return refused;
+  }
   if (absl::Status refused = total_->Take(resource, amount); !refused.ok()) {
     own_.GiveBack(resource, amount);
+    account_->ledger().GiveBack(resource, amount);
     return refused;
   }
   return Charge(this, Refund{shared_from_this(), resource, amount});
 }
 
-absl::StatusOr<Allowance> Lease::Reserve(uint64_t bytes) {
+absl::StatusOr<Charge> Lease::TakeMemory(const Device* device, uint64_t bytes) {
+  EXPERTD_ASSIGN_OR_RETURN(Charge charge, Take(Resource::kBytes, bytes));
+  std::atomic<uint64_t>& in_memory = account_->BytesIn(MemoryOf(device));
+  in_memory += bytes;
+  charge.get_deleter().bytes_in_memory = &in_memory;
+  EXPERTD_RETURN_IF_ERROR(CheckLeavesRoom(device, bytes));
+  return charge;
+}
+
+absl::Status Lease::CheckLeavesRoom(const Device* device, uint64_t coming) const {
+  if (own_.limit(Resource::kBytes) != 0) return absl::OkStatus();
+  return account_->CheckLeavesRoom(MemoryOf(device), coming);
+}
+
+absl::StatusOr<Allowance> Lease::Reserve(const Device* device, uint64_t bytes) {
   if (id_.empty()) return NeedsLease("owning memory");
   Allowance allowance;
   EXPERTD_ASSIGN_OR_RETURN(allowance.handle, Take(Resource::kRegions));
-  EXPERTD_ASSIGN_OR_RETURN(allowance.bytes, Take(Resource::kBytes, bytes));
+  EXPERTD_ASSIGN_OR_RETURN(allowance.bytes, TakeMemory(device, bytes));
   return allowance;
 }
 
-absl::StatusOr<Allowance> Lease::ReserveRing() {
+absl::StatusOr<Allowance> Lease::ReserveRing(uint64_t bytes) {
   if (id_.empty()) return NeedsLease("a ring");
-  EXPERTD_ASSIGN_OR_RETURN(Charge one, Take(Resource::kRings));
-  return Allowance{std::move(one)};
+  Allowance allowance;
+  EXPERTD_ASSIGN_OR_RETURN(allowance.handle, Take(Resource::kRings));
+  EXPERTD_ASSIGN_OR_RETURN(allowance.bytes, TakeMemory(nullptr, bytes));
+  // Its memfd and its socket.
+  EXPERTD_ASSIGN_OR_RETURN(allowance.descriptors, Take(Resource::kDescriptors, 2));
+  return allowance;
 }
 
 absl::StatusOr<Allowance> Lease::ReservePlan() {

@@ -15,6 +15,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
+#include "service/memory/account.h"
 #include "service/memory/ledger.h"
 #include "service/memory/workers.h"
 
@@ -28,12 +29,14 @@ absl::Status NoSuchLease();
 
 class Lease;
 
-// A part of a lease's limits and of the daemon's, given back on destruction. Empty by default.
+// A part of the limits of a lease, its connection and the daemon, given back on destruction. Empty
+// by default.
 struct Refund {
   void operator()(Lease* charged) const;
   std::shared_ptr<Lease> lease;
   Resource resource = Resource::kBytes;
   uint64_t amount = 0;
+  std::atomic<uint64_t>* bytes_in_memory = nullptr;  // From Account::BytesIn, if it counts there.
 };
 using Charge = std::unique_ptr<Lease, Refund>;
 
@@ -41,26 +44,33 @@ using Charge = std::unique_ptr<Lease, Refund>;
 struct Allowance {
   Charge handle;
   Charge bytes;
+  Charge descriptors;
 };
 
 // Maps handles to shared objects. Whoever lets go of one last, it is destroyed by the workers.
 // Safe to use from several threads.
 class Lease : public std::enable_shared_from_this<Lease> {
  public:
-  // Without an id, it stands for all callers that have no lease, and can own nothing.
-  Lease(std::string id, const Limits& limits, std::shared_ptr<Ledger> total, Workers& workers);
+  // Without an id, it stands for a connection's callers that have no lease, and can own nothing.
+  Lease(std::string id, const Limits& limits, std::shared_ptr<Account> account,
+        std::shared_ptr<Ledger> total, Workers& workers);
 
   const std::string& id() const { return id_; }
   // Tells leases apart, and is no secret. 0 without an id.
   uint64_t number() const { return number_; }
+  // The same for the connection that opened it.
+  uint64_t connection() const { return account_->number(); }
   bool ended() const { return ended_; }
   // In its grace a lease takes no calls: their client must learn that it has to resume it.
   void SetInGrace(bool in_grace) { in_grace_ = in_grace; }
   absl::Status CheckOpen() const { return ended_ || in_grace_ ? NoSuchLease() : absl::OkStatus(); }
 
   absl::StatusOr<Charge> Take(Resource resource, uint64_t amount = 1);
-  absl::StatusOr<Allowance> Reserve(uint64_t bytes);
-  absl::StatusOr<Allowance> ReserveRing();
+  // For a region or weights. A null device, like the CPU, stands for host memory.
+  absl::StatusOr<Allowance> Reserve(const Device* device, uint64_t bytes);
+  // Once they have been allocated: calls that ran side by side may each have found room.
+  absl::Status CheckLeavesRoom(const Device* device) const { return CheckLeavesRoom(device, 0); }
+  absl::StatusOr<Allowance> ReserveRing(uint64_t bytes);
   absl::StatusOr<Allowance> ReservePlan();
 
   // A handle is never 0, and is never given out again, even by a daemon that has restarted.
@@ -99,6 +109,8 @@ class Lease : public std::enable_shared_from_this<Lease> {
  private:
   friend Refund;
 
+  absl::StatusOr<Charge> TakeMemory(const Device* device, uint64_t bytes);
+  absl::Status CheckLeavesRoom(const Device* device, uint64_t coming) const;
   absl::StatusOr<uint64_t> Insert(std::any object);
   absl::Status Unknown(absl::string_view what, uint64_t handle) const;
 
@@ -106,6 +118,7 @@ class Lease : public std::enable_shared_from_this<Lease> {
   const uint64_t number_;
   const uint64_t first_handle_;
   Ledger own_;
+  const std::shared_ptr<Account> account_;
   const std::shared_ptr<Ledger> total_;
   Workers& workers_;
 

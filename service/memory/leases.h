@@ -21,21 +21,28 @@ struct LeaseLimits {
   std::chrono::seconds longest_grace{};
 };
 
-// Safe to use from several threads.
+// Safe to use from several threads. A `peer` is gRPC's name for a connection.
 class Leases {
  public:
   Leases(const LeaseLimits& limits, Workers& workers);
   ~Leases();
 
+  // For the leases that are opened from now on.
+  void LimitInlineBytes(uint64_t each);
+  // For a new connection, which may have the name of one that has ended.
+  void ForgetPeer(absl::string_view peer);
+
   // For a stream that has opened. Returns `resume` if that lease lives, and else a new one's id.
-  absl::StatusOr<std::string> Attach(const std::string& resume, std::chrono::seconds grace);
+  absl::StatusOr<std::string> Attach(const std::string& resume, std::chrono::seconds grace,
+                                     absl::string_view peer = "");
   // For that stream's end. A lease without streams ends when its grace has passed.
   void Detach(const std::string& id);
   void EndExpired();
   void End(const std::string& id);
 
-  // An empty id gives the lease of callers that have none.
-  absl::StatusOr<std::shared_ptr<Lease>> Find(absl::string_view id) const;
+  // An empty id gives the lease of `peer`'s callers that have none.
+  absl::StatusOr<std::shared_ptr<Lease>> Find(absl::string_view id, absl::string_view peer = "");
+  Limits connection_limits() const;
   const Ledger& total() const { return *total_; }
 
  private:
@@ -49,16 +56,23 @@ class Leases {
     Clock::time_point expires = Clock::time_point::max();
   };
   using Entries = std::map<std::string, Entry, std::less<>>;
+  // Both last for as long as a lease or a call uses them.
+  struct Peer {
+    std::weak_ptr<Account> account;
+    std::weak_ptr<Lease> no_lease;
+  };
 
+  // Needs the lock.
+  std::shared_ptr<Lease> NewLease(std::string id, Peer& peer);
   // Lets go of `lock` first.
   void End(Entries::iterator entry, std::unique_lock<std::mutex>& lock);
 
-  const LeaseLimits limits_;
   const std::shared_ptr<Ledger> total_;
   Workers& workers_;
-  const std::shared_ptr<Lease> none_;
-  mutable std::mutex mutex_;
-  Entries entries_;  // Guarded by mutex_.
+  mutable std::mutex mutex_;  // Guards the rest.
+  LeaseLimits limits_;
+  Entries entries_;
+  std::map<std::string, Peer> peers_;
 };
 
 }  // namespace expertd::service

@@ -1,4 +1,4 @@
-// How much of each resource is in use, by one lease or by all, against a limit.
+// How much of each resource is in use, by one lease, one connection or all, against a limit.
 
 #ifndef EXPERTD_SERVICE_MEMORY_LEDGER_H_
 #define EXPERTD_SERVICE_MEMORY_LEDGER_H_
@@ -11,8 +11,18 @@
 
 namespace expertd::service {
 
-enum class Resource { kBytes, kRegions, kCalls, kStreams, kRings, kPlans, kLeases, kInline };
-inline constexpr size_t kResources = 8;
+enum class Resource {
+  kBytes,
+  kRegions,
+  kCalls,
+  kStreams,
+  kRings,
+  kPlans,
+  kLeases,
+  kInline,
+  kDescriptors
+};
+inline constexpr size_t kResources = 9;
 
 // Such as "regions".
 const char* NameOf(Resource resource);
@@ -26,12 +36,13 @@ struct Limits {
   uint64_t plans = 0;
   uint64_t leases = 0;
   uint64_t inline_bytes = 0;  // Of the requests and replies in flight.
+  uint64_t descriptors = 0;   // Of mapped regions and rings.
 };
 
 // Safe to use from several threads.
 class Ledger {
  public:
-  enum class Scope { kLease, kTotal };
+  enum class Scope { kLease, kConnection, kTotal };
 
   Ledger(Scope scope, const Limits& limits);
 
@@ -44,6 +55,8 @@ class Ledger {
 
  private:
   static size_t Index(Resource resource) { return static_cast<size_t>(resource); }
+
+  absl::Status Refusal(Resource resource, uint64_t used, uint64_t amount) const;
 
   const Scope scope_;
   const std::array<uint64_t, kResources> limits_;

@@ -78,12 +78,18 @@ absl::StatusOr<std::unique_ptr<Region>> Region::OnDevice(Device& device, uint64_
 
 Region::~Region() {
   if (device_ != nullptr || data_ == nullptr) return;
-  // A client may keep its descriptor, so closing alone would free nothing; and pages that are
-  // still pinned would outlast the punch.
-  pinnings_.clear();
+  pinnings_.clear();  // Pages that are still pinned could not be freed.
   munmap(data_, mapped_bytes_);
-  if (!punching) return;
-  fallocate(fd(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, left_bytes_, mapped_bytes_);
+  if (lingering_ != nullptr) {
+    lingering_->Add(std::move(memfd_), std::move(lingering_bytes_));
+  } else if (punching && memfd_.valid()) {
+    fallocate(fd(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, left_bytes_, mapped_bytes_);
+  }
+}
+
+void Region::LetPagesLinger(LingeringPages& lingering, Charge bytes) {
+  lingering_ = &lingering;
+  lingering_bytes_ = std::move(bytes);
 }
 
 void Region::LeavePagesToClients() { punching = false; }

@@ -13,6 +13,7 @@
 #include "absl/strings/string_view.h"
 #include "service/device/device.h"
 #include "service/device/file_descriptor.h"
+#include "service/memory/lingering_pages.h"
 
 namespace expertd::service {
 
@@ -27,8 +28,14 @@ class Region {
                                                           AllocateOptions options);
   ~Region();
 
-  // For a daemon that is stopping. Its clients may yet read the results of their last calls, so
-  // from now on the pages of a host region last as long as they are mapped.
+  // For a host region that no client will map.
+  void CloseDescriptor() { memfd_ = FileDescriptor(); }
+  // For one that holds a client's tensors: its pages, and the charge for them, last as long as any
+  // process maps them.
+  void LetPagesLinger(LingeringPages& lingering, Charge bytes);
+
+  // Other host memory, which is a ring's, turns to zeros when it is destroyed. But a stopping
+  // daemon's clients may yet read their last replies, so after this its pages last while mapped.
   static void LeavePagesToClients();
   // The same for this region's first page, at any time.
   void LeaveFirstPageToClient();
@@ -36,7 +43,7 @@ class Region {
   Device* device() const { return device_; }  // Null for host memory.
   uint64_t bytes() const { return bytes_; }
   uint64_t mapped_bytes() const { return mapped_bytes_; }
-  // Borrowed; -1 for device memory that was not exported.
+  // Borrowed; -1 for memory that was not exported.
   int fd() const { return device_ == nullptr ? memfd_.get() : buffer_.fd(); }
 
   // The address of `bytes` bytes at `offset`, or an error that names `what`.
@@ -58,6 +65,8 @@ class Region {
   uint64_t left_bytes_ = 0;
   Buffer buffer_;
   FileDescriptor memfd_;
+  LingeringPages* lingering_ = nullptr;
+  Charge lingering_bytes_;
 
   std::mutex pinning_;  // Held while pinning; taken before mutex_.
   mutable std::mutex mutex_;

@@ -8,13 +8,14 @@
 #include <cstring>
 #include <vector>
 
+#include "service/device/status.h"
+#include "service/memory/descriptors.h"
 #include "service/memory/lease.h"
+#include "service/memory/threads.h"
 
 namespace expertd::service {
 namespace {
 
-// Connections that have sent nothing yet. One more drops the oldest.
-constexpr size_t kMaxWaiting = 256;
 constexpr std::chrono::seconds kLapse{5};
 
 }  // namespace
@@ -46,17 +47,19 @@ void Tickets::EndExpired() {
 }
 
 TicketServer::TicketServer(int listener, Tickets& tickets)
-    : listener_(listener),
-      tickets_(tickets),
-      stop_(eventfd(0, EFD_CLOEXEC)),
-      thread_(&TicketServer::Run, this) {}
+    : listener_(listener), tickets_(tickets), stop_(eventfd(0, EFD_CLOEXEC)) {}
 
-TicketServer::~TicketServer() {
-  eventfd_write(stop_.get(), 1);
-  thread_.join();
+TicketServer::~TicketServer() { eventfd_write(stop_.get(), 1); }
+
+absl::Status TicketServer::Start() {
+  if (!stop_.valid()) return absl::ResourceExhaustedError("no descriptor is left to serve tickets");
+  EXPERTD_ASSIGN_OR_RETURN(thread_, StartThread("tickets", [this] { Run(); }));
+  return absl::OkStatus();
 }
 
 void TicketServer::Run() {
+  // Connections that have sent nothing yet. One too many drops the oldest.
+  const size_t most_waiting = DescriptorReserve() / 4;
   std::vector<FileDescriptor> waiting;
   while (true) {
     std::vector<pollfd> watched;
@@ -78,7 +81,7 @@ void TicketServer::Run() {
       std::this_thread::sleep_for(std::chrono::milliseconds(10));
       continue;
     }
-    if (waiting.size() == kMaxWaiting) waiting.erase(waiting.begin());
+    if (waiting.size() == most_waiting) waiting.erase(waiting.begin());
     waiting.push_back(std::move(connection));
   }
 }

@@ -11,6 +11,7 @@
 #include <string>
 #include <thread>
 
+#include "absl/status/status.h"
 #include "service/device/file_descriptor.h"
 #include "service/memory/region.h"
 
@@ -50,6 +51,8 @@ class TicketServer {
   TicketServer(int listener, Tickets& tickets);
   ~TicketServer();
 
+  absl::Status Start();
+
  private:
   void Run();
   void Answer(FileDescriptor connection);
@@ -57,7 +60,7 @@ class TicketServer {
   const int listener_;
   Tickets& tickets_;
   const FileDescriptor stop_;  // An eventfd.
-  std::thread thread_;
+  std::jthread thread_;
 };
 
 }  // namespace expertd::service

@@ -2,6 +2,9 @@
 
 #include <utility>
 
+#include "service/device/status.h"
+#include "service/memory/threads.h"
+
 namespace expertd::service {
 namespace {
 
@@ -15,7 +18,18 @@ Workers::~Workers() {
     stopping_ = true;
   }
   wake_.notify_all();
-  for (std::thread& thread : threads_) thread.join();
+  for (std::jthread& thread : threads_) thread.join();
+}
+
+absl::Status Workers::Start() {
+  const std::lock_guard lock(mutex_);
+  return AddThread();
+}
+
+absl::Status Workers::AddThread() {
+  EXPERTD_ASSIGN_OR_RETURN(std::jthread thread, StartThread("blocking calls", [this] { Run(); }));
+  threads_.push_back(std::move(thread));
+  return absl::OkStatus();
 }
 
 void Workers::Post(std::function<void()> task) {
@@ -46,7 +60,7 @@ void Workers::PassOnShare(uint64_t client) {
 void Workers::Enqueue(Task task) {
   tasks_.push_back(std::move(task));
   if (tasks_.size() > idle_ && threads_.size() < options_.threads && !stopping_) {
-    threads_.emplace_back(&Workers::Run, this);
+    AddThread().IgnoreError();
   }
   wake_.notify_one();
 }

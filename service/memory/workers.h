@@ -14,9 +14,12 @@
 #include <thread>
 #include <vector>
 
+#include "absl/status/status.h"
+
 namespace expertd::service {
 
-// A thread is added whenever all are busy, up to a limit, so a long task delays no short one.
+// A thread is added whenever all are busy, up to a limit, so a long task delays no short one. If
+// it cannot start, the tasks wait for the threads that there are.
 class Workers {
  public:
   struct Options {
@@ -27,6 +30,9 @@ class Workers {
   explicit Workers(Options options) : options_(options) {}
   // Runs every task that was posted.
   ~Workers();
+
+  // Starts the first thread, so that tasks never depend on starting another.
+  absl::Status Start();
 
   void Post(std::function<void()> task);
   // A client's tasks beyond its share of the threads wait apart, so that others' overtake them.
@@ -47,7 +53,8 @@ class Workers {
   };
 
   void Run();
-  // These two need the lock.
+  // These three need the lock.
+  absl::Status AddThread();
   void Enqueue(Task task);
   void PassOnShare(uint64_t client);
 
@@ -56,7 +63,7 @@ class Workers {
   std::condition_variable wake_;
   std::deque<Task> tasks_;
   std::map<uint64_t, Share> shares_;
-  std::vector<std::thread> threads_;
+  std::vector<std::jthread> threads_;
   size_t idle_ = 0;
   bool stopping_ = false;
 };

@@ -16,6 +16,7 @@
 #include "service/device/device.h"
 #include "service/device/queue.h"
 #include "service/memory/leases.h"
+#include "service/memory/lingering_pages.h"
 #include "service/memory/tickets.h"
 #include "service/memory/workers.h"
 #include "service/observe/metrics.h"
@@ -51,6 +52,7 @@ struct Daemon {
   std::vector<std::unique_ptr<Device>> devices;
   std::optional<Model> model;
   Tickets tickets;
+  LingeringPages lingering_pages;
   Workers housekeeping{{.threads = 32, .threads_per_client = 8}};
   // Apart, so that loads cannot take every thread.
   Workers loading{{.threads = 4, .threads_per_client = 3}};

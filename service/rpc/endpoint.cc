@@ -3,6 +3,7 @@
 #include <arpa/inet.h>
 #include <fcntl.h>
 #include <grp.h>
+#include <netdb.h>
 #include <sys/file.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
@@ -10,11 +11,13 @@
 
 #include <cstdlib>
 #include <filesystem>
+#include <memory>
+#include <set>
 
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_replace.h"
+#include "absl/strings/strip.h"
 #include "service/device/status.h"
 
 namespace expertd::service {
@@ -69,6 +72,48 @@ bool IsLoopback(const std::string& host) {
   return host == "localhost" || host == "[::1]";
 }
 
+// The IP addresses of `host`, each once and in a form that getaddrinfo reads without a lookup.
+absl::StatusOr<std::set<std::string>> NumericHosts(const std::string& host) {
+  const addrinfo hints = {.ai_socktype = SOCK_STREAM};
+  addrinfo* first = nullptr;
+  if (const int error = getaddrinfo(host.c_str(), nullptr, &hints, &first))
+    return absl::UnavailableError(gai_strerror(error));
+  const std::unique_ptr<addrinfo, decltype(&freeaddrinfo)> owner(first, freeaddrinfo);
+  std::set<std::string> hosts;
+  for (const addrinfo* each = first; each != nullptr; each = each->ai_next) {
+    char ip[NI_MAXHOST];
+    if (getnameinfo(each->ai_addr, each->ai_addrlen, ip, sizeof ip, nullptr, 0, NI_NUMERICHOST) ==
+        0)
+      hosts.insert(ip);
+  }
+  return hosts;
+}
+
+// Adds a socket, and replaces a `port` of 0 with the one that was bound. Returns 0, or an errno.
+int ListenOnIp(const std::string& ip, int& port, std::vector<FileDescriptor>& sockets) {
+  const addrinfo hints = {.ai_flags = AI_NUMERICHOST | AI_NUMERICSERV, .ai_socktype = SOCK_STREAM};
+  addrinfo* address = nullptr;
+  if (getaddrinfo(ip.c_str(), std::to_string(port).c_str(), &hints, &address) != 0)
+    return EADDRNOTAVAIL;
+  const std::unique_ptr<addrinfo, decltype(&freeaddrinfo)> owner(address, freeaddrinfo);
+  FileDescriptor listener(
+      socket(address->ai_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
+  if (!listener.valid()) return errno;
+  const int fd = listener.get(), on = 1, off = 0;
+  // Not SO_REUSEPORT: a second daemon could then bind the same port, and get some of the calls.
+  setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
+  if (address->ai_family == AF_INET6) setsockopt(fd, IPPROTO_IPV6, IPV6_V6ONLY, &off, sizeof off);
+  if (bind(fd, address->ai_addr, address->ai_addrlen) != 0 || listen(fd, SOMAXCONN) != 0 ||
+      getsockname(fd, address->ai_addr, &address->ai_addrlen) != 0) {
+    return errno;
+  }
+  port = ntohs(address->ai_family == AF_INET6
+                   ? reinterpret_cast<sockaddr_in6*>(address->ai_addr)->sin6_port
+                   : reinterpret_cast<sockaddr_in*>(address->ai_addr)->sin_port);
+  sockets.push_back(std::move(listener));
+  return 0;
+}
+
 }  // namespace
 
 std::string DefaultAddress() {
@@ -113,17 +158,67 @@ absl::Status Endpoint::ClaimPath(std::string_view path) {
   EXPERTD_RETURN_IF_ERROR(RemoveIfStale(ticket_path, SOCK_SEQPACKET));
   EXPERTD_RETURN_IF_ERROR(RemoveIfStale(path_, SOCK_STREAM));
 
-  const GroupSocketMode mode;
-  FileDescriptor listener = NewSocket(SOCK_SEQPACKET);
-  if (!Attach(bind, listener, ticket_path) || listen(listener.get(), SOMAXCONN) != 0) {
-    return absl::ErrnoToStatus(errno, absl::StrCat("cannot listen on ", ticket_path));
-  }
-  ticket_listener_ = std::move(listener);
-  return ChangeGroup(ticket_path, group_);
+  EXPERTD_ASSIGN_OR_RETURN(ticket_listener_, ListenAt(ticket_path, SOCK_SEQPACKET));
+  return absl::OkStatus();
 }
 
-absl::Status Endpoint::GiveToGroup() const {
-  return path_.empty() ? absl::OkStatus() : ChangeGroup(path_, group_);
+absl::StatusOr<FileDescriptor> Endpoint::ListenAt(const std::string& path, int type) {
+  FileDescriptor listener = NewSocket(type);
+  const mode_t previous = umask(0117);
+  const bool bound = listener.valid() && Attach(bind, listener, path);
+  umask(previous);
+  struct stat file = {};
+  if (!bound || listen(listener.get(), SOMAXCONN) != 0 || lstat(path.c_str(), &file) != 0)
+    return absl::ErrnoToStatus(errno, absl::StrCat("cannot listen on ", path));
+  inodes_[path] = file.st_ino;
+  EXPERTD_RETURN_IF_ERROR(ChangeGroup(path, group_));
+  return listener;
+}
+
+absl::Status Endpoint::Listen() {
+  if (!local()) {
+    const absl::Status status = ListenOnPort();
+    if (status.ok()) return status;
+    return absl::UnavailableError(
+        absl::StrCat("cannot listen on ", Address(), ": ", status.message()));
+  }
+  EXPERTD_ASSIGN_OR_RETURN(FileDescriptor listener, ListenAt(path_, SOCK_STREAM));
+  sockets_.push_back(std::move(listener));
+  return absl::OkStatus();
+}
+
+absl::Status Endpoint::ListenOnPort() {
+  const std::string host(absl::StripSuffix(absl::StripPrefix(host_, "["), "]"));
+  int error = 0;
+  if (host == "0.0.0.0" || host == "::") {
+    // As in gRPC, either wildcard stands for both families.
+    if (ListenOnIp("::", port_, sockets_) != 0) error = ListenOnIp("0.0.0.0", port_, sockets_);
+  } else {
+    EXPERTD_ASSIGN_OR_RETURN(const std::set<std::string> ips, NumericHosts(host));
+    error = EADDRNOTAVAIL;
+    for (const std::string& ip : ips) {
+      // Such as localhost's ::1, on a machine without IPv6.
+      const int own = ListenOnIp(ip, port_, sockets_);
+      if (own == EADDRNOTAVAIL || own == EAFNOSUPPORT) continue;
+      if (error = own; error != 0) break;
+    }
+  }
+  return error == 0 ? absl::OkStatus()
+                    : absl::UnavailableError(std::generic_category().message(error));
+}
+
+bool Endpoint::Owns(const std::string& path) const {
+  struct stat file = {};
+  if (lstat(path.c_str(), &file) != 0) return errno != ENOENT && errno != ENOTDIR;
+  return S_ISSOCK(file.st_mode) && file.st_ino == inodes_.at(path);
+}
+
+absl::Status Endpoint::CheckFiles() const {
+  for (const auto& [path, inode] : inodes_) {
+    if (!Owns(path))
+      return absl::NotFoundError(absl::StrCat(path, " has been removed or replaced"));
+  }
+  return absl::OkStatus();
 }
 
 absl::Status Endpoint::CheckHostAndPort(const std::string& address, const ListenOptions& options) {
@@ -143,19 +238,14 @@ absl::Status Endpoint::CheckHostAndPort(const std::string& address, const Listen
 }
 
 Endpoint::~Endpoint() {
-  if (!ticket_listener_.valid()) return;
-  unlink(path_.c_str());
-  unlink((path_ + kTicketSuffix).c_str());
+  // The ticket socket has the longer name, so it is the last to go.
+  for (const auto& [path, inode] : inodes_) {
+    if (Owns(path)) unlink(path.c_str());
+  }
 }
 
-std::string Endpoint::Target() const { return absl::StrReplaceAll(Address(port_), {{"%", "%25"}}); }
-
-std::string Endpoint::Address(int port) const {
-  return path_.empty() ? absl::StrCat(host_, ":", port) : absl::StrCat("unix:", path_);
+std::string Endpoint::Address() const {
+  return local() ? absl::StrCat("unix:", path_) : absl::StrCat(host_, ":", port_);
 }
-
-GroupSocketMode::GroupSocketMode() : previous_(umask(0117)) {}
-
-GroupSocketMode::~GroupSocketMode() { umask(previous_); }
 
 }  // namespace expertd::service

@@ -5,6 +5,7 @@
 
 #include <sys/types.h>
 
+#include <map>
 #include <string>
 #include <vector>
 
@@ -33,36 +34,38 @@ class Endpoint {
   // Removes the sockets.
   ~Endpoint();
 
+  bool local() const { return !path_.empty(); }
   // -1 for TCP.
   int ticket_listener() const { return ticket_listener_.get(); }
-  // Once gRPC has bound the path.
-  absl::Status GiveToGroup() const;
-  // As gRPC reads it.
-  std::string Target() const;
-  // As a client is told it, given the port that was bound.
-  std::string Address(int port) const;
+
+  // Until this, and after Close, connections are refused.
+  absl::Status Listen();
+  void Close() { sockets_.clear(); }
+  // Listening and non-blocking. A host name has one for each of its addresses.
+  const std::vector<FileDescriptor>& sockets() const { return sockets_; }
+  // Fails if a socket's file has been removed or replaced, so that no client can connect.
+  absl::Status CheckFiles() const;
+
+  // As a client is told it. After Listen, both have the port that was bound.
+  std::string Address() const;
+  int port() const { return port_; }
 
  private:
   Endpoint() = default;
   absl::Status ClaimPath(std::string_view path);
   absl::Status CheckHostAndPort(const std::string& address, const ListenOptions& options);
+  absl::Status ListenOnPort();
+  // Gives the file mode 0660 and the group.
+  absl::StatusOr<FileDescriptor> ListenAt(const std::string& path, int type);
+  bool Owns(const std::string& path) const;
 
-  std::string path_;  // Absolute; empty for TCP.
+  std::string path_;                     // Absolute; empty for TCP.
+  std::map<std::string, ino_t> inodes_;  // Of the files that it has made.
   FileDescriptor ticket_listener_;
   gid_t group_ = -1;
   std::string host_;
   int port_ = 0;
-};
-
-// While it lives, the sockets that this process binds get mode 0660.
-class GroupSocketMode {
- public:
-  GroupSocketMode();
-  GroupSocketMode(const GroupSocketMode&) = delete;
-  ~GroupSocketMode();
-
- private:
-  const unsigned previous_;
+  std::vector<FileDescriptor> sockets_;
 };
 
 }  // namespace expertd::service

@@ -20,6 +20,8 @@ constexpr uint64_t kUncountedBytes = 4 << 10;
 constexpr uint64_t kUnaskedBytes = 16 << 20;
 constexpr uint64_t kAskEveryBytes = 4 << 20;
 
+std::atomic<uint64_t> bytes_admitted = 0;
+
 absl::StatusOr<SpareBuffer> BufferWithRoom(absl::string_view what, uint64_t bytes, uint64_t owner) {
   SpareBuffer buffer = TakeSpareBuffer(bytes, owner);
   if (buffer.bytes != nullptr) return buffer;
@@ -41,6 +43,7 @@ absl::StatusOr<Charge> AdmitInline(const Daemon& daemon, Lease& lease, absl::str
                                    uint64_t bytes) {
   if (bytes <= kUncountedBytes) return Charge();
   EXPERTD_ASSIGN_OR_RETURN(Charge charge, lease.Take(Resource::kInline, bytes));
+  bytes_admitted += bytes;
   static std::atomic<uint64_t> since_asking = 0;
   if (daemon.leases.total().used(Resource::kInline) <= kUnaskedBytes) return charge;
   if (since_asking.fetch_add(bytes) + bytes < kAskEveryBytes) return charge;
@@ -48,6 +51,8 @@ absl::StatusOr<Charge> AdmitInline(const Daemon& daemon, Lease& lease, absl::str
   since_asking = 0;
   return charge;
 }
+
+uint64_t InlineBytesAdmitted() { return bytes_admitted; }
 
 absl::StatusOr<std::unique_ptr<std::string>> NewInlineBuffer(absl::string_view what, uint64_t bytes,
                                                              uint64_t heir) {

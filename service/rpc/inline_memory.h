@@ -17,6 +17,9 @@ namespace expertd::service {
 absl::StatusOr<Charge> AdmitInline(const Daemon& daemon, Lease& lease, absl::string_view what,
                                    uint64_t bytes);
 
+// All that has been admitted since the start.
+uint64_t InlineBytesAdmitted();
+
 // `bytes` resident bytes for a tensor's data. They are zeros, except that they may be left from an
 // earlier call of the lease numbered `heir`, if that is not 0.
 absl::StatusOr<std::unique_ptr<std::string>> NewInlineBuffer(absl::string_view what, uint64_t bytes,

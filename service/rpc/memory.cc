@@ -1,5 +1,6 @@
 #include "absl/strings/str_cat.h"
 #include "service/device/status.h"
+#include "service/memory/descriptors.h"
 #include "service/rpc/handlers.h"
 
 namespace expertd::service {
@@ -17,16 +18,15 @@ absl::StatusOr<Range> FindRange(const Lease& lease, absl::string_view name,
   return Range{region, {region->device(), data}};
 }
 
-absl::StatusOr<std::unique_ptr<Region>> NewRegion(const v1::CreateRegionRequest& request,
-                                                  const Daemon& daemon) {
-  // Host memory needs no CPU device.
-  if (request.device().empty() || request.device() == "cpu") return Region::OnHost(request.bytes());
+// Null for host memory, which needs no CPU device.
+absl::StatusOr<Device*> DeviceOf(const v1::CreateRegionRequest& request, const Daemon& daemon) {
+  if (request.device().empty() || request.device() == "cpu") return nullptr;
   EXPERTD_ASSIGN_OR_RETURN(Device* const device, daemon.FindDevice(request.device()));
   if (request.map() && device->info().can_export == 0) {
     return absl::FailedPreconditionError(
         absl::StrCat("the memory of ", device->name(), " cannot be mapped by another process"));
   }
-  return Region::OnDevice(*device, request.bytes(), {.exported = request.map()});
+  return device;
 }
 
 }  // namespace
@@ -40,8 +40,23 @@ absl::Status Handle(const v1::CloseLeaseRequest&, v1::CloseLeaseResponse&, Daemo
 absl::Status Handle(const v1::CreateRegionRequest& request, v1::CreateRegionResponse& response,
                     Daemon& daemon, Lease& lease) {
   if (request.bytes() == 0) return absl::InvalidArgumentError("bytes is 0, but must be at least 1");
-  EXPERTD_ASSIGN_OR_RETURN(Allowance allowance, lease.Reserve(request.bytes()));
-  EXPERTD_ASSIGN_OR_RETURN(std::unique_ptr<Region> created, NewRegion(request, daemon));
+  EXPERTD_ASSIGN_OR_RETURN(Device* const device, DeviceOf(request, daemon));
+  EXPERTD_ASSIGN_OR_RETURN(Allowance allowance, lease.Reserve(device, request.bytes()));
+  if (request.map()) {
+    EXPERTD_ASSIGN_OR_RETURN(allowance.descriptors, lease.Take(Resource::kDescriptors));
+  }
+  EXPERTD_ASSIGN_OR_RETURN(
+      std::unique_ptr<Region> created,
+      device == nullptr ? Region::OnHost(request.bytes())
+                        : Region::OnDevice(*device, request.bytes(), {.exported = request.map()}));
+  EXPERTD_RETURN_IF_ERROR(lease.CheckLeavesRoom(device));
+  if (request.map()) {
+    EXPERTD_RETURN_IF_ERROR(CheckOutsideReserve(created->fd()));
+    if (device == nullptr)
+      created->LetPagesLinger(daemon.lingering_pages, std::move(allowance.bytes));
+  } else {
+    created->CloseDescriptor();
+  }
   response.set_mapped_bytes(created->mapped_bytes());
   EXPERTD_ASSIGN_OR_RETURN(const uint64_t handle,
                            lease.Add(std::move(created), std::move(allowance)));

@@ -20,13 +20,16 @@ class Plan {
     v1::OpResponse response;
   };
 
-  explicit Plan(v1::CreatePlanRequest request) : request_(std::move(request)) {}
+  // Parsed, unknown fields could take many times the request's size.
+  explicit Plan(v1::CreatePlanRequest request) : request_(std::move(request)) {
+    request_.DiscardUnknownFields();
+  }
 
   // Adds the ops to `submission`, which borrows from `ops`.
   absl::Status Expand(int64_t tokens, std::deque<Op>& ops, Submission& submission) const;
 
  private:
-  const v1::CreatePlanRequest request_;
+  v1::CreatePlanRequest request_;
 };
 
 }  // namespace expertd::service

@@ -1,15 +1,24 @@
 #include "service/rpc/reflection.h"
 
+#include <mutex>
+#include <set>
 #include <vector>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "expertd/v1/service.grpc.pb.h"
 #include "grpcpp/ext/proto_server_reflection_plugin.h"
 #include "grpcpp/grpcpp.h"
+#include "service/rpc/inflate.h"
+#include "service/rpc/rpc.h"
 #include "service/rpc/survey.h"
 
 namespace expertd::service {
 namespace {
+
+// Each open stream has two threads.
+constexpr size_t kMaxReflectionStreams = 64;
+constexpr size_t kMaxReflectionStreamsOfPeer = 16;
 
 class NoPlugins final : public grpc::ServerBuilderOption {
   void UpdateArguments(grpc::ChannelArguments*) override {}
@@ -22,6 +31,7 @@ class ReflectionRelay final : public grpc::Service {
  public:
   ReflectionRelay() {
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
+    grpc::EnableDefaultHealthCheckService(true);  // It too is there only to be listed.
     grpc::ServerBuilder builder;
     builder.RegisterService(&described_);
     unused_queue_ = builder.AddCompletionQueue();
@@ -38,12 +48,28 @@ class ReflectionRelay final : public grpc::Service {
   static constexpr auto kType = grpc::internal::RpcMethod::BIDI_STREAMING;
 
   void Add(const char* path) {
-    const auto relay = [path](ReflectionRelay* self, grpc::ServerContext*, Stream* client) {
-      return self->Relay(path, *client);
+    const auto relay = [path](ReflectionRelay* self, grpc::ServerContext* context, Stream* client) {
+      return self->AdmitAndRelay(path, context->peer(), *client);
     };
     AddMethod(new grpc::internal::RpcServiceMethod(
         path, kType,
         new grpc::internal::BidiStreamingHandler<ReflectionRelay, Bytes, Bytes>(relay, this)));
+  }
+
+  grpc::Status AdmitAndRelay(const char* path, const std::string& peer, Stream& client) {
+    std::unique_lock lock(mutex_);
+    if (peers_.size() == kMaxReflectionStreams ||
+        peers_.count(peer) == kMaxReflectionStreamsOfPeer) {
+      return {grpc::RESOURCE_EXHAUSTED,
+              absl::StrCat("a connection may have ", kMaxReflectionStreamsOfPeer,
+                           " reflection streams open, and all together ", kMaxReflectionStreams)};
+    }
+    const absl::Cleanup closed = [this, entry = peers_.insert(peer)] {
+      const std::lock_guard again(mutex_);
+      peers_.erase(entry);
+    };
+    lock.unlock();
+    return Relay(path, client);
   }
 
   // Each request has one reply.
@@ -54,6 +80,8 @@ class ReflectionRelay final : public grpc::Service {
                                                                         {path, kType}, &context));
     grpc::Status refusal;
     for (Bytes request, reply; client.Read(&request);) {
+      refusal = ToGrpc(Inflate(request, kMaxRequestFields));
+      if (!refusal.ok()) break;
       if (request.Length() > kMaxRequestFields) {
         refusal = {grpc::INVALID_ARGUMENT,
                    absl::StrCat("the request has ", request.Length(),
@@ -72,6 +100,8 @@ class ReflectionRelay final : public grpc::Service {
   std::unique_ptr<grpc::ServerCompletionQueue> unused_queue_;
   std::unique_ptr<grpc::Server> server_;
   std::shared_ptr<grpc::Channel> channel_;
+  std::mutex mutex_;
+  std::multiset<std::string> peers_;  // One for each open stream. Guarded by mutex_.
 };
 
 }  // namespace

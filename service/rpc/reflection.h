@@ -15,6 +15,10 @@ namespace expertd::service {
 // gRPC otherwise adds its own to every server.
 void LeaveOutReflection(grpc::ServerBuilder& builder);
 
+// One for its own server and one for the server that it is registered with. gRPC aborts if either
+// fails to start.
+inline constexpr int kReflectionThreads = 2;
+
 // It must outlive the server that it is registered with.
 std::shared_ptr<grpc::Service> NewReflectionRelay();
 

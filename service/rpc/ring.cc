@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "service/memory/descriptors.h"
 
 namespace expertd::service {
 namespace {
@@ -147,7 +148,6 @@ void Ring::Settle(const v1::ExecuteResponse& response) {
 
 absl::Status Handle(const v1::CreateRingRequest& request, v1::CreateRingResponse& response,
                     Daemon& daemon, Lease& lease) {
-  EXPERTD_ASSIGN_OR_RETURN(Allowance allowance, lease.ReserveRing());
   v1::RingLayout layout = {request.cells(), request.entries(), request.message_bytes()};
   ops::Checker check;
   check.Range("cells", layout.cells, 1, kMaxRingBytes / kLeastMessageBytes);
@@ -160,8 +160,10 @@ absl::Status Handle(const v1::CreateRingRequest& request, v1::CreateRingResponse
   if (check.ok()) check.Range("the ring's size in bytes", layout.bytes(), 0, kMaxRingBytes);
   EXPERTD_RETURN_IF_ERROR(check.status());
 
+  EXPERTD_ASSIGN_OR_RETURN(Allowance allowance, lease.ReserveRing(layout.bytes()));
   EXPERTD_ASSIGN_OR_RETURN(const std::shared_ptr<Region> memory,
                            Region::OnHost(layout.bytes(), "expertd-ring"));
+  EXPERTD_RETURN_IF_ERROR(CheckOutsideReserve(memory->fd()));
   EXPERTD_ASSIGN_OR_RETURN(layout.base, memory->Locate("the ring", 0, layout.bytes()));
   auto made = std::make_unique<Ring>(daemon, lease, layout, memory);
   if (request.stream_ordered()) made->MakeStreamOrdered();

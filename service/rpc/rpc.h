@@ -40,7 +40,8 @@ class Rpc {
   absl::StatusOr<std::shared_ptr<Lease>> FindLease(const grpc::ServerContext& context) const {
     const auto& metadata = context.client_metadata();
     const auto entry = metadata.find("expertd-lease");
-    if (entry == metadata.end()) return door_.daemon.leases.Find("");
+    if (entry == metadata.end() || entry->second.empty())
+      return door_.daemon.leases.Find("", context.peer());
     return door_.daemon.leases.Find({entry->second.data(), entry->second.size()});
   }
 

@@ -18,7 +18,7 @@ namespace expertd::service {
 
 struct ServerOptions {
   Tls tls;  // For every TCP endpoint.
-  // How often a connection is pinged. It is dropped if it does not answer in twice that.
+  // How often a TCP connection is pinged. It is dropped if it does not answer in twice that.
   std::chrono::seconds keepalive;
   bool compression = true;  // Whether requests may be compressed.
 };
@@ -27,7 +27,7 @@ class Server {
  public:
   // All but `options` outlive the result, which must be stopped before it is destroyed.
   static absl::StatusOr<std::unique_ptr<Server>> Start(Daemon& daemon, Health& health,
-                                                       const std::vector<Endpoint>& endpoints,
+                                                       std::vector<Endpoint>& endpoints,
                                                        const ServerOptions& options);
   virtual ~Server() = default;
 

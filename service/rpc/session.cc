@@ -13,7 +13,10 @@ namespace expertd::service {
 namespace {
 
 constexpr size_t kMaxRememberedBytes = 2048;  // Of one request.
-constexpr size_t kMaxRememberedOps = 512;     // Each takes some 5 KiB.
+constexpr size_t kMaxRememberedOps = 512;
+constexpr size_t kRememberedOpBytes = 5 << 10;  // About what each takes.
+// So few take less than an open stream does. More count in the lease's bytes.
+constexpr size_t kUncountedOps = 16;
 
 absl::Status ParseExecuteRequest(absl::string_view bytes, v1::ExecuteRequest& request) {
   const int length = static_cast<int>(bytes.size());
@@ -34,6 +37,7 @@ struct Session::Exchange {
   v1::ExecuteResponse response;
   std::unique_ptr<std::deque<Plan::Op>> plan_ops;
   std::shared_ptr<Submission> submission;
+  Charge remembered_bytes;
 };
 
 Session::Session(Daemon& daemon, std::shared_ptr<Lease> lease)
@@ -97,6 +101,11 @@ void Session::Remember(absl::string_view request) {
     const auto evicted = remembered_.begin();
     remembered_ops_ -= evicted->second->plan_ops ? evicted->second->plan_ops->size() : 1;
     remembered_.erase(evicted);
+  }
+  if (remembered_ops_ + ops > kUncountedOps) {
+    absl::StatusOr<Charge> bytes = lease_->Take(Resource::kBytes, ops * kRememberedOpBytes);
+    if (!bytes.ok()) return;  // A repeat is then parsed anew.
+    current_->remembered_bytes = *std::move(bytes);
   }
   remembered_.emplace(request, current_);
   remembered_ops_ += ops;

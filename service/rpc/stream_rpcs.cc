@@ -3,6 +3,7 @@
 #include <optional>
 #include <utility>
 
+#include "service/rpc/inflate.h"
 #include "service/rpc/methods.h"
 #include "service/rpc/session.h"
 #include "service/rpc/withdrawable.h"
@@ -42,9 +43,10 @@ class LeaseRpc final : Rpc {
   absl::StatusOr<std::string> Attach() {
     EXPERTD_RETURN_IF_ERROR(door_.daemon.CheckServing());
     v1::OpenLeaseRequest request;
+    EXPERTD_RETURN_IF_ERROR(Inflate(received_, door_.daemon.max_request_bytes));
     EXPERTD_RETURN_IF_ERROR(ParseRequest(received_, request, 0));
-    return door_.daemon.leases.Attach(request.resume(),
-                                      std::chrono::seconds(request.grace_seconds()));
+    return door_.daemon.leases.Attach(
+        request.resume(), std::chrono::seconds(request.grace_seconds()), context_.peer());
   }
 
   grpc::ServerContext context_;
@@ -110,6 +112,8 @@ class ExecuteRpc final : Rpc {
 
   void OnRead(bool ok) {
     if (!ok) return stream_.Finish(grpc::Status::OK, &settled_);
+    if (const absl::Status bad = Inflate(request_, door_.daemon.max_request_bytes); !bad.ok())
+      return stream_.Finish(ToGrpc(bad), &settled_);
     ++door_.daemon.in_flight;
     grpc::Slice bytes;
     request_.DumpToSingleSlice(&bytes);
@@ -168,6 +172,7 @@ class WithdrawRpc final : Rpc {
   }
 
   absl::Status Parse(v1::WithdrawRequest& request) {
+    EXPERTD_RETURN_IF_ERROR(Inflate(received_, door_.daemon.max_request_bytes));
     EXPERTD_RETURN_IF_ERROR(door_.daemon.CheckMessageSize(received_.Length()));
     return ParseRequest(received_, request, 0);
   }

@@ -83,7 +83,7 @@ void Submission::Start(Caller& caller) {
   if (queue_ != nullptr) return queue_->Submit(shared_from_this());
   const auto slow = [](const auto& call) { return call->tensors().SlowToPrepare(call->device()); };
   if (std::ranges::none_of(calls_, slow)) return PrepareAndSubmit();
-  daemon_.housekeeping.PostFor(lease_.number(),
+  daemon_.housekeeping.PostFor(lease_.connection(),
                                [self = shared_from_this()] { self->PrepareAndSubmit(); });
 }
 
@@ -129,7 +129,7 @@ void Submission::Complete(const Outcome& outcome) {
   // A plan's ops have nothing to write back.
   Tensors& tensors = calls_.front()->tensors();
   if (!tensors.SlowToWriteBack()) return Finish(outcome.status);
-  daemon_.housekeeping.PostFor(lease_.number(),
+  daemon_.housekeeping.PostFor(lease_.connection(),
                                [self = shared_from_this(), &tensors, status = outcome.status] {
                                  self->Finish(status.ok() ? tensors.WriteBack() : status);
                                });

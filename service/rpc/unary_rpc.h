@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "proto/bulk.h"
+#include "service/rpc/inflate.h"
 #include "service/rpc/inline_memory.h"
 #include "service/rpc/methods.h"
 #include "service/rpc/rpc.h"
@@ -25,6 +26,7 @@ struct Treatment {
   Purpose purpose = Purpose::kOrdinary;
 };
 
+// Connections that wait for metrics. They take turns, one call each.
 inline constexpr size_t kMaxWatchers = 64;
 
 // The request and the response that free what a call has made.
@@ -84,8 +86,8 @@ class UnaryRpc final : Rpc, Caller {
         if (!admitted.ok()) return Reply(admitted);
       }
       const auto handle = [this] { Reply(RunHandler()); };
-      if (treatment_.purpose != Purpose::kOrdinary) return treatment_.workers->Post(handle);
-      treatment_.workers->PostFor(lease_->number(), handle);
+      if (treatment_.purpose == Purpose::kReleasing) return treatment_.workers->Post(handle);
+      treatment_.workers->PostFor(lease_->connection(), handle);
     }
   }
 
@@ -115,6 +117,7 @@ class UnaryRpc final : Rpc, Caller {
     if (treatment_.purpose == Purpose::kOrdinary) {
       EXPERTD_ASSIGN_OR_RETURN(in_flight_, lease_->Take(Resource::kCalls));
     }
+    EXPERTD_RETURN_IF_ERROR(Inflate(received_, door_.daemon.max_request_bytes));
     const uint64_t bytes = received_.Length();
     EXPERTD_RETURN_IF_ERROR(door_.daemon.CheckMessageSize(bytes));
     EXPERTD_ASSIGN_OR_RETURN(request_charge_,

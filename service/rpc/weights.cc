@@ -54,10 +54,11 @@ absl::Status Handle(const v1::LoadExpertsRequest& request, v1::LoadExpertsRespon
   EXPERTD_RETURN_IF_ERROR(tensors.Bind(lease));
   EXPERTD_ASSIGN_OR_RETURN(Device* const device, daemon.FindDevice(request.device()));
 
-  EXPERTD_ASSIGN_OR_RETURN(Allowance allowance, lease.Reserve(ops::ExpertsBytes(spec)));
+  EXPERTD_ASSIGN_OR_RETURN(Allowance allowance, lease.Reserve(device, ops::ExpertsBytes(spec)));
   EXPERTD_RETURN_IF_ERROR(tensors.MoveToHost(nullptr));
   const LoadExpertsOptions options = {activation, request.first_expert(), request.global_experts()};
   EXPERTD_ASSIGN_OR_RETURN(ResidentExperts loaded, LoadExperts(*device, stacked, options));
+  EXPERTD_RETURN_IF_ERROR(lease.CheckLeavesRoom(device));
   Describe(loaded, *response.mutable_info());
   auto experts = std::make_unique<ResidentExperts>(std::move(loaded));
   EXPERTD_ASSIGN_OR_RETURN(const uint64_t handle,

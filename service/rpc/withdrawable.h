@@ -58,6 +58,14 @@ class Withdrawable {
     return response;
   }
 
+  // Says whether any named call is still running.
+  static bool WithdrawAll() {
+    bool running = false;
+    const std::lock_guard lock(Named().mutex);
+    for (const auto& [key, call] : Named().calls) running |= call->MarkWithdrawn();
+    return running;
+  }
+
  private:
   static constexpr int kRunning = 1, kWithdrawn = 2;
 

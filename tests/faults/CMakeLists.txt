@@ -13,5 +13,7 @@ add_dependencies(faults_test doomed_client soak_client)
 
 add_library(expertd_stray MODULE stray_gpu.cc)
 target_link_libraries(expertd_stray PRIVATE expertd_abi ${CMAKE_DL_LIBS})
-set_target_properties(expertd_stray PROPERTIES
+add_library(expertd_limited_kernel MODULE limited_kernel.cc)
+target_link_libraries(expertd_limited_kernel PRIVATE ${CMAKE_DL_LIBS})
+set_target_properties(expertd_stray expertd_limited_kernel PROPERTIES
   LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/${EXPERTD_MODULE_DIR}-test)

@@ -1,10 +1,12 @@
 // Clients that leave at the worst moment, and devices that stall or fail. The mock GPU holds a
 // call for as long as a test wants.
 
+#include <atomic>
 #include <csignal>
 #include <future>
 
 #include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
 #include "expertd/v1/execute.pb.h"
 #include "google/protobuf/text_format.h"
 #include "tests/service/harness.h"
@@ -173,12 +175,12 @@ TEST(Faults, LimitsInTotalNameTheirFlagsAndComeBack) {
   Client other = daemon.Connect();
   EXPECT_THAT(Client::Connect({daemon.process.address()}), refused("--max_total_leases"));
 
-  const Region first = Must(other.CreateRegion({.bytes = 1 << 20}));
+  const Region first = Must(other.CreateRegion({.bytes = 1 << 20, .map = false}));
   EXPECT_THAT(daemon.client.CreateRegion({.bytes = (1 << 20) + 1}), refused("--max_total_mib"));
-  const Region second = Must(daemon.client.CreateRegion({.bytes = 1 << 20}));
+  const Region second = Must(daemon.client.CreateRegion({.bytes = 1 << 19}));
   EXPECT_THAT(daemon.client.CreateRegion({.bytes = 1}), refused("--max_total_regions"));
   const std::vector<float> large(1 << 18);
-  EXPECT_THAT(second.Write(0, large.data(), 1 << 20), refused("--max_request_mib"));
+  EXPECT_THAT(first.Write(0, large.data(), 1 << 20), refused("--max_request_mib"));
   const MoeSumArgs sum = {.x = first.View(DType::kF32, {1, 1, 1}),
                           .out = first.View(DType::kF32, {1, 1}, 4)};
   EXPECT_THAT(other.MoeSum({.x = Tensor::Host(large.data(), DType::kF32, {1 << 18, 1, 1})},
@@ -314,6 +316,24 @@ TEST(Faults, StickyDeviceErrorFailsQueuedCallsAndTheDaemon) {
   EXPECT_TRUE(Eventually([&] { return !daemon.client.CheckHealth().ok(); }));
   EXPECT_THAT(daemon.process.Stop(), StatusIs(Code::kInternal, HasSubstr("status 1")));
   EXPECT_THAT(daemon.Log(), HasSubstr("an illegal address"));
+}
+
+TEST(Faults, StopDoesNotEndACallThatIsStillWriting) {
+  TestDaemon daemon({.devices = "mock:0", .flags = {"--stop_seconds=0"}});
+  const Region region = Must(daemon.client.CreateRegion({.bytes = 64}));
+  std::atomic<bool> returned = false;
+  HeldCall call(daemon, [&] {
+    const MoeSumArgs args = {.x = region.View(DType::kF32, {1, 1, 1}),
+                             .out = region.View(DType::kF32, {1, 1}, 4)};
+    const absl::Status status = daemon.client.MoeSum(args, {.door = Door::kUnary}).status();
+    returned = true;
+    return status;
+  });
+  kill(daemon.process.pid(), SIGTERM);
+  EXPECT_TRUE(Eventually([&] { return !daemon.client.CheckHealth().ok(); }));
+  absl::SleepFor(absl::Milliseconds(500));
+  EXPECT_FALSE(returned);
+  EXPECT_OK(call.Resume());
 }
 
 TEST(Faults, KernelThatNeverEndsDoesNotPreventAStop) {

@@ -52,3 +52,16 @@ def test_inline_tensors_are_refused_while_the_host_has_no_room(short: Short) -> 
         assert torch.equal(client.moe_sum(small), small[:, 0])
         leave(4096)
         assert torch.equal(client.moe_sum(large), large[:, 0])
+
+
+def test_a_connection_leaves_host_memory_to_others(short: Short) -> None:
+    address, leave = short
+    with expertd.connect(address) as greedy, expertd.connect(address) as other:
+        blocks = (128 << 20) // (64 * 132)
+        held = greedy.indexer_cache(blocks)
+        leave(8)
+        with pytest.raises(expertd.Error, match=r"RESOURCE_EXHAUSTED.*free for other clients"):
+            greedy.indexer_cache(100)
+        other.indexer_cache(100)
+        del held
+        greedy.indexer_cache(100)

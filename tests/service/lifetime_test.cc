@@ -114,7 +114,7 @@ TEST(Start, PathIsNotFreeUntilAStoppingDaemonHasRemovedItsSockets) {
     // As a daemon that has stopped serving, and is still freeing its model.
     const auto endpoints = Must(service::Endpoint::Claim({.addresses = options.listen}));
     service::Tickets tickets;
-    std::make_unique<service::TicketServer>(endpoints[0].ticket_listener(), tickets).reset();
+    EXPECT_OK(service::TicketServer(endpoints[0].ticket_listener(), tickets).Start());
     EXPECT_THAT(Launch(options), FailsToStart("in use"));
   }
   const Daemon successor = Must(Launch(options));
@@ -126,6 +126,16 @@ TEST(Start, PortZeroIsResolvedAndAPortIsNeverShared) {
   const std::string address = daemon.addresses().at(1);
   EXPECT_OK(Must(Client::Connect({address})).CheckHealth());
   EXPECT_THAT(Launch({.devices = "cpu", .listen = {address}}), FailsToStart("cannot listen"));
+}
+
+TEST(Start, HostNamesAndWildcardsAreListenedOn) {
+  for (const std::string host : {"localhost", "0.0.0.0", "[::]"}) {
+    const Daemon daemon =
+        Must(Launch({.devices = "cpu", .listen = {host + ":0"}, .flags = {"--insecure"}}));
+    const std::string address = daemon.addresses().at(1);
+    ASSERT_THAT(address, testing::StartsWith(host));
+    EXPECT_OK(Must(Client::Connect({"127.0.0.1" + address.substr(host.size())})).CheckHealth());
+  }
 }
 
 TEST(Stop, SignalLetsCallsInFlightFinishAndRefusesNewOnes) {

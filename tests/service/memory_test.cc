@@ -26,7 +26,7 @@ uint64_t ResidentBytes(int fd) {
   return file.st_blocks * 512;
 }
 
-TEST(HostRegion, IsReservedSealedAndTakenBack) {
+TEST(HostRegion, IsReservedAndSealedAndLastsWhileItIsHeld) {
   const TestDaemon daemon;
   const std::string reply = Must(daemon.Rpc("CreateRegion", "bytes: 1048575 map: true"));
   EXPECT_EQ(Field(reply, "mapped_bytes"), "1048576");
@@ -37,11 +37,16 @@ TEST(HostRegion, IsReservedSealedAndTakenBack) {
   EXPECT_NE(ftruncate(fd, 2 << 20), 0);
   EXPECT_NE(fcntl(fd, F_ADD_SEALS, F_SEAL_FUTURE_WRITE), 0);
 
+  ASSERT_EQ(pwrite(fd, "x", 1, 0), 1);
+  const int bytes = daemon.Used("bytes");
   EXPECT_OK(daemon.Rpc("ReleaseRegion", "region: " + Field(reply, "region")));
   // The thread that sent the descriptor may be the region's last user.
-  EXPECT_TRUE(Eventually([&] { return ResidentBytes(fd) == 0; }));
+  EXPECT_TRUE(Eventually([&] { return daemon.Used("regions") == 0; }));
   EXPECT_EQ(daemon.MappedRegions(), 0);
+  char first = 0;
+  EXPECT_TRUE(pread(fd, &first, 1, 0) == 1 && first == 'x');
   close(fd);
+  EXPECT_TRUE(Eventually([&] { return daemon.Used("bytes") == bytes - 1048575; }));
 }
 
 TEST(HostRegion, TicketWorksOnceAndOnlyWhileTheRegionLives) {
@@ -68,11 +73,12 @@ TEST(LeaseLimits, HoldForEachLeaseAndAreGivenBack) {
   const TestDaemon daemon(
       {.devices = "cpu", .flags = {"--max_lease_mib=1", "--max_lease_regions=2"}});
   const Client& client = daemon.client;
-  Region all = Must(client.CreateRegion({.bytes = 1 << 20}));
+  const uint64_t beside_ring = (1 << 20) - daemon.Used("bytes");
+  Region all = Must(client.CreateRegion({.bytes = beside_ring}));
   const auto no_bytes = StatusIs(Code::kResourceExhausted, HasSubstr("may have 1048576"));
   EXPECT_THAT(client.CreateRegion({.bytes = 1}), no_bytes);
   EXPECT_THAT(LoadOnes(client), no_bytes);
-  EXPECT_OK(daemon.Connect().CreateRegion({.bytes = 1 << 20}));
+  EXPECT_OK(daemon.Connect().CreateRegion({.bytes = beside_ring}));
   EXPECT_OK(all.Release());
   const Region one = Must(client.CreateRegion({.bytes = 1}));
   const Experts two = Must(LoadOnes(client));

@@ -29,7 +29,7 @@ struct RegionOptions {
 };
 
 // Made by Client::CreateRegion, holding zeros. It may outlive its client: data() then
-// stays addressable, but host memory that was not unshared loses its contents.
+// stays addressable, and keeps its contents.
 // The const methods are thread-safe.
 class Region {
  public:
@@ -60,8 +60,8 @@ class Region {
   // The daemon cannot see this process's streams, so wait before a call.
   absl::Status Synchronize(std::optional<void*> stream = std::nullopt) const;
 
-  // Puts a private copy of host memory at data(), whose contents outlive the client.
-  // Calls no longer see it.
+  // Puts a private copy of host memory at data(). Calls no longer see it, and once the
+  // client is closed it does not count against the daemon's memory.
   absl::Status Unshare();
   // What the destructor does, with the daemon's answer. Leaves the handle empty.
   absl::Status Release();

@@ -1,0 +1,60 @@
+#include "service/memory/account.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_cat.h"
+#include "service/device/host_memory.h"
+
+namespace expertd::service {
+namespace {
+
+// For so little, asking the kernel or the driver what is free is not worth its time.
+constexpr uint64_t kUncheckedBytes = 64 << 20;
+
+uint64_t NewAccountNumber() {
+  static std::atomic<uint64_t> last = 0;
+  return ++last;
+}
+
+bool HasRoom(const Device* device, uint64_t bytes) {
+  if (device == nullptr) return TakeHostMemory("", bytes, absl::OkStatus).ok();
+  return bytes <= device->FreeBytes().value_or(UINT64_MAX);
+}
+
+}  // namespace
+
+Limits ConnectionLimits(const Limits& lease, const Limits& total) {
+  const auto share = [&](uint64_t Limits::* resource) {
+    return lease.*resource == 0 ? 0 : std::max(lease.*resource, total.*resource / 4);
+  };
+  return {.bytes = share(&Limits::bytes),
+          .regions = share(&Limits::regions),
+          .calls = share(&Limits::calls),
+          .rings = share(&Limits::rings),
+          .plans = share(&Limits::plans),
+          .leases = (total.leases + 3) / 4,
+          .inline_bytes = share(&Limits::inline_bytes),
+          .descriptors = share(&Limits::descriptors)};
+}
+
+Account::Account(const Limits& limits)
+    : number_(NewAccountNumber()), ledger_(Ledger::Scope::kConnection, limits) {}
+
+std::atomic<uint64_t>& Account::BytesIn(const Device* device) {
+  const std::lock_guard lock(mutex_);
+  return bytes_[device];
+}
+
+absl::Status Account::CheckLeavesRoom(const Device* device, uint64_t coming) {
+  const uint64_t held = BytesIn(device);
+  const uint64_t for_others = held / 15;
+  if (held <= kUncheckedBytes || HasRoom(device, coming + for_others)) return absl::OkStatus();
+  // What does not fit at all is refused by the allocation, which says how much there is.
+  if (coming > 0 && !HasRoom(device, coming)) return absl::OkStatus();
+  return absl::ResourceExhaustedError(absl::StrCat(
+      "the connection would hold ", held, " bytes of ", device == nullptr ? "host" : device->name(),
+      " memory, and so must leave ", for_others,
+      " free for other clients, but would not (--max_lease_mib sets a fixed limit instead)"));
+}
+
+}  // namespace expertd::service
