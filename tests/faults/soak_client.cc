@@ -1,11 +1,17 @@
-// usage: soak_client ADDRESS SEED good|rogue
+// usage: soak_client ADDRESS SEED good|rogue REPORT
 // Calls until it is killed. A good one exits with status 1 at a wrong result or an error. A rogue
 // one rewrites its tensors and its ring while its calls run, and has short timeouts.
+//
+// At SIGUSR1 it forks, and the child adds its process id to the file REPORT. At SIGTERM the child
+// exits, with status 1 if a region that it inherited has lost its contents.
 
 #include <sys/mman.h>
+#include <unistd.h>
 
+#include <algorithm>
 #include <bit>
 #include <cmath>
+#include <csignal>
 #include <cstdio>
 #include <fstream>
 #include <random>
@@ -57,7 +63,26 @@ void AliasRing(char* alias) {
   }
 }
 
-absl::Status Run(const std::string& address, uint32_t seed, bool rogue) {
+volatile std::sig_atomic_t fork_wanted = 0;
+
+// The parent releases the region at once.
+absl::Status ForkWatcher(const Client& client, const char* report) {
+  const absl::StatusOr<Region> region = client.CreateRegion({.bytes = 1 << 16});
+  if (!region.ok()) return region.status();
+  const std::span bytes(static_cast<char*>(region->data()), region->bytes());
+  std::ranges::fill(bytes, 'x');
+  if (fork() != 0) return absl::OkStatus();
+  sigset_t stop;
+  sigemptyset(&stop);
+  sigaddset(&stop, SIGTERM);
+  sigprocmask(SIG_BLOCK, &stop, nullptr);
+  std::ofstream(report, std::ios::app) << getpid() << '\n';
+  const timespec patience = {.tv_sec = 3600};
+  while (sigtimedwait(&stop, nullptr, &patience) < 0 && errno == EINTR) continue;
+  _exit(std::ranges::count(bytes, 'x') == std::ssize(bytes) ? 0 : 1);
+}
+
+absl::Status Run(const std::string& address, uint32_t seed, bool rogue, const char* report) {
   const absl::StatusOr<Client> client = Client::Connect({address});
   if (!client.ok()) return client.status();
   const absl::StatusOr<Region> region = client->CreateRegion({.bytes = sizeof(Shared)});
@@ -75,6 +100,10 @@ absl::Status Run(const std::string& address, uint32_t seed, bool rogue) {
       .out = region->View(DType::kF32, {kRows, kHidden}, offsetof(Shared, out))};
   std::vector<float> alone[kLayers];
   for (int64_t call = 0;; ++call) {
+    if (fork_wanted != 0) {
+      fork_wanted = 0;
+      if (absl::Status forked = ForkWatcher(*client, report); !forked.ok()) return forked;
+    }
     // The first pass is unmerged, and later ones must give multiples of its results.
     const bool first = call < kLayers;
     const float scale = first ? 1 : 1 + random() % 8;
@@ -105,9 +134,14 @@ absl::Status Run(const std::string& address, uint32_t seed, bool rogue) {
 
 int main(int argc, char** argv) {
   uint32_t seed = 0;
-  if (argc != 4 || !absl::SimpleAtoi(argv[2], &seed)) return 2;
+  if (argc != 5 || !absl::SimpleAtoi(argv[2], &seed)) return 2;
+  // The test starts it with the signal blocked, so that an early one waits for the handler.
+  std::signal(SIGUSR1, [](int) { expertd::test::fork_wanted = 1; });
+  sigset_t none;
+  sigemptyset(&none);
+  sigprocmask(SIG_SETMASK, &none, nullptr);
   const absl::Status status =
-      expertd::test::Run(argv[1], seed, std::string_view(argv[3]) == "rogue");
+      expertd::test::Run(argv[1], seed, std::string_view(argv[3]) == "rogue", argv[4]);
   std::fprintf(stderr, "%s client %s: %s\n", argv[3], argv[2], status.ToString().c_str());
   return 1;
 }

@@ -1,13 +1,15 @@
-// Many clients at once, some hostile, all killed at random. EXPERTD_LARGE_CASES makes it ten times
-// as long.
+// Many clients at once: some are hostile, some are paused, and all are killed at random, the good
+// ones just after they have forked. EXPERTD_LARGE_CASES makes it ten times as long.
 
+#include <sys/prctl.h>
 #include <sys/wait.h>
 
+#include <array>
 #include <csignal>
 #include <fstream>
+#include <iterator>
 #include <random>
 
-#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "tests/service/harness.h"
@@ -17,6 +19,10 @@ namespace expertd::test {
 namespace {
 
 constexpr int kClients = 32;
+constexpr int kPausedClients = 4;  // The first slots, so one of them is a rogue.
+constexpr int kKeepaliveSeconds = 3;
+// A ping is due within one period, and may then go unanswered for two.
+constexpr absl::Duration kPastKeepalive = absl::Seconds(3 * kKeepaliveSeconds + 1);
 #ifdef EXPERTD_SANITIZED
 constexpr bool kSanitized = true;
 #else
@@ -51,32 +57,99 @@ struct Footprint {
   int64_t heap_kib = 0;
 };
 
-// Returns the footprint once the clients have gone, or a minute later.
-Footprint Soak(const TestDaemon& daemon, int64_t calls, int kills) {
-  const Footprint before(daemon);
-  std::mt19937 random(kills);
-  const auto start = [&](int slot) {
-    return Spawn({SiblingExecutable("soak_client"), daemon.process.address(),
-                  absl::StrCat(random() % 1000), slot % 4 == 0 ? "rogue" : "good"});
-  };
-  const auto end = [](pid_t pid) {
+// The clients' processes, and the children that they have forked. All end with it.
+class Crowd {
+ public:
+  Crowd(const TestDaemon& daemon, uint32_t seed) : daemon_(daemon), random_(seed) {
+    prctl(PR_SET_CHILD_SUBREAPER, 1);  // So that it can wait for the children too.
+    sigset_t blocked;
+    sigemptyset(&blocked);
+    sigaddset(&blocked, SIGUSR1);
+    pthread_sigmask(SIG_BLOCK, &blocked, nullptr);
+    for (int slot = 0; slot < kClients; ++slot) Start(slot);
+  }
+
+  ~Crowd() {
+    std::ranges::for_each(clients_, Kill);
+    // The test's own client has the one lease that may be left.
+    EXPECT_TRUE(Eventually([&] { return daemon_.Used("leases") == 1; }));
+    for (const pid_t child : Children()) {
+      kill(child, SIGTERM);
+      EXPECT_EQ(WaitFor(child), 0) << "a forked child's region has changed";
+    }
+    prctl(PR_SET_CHILD_SUBREAPER, 0);
+  }
+
+  void SignalPausedOnes(int signal) const {
+    for (int slot = 0; slot < kPausedClients; ++slot) kill(clients_[slot], signal);
+  }
+
+  void ReplaceOne() {
+    const int slot = kPausedClients + random_() % (kClients - kPausedClients);
+    if (!IsRogue(slot)) {
+      const size_t children = Children().size();
+      kill(clients_[slot], SIGUSR1);
+      EXPECT_TRUE(Eventually([&] { return Children().size() > children; }));
+    }
+    Kill(clients_[slot]);
+    Start(slot);
+  }
+
+ private:
+  static bool IsRogue(int slot) { return slot % 4 == 0; }
+
+  // A client that has exited by itself has met an error or a wrong result.
+  static void Kill(pid_t pid) {
     kill(pid, SIGKILL);
     const int status = WaitFor(pid);
     EXPECT_TRUE(WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL) << status;
-  };
+  }
+
+  void Start(int slot) {
+    clients_[slot] = Spawn({SiblingExecutable("soak_client"), daemon_.process.address(),
+                            absl::StrCat(random_() % 1000), IsRogue(slot) ? "rogue" : "good",
+                            folder_.path() / "children"});
+  }
+
+  std::vector<pid_t> Children() const {
+    std::ifstream report(folder_.path() / "children");
+    return {std::istream_iterator<pid_t>(report), {}};
+  }
+
+  const TestDaemon& daemon_;
+  const TempDir folder_;
+  std::mt19937 random_;
+  std::array<pid_t, kClients> clients_{};
+};
+
+struct SoakOptions {
+  int64_t calls;
+  int kills;
+  absl::Duration pause;  // At least. It begins after the first kill, and ends before the last two.
+};
+
+// Returns the footprint once the clients have gone, or a minute later.
+Footprint Soak(const TestDaemon& daemon, const SoakOptions& options) {
+  const Footprint before(daemon);
   {
-    std::vector<pid_t> clients(kClients);
-    for (int slot = 0; slot < kClients; ++slot) clients[slot] = start(slot);
-    const absl::Cleanup end_all = [&] { std::ranges::for_each(clients, end); };
-    const double first = Sum(daemon, "expertd_batch_calls_count");
-    for (int killed = 1; killed <= kills && !testing::Test::HasFailure(); ++killed) {
+    Crowd crowd(daemon, options.kills);
+    EXPECT_TRUE(Eventually([&] { return daemon.Used("regions") == kClients; }));
+    absl::Time resume;
+    for (int killed = 1; killed <= options.kills && !testing::Test::HasFailure(); ++killed) {
+      const double wanted =
+          Sum(daemon, "expertd_batch_calls_count") + 1.0 * options.calls / options.kills;
       EXPECT_TRUE(Eventually([&] {
         absl::SleepFor(absl::Milliseconds(20));
-        return Sum(daemon, "expertd_batch_calls_count") - first >= 1.0 * calls * killed / kills;
+        return Sum(daemon, "expertd_batch_calls_count") >= wanted;
       }));
-      const int slot = random() % kClients;
-      end(clients[slot]);
-      clients[slot] = start(slot);
+      crowd.ReplaceOne();
+      if (killed == 1) {
+        crowd.SignalPausedOnes(SIGSTOP);
+        resume = absl::Now() + options.pause;
+      } else if (killed == options.kills - 2) {
+        absl::SleepFor(resume - absl::Now());
+        crowd.SignalPausedOnes(SIGCONT);
+      }
     }
   }
   Footprint now = before;
@@ -95,10 +168,13 @@ TEST(Soak, GoodClientsGetRightResultsAndNothingLeaks) {
   const int scale = std::getenv("EXPERTD_LARGE_CASES") == nullptr ? 1 : 10;
   const TempDir model;
   WriteCheckpoint(model.path(), Qwen3Moe({.layers = 3}));
-  const TestDaemon daemon({.devices = "cpu", .model = model.path()});
+  const TestDaemon daemon({.devices = "cpu",
+                           .model = model.path(),
+                           .flags = {absl::StrCat("--keepalive_seconds=", kKeepaliveSeconds)}});
   // The allocator keeps what a first crowd of clients took.
-  const Footprint warm = Soak(daemon, 20'000, 4);
-  const Footprint last = Soak(daemon, 100'000 * scale, 20 * scale);
+  const Footprint warm = Soak(daemon, {.calls = 20'000, .kills = 4});
+  const Footprint last =
+      Soak(daemon, {.calls = 100'000 * scale, .kills = 20 * scale, .pause = kPastKeepalive});
   std::cout << Sum(daemon, "expertd_batch_calls_count") << " calls ran, and "
             << Sum(daemon, "expertd_errors_total") << " failed. The heap went from "
             << warm.heap_kib << " to " << last.heap_kib << " KiB.\n";
