@@ -96,7 +96,8 @@ typedef struct ExpertdSignal {
 typedef struct ExpertdKernel {
   size_t struct_size;
   const char* name;
-  // EXPERTD_OK, or EXPERTD_UNIMPLEMENTED and the reason.
+  // EXPERTD_OK, or the reason and a code: EXPERTD_UNAVAILABLE if the device, as it was opened,
+  // does not run this kernel, and EXPERTD_UNIMPLEMENTED if the arguments do not suit it.
   ExpertdCode (*supports)(const ExpertdDevice* device, const void* args, ExpertdError* reason);
   // Enough for these arguments, and for the same with fewer tokens.
   uint64_t (*scratch_bytes)(const ExpertdDevice* device, const void* args);
@@ -109,6 +110,10 @@ typedef struct ExpertdKernel {
   // FusedMoe on FP8 weights: x, and h once rounded to x's dtype, are quantised to
   // e4m3fn in groups of 128 columns, each with the scale max(amax, 1e-10) / 448.
   uint8_t quantises_activations;
+  // FusedMoe. Kernels of one class give a token the same bits, whichever of them runs it and
+  // whatever else is in the launch. So calls whose own kernels have the same class may be merged
+  // into a launch of any kernel of that class. 0 for a kernel whose calls are never merged.
+  uint8_t merge_class;
 } ExpertdKernel;
 
 typedef struct ExpertdModule {

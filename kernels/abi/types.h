@@ -81,6 +81,9 @@ typedef enum ExpertdIndexTensor {
 // its value and without a lock.
 typedef struct ExpertdStatusRecord {
   uint64_t words[4];
+  // Unless all its bits are set, the address of a pinned uint32_t that a report also sets to 1,
+  // ahead of any later signal. Only a module that has signals must do so.
+  uint64_t failure_flag;
 } ExpertdStatusRecord;
 
 #endif  // EXPERTD_KERNELS_ABI_TYPES_H_

@@ -53,11 +53,11 @@ int64_t Pitch(int64_t width, ExpertdDType dtype) {
 struct Scratch {
   Scratch(ScratchCarver& carver, const ThreadPool& pool, const FusedMoeCall& call,
           const Experts& experts)
-      : x{.pitch = Pitch(experts.gate_up().depth, experts.kernel().operand)},
-        h{.pitch = Pitch(experts.gate_up().panels * experts.gate_up().outputs,
-                         experts.kernel().operand)},
+      : x{.pitch = Pitch(experts.gate_up().depth, call.kernel->operand)},
+        h{.pitch =
+              Pitch(experts.gate_up().panels * experts.gate_up().outputs, call.kernel->operand)},
         y{.pitch = Pitch(experts.down().panels * experts.down().outputs, EXPERTD_F32)},
-        x_copies(experts.kernel().evenly_spaced_rows ? TopK(call) : 1),
+        x_copies(call.kernel->evenly_spaced_rows ? TopK(call) : 1),
         max_tokens(MaxTokens(call, x_copies * x.pitch + TopK(call) * (h.pitch + y.pitch))),
         sort(carver, max_tokens * TopK(call), experts.spec().experts),
         queue(carver, pool.nodes(), experts.spec().experts, max_tokens * TopK(call)) {
@@ -93,6 +93,7 @@ class Chunk {
         args_(call.args),
         experts_(Unwrap(call.args.experts)),
         spec_(experts_.spec()),
+        kernel_(*call.kernel),
         scratch_(scratch),
         tokens_(tokens),
         top_k_(TopK(call)) {}
@@ -152,14 +153,14 @@ class Chunk {
       Convert(x, rounded, weighted, spec_.dtype);
       x = weighted;
     }
-    if (!experts_.kernel().evenly_spaced_rows) return WriteOperands(x, scratch_.x.Row(token));
+    if (!kernel_.evenly_spaced_rows) return WriteOperands(x, scratch_.x.Row(token));
     for (const int32_t row : std::span(scratch_.sort.row + token * top_k_, top_k_)) {
       if (row >= 0) WriteOperands(x, scratch_.x.Row(row));
     }
   }
 
   void WriteOperands(const char* x, char* operands) const {
-    const ExpertdDType operand = experts_.kernel().operand;
+    const ExpertdDType operand = kernel_.operand;
     Convert(x, 1, operands, operand);
     std::fill(operands + spec_.hidden * ElementBytes(operand),
               operands + experts_.gate_up().depth * ElementBytes(operand), 0);
@@ -181,7 +182,7 @@ class Chunk {
 
   void GateUp(const Block& block, int64_t first_output, PanelProduct product) const {
     const void* rows[kMaxPanelRows];
-    const bool in_order = experts_.kernel().evenly_spaced_rows;
+    const bool in_order = kernel_.evenly_spaced_rows;
     for (int i = 0, row = block.first_row; i < block.rows; ++i, ++row) {
       rows[i] = scratch_.x.Row(in_order ? row : scratch_.token_of_row[row]);
     }
@@ -189,10 +190,9 @@ class Chunk {
     product.row_pitch = scratch_.x.pitch;
     product.activation = &spec_.activation;
     product.gated = spec_.gated != 0;
-    product.out =
-        scratch_.h.Row(block.first_row) + first_output * ElementBytes(experts_.kernel().operand);
+    product.out = scratch_.h.Row(block.first_row) + first_output * ElementBytes(kernel_.operand);
     product.out_pitch = scratch_.h.pitch;
-    experts_.kernel().multiply(product);
+    kernel_.multiply(product);
   }
 
   void Down(const Block& block, int64_t first_output, PanelProduct product) const {
@@ -202,7 +202,7 @@ class Chunk {
     product.row_pitch = scratch_.h.pitch;
     product.out = scratch_.y.Row(block.first_row) + first_output * sizeof(float);
     product.out_pitch = scratch_.y.pitch;
-    experts_.kernel().multiply(product);
+    kernel_.multiply(product);
   }
 
   void Sum(int64_t token) const {
@@ -225,6 +225,7 @@ class Chunk {
   const ExpertdFusedMoeArgs& args_;
   const Experts& experts_;
   const ExpertdExpertsSpec& spec_;
+  const PanelKernel& kernel_;
   Scratch& scratch_;
   const int64_t tokens_;
   const int64_t top_k_;
@@ -232,7 +233,8 @@ class Chunk {
 
 }  // namespace
 
-FusedMoeCall::FusedMoeCall(const ExpertdFusedMoeArgs& borrowed) : args(borrowed) {
+FusedMoeCall::FusedMoeCall(const ExpertdFusedMoeArgs& borrowed, const Isa& isa)
+    : kernel(FindKernel(isa, Unwrap(borrowed.experts).spec())), args(borrowed) {
   for (int64_t i = 0; i < args.segment_count; ++i) segments[i] = *borrowed.segments[i];
   args.segments = nullptr;
 }

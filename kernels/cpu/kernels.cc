@@ -1,6 +1,7 @@
 // Presents each op as one kernel for each instruction set.
 
 #include <array>
+#include <span>
 #include <string>
 #include <type_traits>
 #include <utility>
@@ -17,13 +18,27 @@ ExpertdCode SupportsAll(const ExpertdDevice*, const void*, ExpertdError*) { retu
 ExpertdCode Explain(const Device& device, const Isa& isa, const Isa& chosen, ExpertdError* reason) {
   if (&isa == &chosen) return EXPERTD_OK;
   const std::string& refusal = device.choice.Refusal(isa);
-  if (!refusal.empty()) return Fail(reason, EXPERTD_UNIMPLEMENTED, "%s", refusal.c_str());
-  return Fail(reason, EXPERTD_UNIMPLEMENTED, "%s comes first", chosen.name);
+  if (!refusal.empty()) return Fail(reason, EXPERTD_UNAVAILABLE, "%s", refusal.c_str());
+  return Fail(reason, EXPERTD_UNAVAILABLE, "%s comes first", chosen.name);
 }
 
 template <typename Args>
 ExpertdCode Supports(const Device& device, const Isa& isa, const Args&, ExpertdError* reason) {
   return Explain(device, isa, device.isa, reason);
+}
+
+// Quantised weights must be widened in memory for AMX, which a few rows do not repay. AVX-512 reads
+// the same panels. It rounds differently, so a whole launch takes one or the other.
+ExpertdCode SupportsQuantisedOnAmx(const Isa& isa, const ExpertdFusedMoeArgs& args,
+                                   ExpertdError* reason) {
+  constexpr int kMeanRows = 6;
+  int64_t slots = 0;
+  for (const ExpertdMoeSegment* segment : std::span(args.segments, args.segment_count)) {
+    slots += segment->topk_ids.shape[0] * segment->topk_ids.shape[1];
+  }
+  if (isa.for_few_rows == nullptr || slots >= kMeanRows * args.global_experts) return EXPERTD_OK;
+  return Fail(reason, EXPERTD_UNIMPLEMENTED,
+              "it takes quantised experts from %d tokens an expert on", kMeanRows);
 }
 
 // Experts keep to the instruction set that they were packed for.
@@ -34,23 +49,39 @@ ExpertdCode Supports(const Device& device, const Isa& isa, const ExpertdFusedMoe
     return Fail(reason, EXPERTD_UNIMPLEMENTED, "the activations are %s, but it multiplies bf16",
                 experts.spec().dtype == EXPERTD_F16 ? "f16" : "f32");
   }
-  return Explain(device, isa, experts.isa(), reason);
+  const Isa& packed = experts.isa();
+  if (packed.for_few_rows != nullptr && experts.spec().format != EXPERTD_WEIGHTS_PLAIN &&
+      (&isa == &packed || &isa == packed.for_few_rows)) {
+    return SupportsQuantisedOnAmx(isa, args, reason);
+  }
+  return Explain(device, isa, packed, reason);
 }
 
 std::string Name(const char* op, const Isa& isa) {
   return std::string("cpu.") + op + "." + isa.name;
 }
 
-// A `Call` is made from the borrowed `Args`, and outlives them.
-template <typename Args, typename Call = Args>
+// A copy of the borrowed arguments, which outlives them.
+template <typename Args>
+Args Own(const Args& args, const Isa& /*isa*/) {
+  return args;
+}
+FusedMoeCall Own(const ExpertdFusedMoeArgs& args, const Isa& isa) { return {args, isa}; }
+
+template <typename Args>
 struct Op {
+  static constexpr size_t kPortableRank = kIsas.size() - 1;
+
+  template <size_t kRank>
   static uint64_t Scratch(const ExpertdDevice* device, const void* args) {
-    return ScratchBytes(Unwrap(device), Call(*static_cast<const Args*>(args)));
+    return ScratchBytes(Unwrap(device), Own(*static_cast<const Args*>(args), *kIsas[kRank]));
   }
 
+  template <size_t kRank>
   static ExpertdCode Launch(ExpertdStream* stream, const void* args, void* scratch,
                             ExpertdError* error) {
-    const auto job = [&device = Unwrap(stream).device, call = Call(*static_cast<const Args*>(args)),
+    const auto job = [&device = Unwrap(stream).device,
+                      call = Own(*static_cast<const Args*>(args), *kIsas[kRank]),
                       scratch] { Run(device, call, scratch); };
     return Enqueue(stream, job, error);
   }
@@ -61,7 +92,12 @@ struct Op {
       return Supports(Unwrap(device), *kIsas[kRank], *static_cast<const Args*>(args), reason);
     };
     static const std::string name = Name(op, *kIsas[kRank]);
-    static const ExpertdKernel kernel = {sizeof kernel, name.c_str(), supports, Scratch, Launch};
+    static const ExpertdKernel kernel = {.struct_size = sizeof kernel,
+                                         .name = name.c_str(),
+                                         .supports = supports,
+                                         .scratch_bytes = Scratch<kRank>,
+                                         .launch = Launch<kRank>,
+                                         .merge_class = kRank + 1};
     return &kernel;
   }
 
@@ -70,7 +106,7 @@ struct Op {
       const std::array all = {For<kRank>(op)...};
       std::array<const ExpertdKernel*, kIsas.size() + 1> offered = {};
       for (size_t rank = 0, count = 0; rank < all.size(); ++rank) {
-        if (kIsas[rank]->only_experts && !std::is_same_v<Call, FusedMoeCall>) continue;
+        if (kIsas[rank]->only_experts && !std::is_same_v<Args, ExpertdFusedMoeArgs>) continue;
         offered[count++] = all[rank];
       }
       return offered;
@@ -80,7 +116,8 @@ struct Op {
 
   static const ExpertdKernel* const* Scalar(const char* op) {
     static const std::string name = Name(op, kPortable);
-    static const ExpertdKernel kernel = {sizeof kernel, name.c_str(), SupportsAll, Scratch, Launch};
+    static const ExpertdKernel kernel = {sizeof kernel, name.c_str(), SupportsAll,
+                                         Scratch<kPortableRank>, Launch<kPortableRank>};
     static const ExpertdKernel* const kernels[] = {&kernel, nullptr};
     return kernels;
   }
@@ -96,7 +133,7 @@ const ExpertdKernel* const* Kernels(ExpertdOp op) {
     case EXPERTD_OP_PROJECT:
       return Op<ExpertdProjectArgs>::Vectorised("project");
     case EXPERTD_OP_FUSED_MOE:
-      return Op<ExpertdFusedMoeArgs, FusedMoeCall>::Vectorised("fused_moe");
+      return Op<ExpertdFusedMoeArgs>::Vectorised("fused_moe");
     case EXPERTD_OP_MOE_ALIGN_BLOCK_SIZE:
       return Op<ExpertdMoeAlignBlockSizeArgs>::Scalar("moe_align_block_size");
     case EXPERTD_OP_MOE_PERMUTE:

@@ -26,8 +26,10 @@ namespace expertd::cpu {
 
 // FusedMoe's arguments with their own copy of the segments.
 struct FusedMoeCall {
-  explicit FusedMoeCall(const ExpertdFusedMoeArgs& borrowed);
+  // `isa` is the one that the experts were packed for, or another that reads the same panels.
+  FusedMoeCall(const ExpertdFusedMoeArgs& borrowed, const Isa& isa);
 
+  const PanelKernel* kernel;
   ExpertdFusedMoeArgs args;  // Its `segments` is null.
   std::array<ExpertdMoeSegment, EXPERTD_MAX_SEGMENTS> segments;
 };

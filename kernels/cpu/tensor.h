@@ -4,6 +4,7 @@
 #define EXPERTD_KERNELS_CPU_TENSOR_H_
 
 #include <atomic>
+#include <bit>
 #include <cstdint>
 
 #include "kernels/abi/support.h"
@@ -31,6 +32,8 @@ inline int64_t IndexAt(const ExpertdTensor& tensor, int64_t row, int64_t column)
 }
 
 inline void Report(ExpertdStatusRecord* status, const BadIndex& bad) {
+  if (status->failure_flag != UINT64_MAX)
+    std::atomic_ref(*std::bit_cast<uint32_t*>(status->failure_flag)) = 1;
   for (int i = 0; i < 4; ++i) {
     const std::atomic_ref<uint64_t> word(status->words[i]);
     const uint64_t offer = StatusWord(bad, i);

@@ -107,6 +107,9 @@ template <int kTileRows, LaunchGemm kLaunchGemm, bool kQuantises = false>
 struct FusedMoeKernel {
   using Args = ExpertdFusedMoeArgs;
   static constexpr bool kQuantisesActivations = kQuantises;
+  // The GEMMs with 16-bit operands all add 16 columns at a time, in order, to one f32 sum, and
+  // mma.sync and wgmma round that sum alike.
+  static constexpr uint8_t kMergeClass = kQuantises ? 2 : 1;
 
   static uint64_t ScratchBytes(const Args& args) {
     ScratchCarver counter(nullptr);
@@ -125,7 +128,8 @@ struct FusedMoeKernel {
   }
 };
 
-// What the kernels without a plan share.
+// What the kernels without a plan share. They split a sum among warps, so their bits differ from
+// the GEMMs', and their calls are never merged.
 struct FewTokens {
   using Args = ExpertdFusedMoeArgs;
 

@@ -125,12 +125,18 @@ constexpr bool QuantisesActivations() {
 }
 
 template <typename Kernel>
+constexpr uint8_t MergeClass() {
+  if constexpr (requires { Kernel::kMergeClass; }) return Kernel::kMergeClass;
+  return 0;
+}
+
+template <typename Kernel>
 struct Wrapped {
   using Args = typename Kernel::Args;
 
   static ExpertdCode Supports(const ExpertdDevice* device, const void* args, ExpertdError* reason) {
     if (std::is_base_of_v<HopperOnly, Kernel> && !RunsHopperKernels(*device)) {
-      return Fail(reason, EXPERTD_UNIMPLEMENTED, "it runs on sm_90 alone");
+      return Fail(reason, EXPERTD_UNAVAILABLE, "it runs on sm_90 alone");
     }
     if constexpr (requires { &Kernel::SupportsOn; }) {
       return Kernel::SupportsOn(*device, *static_cast<const Args*>(args), reason);
@@ -156,9 +162,13 @@ struct Wrapped {
     return Translate(launcher.result(), Kernel::kName, error);
   }
 
-  static constexpr ExpertdKernel kEntry{
-      sizeof(ExpertdKernel), Kernel::kName, Supports,
-      ScratchBytes,          Launch,        QuantisesActivations<Kernel>()};
+  static constexpr ExpertdKernel kEntry{.struct_size = sizeof(ExpertdKernel),
+                                        .name = Kernel::kName,
+                                        .supports = Supports,
+                                        .scratch_bytes = ScratchBytes,
+                                        .launch = Launch,
+                                        .quantises_activations = QuantisesActivations<Kernel>(),
+                                        .merge_class = MergeClass<Kernel>()};
 };
 
 template <typename Kernel>

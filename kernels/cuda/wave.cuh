@@ -50,6 +50,14 @@ struct Wave {
     atomicMin(reinterpret_cast<unsigned long long*>(at), value);
   }
 
+  // Before a report's words are written, so that only the first reports pay for the fence.
+  EXPERTD_DEVICE static void RaiseFailureFlag(const volatile ExpertdStatusRecord& record) {
+    if (record.words[0] != UINT64_MAX) return;
+    const uint64_t flag = record.failure_flag;
+    if (flag == UINT64_MAX) return;
+    asm volatile("st.relaxed.sys.u32 [%0], 1;\n fence.acq_rel.sys;" ::"l"(flag) : "memory");
+  }
+
   // Forgets a line of 128 bytes, which saves the L2 cache from writing it back.
   EXPERTD_DEVICE static void Discard(const void* line) {
     asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory");

@@ -40,8 +40,10 @@ struct SumUnits {
 #pragma unroll
     for (int i = 0; i < 4 * kBlocks; ++i) {
       if (i / 4 >= blocks) break;
-      top[i / 4][i % 4] *= i % 4 < 2 ? ratio.x : ratio.y;
-      bottom[i / 4][i % 4] *= i % 4 < 2 ? ratio.z : ratio.w;
+      // Rounded here: were it fused with the bias's addition in some GEMMs, their bits would
+      // differ.
+      top[i / 4][i % 4] = __fmul_rn(top[i / 4][i % 4], i % 4 < 2 ? ratio.x : ratio.y);
+      bottom[i / 4][i % 4] = __fmul_rn(bottom[i / 4][i % 4], i % 4 < 2 ? ratio.z : ratio.w);
     }
   }
 

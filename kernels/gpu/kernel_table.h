@@ -79,8 +79,7 @@ class Wrapped {
     const Traits& traits = TraitsOf(*device);
     if constexpr (kUsesMatrixUnit) {
       if (traits.matrix != Kernel::MatrixUnit::kName) {
-        return Fail(reason, EXPERTD_UNIMPLEMENTED, "the device has no %s",
-                    Kernel::MatrixUnit::kName);
+        return Fail(reason, EXPERTD_UNAVAILABLE, "the device has no %s", Kernel::MatrixUnit::kName);
       }
       const std::string& fault =
           std::is_same_v<Args, ExpertdFusedMoeArgs> ? traits.experts_fault : traits.logits_fault;
@@ -89,7 +88,7 @@ class Wrapped {
       }
     }
     if (!RunsAt(traits.width)) {
-      return Fail(reason, EXPERTD_UNIMPLEMENTED, "a wave has only %d lanes", traits.width);
+      return Fail(reason, EXPERTD_UNAVAILABLE, "a wave has only %d lanes", traits.width);
     }
     if constexpr (requires { &Kernel::Supports; }) {
       return Kernel::Supports(*static_cast<const Args*>(args), reason);
@@ -120,8 +119,13 @@ class Wrapped {
   }
 
  public:
-  static constexpr ExpertdKernel kEntry = {sizeof(ExpertdKernel), std::data(Kernel::kName),
-                                           Supports, ScratchBytes, Launch};
+  // A device has one matrix unit at most, and each product sums a row's terms in one order.
+  static constexpr ExpertdKernel kEntry = {.struct_size = sizeof(ExpertdKernel),
+                                           .name = std::data(Kernel::kName),
+                                           .supports = Supports,
+                                           .scratch_bytes = ScratchBytes,
+                                           .launch = Launch,
+                                           .merge_class = kUsesMatrixUnit ? 2 : 1};
 };
 
 template <typename Target, typename... Units>

@@ -10,12 +10,14 @@
 #include <utility>
 
 #include "kernels/abi/fused_moe.h"
+#include "kernels/abi/support.h"
 #include "kernels/gpu/device.h"
 
 namespace expertd::gpu {
 
 // What the records take from the start of scratch.
-inline constexpr uint64_t kRelayBytes = EXPERTD_MAX_SEGMENTS * sizeof(ExpertdStatusRecord);
+inline constexpr uint64_t kRelayBytes =
+    RoundUp(EXPERTD_MAX_SEGMENTS * sizeof(ExpertdStatusRecord), 256);
 
 // An op's arguments, with those records in place of the caller's.
 template <typename Args>

@@ -131,7 +131,10 @@ std::string Limit(const ExpertdIndexerSelectArgs& args, ExpertdIndexTensor tenso
 
 }  // namespace
 
-void ResetStatus(ExpertdStatusRecord& record) { std::ranges::fill(record.words, ~uint64_t{0}); }
+void ResetStatus(ExpertdStatusRecord& record) {
+  std::ranges::fill(record.words, UINT64_MAX);
+  record.failure_flag = UINT64_MAX;
+}
 
 std::optional<BadIndex> ReadStatus(const ExpertdStatusRecord& record) {
   const uint64_t first = record.words[0];

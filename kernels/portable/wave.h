@@ -92,6 +92,7 @@ EXPERTD_DEVICE T SumAcross(const Wave& wave, T value) {
 
 template <typename Wave>
 EXPERTD_DEVICE void Report(const Wave& wave, ExpertdStatusRecord* status, const BadIndex& bad) {
+  if constexpr (requires { &Wave::RaiseFailureFlag; }) Wave::RaiseFailureFlag(*status);
   for (int word = 0; word < 4; ++word) wave.AtomicMin(&status->words[word], StatusWord(bad, word));
 }
 

@@ -1,6 +1,8 @@
 #include "service/device/batch.h"
 
 #include <algorithm>
+#include <atomic>
+#include <bit>
 #include <cstring>
 #include <iterator>
 
@@ -58,16 +60,10 @@ absl::Status FillEmptyOutputs(Stream& stream, ops::Step& step) {
   return absl::OkStatus();
 }
 
-std::vector<int64_t> ReadIds(const ExpertdTensor& tensor) {
-  std::vector<int64_t> ids;
-  for (int64_t token = 0; token < tensor.shape[0]; ++token) {
-    for (int64_t slot = 0; slot < tensor.shape[1]; ++slot) {
-      const int64_t at = token * tensor.strides[0] + slot;
-      ids.push_back(tensor.dtype == EXPERTD_I64 ? static_cast<const int64_t*>(tensor.data)[at]
-                                                : static_cast<const int32_t*>(tensor.data)[at]);
-    }
-  }
-  return ids;
+// 0 also if no kernel takes the call, which then fails alone.
+uint8_t MergeClass(const KernelChooser& choose, const ops::FusedMoeCall& call) {
+  const absl::StatusOr<KernelChoice> alone = choose(EXPERTD_OP_FUSED_MOE, &call.args);
+  return alone.ok() ? alone->kernel->merge_class : 0;
 }
 
 }  // namespace
@@ -82,7 +78,7 @@ void Batch::Expand(const Job& job, Member& member, ScratchCarver& carver) {
   member.actions.clear();
   member.placed = 0;
   member.kernels.clear();
-  member.sample_weight = 0;
+  member.sampler.Reset();
   member.status = absl::OkStatus();
   for (size_t index = 0; index < job.parts().size(); ++index) {
     const Part& part = *job.parts()[index];
@@ -107,7 +103,7 @@ const ops::FusedMoeCall* Batch::NextExperts(const Member& member) const {
   return AsExperts(member.steps[action.index]);
 }
 
-void Batch::Interleave() {
+void Batch::Interleave(const KernelChooser& choose) {
   program_.clear();
   const auto take = [this](size_t index) {
     Member& member = members_[index];
@@ -129,10 +125,16 @@ void Batch::Interleave() {
     const auto leader = std::ranges::max_element(members_, {}, experts_ahead);
     const ops::FusedMoeCall* const experts = NextExperts(*leader);
     if (experts == nullptr) return;
+    const size_t lead = leader - members_.begin();
     Instruction& launch = program_.emplace_back();
+    if (members_.size() > 1) launch.merge_class = MergeClass(choose, *experts);
     for (size_t i = 0; i < members_.size(); ++i) {
       const ops::FusedMoeCall* const own = NextExperts(members_[i]);
-      if (own != nullptr && CanShareLaunch(*own, *experts)) launch.shares.push_back(take(i));
+      if (i == lead ||
+          (launch.merge_class != 0 && own != nullptr && CanShareLaunch(*own, *experts) &&
+           MergeClass(choose, *own) == launch.merge_class)) {
+        launch.shares.push_back(take(i));
+      }
     }
   }
 }
@@ -181,20 +183,23 @@ auto Batch::WithArguments(const Instruction& instruction, Use use) {
   return use(first.op(), &merged);
 }
 
-absl::StatusOr<uint64_t> Batch::LayOut(const KernelChooser& choose, char* workspace) {
+absl::StatusOr<uint64_t> Batch::LayOut(const Device& device, const KernelChooser& choose,
+                                       char* workspace) {
   ScratchCarver carver(workspace);
   for (size_t i = 0; i < jobs_.size(); ++i) Expand(*jobs_[i].job, members_[i], carver);
   JoinRouters(choose);
-  Interleave();
+  Interleave(choose);
   uint64_t scratch_bytes = 0;
   for (Instruction& instruction : program_) {
     const auto& [member, action] = instruction.shares[0];
     if (action.kind != Action::Kind::kStep || members_[member].steps[action.index].empty())
       continue;
-    EXPERTD_ASSIGN_OR_RETURN(const KernelChoice choice,
-                             WithArguments(instruction, [&](ExpertdOp op, const void* args) {
-                               return choose(op, args);
-                             }));
+    const auto find_kernel = [&](ExpertdOp op, const void* args) {
+      if (instruction.shares.size() == 1) return choose(op, args);
+      return device.ChooseMergedKernel(*static_cast<const ExpertdFusedMoeArgs*>(args),
+                                       instruction.merge_class);
+    };
+    EXPERTD_ASSIGN_OR_RETURN(const KernelChoice choice, WithArguments(instruction, find_kernel));
     instruction.kernel = choice.kernel;
     for (const Instruction::Share& share : instruction.shares) {
       members_[share.member].kernels.push_back(choice.kernel);
@@ -225,24 +230,23 @@ absl::Status Batch::Run(Stream& stream, const Instruction& instruction) {
   return action.kind == Action::Kind::kCopyIn ? CopyIn(stream, part) : CopyOut(stream, part);
 }
 
-void Batch::Sample(Stream& stream, const Instruction::Share& share, Sampling sampling) {
-  constexpr int64_t kShare = kSampleBytes / EXPERTD_MAX_SEGMENTS;
-  Member& member = members_[share.member];
-  const ops::FusedMoeCall* const call = AsExperts(member.steps[share.action.index]);
-  if (call == nullptr || call->args.experts != jobs_[share.member].job->demand().experts.handle)
-    return;
-  ExpertdTensor ids = call->segment.topk_ids;
-  const int64_t tokens = ids.shape[0];
-  if (member.sample_weight > 0) {  // The first step's sample stands for the later ones too.
-    member.sample_weight += sampling.weight * tokens / member.sample.shape[0];
-    return;
+const ExpertdTensor* Batch::RoutedIds(size_t member, const ops::Step& step) const {
+  const ops::FusedMoeCall* const call = AsExperts(step);
+  if (call == nullptr || call->args.experts != jobs_[member].job->demand().experts.handle)
+    return nullptr;
+  return &call->segment.topk_ids;
+}
+
+void Batch::StartSampling(Sampling sampling) {
+  sample_weight_ = sampling.weight;
+  const uint64_t share = kSampleBytes / std::bit_ceil(members_.size());
+  for (size_t i = 0; i < members_.size(); ++i) {
+    uint64_t bytes = 0;
+    for (const ops::Step& step : members_[i].steps) {
+      if (const ExpertdTensor* const ids = RoutedIds(i, step)) bytes += IdSampler::Bytes(*ids);
+    }
+    members_[i].sampler.Reset({sampling.memory + i * share, share}, bytes);
   }
-  ids.shape[0] = std::min<int64_t>(tokens, kShare / (ids.shape[1] * ElementBytes(ids.dtype)));
-  ExpertdTensor copy = LayOutCopy(ids).view;
-  copy.data = sampling.memory + share.member * kShare;
-  if (!CopyTensor(stream, copy, ids).ok()) return;
-  member.sample = copy;
-  member.sample_weight = sampling.weight * tokens / ids.shape[0];
 }
 
 void Batch::Attach(ExpertdStatusRecord* records) {
@@ -252,7 +256,22 @@ void Batch::Attach(ExpertdStatusRecord* records) {
   }
 }
 
+void Batch::ResetRecords(Job& job, std::span<ExpertdStatusRecord> records) {
+  const Gate* const gate = job.gate();
+  for (ExpertdStatusRecord& record : records) {
+    ops::ResetStatus(record);
+    if (gate != nullptr) record.failure_flag = reinterpret_cast<uint64_t>(gate->failure_flag);
+  }
+}
+
+void Batch::ResetRecords() {
+  for (size_t i = 0; i < members_.size(); ++i) {
+    ResetRecords(*jobs_[i].job, {members_[i].records, members_[i].steps.size()});
+  }
+}
+
 void Batch::Launch(Stream& stream, Sampling sampling) {
+  if (sampling.memory != nullptr) StartSampling(sampling);
   for (Instruction& instruction : program_) {
     // What a failed job has not copied in is another client's data, so it goes no further.
     auto& shares = instruction.shares;
@@ -263,9 +282,15 @@ void Batch::Launch(Stream& stream, Sampling sampling) {
     if (shares.empty()) continue;
     const absl::Status status = Run(stream, instruction);
     for (const Instruction::Share& share : shares) {
-      members_[share.member].status = status;
-      if (sampling.memory != nullptr && instruction.kernel != nullptr)
-        Sample(stream, share, sampling);
+      Member& member = members_[share.member];
+      member.status = status;
+      if (!status.ok()) {
+        if (const Gate* const gate = jobs_[share.member].job->gate())
+          std::atomic_ref(*gate->failure_flag) = 1;
+      } else if (sampling.memory != nullptr && instruction.kernel != nullptr) {
+        if (const auto* const ids = RoutedIds(share.member, member.steps[share.action.index]))
+          member.sampler.Copy(stream, *ids);
+      }
     }
   }
 }
@@ -288,8 +313,8 @@ void Batch::Complete(const absl::Status& device, Clock::time_point began, Clock:
       outcome.status = ops::ToStatus(member.records[step], member.steps[step]);
     }
     std::vector<int64_t> ids;
-    if (member.sample_weight > 0 && outcome.status.ok()) ids = ReadIds(member.sample);
-    outcome.experts = {ids, member.sample_weight};
+    if (outcome.status.ok()) ids = member.sampler.Read();
+    outcome.experts = {ids, sample_weight_ * member.sampler.stride()};
     jobs_[i].job->Complete(outcome);
   }
   jobs_.clear();

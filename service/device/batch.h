@@ -4,21 +4,24 @@
 #define EXPERTD_SERVICE_DEVICE_BATCH_H_
 
 #include <cstdint>
+#include <span>
 #include <vector>
 
 #include "absl/container/inlined_vector.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "service/device/device.h"
+#include "service/device/id_sampler.h"
 #include "service/device/job.h"
 
 namespace expertd::service {
 
 // Each job's copies and steps keep their order. Where several jobs have a FusedMoe on the same
-// experts, one launch takes them as its segments, so that the weights are read once.
+// experts, one launch takes them as its segments, so that the weights are read once. That never
+// changes a job's bits: see ExpertdKernel::merge_class.
 class Batch {
  public:
-  static constexpr uint64_t kSampleBytes = 64 << 10;
+  static constexpr uint64_t kSampleBytes = 1 << 20;
 
   // Asks for each job's ExpertSample.
   struct Sampling {
@@ -31,10 +34,14 @@ class Batch {
 
   // Places the jobs in `workspace`, and chooses kernels. Returns the size that this takes; if the
   // workspace is smaller, lay out again in a larger one.
-  absl::StatusOr<uint64_t> LayOut(const KernelChooser& choose, char* workspace);
+  absl::StatusOr<uint64_t> LayOut(const Device& device, const KernelChooser& choose,
+                                  char* workspace);
   size_t record_count() const;
-  // Gives each step one of so many records, which the caller resets.
+  // Gives each step one of so many records.
   void Attach(ExpertdStatusRecord* records);
+  // Clears the records, and has a report to one of a job's set its gate's failure flag.
+  void ResetRecords();
+  static void ResetRecords(Job& job, std::span<ExpertdStatusRecord> records);
 
   // A job whose launch fails half way has still enqueued work on its memory, so the failure waits
   // for Complete. It does not stop the other jobs.
@@ -63,8 +70,7 @@ class Batch {
     std::vector<const ExpertdKernel*> kernels;
     ExpertdStatusRecord* records = nullptr;  // One for each step.
     absl::Status status;
-    ExpertdTensor sample = {};  // The first rows of its ids, on the host.
-    double sample_weight = 0;
+    IdSampler sampler;
   };
 
   // One action, or the same FusedMoe of several members.
@@ -74,6 +80,7 @@ class Batch {
       Action action;
     };
     absl::InlinedVector<Share, 1> shares;
+    uint8_t merge_class = 0;                // Of several shares.
     const ExpertdKernel* kernel = nullptr;  // None for a copy, or a step without tokens.
   };
 
@@ -81,16 +88,19 @@ class Batch {
   const ops::FusedMoeCall* NextExperts(const Member& member) const;
   void Expand(const Job& job, Member& member, ScratchCarver& carver);
   void JoinRouters(const KernelChooser& choose);
-  void Interleave();
+  void Interleave(const KernelChooser& choose);
   template <typename Use>
   auto WithArguments(const Instruction& instruction, Use use);
   absl::Status Run(Stream& stream, const Instruction& instruction);
-  void Sample(Stream& stream, const Instruction::Share& share, Sampling sampling);
+  // The ids, if the step is a FusedMoe on the routed experts of the member's job.
+  const ExpertdTensor* RoutedIds(size_t member, const ops::Step& step) const;
+  void StartSampling(Sampling sampling);
 
   Jobs jobs_;
   std::vector<Member> members_;  // One for each job.
   std::vector<Instruction> program_;
   char* scratch_ = nullptr;
+  double sample_weight_ = 0;
 };
 
 }  // namespace expertd::service

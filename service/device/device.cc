@@ -207,6 +207,18 @@ absl::StatusOr<KernelChoice> Device::ChooseKernel(ExpertdOp op, const void* args
   return absl::UnimplementedError(message);
 }
 
+absl::StatusOr<KernelChoice> Device::ChooseMergedKernel(const ExpertdFusedMoeArgs& args,
+                                                        uint8_t merge_class) const {
+  ExpertdError reason;
+  for (auto* next = module_->kernels(EXPERTD_OP_FUSED_MOE); *next != nullptr; ++next) {
+    const ExpertdKernel& kernel = **next;
+    if (kernel.merge_class == merge_class &&
+        kernel.supports(handle(), &args, &reason) == EXPERTD_OK)
+      return KernelChoice{&kernel, kernel.scratch_bytes(handle(), &args)};
+  }
+  return absl::UnimplementedError(absl::StrCat(name_, " has no kernel for these calls together"));
+}
+
 void Device::LogFallback(const ExpertdKernel& refused, const char* reason) {
   const std::lock_guard lock(mutex_);
   if (logged_.insert(&refused).second) {

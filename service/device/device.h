@@ -15,6 +15,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "kernels/abi/fused_moe.h"
 #include "kernels/abi/module.h"
 
 namespace expertd::service {
@@ -114,6 +115,7 @@ struct KernelChoice {
   uint64_t scratch_bytes;
 };
 
+// As Device::ChooseKernel.
 using KernelChooser = std::function<absl::StatusOr<KernelChoice>(ExpertdOp op, const void* args)>;
 
 // Safe to use from several threads.
@@ -148,6 +150,9 @@ class Device {
   // The first of the op's kernels that accepts `args`. Each kernel that is passed over is logged
   // once, with its reason. UNIMPLEMENTED and all the reasons if none accepts.
   absl::StatusOr<KernelChoice> ChooseKernel(ExpertdOp op, const void* args);
+  // The same for merged calls of FusedMoe, among the kernels of one merge class.
+  absl::StatusOr<KernelChoice> ChooseMergedKernel(const ExpertdFusedMoeArgs& args,
+                                                  uint8_t merge_class) const;
   KernelChooser chooser() { return std::bind_front(&Device::ChooseKernel, this); }
 
   const ExpertdModule& module() const { return *module_; }

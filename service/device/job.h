@@ -45,6 +45,7 @@ struct ExpertsUse {
   int64_t count = 0;                       // Those that the ids choose among.
   int64_t k = 0;
   uint64_t bytes = 0;
+  uint8_t merge_class = 0;  // Of the kernel that the job has for them alone.
 };
 
 // All that the order of jobs depends on.
@@ -78,6 +79,8 @@ struct Gate {
   static constexpr uint32_t kOpen = 1U << 31, kNotice = 1U << 30;
 
   uint32_t* word = nullptr;
+  uint32_t* failure_flag =
+      nullptr;               // Pinned too. If the job fails, it is set before the gate opens.
   bool handed_over = false;  // The queue sets it: the device will open the gate, unless it fails.
 };
 

@@ -6,11 +6,11 @@
 
 #include <algorithm>
 #include <bit>
+#include <system_error>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/time.h"
-#include "kernels/ops/status_record.h"
 #include "proto/spinner.h"
 #include "service/device/status.h"
 #include "service/device/streamer.h"
@@ -31,16 +31,17 @@ constexpr std::chrono::milliseconds kAskEvery{1};
 // A GPU cannot wake the thread, so the thread spins through the pause between two decode steps.
 constexpr int kSilentSpins = 20;
 
+// A workspace up to this size stays, as it serves the calls that are too short to hide an
+// allocation.
+constexpr uint64_t kKeptWorkspaceBytes = 32 << 20;
+constexpr std::chrono::seconds kShrinkAfter{3};
+
 // The queue whose driver_ this thread holds.
 thread_local const DeviceQueue* driven = nullptr;
 
 // At most an eighth more, so that calls which grow a token at a time seldom reallocate.
 uint64_t WithHeadroom(uint64_t bytes) {
   return RoundUp(bytes, std::max<uint64_t>(std::bit_floor(bytes) / 8, 1 << 20));
-}
-
-void ResetRecords(ExpertdStatusRecord* records, size_t count) {
-  std::for_each_n(records, count, ops::ResetStatus);
 }
 
 ExpertdSignal SignalFor(const Device& device, const Jobs& jobs, uint32_t* done) {
@@ -73,7 +74,12 @@ absl::StatusOr<std::unique_ptr<DeviceQueue>> DeviceQueue::Start(Device& device,
     flight.samples = pages + kRecordBytes;
     pages += kFlightBytes;
   }
-  queue->thread_ = std::thread(&DeviceQueue::Run, queue.get());
+  try {
+    queue->thread_ = std::thread(&DeviceQueue::Run, queue.get());
+  } catch (const std::system_error& error) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat("cannot start the thread for ", device.name(), ": ", error.what()));
+  }
   return queue;
 }
 
@@ -99,6 +105,7 @@ absl::Status DeviceQueue::Reserve(uint64_t bytes, uint64_t limit) {
   replays_.Clear();
   workspace_ = {};
   EXPERTD_ASSIGN_OR_RETURN(workspace_, device_.Allocate(bytes));
+  reserved_bytes_ = workspace_.bytes();
   return absl::OkStatus();
 }
 
@@ -125,13 +132,14 @@ bool DeviceQueue::RunHere(std::shared_ptr<Job>& job) {
   const Clock::time_point now = Clock::now();
   // Calls this close together would find the thread spinning, which serves them sooner still.
   if (!device_.is_host() && now - last_completion_ < options_.spin) return false;
+  const Clock::time_point shrink = shrinks_at_;  // The sleeping thread knows only this one.
   driven = this;
   last_poll_ = now;
   Submit(std::move(job));
   Advance();
   if (launched_ != completed_) CompleteOldest(kTinyJob);
   driven = nullptr;
-  const bool more = launched_ != completed_ || !scheduler_.empty();
+  const bool more = launched_ != completed_ || !scheduler_.empty() || shrinks_at_ != shrink;
   driving.unlock();
   if (more) Wake();
   return true;
@@ -148,6 +156,7 @@ void DeviceQueue::Run() {
   };
   while (true) {
     const bool collected = Collect();
+    ShrinkIfDue();
     if (Advance() || collected) {
       restart();
     } else if (launched_ != completed_) {
@@ -203,6 +212,8 @@ bool DeviceQueue::Sleep() {
     constexpr Clock::duration kForEver = Clock::duration::max();
     Clock::duration most = inlet == nullptr ? kForEver : inlet->Nap().value_or(kForEver);
     if (!scheduler_.empty()) most = std::clamp(scheduler_.stands_until() - Clock::now(), {}, most);
+    if (shrinks_at_ != Clock::time_point::max())
+      most = std::clamp(shrinks_at_ - Clock::now(), {}, most);
     const timespec timeout = absl::ToTimespec(absl::FromChrono(most));
     pollfd causes[] = {{bell_.get(), POLLIN}, {inlet == nullptr ? -1 : inlet->fd(), POLLIN}};
     driver_.unlock();
@@ -258,7 +269,7 @@ void DeviceQueue::Launch(Jobs jobs) {
 bool DeviceQueue::Replay(Flight& flight) {
   const Replays::Replay* const replay = replays_.Find(flight.batch.jobs()[0].job);
   if (replay == nullptr) return false;
-  ResetRecords(flight.records, replay->records);
+  Batch::ResetRecords(*flight.batch.jobs()[0].job, {flight.records, replay->records});
   flight.launched = Clock::now();
   if (const absl::Status sent = stream_.Launch(replay->graph); !sent.ok()) {
     if (!absl::IsUnavailable(sent)) return false;
@@ -266,7 +277,7 @@ bool DeviceQueue::Replay(Flight& flight) {
   }
   flight.signalled = true;
   // Only its completion needs this, which has succeeded before with the same arguments.
-  flight.batch.LayOut(choose_, workspace_.data()).IgnoreError();
+  NoteNeed(flight.batch.LayOut(device_, choose_, workspace_.data()).value_or(0));
   flight.batch.Attach(flight.records);
   return true;
 }
@@ -274,8 +285,8 @@ bool DeviceQueue::Replay(Flight& flight) {
 void DeviceQueue::Enqueue(Flight& flight, const ExpertdSignal& signal, bool sampled) {
   flight.launched = Clock::now();
   if (launched_ == completed_) busy_since_ = flight.launched;
-  ResetRecords(flight.records, flight.batch.record_count());
   flight.batch.Attach(flight.records);
+  flight.batch.ResetRecords();
   flight.batch.Launch(
       stream_, {sampled ? flight.samples : nullptr, static_cast<double>(options_.sample_every)});
   // A signal is seen sooner than a token, but holds the next batch up for longer.
@@ -304,13 +315,37 @@ void DeviceQueue::CountForReplay(Flight& flight, const ExpertdSignal& signal) {
 
 absl::Status DeviceQueue::Prepare(Batch& batch) {
   EXPERTD_RETURN_IF_ERROR(lost_);
-  EXPERTD_ASSIGN_OR_RETURN(const uint64_t bytes, batch.LayOut(choose_, workspace_.data()));
+  EXPERTD_ASSIGN_OR_RETURN(const uint64_t bytes, batch.LayOut(device_, choose_, workspace_.data()));
   if (batch.record_count() > kRecords) {
     return absl::ResourceExhaustedError(absl::StrCat("a launch has at most ", kRecords, " steps"));
   }
-  if (bytes <= workspace_.bytes()) return absl::OkStatus();
-  EXPERTD_RETURN_IF_ERROR(Grow(bytes));
-  return batch.LayOut(choose_, workspace_.data()).status();
+  const bool fits = bytes <= workspace_.bytes();
+  if (!fits) EXPERTD_RETURN_IF_ERROR(Grow(bytes));
+  NoteNeed(bytes);
+  return fits ? absl::OkStatus() : batch.LayOut(device_, choose_, workspace_.data()).status();
+}
+
+// The wait for a shrink starts again with each batch that needs over a quarter of the peak.
+void DeviceQueue::NoteNeed(uint64_t bytes) {
+  // The host's reserve takes memory only where it has been used.
+  const uint64_t kept = std::max(kKeptWorkspaceBytes, device_.is_host() ? 0 : reserved_bytes_);
+  if (bytes <= kept || bytes <= peak_bytes_ / 4) return;
+  peak_bytes_ = std::max(peak_bytes_, bytes);
+  shrinks_at_ = Clock::now() + kShrinkAfter;
+}
+
+void DeviceQueue::ShrinkIfDue() {
+  if (last_poll_ < shrinks_at_) return;
+  DrainTo(0);
+  shrinks_at_ = Clock::time_point::max();
+  peak_bytes_ = 0;
+  if (!lost_.ok()) return;
+  replays_.Clear();
+  workspace_ = {};
+  // If another process has been quicker to the memory, the next batch asks for it again.
+  if (absl::StatusOr<Buffer> reserved = device_.Allocate(reserved_bytes_); reserved.ok())
+    workspace_ = *std::move(reserved);
+  spdlog::debug("{}: the workspace is now {} bytes", device_.name(), workspace_.bytes());
 }
 
 absl::Status DeviceQueue::Grow(uint64_t bytes) {

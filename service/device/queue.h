@@ -54,7 +54,8 @@ struct QueueOptions {
 };
 
 // Runs batches in order on one stream. So they can all use the same workspace, which holds a
-// batch's staged tensors, temporaries and scratch, and grows only when one needs more.
+// batch's staged tensors, temporaries and scratch. It grows when a batch needs more, and is given
+// back when none has needed most of it for a few seconds.
 class DeviceQueue {
  public:
   static absl::StatusOr<std::unique_ptr<DeviceQueue>> Start(Device& device, QueueOptions options);
@@ -64,7 +65,7 @@ class DeviceQueue {
   // If the queue sleeps, a lone tiny job runs on the calling thread: waking another costs more.
   void Submit(std::shared_ptr<Job> job);
 
-  // For an idle queue: takes a workspace of `bytes` now, which may then grow up to `limit`.
+  // For an idle queue: takes a workspace of `bytes` for good, which may then grow up to `limit`.
   absl::Status Reserve(uint64_t bytes, uint64_t limit);
 
   Device& device() const { return device_; }
@@ -107,6 +108,8 @@ class DeviceQueue {
   void CountForReplay(Flight& flight, const ExpertdSignal& signal);
   absl::Status Prepare(Batch& batch);
   absl::Status Grow(uint64_t bytes);
+  void NoteNeed(uint64_t bytes);
+  void ShrinkIfDue();
   void Refuse(const QueuedJob& queued, const absl::Status& cause);
   absl::StatusOr<bool> Await(Flight& flight, std::chrono::nanoseconds timeout);
   // Completes the oldest batch in flight, if it is done within `timeout`.
@@ -125,6 +128,9 @@ class DeviceQueue {
   Pinning records_pinning_;
   Buffer workspace_;
   uint64_t workspace_limit_ = UINT64_MAX;
+  uint64_t reserved_bytes_ = 0;
+  uint64_t peak_bytes_ = 0;  // The most that a batch has needed since the workspace last shrank.
+  Clock::time_point shrinks_at_ = Clock::time_point::max();
   Replays replays_;  // For the first flight.
   Stream stream_;
   std::array<Flight, kMaxFlights> flights_;  // In turn.

@@ -152,7 +152,8 @@ Jobs Scheduler::Take(std::vector<Waiting>::iterator first) {
   for (Waiting& other : waiting_) {
     if (!Merges(demand) || batch.size() == EXPERTD_MAX_SEGMENTS) break;
     if (other.queued.job != nullptr && Merges(other.demand()) &&
-        other.demand().experts.handle == demand.experts.handle) {
+        other.demand().experts.handle == demand.experts.handle &&
+        other.demand().experts.merge_class == demand.experts.merge_class) {
       take(other);
     }
   }

@@ -65,7 +65,11 @@ Demand Call::demand() const {
     // A layer's routed experts come after its shared ones.
     demand.experts = {moe->args.experts, moe->args.global_experts, moe->segment.topk_ids.shape[1],
                       ops::ExpertsBytes(moe->spec)};
+    if (streamed_) continue;
+    const absl::StatusOr<KernelChoice> alone = device_->ChooseKernel(step.op(), step.args());
+    if (alone.ok()) demand.experts.merge_class = alone->kernel->merge_class;
   }
+  if (demand.experts.handle != nullptr && demand.experts.merge_class == 0) demand.mergeable = false;
   return demand;
 }
 

@@ -27,6 +27,7 @@ void Ring::MakeStreamOrdered() {
   static_assert(Gate::kOpen == v1::RingCell::kAnswered && Gate::kNotice == v1::RingCell::kNotice);
   stream_ordered_ = true;
   gate_.word = reinterpret_cast<uint32_t*>(&layout_.cell(0).state);
+  gate_.failure_flag = reinterpret_cast<uint32_t*>(&layout_.cell(0).failed);
   memory_->LeaveFirstPageToClient();
   for (const std::unique_ptr<Device>& device : daemon().devices) {
     if (!device->replays()) continue;
@@ -57,6 +58,7 @@ bool Ring::Poll(const std::shared_ptr<Ring>& ring) {
   if (self.stream_ordered_) {
     self.gate_.handed_over = false;
     ++layout.header().taken;
+    layout.cell(0).failed.store(0, std::memory_order_relaxed);
     layout.cell(0).state.store(0, std::memory_order_release);
   }
   read.ok() ? self.Execute(self.request_) : self.Refuse(read.code(), std::string(read.message()));
@@ -139,6 +141,7 @@ void Ring::Settle(const v1::ExecuteResponse& response) {
     header.failure_bytes = response.GetCachedSize();
   }
   if (!gate_.handed_over) {
+    if (response.code() != 0) cell.failed = 1;
     cell.state = v1::RingCell::kAnswered;
   } else if (response.code() == static_cast<int>(absl::StatusCode::kUnavailable)) {
     cell.withdrawn = 1;  // The device has failed, before or after it opened the gate.

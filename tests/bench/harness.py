@@ -94,7 +94,7 @@ class Device:
         self.call("open_device", 0, c.byref(options), c.byref(self.handle))
         self.call("create_stream", self.handle, c.byref(self._stream))
         # The benchmarks pass no bad index, so nothing reads this status record.
-        self._status = torch.full((4,), -1, dtype=torch.int64, device=name)
+        self._status = torch.full((5,), -1, dtype=torch.int64, device=name)
         self.status = self._status.data_ptr()
         if name == "cuda":
             native = self.function("native_stream", c.c_void_p)(self._stream)

@@ -110,9 +110,10 @@ class Layer {
     std::vector<int32_t> ids(2 * tokens);
     for (int64_t t = 0; t < tokens; ++t) ids[2 * t + 1] = 1 + t % (kExperts - 1);
     std::vector<float> out(tokens * hidden, NAN);
-    ExpertdStatusRecord status;
-    FusedMoeCall call({.experts = reinterpret_cast<const ExpertdExperts*>(&experts_),
-                       .global_experts = kExperts});
+    ExpertdStatusRecord status;  // No id is bad, so it is never read.
+    FusedMoeCall call(
+        {.experts = reinterpret_cast<const ExpertdExperts*>(&experts_), .global_experts = kExperts},
+        experts_.isa());
     for (int64_t t = 0; t < tokens; t += per_segment) {
       const int64_t count = std::min(per_segment, tokens - t);
       call.segments.at(call.args.segment_count++) = {

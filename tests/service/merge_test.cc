@@ -33,23 +33,16 @@ class Member {
     }
   }
 
-  // Fails unless the result is the unmerged one, within tolerance.
+  // Fails unless the result has the bits of the unmerged one.
   absl::StatusOr<int64_t> BatchCalls(int64_t layer, const CallOptions& options = {}) {
     const Client::Result report = Call(layer, options);
     if (!report.ok()) return report.status();
     const auto& [out, ids] = alone_[layer - 1];
-    double error = 0, norm = 0;
-    for (size_t i = 0; i < out.size(); ++i) {
-      error += std::pow(out_[i] - out[i], 2);
-      norm += std::pow(out[i], 2);
-    }
-    EXPECT_LT(std::sqrt(error / norm), 1e-2);
+    EXPECT_TRUE(out_ == out);
     EXPECT_EQ(ids_, ids);
     kernels = report->kernels;
     return report->batch_calls;
   }
-
-  bool SameBitsAsAlone(int64_t layer) const { return out_ == alone_[layer - 1].first; }
 
   Client::Result CallWithBadId() {
     std::vector<int32_t> ids = ids_;
@@ -143,6 +136,23 @@ TEST_F(Merging, CallsThatWaitForTheSameExpertsShareTheirLaunches) {
   EXPECT_EQ(daemon->modules.Count("launch experts") - before, 2);
 }
 
+TEST_F(Merging, CallKeepsTheArithmeticThatItHasAlone) {
+  Start("mock:0");
+  daemon->modules.Set("by_tokens");
+  members.clear();
+  for (const int64_t tokens : {1, 1, 5, 17, 20, 21})
+    members.emplace_back(*daemon, tokens, Door::kUnary);
+  Hold();
+  std::array calls = {Begin(0), Begin(1), Begin(2), Begin(3), Begin(4), Begin(5)};
+  Release(6);
+  const std::pair<const char*, int> expected[] = {{"few", 1}, {"willing", 2}, {"coarse", 2}};
+  for (int i = 0; i < 6; ++i) {
+    const auto [kernel, batch_calls] = expected[i / 2];
+    EXPECT_EQ(Must(calls[i].get()), batch_calls);
+    EXPECT_EQ(members[i].kernels.back(), kernel);
+  }
+}
+
 TEST_F(Merging, RouterOfAFewTokensIsOneKernelWhereTheDeviceHasIt) {
   Start("mock:0");
   for (const int index : {0, 1, 2}) {
@@ -153,7 +163,6 @@ TEST_F(Merging, RouterOfAFewTokensIsOneKernelWhereTheDeviceHasIt) {
     const int apart = member.kernels.size();
     daemon->modules.Set("router");
     ASSERT_OK(member.BatchCalls(1));
-    EXPECT_TRUE(member.SameBitsAsAlone(1));
     EXPECT_EQ(std::ranges::count(member.kernels, "router"), joined);
     EXPECT_EQ(std::ssize(member.kernels), apart - joined);
   }

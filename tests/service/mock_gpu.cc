@@ -6,6 +6,8 @@
 // hold_wait, fail_describe, fail_launch and fail_wait. It appends [allocate], [release], [pin],
 // [unpin], [launch], [launch experts], [store] and [destroy_experts] to the file `events` there.
 // With the switch `router` it has a Router kernel, which appends [launch router].
+// With `by_tokens` FusedMoe has three kernels, as a real GPU has: `few` for one token, which is
+// never merged, `coarse` from 20 tokens on, and `willing` for the rest, in another merge class.
 //
 // With the switch as_cuda it takes the CUDA module's name, and has signals and graphs. It then also
 // appends [launch graph] and [destroy graph]. A signal with N gates appends [N gates] and [gates]
@@ -254,12 +256,33 @@ constexpr ExpertdKernel kPicky = {sizeof kPicky, "picky",
 
 template <ExpertdOp kOp>
 constexpr ExpertdKernel kWilling = {
-    sizeof(ExpertdKernel), "willing",
+    sizeof(ExpertdKernel),
+    "willing",
     [](const ExpertdDevice*, const void*, ExpertdError*) { return EXPERTD_OK; },
     [](const ExpertdDevice* device, const void* args) {
       return CpuKernel<kOp>(device, args).scratch_bytes(device, args);
     },
-    Launch<kOp>};
+    Launch<kOp>,
+    /*quantises_activations=*/0,
+    /*merge_class=*/1};
+
+template <int64_t kLeast, int64_t kMost>
+constexpr ExpertdKernel ForTokens(const char* name, uint8_t merge_class) {
+  ExpertdKernel kernel = kWilling<EXPERTD_OP_FUSED_MOE>;
+  kernel.name = name;
+  kernel.merge_class = merge_class;
+  kernel.supports = [](const ExpertdDevice*, const void* args, ExpertdError* reason) {
+    const auto& moe = *static_cast<const ExpertdFusedMoeArgs*>(args);
+    int64_t tokens = 0;
+    for (int64_t i = 0; i < moe.segment_count; ++i) tokens += moe.segments[i]->x.shape[0];
+    if (tokens >= kLeast && tokens <= kMost) return EXPERTD_OK;
+    return Fail(reason, EXPERTD_UNIMPLEMENTED, "it is for other sizes");
+  };
+  return kernel;
+}
+
+constexpr ExpertdKernel kFew = ForTokens<1, 1>("few", 0);
+constexpr ExpertdKernel kCoarse = ForTokens<20, INT64_MAX>("coarse", 2);
 
 uint64_t RouterScratch(const ExpertdDevice* device, const void* args) {
   const auto& router = *static_cast<const ExpertdRouterArgs*>(args);
@@ -283,6 +306,9 @@ constexpr ExpertdKernel kRouter = {sizeof kRouter, "router", kWilling<EXPERTD_OP
 const ExpertdKernel* const* Kernels(ExpertdOp op) {
   static constexpr const ExpertdKernel* kRouters[] = {&kRouter, nullptr};
   if (op == EXPERTD_OP_ROUTER && On("router")) return kRouters;
+  static constexpr const ExpertdKernel* kByTokens[] = {&kFew, &kCoarse,
+                                                       &kWilling<EXPERTD_OP_FUSED_MOE>, nullptr};
+  if (op == EXPERTD_OP_FUSED_MOE && On("by_tokens")) return kByTokens;
   // MoeUnpermute is left without a kernel.
   static constexpr const ExpertdKernel* kLists[][3] = {
       {&kPicky, &kWilling<EXPERTD_OP_ROUTE>},

@@ -6,7 +6,7 @@
 // prefetched them. Plain weights go this way even for one row, since tiles outrun memory.
 //
 // Quantised weights are widened a slice at a time, and each block's sums leave the tiles to be
-// scaled. For a few rows that costs more than it saves, and AVX-512 takes them.
+// scaled. For a few rows that costs more than it saves, and AVX-512 takes such calls whole.
 
 #include <immintrin.h>
 
@@ -171,11 +171,8 @@ void MultiplyWidened(const PanelProduct& product, int64_t panel, BlockSlice slic
   });
 }
 
-template <typename Codec, PanelKernel PanelKernels::* kFormat>
+template <typename Codec>
 void MultiplyQuantised(const PanelProduct& product) {
-  if (product.rows.size() <= kMaxDirectRows<Codec>) {
-    return (kAvx512Bf16.bf16->*kFormat).multiply(product);
-  }
   const TileScope scope;
   MultiplyThroughBuffer<Codec>(product, MultiplyWidened);
 }
@@ -189,16 +186,15 @@ constexpr PanelKernel Kernel(void (*multiply)(const PanelProduct&), BlockLayout 
           .evenly_spaced_rows = true};
 }
 
-template <typename Codec, PanelKernel PanelKernels::* kFormat>
-constexpr PanelKernel kQuantised = Kernel(MultiplyQuantised<Codec, kFormat>, Codec::kBlock);
+template <typename Codec>
+constexpr PanelKernel kQuantised = Kernel(MultiplyQuantised<Codec>, Codec::kBlock);
 
 constexpr PanelKernels kKernels = {
     .plain = Kernel(MultiplyPlain),
-    .fp8 = kQuantised<Fp8Codec<Bf16PairDecoder>, &PanelKernels::fp8>,
-    .mxfp4 = kQuantised<Mxfp4Codec<Bf16PairDecoder>, &PanelKernels::mxfp4>,
-    .int4 = kQuantised<Int4Codec<Bf16PairDecoder, 2, false>, &PanelKernels::int4>,
-    .int4_with_zeros =
-        kQuantised<Int4Codec<Bf16PairDecoder, 2, true>, &PanelKernels::int4_with_zeros>};
+    .fp8 = kQuantised<Fp8Codec<Bf16PairDecoder>>,
+    .mxfp4 = kQuantised<Mxfp4Codec<Bf16PairDecoder>>,
+    .int4 = kQuantised<Int4Codec<Bf16PairDecoder, 2, false>>,
+    .int4_with_zeros = kQuantised<Int4Codec<Bf16PairDecoder, 2, true>>};
 
 }  // namespace
 }  // namespace expertd::cpu
@@ -207,7 +203,10 @@ EXPERTD_END_TARGET()
 
 namespace expertd::cpu {
 
-constinit const Isa kAmx = {
-    .name = "amx", .only_experts = true, .panel_columns = kPanelColumns, .bf16 = &kKernels};
+constinit const Isa kAmx = {.name = "amx",
+                            .only_experts = true,
+                            .for_few_rows = &kAvx512Bf16,
+                            .panel_columns = kPanelColumns,
+                            .bf16 = &kKernels};
 
 }  // namespace expertd::cpu

@@ -25,7 +25,9 @@
 // - The daemon looks at it every few milliseconds even when asleep. A byte still wakes it.
 // - The daemon copies a call's request, counts it in `taken`, and sets `state` to 0. Once the
 //   outputs are written, or the call has failed, `state` becomes kAnswered and the next may come.
-// - Before that, `state` may become kNotice: the call's last kernel has its place on the GPU, so
+// - `failed` is cleared with `state`, and is 1 before kAnswered if the call has failed.
+// - Before kAnswered, `state` may become kNotice: the call's last kernel has its place on the GPU,
+// so
 //   one of the client's may spin without holding it up.
 // - The call is counted in `settled` last. If it has failed and `failure_bytes` is 0, the
 //   daemon first writes the reply and sets that to its size. The client clears it.
@@ -61,6 +63,7 @@ struct alignas(64) RingCell {
   RingWord state;
   // The client sets it to give up. The call is answered whether it has run or not.
   RingWord withdrawn;
+  RingWord failed;  // Of a stream-ordered ring.
 
   static bool IsCall(uint32_t state) { return state != 0 && state < kAnswered; }
   char* reply() { return reinterpret_cast<char*>(this + 1); }

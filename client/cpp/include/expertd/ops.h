@@ -29,8 +29,7 @@ struct CallOptions {
   std::string device;
   bool report = false;
   Timeout timeout;
-  // Lets a call on experts run in one batch with other clients'. Its result then agrees with the
-  // unmerged one within tolerance, but not bit for bit.
+  // Lets a call on experts run in one batch with other clients'. Its result has the same bits.
   bool merge = true;
   Door door = Door::kAuto;
   // Appends the op to a plan's recording, and does not run it.
