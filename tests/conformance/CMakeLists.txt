@@ -5,8 +5,8 @@ expertd_library(expertd_judge
 
 # The table and its client, which tests/selftest has too.
 expertd_library(expertd_cases
-  SOURCES batch_size_cases.cc fused_moe_cases.cc inputs.cc moe_layer_cases.cc project_cases.cc
-          quantised_cases.cc remote.cc route_cases.cc sort_cases.cc sum_cases.cc
+  SOURCES batch_size_cases.cc fused_moe_cases.cc inputs.cc kernel_cases.cc moe_layer_cases.cc
+          project_cases.cc quantised_cases.cc remote.cc route_cases.cc sort_cases.cc sum_cases.cc
           indexer_inputs.cc indexer_select_cases.cc keys_cases.cc logits_cases.cc top_k_cases.cc
   PUBLIC expertd_client expertd_device expertd_judge)
 target_compile_options(expertd_cases PRIVATE -O0)
@@ -16,6 +16,9 @@ if(NOT EXPERTD_TESTS)
 endif()
 
 expertd_test(expertd_judge_test SOURCES judge_test.cc PRIVATE expertd_judge)
+
+expertd_test(kernel_coverage_test SOURCES coverage_test.cc PRIVATE expertd_cases)
+add_dependencies(kernel_coverage_test expertd_cpu)
 
 expertd_test(expertd_conformance NO_MAIN NO_RUN SOURCES direct.cc main.cc served.cc
              PRIVATE expertd_cases)
@@ -56,13 +59,14 @@ endif()
 # On SYCL's CPU device. The daemon gets the whole table; the other suites leave out what is
 # slowest, unless asked.
 option(EXPERTD_ALL_LANES "Run every case at every width and on each model of an instruction" OFF)
+set_tests_properties(kernel_coverage_test PROPERTIES ENVIRONMENT "${EXPERTD_LANES_ENVIRONMENT}")
 set(on_cpu ${EXPERTD_LANES_ENVIRONMENT}
     EXPERTD_REQUIRE_DEVICES=xpu:0,lanes:0,lanes:1,lanes:2,lanes:3)
 if(EXPERTD_ALL_LANES)
   set(modelled FusedMoe/* Fp8* IndexerSelect/*)
   set(but "")
 else()
-  set(modelled FusedMoe/silu_few FusedMoe/f16_few FusedMoe/t65_* FusedMoe/*mxfp4_bf16_t16
+  set(modelled FusedMoe/kernels_bf16_* FusedMoe/silu_few FusedMoe/f16_few FusedMoe/t65_* FusedMoe/*mxfp4_bf16_t16
       Fp8MqaLogits/worked_example* Fp8MqaLogits/d129 Fp8MqaLogits/h96
       Fp8PagedMqaLogits/fnuz_preshuffled IndexerSelect/exact_decode)
   set(but -xpu.*/heavy_*:*.FusedMoe/heavy_*:lanes_*.FusedMoe/*many*:lanes_*.FusedMoe/seed_*)

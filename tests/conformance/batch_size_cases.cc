@@ -84,7 +84,7 @@ void AddBatchSizeCases(Table& table) {
   FusedMoe many = {.weights = {.experts = 2,
                                .hidden = 384,
                                .intermediate = 128,
-                               .quantisation = {EXPERTD_WEIGHTS_FP8, 1, 128}},
+                               .quantisation = {EXPERTD_WEIGHTS_FP8, 128, 128}},
                    .tokens = {210},
                    .uneven_x = true};
   AddOptions(table, "many_tokens_fp8", many);

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstdlib>
 #include <functional>
+#include <map>
+#include <set>
 #include <thread>
 #include <utility>
 #include <vector>
@@ -13,6 +15,7 @@
 #include "service/device/device.h"
 #include "service/device/status.h"
 #include "tests/conformance/backend.h"
+#include "tests/conformance/table.h"
 
 namespace expertd::conformance {
 namespace {
@@ -92,18 +95,79 @@ class Direct : public Backend {
     Placement placement;
     EXPERTD_RETURN_IF_ERROR(Place(problem, placement));
     absl::Status verdict;
+    reached_.clear();
+    std::map<int, std::pair<const ExpertdKernel*, Image>> first_of_class;
     for (const ExpertdKernel* kernel : Candidates(problem, placement)) {
-      const auto attempt = [&](int run) { return Execute(problem, placement, kernel, run); };
+      std::optional<Image> image;
+      const auto attempt = [&](int run) {
+        absl::StatusOr<Outcome> outcome = Execute(problem, placement, kernel, run);
+        if (outcome.ok() && !image && Merges(problem, kernel)) image = outcome->image;
+        return outcome;
+      };
       absl::Status status = CheckScratch(problem, placement, kernel);
       std::vector<Rival> rivals(problem.rivals);
       for (Rival& rival : rivals) status.Update(StartRival(problem, kernel, rival));
       if (status.ok()) status = judge.Try(attempt);
+      if (status.ok() && image) {
+        const auto& [first, bits] =
+            first_of_class.try_emplace(kernel->merge_class, kernel, *image).first->second;
+        status = *image == bits
+                     ? CheckApart(problem, placement, *kernel, bits)
+                     : absl::InternalError(absl::StrCat("its bits are not those of ", first->name,
+                                                        ", which has the same merge class"));
+      }
       verdict.Update(kernel == nullptr ? status : About(kernel->name, status));
     }
+    verdict.Update(CheckReached(problem));
     return verdict;
   }
 
  private:
+  static bool Merges(const Problem& problem, const ExpertdKernel* kernel) {
+    return problem.routed && problem.error.empty() && kernel != nullptr && kernel->merge_class != 0;
+  }
+
+  // Runs merged calls one by one, each on the first kernel of the class that accepts it.
+  absl::Status CheckApart(const Problem& problem, Placement& placement,
+                          const ExpertdKernel& merging, const Image& merged) {
+    if (!problem.merged()) return absl::OkStatus();
+    Image image = problem.memory.Snapshot();
+    EXPERTD_RETURN_IF_ERROR(stream_.Copy(placement.memory.data(), image.data(), image.size()));
+    for (const ops::Step& step : placement.steps) {
+      if (step.empty()) continue;
+      const auto& args = std::get<ops::FusedMoeCall>(step.arguments()).args;
+      EXPERTD_RETURN_IF_ERROR(
+          LaunchGuarded(device_->ChooseMergedKernel(args, merging.merge_class)
+                            .value_or(service::KernelChoice{
+                                &merging, merging.scratch_bytes(device_->handle(), &args)}),
+                        &args, kScratchPoisons[0]));
+    }
+    EXPERTD_RETURN_IF_ERROR(stream_.Copy(image.data(), placement.memory.data(), image.size()));
+    EXPERTD_RETURN_IF_ERROR(stream_.Synchronize());
+    return image == merged ? absl::OkStatus()
+                           : absl::InternalError("calls have other bits merged than alone");
+  }
+
+  // Notes the op's kernels that the device never runs, which no case can be asked to reach.
+  void Excuse(ExpertdOp op, const void* args) {
+    ExpertdError reason;
+    for (auto* next = device_->module().kernels(op); *next != nullptr; ++next) {
+      if ((*next)->supports(device_->handle(), args, &reason) == EXPERTD_UNAVAILABLE)
+        reached_.insert(*next);
+    }
+  }
+
+  absl::Status CheckReached(const Problem& problem) const {
+    for (int op = 0; op <= EXPERTD_OP_ROUTER; ++op) {
+      for (auto* next = device_->module().kernels(static_cast<ExpertdOp>(op)); *next; ++next) {
+        const auto names_it = [&](const std::string& each) { return Matches(each, (*next)->name); };
+        if (!reached_.contains(*next) && std::ranges::any_of(problem.kernels, names_it))
+          return absl::InternalError(absl::StrCat("the case did not reach ", (*next)->name));
+      }
+    }
+    return absl::OkStatus();
+  }
+
   bool Offers(const Problem& problem) const {
     const auto has = [&](ExpertdOp op) { return *device_->module().kernels(op) != nullptr; };
     if (problem.layer) return has(EXPERTD_OP_PROJECT) && has(EXPERTD_OP_FUSED_MOE);
@@ -216,15 +280,15 @@ class Direct : public Backend {
     return absl::OkStatus();
   }
 
-  absl::Status LaunchGuarded(const Launch& launch, const ExpertdKernel* preferred, uint8_t poison) {
-    EXPERTD_ASSIGN_OR_RETURN(const service::KernelChoice choice, Choose(launch, preferred));
+  absl::Status LaunchGuarded(const service::KernelChoice& choice, const void* args,
+                             uint8_t poison) {
     const uint64_t bytes = choice.scratch_bytes;
     if (scratch_.bytes() < bytes + kGuardBytes) {
       EXPERTD_ASSIGN_OR_RETURN(scratch_, device_->Allocate(bytes + kGuardBytes));
     }
     std::vector<uint8_t> guard(kGuardBytes);
     EXPERTD_RETURN_IF_ERROR(stream_.Fill(scratch_.data(), poison, bytes + kGuardBytes));
-    EXPERTD_RETURN_IF_ERROR(stream_.Launch(*choice.kernel, launch.args(), scratch_.data()));
+    EXPERTD_RETURN_IF_ERROR(stream_.Launch(*choice.kernel, args, scratch_.data()));
     EXPERTD_RETURN_IF_ERROR(stream_.Copy(guard.data(), scratch_.data() + bytes, kGuardBytes));
     EXPERTD_RETURN_IF_ERROR(stream_.Synchronize());
     if (guard == std::vector<uint8_t>(kGuardBytes, poison)) return absl::OkStatus();
@@ -251,7 +315,9 @@ class Direct : public Backend {
                                     static_cast<const ExpertdProjectArgs*>(launches[0].args()),
                                     static_cast<const ExpertdRouteArgs*>(launches[1].args())};
     const auto choice = device_->ChooseKernel(EXPERTD_OP_ROUTER, &args);
+    Excuse(EXPERTD_OP_ROUTER, &args);
     if (!choice.ok()) return false;
+    reached_.insert(choice->kernel);
     EXPERTD_ASSIGN_OR_RETURN(const service::Buffer scratch,
                              device_->Allocate(choice->scratch_bytes + kGuardBytes));
     EXPERTD_RETURN_IF_ERROR(stream_.Launch(*choice->kernel, &args, scratch.data()));
@@ -274,8 +340,12 @@ class Direct : public Backend {
       EXPERTD_ASSIGN_OR_RETURN(const bool routed, LaunchRouter(launches));
       if (routed) launches.remove_prefix(2);
     }
-    for (const Launch& launch : launches)
-      EXPERTD_RETURN_IF_ERROR(LaunchGuarded(launch, kernel, poison));
+    for (const Launch& launch : launches) {
+      EXPERTD_ASSIGN_OR_RETURN(const service::KernelChoice choice, Choose(launch, kernel));
+      EXPERTD_RETURN_IF_ERROR(LaunchGuarded(choice, launch.args(), poison));
+      reached_.insert(choice.kernel);
+      Excuse(launch.op(), launch.args());
+    }
     return stream_.Copy(image.data(), placement.memory.data(), image.size());
   }
 
@@ -304,6 +374,7 @@ class Direct : public Backend {
   service::Buffer scratch_;
   service::Stream stream_;
   bool all_ops_;
+  std::set<const ExpertdKernel*> reached_;  // By the present case, or excused.
 };
 
 // The environment variable's value if it is set, or else `value`.

@@ -99,6 +99,7 @@ class Session {
     if (!judges_.contains(&entry)) {
       Problem problem(entry.name);
       entry.build(problem);
+      problem.kernels = entry.kernels;
       judges_.emplace(&entry, Judge::Create(std::move(problem)));
     }
     return judges_.at(&entry);

@@ -41,6 +41,9 @@ struct Twins {
 struct Problem {
   explicit Problem(std::string_view name) : memory(name), host(std::string(name) + " weights") {}
 
+  // Whether it is several calls of FusedMoe in one launch.
+  bool merged() const { return routed && steps.size() > 1; }
+
   Arena memory;  // What the calls read and write; a back end works on an image of it.
   Arena host;    // What stays behind: expert weights, and expected results.
 
@@ -55,6 +58,7 @@ struct Problem {
   bool exact_picks = false;     // No keys are near enough to excuse another order.
   std::vector<int64_t> tokens;  // Those to judge; empty for all.
   std::vector<Twins> twins;
+  std::vector<std::string> kernels;     // Patterns for those that a direct run must reach.
   int runs = 1;                         // All must give the same bits.
   int rivals = 0;                       // Other streams, which run the same steps meanwhile.
   uint64_t scratch_limit = UINT64_MAX;  // Of the first step.

@@ -3,7 +3,10 @@
 #ifndef EXPERTD_TESTS_CONFORMANCE_TABLE_H_
 #define EXPERTD_TESTS_CONFORMANCE_TABLE_H_
 
+#include <fnmatch.h>
+
 #include <functional>
+#include <stdexcept>
 #include <string>
 #include <utility>
 #include <vector>
@@ -18,7 +21,13 @@ struct Case {
   std::string name;
   std::function<void(Problem&)> build;
   bool has_rpc;
+  std::vector<std::string> kernels;  // See Table::MustReach.
 };
+
+// `pattern` has a shell's wildcards.
+inline bool Matches(const std::string& pattern, const std::string& name) {
+  return fnmatch(pattern.c_str(), name.c_str(), 0) == 0;
+}
 
 class Table {
  public:
@@ -33,6 +42,18 @@ class Table {
   void AddDirect(std::string name, Recipe recipe) {
     Add(std::move(name), std::move(recipe));
     cases_.back().has_rpc = false;
+  }
+
+  // Run on a module, each of the cases fails unless it has reached each of the kernels that the
+  // module lists and the device runs. Both are patterns.
+  void MustReach(const std::string& cases, const std::string& kernels) {
+    bool found = false;
+    for (Case& entry : cases_) {
+      if (!Matches(cases, entry.name)) continue;
+      entry.kernels.push_back(kernels);
+      found = true;
+    }
+    if (!found) throw std::invalid_argument("no case is named " + cases);
   }
 
   const std::vector<Case>& cases() const { return cases_; }
@@ -53,12 +74,15 @@ void AddKeysCases(Table& table);
 void AddLogitsCases(Table& table);
 void AddTopKCases(Table& table);
 void AddIndexerSelectCases(Table& table);
+// After the others, some of which it names.
+void AddKernelCases(Table& table);
 
 inline Table WholeTable() {
   Table table;
-  for (const auto add : {AddRouteCases, AddProjectCases, AddSortCases, AddSumCases,
-                         AddFusedMoeCases, AddQuantisedCases, AddBatchSizeCases, AddMoeLayerCases,
-                         AddKeysCases, AddLogitsCases, AddTopKCases, AddIndexerSelectCases}) {
+  for (const auto add :
+       {AddRouteCases, AddProjectCases, AddSortCases, AddSumCases, AddFusedMoeCases,
+        AddQuantisedCases, AddBatchSizeCases, AddMoeLayerCases, AddKeysCases, AddLogitsCases,
+        AddTopKCases, AddIndexerSelectCases, AddKernelCases}) {
     add(table);
   }
   return table;
