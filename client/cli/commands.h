@@ -65,7 +65,9 @@ struct Load {
   };
   struct Layer {
     int64_t layer = 0;
+    int64_t sampled = 0;   // The ids that the rest is estimated from.
     double imbalance = 0;  // The busiest expert's tokens over the mean.
+    double noise = 0;      // The imbalance that even routing stays below, in a sample of this size.
     int64_t unused = 0;
     std::vector<int64_t> busiest;
   };
@@ -73,7 +75,7 @@ struct Load {
   std::vector<std::pair<std::string, double>> resources;
   std::vector<Device> devices;
   std::vector<Op> ops;
-  std::vector<Layer> layers;  // The least balanced first.
+  std::vector<Layer> layers;  // Those whose imbalance is furthest above the noise first.
 };
 
 // Calls `show` after each interval, for as long as that returns true and --count allows.

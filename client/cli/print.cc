@@ -228,14 +228,21 @@ void Print(Format format, const Load& load) {
     ops.push_back({op.name, whole(op.calls_per_s), whole(op.errors_per_s), whole(op.tokens_per_s),
                    tenths(op.queued_us), tenths(op.device_us), tenths(op.batch_calls)});
   }
-  Table layers = {{"LAYER", "BUSIEST/MEAN", "UNUSED", "BUSIEST EXPERTS"}};
+  Table layers = {{"LAYER", "SAMPLED", "BUSIEST/MEAN", "UNUSED", "BUSIEST EXPERTS"}};
   for (const Load::Layer& layer : load.layers) {
     json["layers"].push_back({{"layer", layer.layer},
+                              {"sampled", layer.sampled},
                               {"imbalance", layer.imbalance},
+                              {"noise", layer.noise},
                               {"unused", layer.unused},
                               {"busiest", layer.busiest}});
-    layers.push_back({absl::StrCat(layer.layer), tenths(layer.imbalance),
-                      absl::StrCat(layer.unused), absl::StrJoin(layer.busiest, " ")});
+    const std::string number = absl::StrCat(layer.layer), sampled = absl::StrCat(layer.sampled);
+    if (layer.imbalance <= layer.noise) {
+      layers.push_back({number, sampled, "within noise", "-", "-"});
+    } else {
+      layers.push_back({number, sampled, tenths(layer.imbalance), absl::StrCat(layer.unused),
+                        absl::StrJoin(layer.busiest, " ")});
+    }
   }
   if (format == Format::kJson) return PrintJson(json);
   layers.resize(std::min<size_t>(layers.size(), 11));

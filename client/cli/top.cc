@@ -1,6 +1,7 @@
 // expertctl top: the daemon's load, from the change in its metrics.
 
 #include <algorithm>
+#include <cmath>
 #include <deque>
 #include <map>
 
@@ -57,6 +58,13 @@ std::vector<Load::Op> Ops(Snapshot& before, Snapshot& after, double seconds) {
   return ops;
 }
 
+// If each of `ids` picks one of the experts at random, the busiest has more than this times the
+// mean less than once in 1000 samples, by Bernstein's inequality.
+double Noise(double ids, double experts) {
+  const double mean = ids / experts, surprise = std::log(1000 * experts);
+  return 1 + (surprise / 3 + std::sqrt(surprise * surprise / 9 + 2 * surprise * mean)) / mean;
+}
+
 std::vector<Load::Layer> Balance(Snapshot& before, Snapshot& after) {
   std::map<int64_t, std::vector<std::pair<double, int64_t>>> by_layer;  // Minus tokens, and expert.
   for (const auto& [labels, tokens] : Increase(before, after, "expertd_expert_tokens_total")) {
@@ -66,6 +74,7 @@ std::vector<Load::Layer> Balance(Snapshot& before, Snapshot& after) {
       by_layer[layer].emplace_back(-tokens, expert);
     }
   }
+  Series sampled = Increase(before, after, "expertd_expert_sampled_ids_total");
   std::vector<Load::Layer> layers;
   for (auto& [number, experts] : by_layer) {
     std::ranges::sort(experts);
@@ -76,11 +85,14 @@ std::vector<Load::Layer> Balance(Snapshot& before, Snapshot& after) {
       layer.unused += tokens == 0;
       if (tokens != 0 && layer.busiest.size() < 4) layer.busiest.push_back(expert);
     }
-    if (sum == 0) continue;
+    layer.sampled = std::llround(sampled[{{"layer", std::to_string(number)}}]);
+    if (sum == 0 || layer.sampled == 0) continue;
+    layer.noise = Noise(layer.sampled, experts.size());
     layer.imbalance = experts.front().first * experts.size() / sum;
     layers.push_back(std::move(layer));
   }
-  std::ranges::stable_sort(layers, std::greater(), &Load::Layer::imbalance);
+  std::ranges::stable_sort(layers, std::greater(),
+                           [](const Load::Layer& layer) { return layer.imbalance - layer.noise; });
   return layers;
 }
 

@@ -6,6 +6,7 @@
 #include <prometheus/registry.h>
 
 #include <mutex>
+#include <numeric>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
@@ -69,6 +70,8 @@ struct Metrics::State final : prometheus::Collectable {
       NewCounter("expertd_device_busy_seconds_total", "Time in which the device had a batch");
   prometheus::Family<Counter>& expert_tokens =
       NewCounter("expertd_expert_tokens_total", "Tokens routed to the expert, from a sample");
+  prometheus::Family<Counter>& sampled_ids =
+      NewCounter("expertd_expert_sampled_ids_total", "The size of the layer's sample");
   prometheus::Family<Histogram>& queued =
       NewHistogram("expertd_queue_seconds", "A call's wait for its device");
   prometheus::Family<Histogram>& on_device =
@@ -77,7 +80,11 @@ struct Metrics::State final : prometheus::Collectable {
       NewHistogram("expertd_batch_calls", "The calls in a call's batch");
 
   std::function<std::vector<Sample>()> read_gauges;
-  std::map<const ExpertdExperts*, std::vector<Counter*>> experts;
+  struct Layer {
+    Counter* sampled_ids;
+    std::vector<Counter*> experts;
+  };
+  std::map<const ExpertdExperts*, Layer> layers;
 
   std::mutex mutex;  // Guards both.
   std::map<std::string, Op, std::less<>> ops;
@@ -128,16 +135,24 @@ void Metrics::CountRun(Op& op, const std::string& device, const Demand& demand,
 
   const ExpertSample& sample = outcome.experts;
   if (sample.ids.empty()) return;
-  const auto watched = state.experts.find(demand.experts.handle);
-  if (watched == state.experts.end()) return;
+  const auto watched = state.layers.find(demand.experts.handle);
+  if (watched == state.layers.end()) return;
+  const auto& [sampled_ids, experts] = watched->second;
+  std::vector<int64_t> counts(experts.size());
   for (const int64_t id : sample.ids) {
-    if (id >= 0 && id < std::ssize(watched->second)) watched->second[id]->Increment(sample.weight);
+    if (id >= 0 && id < std::ssize(counts)) ++counts[id];
   }
+  for (size_t id = 0; id < counts.size(); ++id) {
+    if (counts[id] > 0) experts[id]->Increment(counts[id] * sample.weight);
+  }
+  sampled_ids->Increment(std::reduce(counts.begin(), counts.end()));
 }
 
 void Metrics::WatchExperts(const ExpertdExperts* experts, int64_t layer, int64_t count) {
+  State::Layer& watched = state_->layers[experts];
+  watched.sampled_ids = &state_->sampled_ids.Add({{"layer", absl::StrCat(layer)}});
   for (int64_t expert = 0; expert < count; ++expert) {
-    state_->experts[experts].push_back(&state_->expert_tokens.Add(
+    watched.experts.push_back(&state_->expert_tokens.Add(
         {{"layer", absl::StrCat(layer)}, {"expert", absl::StrCat(expert)}}));
   }
 }

@@ -178,10 +178,39 @@ def test_top_shows_the_load_and_the_balance(watched):
     assert op["tokens_per_s"] == pytest.approx(500 * op["calls_per_s"], rel=0.5)
     assert load["resources"]["leases"] == 1 and load["devices"][0]["busy"] > 0
     imbalance = pytest.approx(reference.EXPERTS * 2 / 3, rel=0.05)
-    assert load["layers"] == [
-        {"layer": 0, "imbalance": imbalance, "unused": reference.EXPERTS - 2, "busiest": [5, 2]}
-    ]
+    (layer,) = load["layers"]
+    assert layer.pop("sampled") % 750 == 0 and 1 < layer.pop("noise") < 1.6
+    assert layer == {
+        "layer": 0,
+        "imbalance": imbalance,
+        "unused": reference.EXPERTS - 2,
+        "busiest": [5, 2],
+    }
     assert "BUSIEST/MEAN" in subprocess.check_output([*command, "--interval=10ms"], text=True)
+
+
+def test_top_does_not_take_a_small_sample_for_imbalance(watched):
+    client, _ = watched
+    client.moe_layer(reference.randn(1, reference.HIDDEN, dtype=torch.bfloat16), 0)
+    command = [_programs.path("expertctl"), f"--address={client.address}", "top", "--count=1"]
+    shown = subprocess.check_output([*command, "--interval=10ms"], text=True)
+    assert re.search(r"^0 +2 +within noise +- +-", shown, re.MULTILINE), shown
+
+
+# The second has more ids than a sample has room for.
+@pytest.mark.parametrize(("tokens", "tolerance"), [(2048, 0), (100_000, 0.05)])
+def test_experts_are_counted_over_the_whole_call(watched, tokens, tolerance):
+    client, scrape = watched
+    ids = torch.randint(reference.EXPERTS, (tokens, 2), generator=torch.Generator().manual_seed(0))
+    ids[: tokens // 4] = torch.tensor([1, 5])
+    x = torch.zeros(1, reference.HIDDEN, dtype=torch.bfloat16).expand(tokens, -1)
+    client.fused_moe(x, expertd.LayerRef(0), torch.ones(tokens, 2), ids)
+    metrics = scrape()
+    counted = [
+        metrics["expertd_expert_tokens_total", str(e), "0"] for e in range(reference.EXPERTS)
+    ]
+    assert counted == pytest.approx(ids.flatten().bincount().tolist(), rel=tolerance)
+    assert (metrics["expertd_expert_sampled_ids_total", "0"] == 2 * tokens) == (tolerance == 0)
 
 
 def test_json_log_keeps_text_as_text(tmp_path):
