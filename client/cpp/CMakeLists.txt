@@ -10,7 +10,7 @@ expertd_library(expertd_client
           absl::cleanup absl::strings Threads::Threads ${CMAKE_DL_LIBS})
 # Most of a file's time goes to gRPC's or Protobuf's headers, so those that share them compile as one.
 set_target_properties(expertd_client PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
-set(lanes cuda_context.cc doorbell.cc lane.cc lanes.cc)
+set(lanes cuda_context.cc doorbell.cc lane.cc lanes.cc pinned_words.cc poisoner.cc)
 target_sources(expertd_client PRIVATE ${lanes})
 set_source_files_properties(${lanes} PROPERTIES UNITY_GROUP lanes)
 set_source_files_properties(${grpc} PROPERTIES UNITY_GROUP grpc)

@@ -47,7 +47,6 @@ absl::StatusOr<const CudaDriver*> Load() {
   find(driver.launch, "cuLaunchKernelEx");
   find(driver.largest_cluster, "cuOccupancyMaxPotentialClusterSize");
   find(driver.copy, "cuMemcpyAsync");
-  find(driver.stream_write, "cuStreamWriteValue32_v2");
   find(driver.stream_wait, "cuStreamWaitValue64_v2");
   find(driver.stream_get_id, "cuStreamGetId");
   find(driver.stream_is_capturing, "cuStreamIsCapturing");

@@ -40,15 +40,17 @@ struct CudaDriver {
   static constexpr int kCluster = 4;              // CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
   static constexpr int kOverlapsPredecessor = 6;  // ..._PROGRAMMATIC_STREAM_SERIALIZATION
 
-  static constexpr int kGeneration = 75;      // CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
-  static constexpr int kPosixDescriptor = 1;  // CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
-  static constexpr int kMpsEnabled = 133;     // CU_DEVICE_ATTRIBUTE_MPS_ENABLED
-  static constexpr int kRelaxedCapture = 2;   // CU_STREAM_CAPTURE_MODE_RELAXED
-  static constexpr int kCaptureActive = 1;    // CU_STREAM_CAPTURE_STATUS_ACTIVE
-  static constexpr unsigned kDeviceMap = 2;   // CU_MEMHOSTREGISTER_DEVICEMAP
-  static constexpr unsigned kWaitForAny = 2;  // CU_STREAM_WAIT_VALUE_AND
-  static constexpr unsigned kNoTiming = 2;    // CU_EVENT_DISABLE_TIMING
-  static constexpr unsigned kNoSync = 1;      // CU_USER_OBJECT_NO_DESTRUCTOR_SYNC
+  static constexpr int kGeneration = 75;          // CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
+  static constexpr int kPosixDescriptor = 1;      // CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
+  static constexpr int kMpsEnabled = 133;         // CU_DEVICE_ATTRIBUTE_MPS_ENABLED
+  static constexpr int kRelaxedCapture = 2;       // CU_STREAM_CAPTURE_MODE_RELAXED
+  static constexpr int kCaptureActive = 1;        // CU_STREAM_CAPTURE_STATUS_ACTIVE
+  static constexpr int kAlreadyRegistered = 712;  // CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED
+  static constexpr unsigned kPortable = 1;        // CU_MEMHOSTREGISTER_PORTABLE
+  static constexpr unsigned kDeviceMap = 2;       // CU_MEMHOSTREGISTER_DEVICEMAP
+  static constexpr unsigned kWaitForAny = 2;      // CU_STREAM_WAIT_VALUE_AND
+  static constexpr unsigned kNoTiming = 2;        // CU_EVENT_DISABLE_TIMING
+  static constexpr unsigned kNoSync = 1;          // CU_USER_OBJECT_NO_DESTRUCTOR_SYNC
 
   // Loaded and initialised once.
   static absl::StatusOr<const CudaDriver*> Get();
@@ -86,7 +88,6 @@ struct CudaDriver {
   int (*launch)(const LaunchConfig* config, void* function, void** parameters, void** extra);
   int (*largest_cluster)(int* blocks, void* function, const LaunchConfig* config);
   int (*copy)(uint64_t to, uint64_t from, size_t bytes, void* stream);
-  int (*stream_write)(void* stream, uint64_t address, uint32_t value, unsigned flags);
   int (*stream_wait)(void* stream, uint64_t address, uint64_t value, unsigned flags);
   int (*stream_get_id)(void* stream, uint64_t* id);
   int (*stream_is_capturing)(void* stream, int* status);

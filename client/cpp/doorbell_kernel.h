@@ -16,36 +16,57 @@ struct DeviceCopy {
   uint64_t bytes;
 };
 
-// With a `number`, the kernel copies, and then writes it to the cell's state and to `flag`.
-// Without, it spins until the cell is released, and then copies. If `patience_ns` pass
-// first, it sets `flag` and withdraws the ring.
+// Sets `planes` times `rows` runs of `row_bytes` to `byte`, unless there is a `guard` and that word
+// does not hold `serial`.
+struct DeviceFill {
+  uint64_t address = 0;
+  uint64_t row_bytes = 0;
+  uint64_t rows = 1;
+  uint64_t row_pitch = 0;
+  uint64_t planes = 1;
+  uint64_t plane_pitch = 0;
+  uint64_t guard = 0;
+  uint32_t serial = 0;
+  uint32_t byte = 0;
+};
+
+// With a `number`, the kernel copies, and then writes it to the cell's state.
+//
+// Without, it spins until the cell is released, and then copies. If `patience_ns` pass first, it
+// sets `gave_up` and withdraws the ring. If the call has failed or the ring is withdrawn, it then
+// sets both `poisoned` words and does the fills.
 struct DoorbellArgs {
-  static constexpr uint32_t kMaxCopies = 4;
+  static constexpr uint32_t kMaxCopies = 4, kMaxFills = 6;
 
   uint64_t cell;
-  uint64_t flag;
+  uint64_t gave_up;
   uint64_t patience_ns;
   uint32_t number;
   uint32_t count;
   DeviceCopy copies[kMaxCopies];  // In multiples of 4 bytes. Those of 16 are quicker.
+  uint64_t poisoned[2];
+  uint32_t fill_count;
+  DeviceFill fills[kMaxFills];
 };
-static_assert(sizeof(DoorbellArgs) == 128 && offsetof(DoorbellArgs, copies) == 32);
+static_assert(offsetof(DoorbellArgs, copies) == 32 && offsetof(DoorbellArgs, poisoned) == 128 &&
+              offsetof(DoorbellArgs, fills) == 152 && sizeof(DoorbellArgs) == 536);
 
 // For absl::Substitute: $0 is the target, and $1 is "//" before sm_90. The grid is one block or one
 // cluster, and has a power of two of threads. Only one reads the cell, since more would take turns
 // of over 1 us each. A copy starts at the thread after the last one's end, so small ones travel
 // together. Copies load from the L2 cache, where the daemon's writes are once the cell says so, and
-// each thread fences its own stores, so the barriers need order no memory.
+// each thread fences its own stores, so the barriers need order no memory. Only the first block
+// learns of a failure. It waits for the others to exit, and then fills over what they have copied.
 inline constexpr char kDoorbellKernel[] = R"(
 .version 8.0
 .target $0
 .address_size 64
-.visible .entry expertd_doorbell(.param .align 8 .b8 args[128]) .maxntid 1024 {
-  .reg .pred rings, follower, cluster, stop, p<4>;
+.visible .entry expertd_doorbell(.param .align 8 .b8 args[536]) .maxntid 1024 {
+  .reg .pred rings, follower, cluster, stop, failed, p<4>;
   .reg .b32 number, count, block, blocks, thread, threads, mask, units, a<4>, b<4>, c<4>, d<4>;
+  .reg .b64 rows, row, planes, plane, pitch<2>;
   .reg .b64 cell, flag, state, now, deadline, copy, to, from, bytes, bits, step, at<4>, address;
   ld.param.u64 cell, [args];
-  ld.param.u64 flag, [args + 8];
   ld.param.u32 number, [args + 24];
   ld.param.u32 count, [args + 28];
   mov.u32 thread, %tid.x;
@@ -59,6 +80,7 @@ inline constexpr char kDoorbellKernel[] = R"(
   setp.ne.u32 rings, number, 0;
   setp.ne.u32 follower, thread, 0;
   setp.ne.u32 cluster, blocks, 1;
+  setp.ne.u32 failed, 0, 0;
   $1 griddepcontrol.wait;
   @rings bra next_copy;
 
@@ -67,15 +89,21 @@ inline constexpr char kDoorbellKernel[] = R"(
   mov.u64 now, %globaltimer;
   add.u64 deadline, deadline, now;
 spin:
-  ld.acquire.sys.global.u64 state, [cell];
+  ld.acquire.sys.global.v2.b64 {state, flag}, [cell];  // RingCell's state, withdrawn and failed
+  shr.u64 bits, state, 32;
+  and.b64 flag, flag, 0xffffffff;
+  or.b64 bits, bits, flag;
+  setp.ne.u64 failed, bits, 0;
   and.b64 state, state, 0x180000000;  // RingCell::kReleased
   setp.ne.u64 stop, state, 0;
   @stop bra released;
   mov.u64 now, %globaltimer;
   setp.lt.u64 p0, now, deadline;
   @p0 bra spin;
+  ld.param.u64 flag, [args + 8];
   st.relaxed.sys.global.u32 [flag], 1;
   st.release.sys.global.u32 [cell + 4], 1;
+  setp.eq.u32 failed, 0, 0;
 released:
   @!cluster barrier.sync 0;
   $1 @cluster barrier.cluster.arrive.relaxed;
@@ -136,7 +164,7 @@ one_word:
   bra one_word;
 
 copied:
-  @!rings ret;
+  @!rings bra waited;
   ld.param.u32 count, [args + 28];
   setp.eq.u32 stop, count, 0;
   @stop bra ring;
@@ -147,8 +175,65 @@ copied:
   @follower ret;
 ring:
   st.relaxed.sys.global.u32 [cell], number;
-  st.relaxed.sys.global.u32 [flag], number;
   ret;
+
+waited:
+  setp.ne.u32 stop, block, 0;
+  @stop fence.acq_rel.gpu;
+  @stop ret;
+  barrier.red.or.pred failed, 0, failed;
+  @!failed ret;
+  $1 @cluster barrier.cluster.arrive;
+  $1 @cluster barrier.cluster.wait;
+  ld.param.u64 flag, [args + 128];
+  @!follower st.relaxed.sys.global.u32 [flag], 1;
+  ld.param.u64 flag, [args + 136];
+  @!follower st.release.sys.global.u32 [flag], 1;
+  ld.param.u32 count, [args + 144];
+  mov.u32 thread, %tid.x;
+  mov.u32 threads, %ntid.x;
+  cvt.u64.u32 step, threads;
+  mov.u64 copy, args;
+next_fill:
+  setp.eq.u32 stop, count, 0;
+  @stop ret;
+  sub.u32 count, count, 1;
+  ld.param.u64 to, [copy + 152];
+  ld.param.u64 bytes, [copy + 160];
+  ld.param.u64 rows, [copy + 168];
+  ld.param.u64 pitch0, [copy + 176];
+  ld.param.u64 planes, [copy + 184];
+  ld.param.u64 pitch1, [copy + 192];
+  ld.param.u64 flag, [copy + 200];
+  ld.param.u32 a0, [copy + 208];
+  ld.param.u32 a1, [copy + 212];
+  add.u64 copy, copy, 64;
+  mov.u32 a2, a0;
+  setp.ne.u64 p0, flag, 0;
+  @p0 ld.acquire.sys.global.u32 a2, [flag];
+  setp.ne.u32 stop, a2, a0;
+  @stop bra next_fill;
+  mov.u64 plane, 0;
+next_plane:
+  mov.u64 row, 0;
+next_row:
+  mad.lo.u64 from, plane, pitch1, to;
+  mad.lo.u64 from, row, pitch0, from;
+  cvt.u64.u32 at0, thread;
+next_byte:
+  .pragma "nounroll";
+  setp.lt.u64 p0, at0, bytes;
+  add.u64 address, from, at0;
+  @p0 st.global.u8 [address], a1;
+  add.u64 at0, at0, step;
+  @p0 bra next_byte;
+  add.u64 row, row, 1;
+  setp.lt.u64 p0, row, rows;
+  @p0 bra next_row;
+  add.u64 plane, plane, 1;
+  setp.lt.u64 p0, plane, planes;
+  @p0 bra next_plane;
+  bra next_fill;
 }
 )";
 

@@ -53,7 +53,8 @@ absl::StatusOr<int64_t> DenseBytesAnywhere(absl::string_view name, const Tensor&
       return refuse(" has the impossible shape [", absl::StrJoin(tensor.shape, ","), "]");
     }
   }
-  if (bytes > 0 && tensor.data == nullptr) return refuse(" has neither a region nor data");
+  if (bytes > 0 && !tensor.region && tensor.data == nullptr)
+    return refuse(" has neither a region nor data");
   return bytes;
 }
 

@@ -106,7 +106,8 @@ absl::Status Lane::Reserve(const Client& client, uint64_t bytes, absl::Duration 
   return absl::OkStatus();
 }
 
-absl::Status Lane::Enqueue(const OrderedCall& call, std::optional<uint32_t> entry) {
+absl::Status Lane::Enqueue(const OrderedCall& call, absl::Span<const DeviceFill> poisons,
+                           std::optional<uint32_t> entry) {
   const absl::Duration timeout = std::min(call.timeout.value_or(default_timeout_), kLongestWait);
   const std::lock_guard lock(mutex_);
   absl::InlinedVector<DeviceCopy, 8> in, out;
@@ -145,7 +146,7 @@ absl::Status Lane::Enqueue(const OrderedCall& call, std::optional<uint32_t> entr
   EXPERTD_CLIENT_TRY(doorbell_->Ring(call.stream.handle, in, on_device, ring_address_, index + 1));
   if (!entry) ++posted_;
   if (!entry && ring_.layout.header().daemon_asleep != 0) ring_.Wake();
-  absl::Status waits = doorbell_->Wait(call.stream.handle, out, on_device, ring_address_);
+  absl::Status waits = doorbell_->Wait(call.stream.handle, out, on_device, ring_address_, poisons);
   if (!waits.ok()) End();  // The next call could overtake this one.
   return waits;
 }
@@ -197,42 +198,37 @@ void Lane::End() const {
 }
 
 absl::Status Lane::TakeFailure() {
-  constexpr char kEnded[] = "the ring of a stream-ordered call has ended";
   v1::RingHeader& header = ring_.layout.header();
-  v1::RingCell& cell = ring_.layout.cell(0);
-  // After the end every call fails. The cell cannot show that there was one, since the call that
-  // was given up may yet be answered there.
-  if (end_seen_) {
-    const bool rung = Doorbell::Trace(header).exchange(0) != 0;
-    return rung ? Lost(absl::StatusCode::kUnavailable, kEnded) : absl::OkStatus();
-  }
+  const bool poisoned = Doorbell::Poisoned(header).exchange(0) != 0;
   // The device releases the stream before the daemon has read the call's status.
-  const bool settled = AwaitSettled(header.taken, absl::InfiniteDuration());
-  end_seen_ = ended();
-  if (end_seen_) Doorbell::Trace(header) = 0;
-  const bool unanswered =
-      end_seen_ && (cell.state < v1::RingCell::kAnswered || header.taken != header.settled);
-  if (const uint32_t bytes = header.failure_bytes; bytes != 0) {
+  AwaitSettled(header.taken, absl::InfiniteDuration());
+  // After the end, the daemon's answer to the call that was given up is no news.
+  const bool news = !std::exchange(end_reported_, end_reported_ || (poisoned && ended()));
+  if (const uint32_t bytes = header.failure_bytes; bytes != 0 && news) {
     v1::ExecuteResponse reply;
-    const bool parsed = bytes <= kRequestBytes && reply.ParseFromArray(cell.reply(), bytes);
+    const bool parsed =
+        bytes <= kRequestBytes && reply.ParseFromArray(ring_.layout.cell(0).reply(), bytes);
     header.failure_bytes = 0;
     if (!parsed || reply.code() == 0) return absl::InternalError("a failure cannot be parsed");
     return {static_cast<absl::StatusCode>(reply.code()), reply.message()};
   }
-  if (end_seen_ && header.client_gave_up != 0) {
+  // On a ring that has not ended, the poison was for a failure that has been taken already.
+  if (!poisoned || !ended()) return absl::OkStatus();
+  if (news && header.client_gave_up != 0) {
     return Lost(absl::StatusCode::kDeadlineExceeded, "a stream-ordered call's last kernel stalled");
   }
-  if (end_seen_ && overdue_) {
+  if (news && overdue_) {
     return Lost(absl::StatusCode::kDeadlineExceeded, "a stream-ordered call's deadline passed");
   }
-  return settled && !unanswered ? absl::OkStatus() : Lost(absl::StatusCode::kUnavailable, kEnded);
+  return Lost(absl::StatusCode::kUnavailable, "the ring of a stream-ordered call has ended");
 }
 
 absl::Status Lane::Lost(absl::StatusCode code, const char* cause) const {
-  return NoAnswer(code, address_,
-                  absl::StrCat(cause,
-                               ", so its outputs are wrong. A CUDA graph with such calls is stale "
-                               "after a timeout or a restart of the daemon: capture it again"));
+  return NoAnswer(
+      code, address_,
+      absl::StrCat(cause,
+                   ", so its outputs are NaN or -1. A CUDA graph with such calls is stale "
+                   "after a timeout or a restart of the daemon: capture it again"));
 }
 
 }  // namespace api

@@ -18,6 +18,7 @@
 #include "absl/time/time.h"
 #include "client/cpp/doorbell.h"
 #include "client/cpp/ring.h"
+#include "client/cpp/wire.h"
 #include "expertd/v1/execute.pb.h"
 
 namespace expertd {
@@ -36,6 +37,7 @@ struct OrderedCall {
   const v1::ExecuteRequest& request;
   CudaStream stream;
   Timeout timeout;
+  absl::Span<const TensorField> outputs;
   absl::InlinedVector<Carried, 8> carried;
   const Client* client = nullptr;  // Makes the buffer, if anything is carried.
 };
@@ -60,7 +62,9 @@ class Lane {
 
   // In the context. A call that runs at once takes the entries in turn, and waits if all are in
   // use. One that is captured takes `entry`, which the caller has set aside for the graph's life.
-  absl::Status Enqueue(const OrderedCall& call, std::optional<uint32_t> entry);
+  // `poisons` cover the call's outputs.
+  absl::Status Enqueue(const OrderedCall& call, absl::Span<const DeviceFill> poisons,
+                       std::optional<uint32_t> entry);
   // Until the daemon is done with the calls that were enqueued to run at once.
   void Drain(absl::Duration timeout) const;
 
@@ -113,7 +117,7 @@ class Lane {
   Clock::time_point busy_since_ = Clock::time_point::max();
   std::atomic<bool> overdue_ = false;
 
-  bool end_seen_ = false;  // By TakeFailure.
+  bool end_reported_ = false;  // By TakeFailure.
 };
 
 }  // namespace api

@@ -1,17 +1,22 @@
 #include "client/cpp/lanes.h"
 
 #include <algorithm>
+#include <atomic>
 #include <condition_variable>
 #include <functional>
 #include <map>
 #include <mutex>
+#include <system_error>
 #include <thread>
 #include <tuple>
 #include <utility>
 #include <vector>
 
+#include "absl/strings/cord.h"
+#include "absl/strings/str_cat.h"
 #include "client/cpp/lane.h"
 #include "client/cpp/macros.h"
+#include "client/cpp/poisoner.h"
 
 namespace expertd {
 inline namespace api {
@@ -41,6 +46,8 @@ namespace {
 constexpr std::chrono::milliseconds kWatchEvery{20};
 // So many of a GPU's streams keep their lanes, which spares most programs the marks.
 constexpr int kKeptLanes = 2;
+
+constexpr char kEarlierCall[] = "expertd/earlier-call";  // A Status payload.
 
 // CUDA cannot be called when it reports the end of a graph. So the lanes of closed clients' graphs
 // wait here for a later Close.
@@ -99,11 +106,15 @@ class Lanes::State {
       LaneUser user;
       void* graph = nullptr;
       EXPERTD_CLIENT_TRY(Identify(doorbell->context().cuda(), call.stream, user, graph));
+      Doorbell::Fills poisons;
+      for (const auto& [name, tensor] : call.outputs) {
+        EXPERTD_CLIENT_TRY(poisoner_.Cover(name, tensor, doorbell->words(), poisons));
+      }
       std::optional<Claim> claim;
       while (!(claim = Find(user))) {
         EXPERTD_CLIENT_TRY(Assign(doorbell, user, graph, call.timeout));
       }
-      absl::Status status = claim->lane->Enqueue(call, claim->entry);
+      absl::Status status = claim->lane->Enqueue(call, poisons, claim->entry);
       if (claim->lent) status.Update(claim->lane->Mark(call.stream));
       const std::lock_guard lock(mutex_);
       const auto use = std::ranges::find(uses_, claim->lane, &LaneUse::lane);
@@ -115,6 +126,10 @@ class Lanes::State {
   absl::Status Check() {
     const std::lock_guard checking(checking_);
     absl::Status failure = std::exchange(unreported_, {});
+    {
+      const std::lock_guard lock(mutex_);
+      for (const auto& [ordinal, doorbell] : doorbells_) doorbell->any_poisoned() = 0;
+    }
     for (const LaneUse& one : Uses()) failure.Update(one.lane->TakeFailure());
     const std::lock_guard lock(mutex_);
     if (closed_) return ClosedError();
@@ -122,6 +137,17 @@ class Lanes::State {
     const auto own = owed_.extract(std::this_thread::get_id());
     return own ? own.mapped() : failure;
   }
+
+  bool MayOweFailure() {
+    if (!used_.load(std::memory_order_relaxed)) return false;
+    const std::lock_guard lock(mutex_);
+    const auto own = owed_.find(std::this_thread::get_id());
+    return (own != owed_.end() && !own->second.ok()) ||
+           std::ranges::any_of(doorbells_,
+                               [](const auto& one) { return one.second->any_poisoned() != 0; });
+  }
+
+  Poisoner& poisoner() { return poisoner_; }
 
   void Drain() {
     for (const LaneUse& one : Uses()) {
@@ -166,11 +192,18 @@ class Lanes::State {
     if (!context.ok()) return context.status();
     const bool mps = (*context)->UnderMps().value_or(false);  // Known from CUDA 12.3 on.
     const Doorbell::Options options = {.spins = mps, .sm_90 = mps && (*context)->Generation() >= 9};
-    const auto doorbell = std::make_shared<const Doorbell>(*context, options);
+    const auto doorbell = Doorbell::Create(*context, options);
+    if (!doorbell.ok()) return doorbell.status();
     const std::lock_guard again(mutex_);
     if (closed_) return ClosedError();
-    if (!watcher_.joinable()) watcher_ = std::jthread(std::bind_front(&State::Watch, this));
-    return doorbells_.emplace(ordinal, doorbell).first->second;
+    try {
+      if (!watcher_.joinable()) watcher_ = std::jthread(std::bind_front(&State::Watch, this));
+    } catch (const std::system_error& error) {
+      return absl::ResourceExhaustedError(absl::StrCat(
+          "cannot start the thread that watches stream-ordered calls: ", error.what()));
+    }
+    used_ = true;
+    return doorbells_.emplace(ordinal, *doorbell).first->second;
   }
 
   std::optional<Claim> Find(const LaneUser& user) {
@@ -253,6 +286,8 @@ class Lanes::State {
   }
 
   Connection& connection_;
+  Poisoner poisoner_;
+  std::atomic<bool> used_ = false;
   std::mutex checking_;      // Taken before mutex_.
   absl::Status unreported_;  // Guarded by checking_.
 
@@ -276,6 +311,28 @@ absl::Status Lanes::Enqueue(const OrderedCall& call) {
 }
 
 absl::Status Lanes::Check() { return owner_.forked() ? ForkedError() : state_->Check(); }
+
+absl::Status Lanes::CheckEarlierCalls() {
+  if (owner_.forked() || !state_->MayOweFailure()) return absl::OkStatus();
+  const absl::Status earlier = state_->Check();
+  if (earlier.ok()) return earlier;
+  absl::Status status(earlier.code(),
+                      absl::StrCat("an earlier stream-ordered call failed: ", earlier.message()));
+  status.SetPayload(kEarlierCall, absl::Cord());
+  return status;
+}
+
+bool IsEarlierFailure(const absl::Status& status) {
+  return status.GetPayload(kEarlierCall).has_value();
+}
+
+void Lanes::AddRegion(const Region& region) {
+  if (!owner_.forked()) state_->poisoner().Add(region);
+}
+
+void Lanes::RemoveRegion(const Region& region) {
+  if (!owner_.forked()) state_->poisoner().Remove(region);
+}
 
 void Lanes::Drain() {
   if (!owner_.forked()) state_->Drain();

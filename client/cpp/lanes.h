@@ -12,6 +12,7 @@ namespace expertd {
 inline namespace api {
 
 class Connection;
+class Region;
 struct OrderedCall;
 
 // Thread-safe.
@@ -23,6 +24,12 @@ class Lanes {
   absl::Status Enqueue(const OrderedCall& call);
   // See Client::Check.
   absl::Status Check();
+  // Before each op: what Check would give, if a stream has poisoned a call's outputs. Cheap
+  // otherwise.
+  absl::Status CheckEarlierCalls();
+  // A region may hold outputs from when it is mapped until just before it is unmapped.
+  void AddRegion(const Region& region);
+  void RemoveRegion(const Region& region);
   // Before a release: waits for the calls that may still name the object. Not for graphs' calls.
   void Drain();
   // Waits for the GPU, then ends every lane. The memory of a graph's lane outlasts this.

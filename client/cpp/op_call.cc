@@ -52,6 +52,11 @@ OpCall::OpCall(const Client& client, const CallOptions& options)
       options_(options),
       request_(*google::protobuf::Arena::CreateMessage<v1::ExecuteRequest>(&arena_)) {}
 
+absl::Status OpCall::CheckEarlierCalls() const {
+  if (!client_.connection_ || options_.record != nullptr) return absl::OkStatus();
+  return client_.connection_->lanes().CheckEarlierCalls();
+}
+
 bool OpCall::MayBeUnary() const {
   Door door = options_.door;
   if (door == Door::kAuto && client_.fleet_) door = client_.fleet_->options().door;
@@ -68,7 +73,7 @@ Client::Result OpCall::Enqueue(CudaStream stream, google::protobuf::Message& req
     return absl::InvalidArgumentError(
         "a stream-ordered call has no report, is not recorded, and takes no door but the ring");
   }
-  OrderedCall call = {request_, stream, options_.timeout, {}, &client_};
+  OrderedCall call = {request_, stream, options_.timeout, outputs, {}, &client_};
   EXPERTD_CLIENT_TRY(DescribeOrdered(inputs, {.in = true}, request, call));
   EXPERTD_CLIENT_TRY(
       DescribeOrdered(outputs, {.in = WritesOnlyParts(op()), .out = true}, request, call));
@@ -91,6 +96,9 @@ Client::Result OpCall::EncodeAndSend(google::protobuf::Message& request, TensorF
   }
   if (options_.record != nullptr) {
     options_.record->ops_.push_back(op().SerializeAsString());
+    for (const auto& [name, tensor] : outputs) {
+      if (tensor.region) options_.record->outputs_.emplace_back(name, tensor);
+    }
     return CallReport();
   }
   v1::ExecuteResponse response;

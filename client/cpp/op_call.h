@@ -25,11 +25,13 @@ class OpCall {
     if (options_.report) request.mutable_options()->set_report(true);
     if (!options_.device.empty()) request.mutable_options()->set_device(options_.device);
     if (!options_.merge) request.mutable_options()->set_no_merge(true);
+    if (absl::Status earlier = CheckEarlierCalls(); !earlier.ok()) return earlier;
     if (options_.stream) return Enqueue(*options_.stream, request, inputs, outputs);
     return EncodeAndSend(request, inputs, outputs);
   }
 
  private:
+  absl::Status CheckEarlierCalls() const;
   bool MayBeUnary() const;
   Client::Result EncodeAndSend(google::protobuf::Message& request, TensorFields inputs,
                                TensorFields outputs);

@@ -1,5 +1,7 @@
 #include "expertd/plan.h"
 
+#include <algorithm>
+
 #include "client/cpp/doors.h"
 #include "client/cpp/lane.h"
 #include "client/cpp/macros.h"
@@ -18,6 +20,8 @@ absl::StatusOr<Plan> Client::CreatePlan(const Recording& recording, int64_t max_
   Plan plan;
   plan.connection_ = connection_;
   plan.handle_ = response.plan();
+  plan.max_tokens_ = max_tokens;
+  plan.outputs_ = recording.outputs_;
   return plan;
 }
 
@@ -26,6 +30,8 @@ Plan& Plan::operator=(Plan&& other) noexcept {
     Release().IgnoreError();
     connection_ = std::move(other.connection_);
     handle_ = other.handle_;
+    max_tokens_ = other.max_tokens_;
+    outputs_ = std::move(other.outputs_);
   }
   return *this;
 }
@@ -34,6 +40,7 @@ Plan::~Plan() { Release().IgnoreError(); }
 
 absl::Status Plan::Launch(int64_t tokens, Timeout timeout, Door door) const {
   if (!connection_) return absl::FailedPreconditionError("the plan has been released");
+  EXPERTD_CLIENT_TRY(connection_->lanes().CheckEarlierCalls());
   v1::ExecuteRequest request;
   request.mutable_launch()->set_plan(handle_);
   request.mutable_launch()->set_tokens(tokens);
@@ -43,10 +50,19 @@ absl::Status Plan::Launch(int64_t tokens, Timeout timeout, Door door) const {
 
 absl::Status Plan::Enqueue(int64_t tokens, CudaStream stream, Timeout timeout) const {
   if (!connection_) return absl::FailedPreconditionError("the plan has been released");
+  EXPERTD_CLIENT_TRY(connection_->lanes().CheckEarlierCalls());
   v1::ExecuteRequest request;
   request.mutable_launch()->set_plan(handle_);
   request.mutable_launch()->set_tokens(tokens);
-  return connection_->lanes().Enqueue({request, stream, timeout});
+  std::vector<std::pair<const char*, Tensor>> sized = outputs_;
+  std::vector<TensorField> outputs;
+  outputs.reserve(sized.size());
+  for (auto& [name, tensor] : sized) {
+    if (!tensor.shape.empty() && tensor.shape[0] == kTokens)
+      tensor.shape[0] = std::clamp<int64_t>(tokens, 0, max_tokens_);
+    outputs.push_back({name, tensor});
+  }
+  return connection_->lanes().Enqueue({request, stream, timeout, outputs});
 }
 
 absl::Status Plan::Release() {

@@ -67,6 +67,7 @@ absl::StatusOr<Region> Client::CreateRegion(const RegionOptions& options, Timeou
       gpu ? MapCuda(fd, response.mapped_bytes(), *gpu) : MapHost(fd, response.mapped_bytes());
   if (!mapping.ok()) return mapping.status();
   region.mapping_ = *std::move(mapping);
+  connection_->lanes().AddRegion(region);
   return region;
 }
 
@@ -141,7 +142,10 @@ absl::Status Region::Synchronize(std::optional<void*> stream) const {
 absl::Status Region::Unshare() { return mapping_ ? mapping_->Unshare() : absl::OkStatus(); }
 
 absl::Status Region::Release() {
-  if (connection_) connection_->lanes().Drain();
+  if (connection_) {
+    connection_->lanes().Drain();
+    connection_->lanes().RemoveRegion(*this);
+  }
   mapping_.reset();
   bytes_ = 0;
   v1::ReleaseRegionRequest request;

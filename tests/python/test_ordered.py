@@ -232,6 +232,38 @@ def test_a_failure_releases_the_stream_and_is_kept(daemon: expertd.Client) -> No
         finish(daemon)
 
 
+@pytest.mark.parametrize("count", [1, 200, 20_000])
+@pytest.mark.parametrize("in_region", [False, True])
+def test_a_failure_poisons_the_outputs_and_the_next_call_raises(
+    daemon: expertd.Client, devices: str, count: int, in_region: bool
+) -> None:
+    x, layer = tokens(count), expertd.LayerRef(0)
+    weights, good = daemon.route_layer(x, 0)
+    ids, shape = good.clone(), (count, 2 * HIDDEN)
+    shared = in_region and devices != "cpu"
+    wide = (daemon.empty(shape, x.dtype, "cuda") if shared else x.new_empty(shape)).zero_()
+    graph, y = capture(
+        lambda: daemon.fused_moe(x, layer, weights, ids, out=wide[:, HIDDEN:]).clone()
+    )
+    # Often enough for the daemon to replay a graph of its own.
+    for _ in range(20):
+        ids[-1, 0] = 300
+        graph.replay()
+        assert y.isnan().all() and not wide[:, :HIDDEN].any()
+        with pytest.raises(expertd.Error, match=r"an earlier stream-ordered call failed: topk_ids"):
+            daemon.moe_layer(x, 0, stream_ordered=True)
+        ids.copy_(good)
+        graph.replay()
+        finish(daemon)
+        assert y.isfinite().all()
+    y, weights, ids = daemon.moe_layer(
+        x, 0, return_routing=True, device="cuda:9", stream_ordered=True
+    )
+    assert y.isnan().all() and weights.isnan().all() and (ids == -1).all()
+    with pytest.raises(expertd.Error, match="an earlier stream-ordered call failed: .*cuda:9"):
+        daemon.moe_layer(x.cpu(), 0)
+
+
 def test_what_cannot_be_captured_is_named(daemon: expertd.Client) -> None:
     x = tokens(2)
     with expertd.connect(daemon.addresses[1]) as remote:
@@ -259,7 +291,7 @@ def test_a_restart_makes_a_graph_stale(
         return expertd.launch(devices=devices, model=checkpoint, listen=[address])
 
     with start() as first, expertd.connect(address, timeout=TIMEOUT) as client:
-        graph, _ = capture(lambda: client.moe_layer(x, 0))
+        graph, stale = capture(lambda: client.moe_layer(x, 0))
         torch.cuda._sleep(4_000_000_000)
         graph.replay()
         os.kill(first.pid, ending)
@@ -270,9 +302,11 @@ def test_a_restart_makes_a_graph_stale(
             client.check()
             fresh, y = capture(lambda: client.moe_layer(x, 0))
             for _ in range(2):
+                stale.zero_()
                 graph.replay()
                 with pytest.raises(expertd.Error, match="capture it again"):
                     finish(client)
+                assert stale.isnan().all()
                 fresh.replay()
                 finish(client)
                 assert_layer(y, x)
@@ -285,13 +319,14 @@ def test_a_restart_makes_a_graph_stale(
 def test_a_timeout_releases_the_stream(devices: str, checkpoint: Path) -> None:
     with expertd.launch(devices=devices, model=checkpoint, timeout=TIMEOUT) as client:
         x = tokens(2)
-        graph, _ = capture(lambda: client.moe_layer(x, 0, timeout=0.2))
+        graph, late = capture(lambda: client.moe_layer(x, 0, timeout=0.2))
         os.kill(client.pid, signal.SIGSTOP)
         try:
             time.sleep(0.1)
             graph.replay()
             with pytest.raises(expertd.Error, match="DEADLINE_EXCEEDED"):
                 finish(client)
+            assert late.isnan().all()
         finally:
             os.kill(client.pid, signal.SIGCONT)
         y = client.moe_layer(x, 0, stream_ordered=True)

@@ -69,10 +69,13 @@ class DoorbellOnGpu : public testing::TestWithParam<bool> {
     return copies;
   }
 
+  const Doorbell& Load() { return *(loaded = Doorbell::Create(context, options).value()); }
+
   bool Copied() const { return std::memcmp(memory->to, expected.data(), kBytes) == 0; }
 
   const std::unique_ptr<Memory> memory = std::make_unique<Memory>();
   std::shared_ptr<const CudaContext> context;
+  std::shared_ptr<const Doorbell> loaded;
   Doorbell::Options options = {.spins = true, .sm_90 = GetParam()};
   uint64_t ring = 0;
   std::vector<uint8_t> expected;
@@ -81,8 +84,7 @@ class DoorbellOnGpu : public testing::TestWithParam<bool> {
 INSTANTIATE_TEST_SUITE_P(, DoorbellOnGpu, testing::Bool());
 
 TEST_P(DoorbellOnGpu, CopiesEveryByteAndNoOther) {
-  const Doorbell doorbell(context, options);
-  ASSERT_TRUE(doorbell.has_kernel());
+  const Doorbell& doorbell = Load();
   const std::vector<std::vector<uint64_t>> cases = {{},
                                                     {4},
                                                     {6},
@@ -103,23 +105,55 @@ TEST_P(DoorbellOnGpu, CopiesEveryByteAndNoOther) {
       ASSERT_OK(context->Synchronize());
       EXPECT_TRUE(Copied());
       EXPECT_EQ(memory->cell.state, number);
-      EXPECT_EQ(Doorbell::Trace(memory->header), number);
 
       memory->cell.state = v1::RingCell::kAnswered;
-      InContext([&] { EXPECT_OK(doorbell.Wait(nullptr, Copies(sizes, offset), true, ring)); });
+      InContext([&] { EXPECT_OK(doorbell.Wait(nullptr, Copies(sizes, offset), true, ring, {})); });
       ASSERT_OK(context->Synchronize());
       EXPECT_TRUE(Copied());
       EXPECT_EQ(memory->cell.state, v1::RingCell::kAnswered);
+      EXPECT_EQ(doorbell.any_poisoned(), 0);
+    }
+  }
+}
+
+TEST_P(DoorbellOnGpu, FillsComeAfterTheCopiesAndOnlyAfterAFailure) {
+  const Doorbell& doorbell = Load();
+  const uint64_t to = ring + offsetof(Memory, to), guard = ring + offsetof(v1::RingHeader, taken);
+  memory->header.taken = 7;
+  memory->cell.state = v1::RingCell::kAnswered;
+  constexpr uint64_t kFar = 1 << 20;
+  for (v1::RingWord* const cause :
+       {&memory->header.settled, &memory->cell.failed, &memory->cell.withdrawn}) {
+    const bool failed = cause != &memory->header.settled;
+    for (const uint64_t bytes : {4, 4096, 524288, 524304}) {
+      SCOPED_TRACE(bytes);
+      const std::vector<DeviceCopy> copies = Copies({bytes});
+      // More than one launch takes. The one at kFar has lost its region.
+      Doorbell::Fills fills = {
+          {.address = to, .row_bytes = bytes, .byte = 0xff},
+          {.address = to + kFar, .row_bytes = 9, .guard = guard, .serial = 6, .byte = 1}};
+      if (failed) std::fill_n(expected.begin(), bytes, 0xff);
+      for (uint64_t at = kFar + 1000; fills.size() < 9; at += 10000) {
+        fills.push_back({to + at, 131, 3, 200, 2, 1001, guard, 7, 0x80});
+        for (int i = 0; failed && i < 6; ++i)
+          std::fill_n(&expected[at + i / 3 * 1001 + i % 3 * 200], 131, 0x80);
+      }
+      *cause = 1;
+      InContext([&] { EXPECT_OK(doorbell.Wait(nullptr, copies, true, ring, fills)); });
+      ASSERT_OK(context->Synchronize());
+      *cause = 0;
+      EXPECT_TRUE(Copied());
+      EXPECT_EQ(Doorbell::Poisoned(memory->header).exchange(0), failed);
+      EXPECT_EQ(doorbell.any_poisoned().exchange(0), failed);
     }
   }
 }
 
 TEST_P(DoorbellOnGpu, NoticeReleasesNothing) {
-  const Doorbell doorbell(context, options);
-  ASSERT_TRUE(doorbell.has_kernel());
+  const Doorbell& doorbell = Load();
   for (const bool answered : {true, false}) {
     memory->cell.state = v1::RingCell::kNotice;
-    InContext([&] { EXPECT_OK(doorbell.Wait(nullptr, Copies({65536}), true, ring)); });
+    InContext([&] { EXPECT_OK(doorbell.Wait(nullptr, Copies({65536}), true, ring, {})); });
     absl::SleepFor(kPause);
     EXPECT_EQ(std::accumulate(memory->to, memory->to + 65536, 0), 0);
     answered ? memory->cell.state = v1::RingCell::kAnswered : memory->cell.withdrawn = 1;
@@ -131,14 +165,15 @@ TEST_P(DoorbellOnGpu, NoticeReleasesNothing) {
 
 TEST_P(DoorbellOnGpu, SpinThatRunsOutEndsTheRingAndSaysWhy) {
   options.patience = kPause;
-  const Doorbell doorbell(context, options);
-  ASSERT_TRUE(doorbell.has_kernel());
+  const Doorbell& doorbell = Load();
   memory->cell.state = v1::RingCell::kNotice;
-  InContext([&] { EXPECT_OK(doorbell.Wait(nullptr, Copies({65536}), true, ring)); });
+  InContext([&] { EXPECT_OK(doorbell.Wait(nullptr, Copies({65536}), true, ring, {})); });
   const absl::Time deadline = absl::Now() + absl::Seconds(5);
   while (memory->cell.withdrawn == 0 && absl::Now() < deadline) absl::SleepFor(kPause);
   EXPECT_EQ(memory->cell.withdrawn.exchange(1), 1);
   EXPECT_EQ(memory->header.client_gave_up, 1);
+  ASSERT_OK(context->Synchronize());
+  EXPECT_EQ(doorbell.any_poisoned(), 1);
 }
 
 }  // namespace

@@ -31,6 +31,17 @@ std::atomic<uint64_t> last_id = 0;
 std::mutex streams_mutex;
 std::set<MockStream*> streams;
 
+v1::RingWord& Word(uint64_t address) { return *std::bit_cast<v1::RingWord*>(address); }
+
+void Fill(const DeviceFill& fill) {
+  if (fill.guard != 0 && Word(fill.guard) != fill.serial) return;
+  for (uint64_t i = 0; i < fill.planes * fill.rows; ++i) {
+    const uint64_t row =
+        fill.address + i / fill.rows * fill.plane_pitch + i % fill.rows * fill.row_pitch;
+    std::memset(std::bit_cast<void*>(row), static_cast<int>(fill.byte), fill.row_bytes);
+  }
+}
+
 }  // namespace
 
 MockDriver& Driver() {
@@ -165,11 +176,6 @@ int cuMemcpyAsync(void* to, const void* from, size_t bytes, MockStream* stream) 
   return 0;
 }
 
-int cuStreamWriteValue32_v2(MockStream* stream, std::atomic<uint32_t>* word, uint32_t value) {
-  stream->Enqueue([=] { *word = value; });
-  return 0;
-}
-
 int cuStreamWaitValue64_v2(MockStream* stream, std::atomic<uint32_t>* words, uint64_t bits) {
   stream->Enqueue([=] {
     running->waiting = true;
@@ -188,16 +194,19 @@ int cuLaunchKernelEx(const CudaDriver::LaunchConfig* config, void*, DoorbellArgs
   auto* const stream = static_cast<MockStream*>(config->stream);
   stream->Enqueue([args = **parameters, impatient = Driver().impatient] {
     auto& cell = *std::bit_cast<v1::RingCell*>(args.cell);
-    auto& flag = *std::bit_cast<v1::RingWord*>(args.flag);
     while (args.number == 0 && cell.state < v1::RingCell::kAnswered && cell.withdrawn == 0) {
       running->spinning = true;
-      if (impatient) flag = 1, cell.withdrawn = 1;
+      if (impatient) Word(args.gave_up) = 1, cell.withdrawn = 1;
       std::this_thread::sleep_for(std::chrono::microseconds(20));
     }
     running->spinning = false;
+    const bool failed = args.number == 0 && (cell.withdrawn != 0 || cell.failed != 0);
     for (const auto& [to, from, bytes] : std::span(args.copies, args.count))
       std::memcpy(std::bit_cast<void*>(to), std::bit_cast<void*>(from), bytes);
-    if (args.number != 0) cell.state = args.number, flag = args.number;
+    if (args.number != 0) cell.state = args.number;
+    if (!failed) return;
+    for (const uint64_t word : args.poisoned) Word(word) = 1;
+    for (const DeviceFill& fill : std::span(args.fills, args.fill_count)) Fill(fill);
   });
   return 0;
 }

@@ -66,16 +66,11 @@ class Frontend {
         .status();
   }
 
-  // An error too if the result is not the unmerged one, within tolerance.
+  // An error too unless the result has the bits of the unmerged one.
   absl::Status Finish() {
     stream.Synchronize();
     if (absl::Status checked = client.Check(); !checked.ok()) return checked;
-    double error = 0, norm = 0;
-    for (size_t i = 0; i < out_.size(); ++i) {
-      error += std::pow(out_[i] - alone_[i], 2);
-      norm += std::pow(alone_[i], 2);
-    }
-    return std::sqrt(error / norm) < 1e-2 ? absl::OkStatus() : absl::DataLossError("wrong result");
+    return out_ == alone_ ? absl::OkStatus() : absl::DataLossError("wrong result");
   }
 
  private:

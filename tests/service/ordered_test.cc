@@ -7,8 +7,7 @@
 #include <future>
 
 #include "absl/time/clock.h"
-#include "tests/service/harness.h"
-#include "tests/service/mock_driver.h"
+#include "tests/service/ordered_fixture.h"
 
 namespace expertd::test {
 namespace {
@@ -16,85 +15,7 @@ namespace {
 using testing::Each;
 using testing::HasSubstr;
 
-// The CPU's daemon shares host memory. The mock "cuda:0" shares its own, and opens gates itself.
-class Ordered : public testing::TestWithParam<const char*> {
- protected:
-  static constexpr int64_t kWidth = 16;
-
-  Ordered() {
-    Driver() = {};
-    modules.Set("as_cuda");
-    modules.Clear("libexpertd_cuda.so");
-    std::filesystem::copy_symlink(modules.path() / "libexpertd_mock.so",
-                                  modules.path() / "libexpertd_cuda.so");
-    Start();
-    client = Must(Client::Connect({.address = address, .timeout = absl::Minutes(1)}));
-  }
-
-  void Start(const char* device = GetParam()) {
-    daemon = Must(Daemon::Launch({.devices = device,
-                                  .listen = {address},
-                                  .flags = {modules.flag(), "--max_lease_rings=4"},
-                                  .log_file = modules.path() / "log"}));
-  }
-
-  bool on_gpu() const { return GetParam() != std::string("cpu"); }
-
-  // values *= scale
-  absl::Status Scale(std::vector<float>& values, float scale, MockStream& on,
-                     Timeout timeout = {}) {
-    const int64_t width = std::ssize(values);
-    return client
-        .MoeSum({.x = Tensor::Cuda(values.data(), DType::kF32, {1, 1, width}),
-                 .scale = scale,
-                 .out = Tensor::Cuda(values.data(), DType::kF32, {1, width})},
-                {.timeout = timeout, .stream = on.handle()})
-        .status();
-  }
-
-  // Runs `experts` on `id`, and puts the result in x.
-  absl::Status RunExpert(const Experts& experts) {
-    return client
-        .FusedMoe({.experts = experts.handle(),
-                   .x = Tensor::Cuda(ones.data(), DType::kBf16, {1, kWidth}),
-                   .topk_weights = Tensor::Cuda(&weight, DType::kF32, {1, 1}),
-                   .topk_ids = Tensor::Cuda(&id, DType::kI32, {1, 1}),
-                   .out = Tensor::Cuda(x.data(), DType::kF32, {1, kWidth})},
-                  {.stream = stream.handle()})
-        .status();
-  }
-
-  absl::Status Finish() {
-    stream.Synchronize();
-    return client.Check();
-  }
-
-  absl::Status Replay(const std::shared_ptr<MockGraph>& graph) {
-    stream.Replay(graph);
-    return Finish();
-  }
-
-  std::shared_ptr<MockGraph> CaptureScale(std::vector<float>& values, float scale) {
-    return stream.Capture([&] { EXPECT_OK(Scale(values, scale, stream)); });
-  }
-
-  // Holds the stream until the result is destroyed.
-  std::promise<void> Hold() {
-    std::promise<void> gate;
-    stream.Enqueue([open = gate.get_future().share()] { open.wait(); });
-    return gate;
-  }
-
-  std::vector<float> x = std::vector<float>(kWidth, 1);
-  const std::vector<uint16_t> ones = std::vector<uint16_t>(kWidth, 0x3f80);
-  const float weight = 1;
-  int32_t id = 1;
-  const Modules modules;
-  const std::string address = "unix:" + (modules.path() / "socket").string();
-  Daemon daemon;
-  MockStream stream;
-  Client client;
-};
+using Ordered = OrderedFixture;
 
 INSTANTIATE_TEST_SUITE_P(, Ordered, testing::Values("cpu", "cuda:0"));
 
@@ -112,11 +33,9 @@ TEST_P(Ordered, CallTakesItsPlaceInTheStream) {
   EXPECT_THAT(x, Each(70));
 }
 
-TEST_P(Ordered, DriverThatCannotCompileStillRings) {
+TEST_P(Ordered, DriverThatCannotCompileIsRefused) {
   Driver().compiles = false;
-  ASSERT_OK(Scale(x, 2, stream));
-  EXPECT_OK(Finish());
-  EXPECT_THAT(x, Each(2));
+  EXPECT_THAT(Scale(x, 2, stream), StatusIs(Code::kFailedPrecondition, HasSubstr("compiles PTX")));
 }
 
 TEST_P(Ordered, GpuWithoutRoomForAWholeClusterStillCopies) {
@@ -177,7 +96,7 @@ TEST_P(Ordered, GraphThatHasGoneLeavesItsRingToTheNext) {
   });
 }
 
-TEST_P(Ordered, StreamThatIsPastItsCallsLeavesItsRingButNotItsFailure) {
+TEST_P(Ordered, StreamThatIsPastItsCallsLeavesItsRing) {
   for (int i = 0; i < 10; ++i) {
     MockStream request;
     ASSERT_OK(Scale(x, 2, request));
@@ -185,8 +104,9 @@ TEST_P(Ordered, StreamThatIsPastItsCallsLeavesItsRingButNotItsFailure) {
     ASSERT_OK(client.MoeSum({.x = Tensor::Cuda(x.data(), DType::kF32, {1, 1, 2}),
                              .out = Tensor::Cuda(&id, DType::kI32, {1, 1})},
                             {.stream = request.handle()}));
+    request.Synchronize();
+    EXPECT_THAT(Scale(x, 2, stream), StatusIs(Code::kInvalidArgument, HasSubstr("out is i32")));
   }
-  EXPECT_THAT(client.Check(), StatusIs(Code::kInvalidArgument, HasSubstr("out is i32")));
   // The same ring goes to a graph and back.
   for (int i = 0; i < 2; ++i) {
     ASSERT_OK(Replay(CaptureScale(x, 3)));
@@ -326,7 +246,7 @@ TEST_P(Ordered, RestartUnderOneThreadsCallIsNotHiddenByAnothers) {
   };
   ASSERT_OK(Scale(x, 2, stream));
   second.Synchronize();
-  EXPECT_THAT(Finish(), StatusIs(Code::kUnavailable, HasSubstr("its outputs are wrong")));
+  EXPECT_THAT(Finish(), StatusIs(Code::kUnavailable, HasSubstr("its outputs are NaN")));
   EXPECT_THAT(other, Each(3));
 }
 
@@ -337,23 +257,21 @@ TEST_P(Ordered, LateAnswerHidesNoReplayOfAStaleGraph) {
     modules.Clear("as_cuda");
     Start("mock:0");
   }
-  for (const bool compiles : {true, false}) {
-    Driver().compiles = compiles;
-    client = Must(Client::Connect({.address = address}));
-    const auto graph = stream.Capture([&] { EXPECT_OK(Scale(x, 2, stream, absl::Seconds(1))); });
-    const int launches = modules.Count("launch");
-    modules.Set("hold_launch");
-    EXPECT_THAT(Replay(graph), StatusIs(Code::kDeadlineExceeded, HasSubstr("deadline passed")));
-    EXPECT_EQ(modules.Count("launch"), launches + 1);
-    stream.Replay(graph);
-    stream.Synchronize();
-    modules.Clear("hold_launch");
-    // This one is answered after it.
-    ASSERT_OK(client.MoeSum({.x = Tensor::Host(x.data(), DType::kF32, {1, 1, kWidth}),
-                             .out = Tensor::Host(x.data(), DType::kF32, {1, kWidth})}));
-    EXPECT_THAT(client.Check(), StatusIs(Code::kUnavailable, HasSubstr("capture it again")));
-    EXPECT_OK(Replay(CaptureScale(x, 2)));
-  }
+  client = Must(Client::Connect({.address = address}));
+  const auto graph = stream.Capture([&] { EXPECT_OK(Scale(x, 2, stream, absl::Seconds(1))); });
+  const int launches = modules.Count("launch");
+  modules.Set("hold_launch");
+  EXPECT_THAT(Replay(graph), StatusIs(Code::kDeadlineExceeded, HasSubstr("deadline passed")));
+  EXPECT_EQ(modules.Count("launch"), launches + 1);
+  stream.Replay(graph);
+  stream.Synchronize();
+  modules.Clear("hold_launch");
+  // This one is answered after it.
+  ASSERT_OK(Must(Client::Connect({.address = address}))
+                .MoeSum({.x = Tensor::Host(x.data(), DType::kF32, {1, 1, kWidth}),
+                         .out = Tensor::Host(x.data(), DType::kF32, {1, kWidth})}));
+  EXPECT_THAT(client.Check(), StatusIs(Code::kUnavailable, HasSubstr("capture it again")));
+  EXPECT_OK(Replay(CaptureScale(x, 2)));
 }
 
 TEST_P(Ordered, TimeoutReleasesTheStream) {
@@ -364,6 +282,7 @@ TEST_P(Ordered, TimeoutReleasesTheStream) {
   EXPECT_EQ(waitid(P_PID, daemon.pid(), &stopped, WSTOPPED), 0);
   EXPECT_OK(Scale(x, 2, stream, absl::Milliseconds(50)));
   EXPECT_THAT(Finish(), StatusIs(Code::kDeadlineExceeded, HasSubstr("deadline passed")));
+  EXPECT_THAT(x, Each(testing::IsNan()));
   kill(daemon.pid(), SIGCONT);
   std::ranges::fill(x, 1);
   ASSERT_OK(Scale(x, 3, stream));

@@ -164,7 +164,8 @@ uint32_t Call::RunOp(const nb::dict& options,
       if (const uint32_t strided = unstaged_ & ~dense_cuda_) return strided | kStageDensely;
       parsed.call.stream = stream_;
       const absl::Status enqueued = Interruptibly([&] { return op(parsed.call).status(); });
-      if (enqueued.ok() || captured || absl::IsDeadlineExceeded(enqueued)) {
+      if (enqueued.ok() || captured || absl::IsDeadlineExceeded(enqueued) ||
+          IsEarlierFailure(enqueued)) {
         Check(enqueued);
         return 0;
       }

@@ -111,7 +111,8 @@ class Client {
 
   // The first failure of the stream-ordered calls that their streams have got past, since the last
   // check. It does not wait for a stream, so synchronise first. A failure goes to the first thread
-  // that checks, and to each other that has enqueued a call since it last checked.
+  // that checks, and to each other that has enqueued a call since it last checked. Each op checks
+  // first, and if there is a failure gives that and does not run.
   absl::Status Check() const;
 
   // OK if the daemon is serving.

@@ -3,6 +3,8 @@
 #ifndef EXPERTD_CUDA_H_
 #define EXPERTD_CUDA_H_
 
+#include "absl/status/status.h"
+
 namespace expertd {
 inline namespace api {
 
@@ -15,6 +17,10 @@ struct CudaStream {
 
 // Whether work on it now goes into a graph.
 bool IsCapturing(const CudaStream& stream);
+
+// Whether a call's error is that of an earlier, stream-ordered call. The call itself has then not
+// run.
+bool IsEarlierFailure(const absl::Status& status);
 
 }  // namespace api
 }  // namespace expertd

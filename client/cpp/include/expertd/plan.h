@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <memory>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -27,6 +28,7 @@ class Recording {
   friend class OpCall;
 
   std::vector<std::string> ops_;
+  std::vector<std::pair<const char*, Tensor>> outputs_;  // With their names.
 };
 
 // Made by Client::CreatePlan. It does not keep its regions and experts alive.
@@ -50,6 +52,8 @@ class Plan {
 
   std::shared_ptr<Connection> connection_;
   uint64_t handle_ = 0;
+  int64_t max_tokens_ = 0;
+  std::vector<std::pair<const char*, Tensor>> outputs_;
 };
 
 }  // namespace api
