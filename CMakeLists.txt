@@ -13,7 +13,7 @@ include(cmake/foreign.cmake)
 include(cmake/hip.cmake)
 include(cmake/sycl.cmake)
 
-set(parts proto kernels/abi kernels/ops kernels/portable kernels/gpu kernels/cpu service client/cpp
+set(parts proto kernels/abi kernels/ops kernels/layer kernels/portable kernels/gpu kernels/cpu service client/cpp
           client/cli client/python)
 if(EXPERTD_CUDA)
   list(APPEND parts kernels/cuda)

@@ -51,9 +51,10 @@ typedef struct ExpertdDeviceInfo {
   uint8_t uuid[16];  // Names a GPU across processes; zeros for a CPU.
   uint64_t total_bytes;
   uint64_t free_bytes;
-  uint8_t host_memory;  // The device's memory is the host's.
-  uint8_t can_export;   // `allocate` can return a descriptor.
-  uint8_t time_sliced;  // Known to take turns with other processes: an NVIDIA GPU without MPS.
+  int32_t compute_units;  // A CPU's threads, or a GPU's multiprocessors.
+  uint8_t host_memory;    // The device's memory is the host's.
+  uint8_t can_export;     // `allocate` can return a descriptor.
+  uint8_t time_sliced;    // Known to take turns with other processes: an NVIDIA GPU without MPS.
 } ExpertdDeviceInfo;
 
 typedef struct ExpertdAllocation {
@@ -90,6 +91,18 @@ typedef struct ExpertdSignal {
   uint32_t notice;
 } ExpertdSignal;
 
+// Lets the owner of a stream pause and stop long launches. A launch on a stream that has a pacer
+// may block, and calls `pause` from its own thread at points where the device could do other work:
+// a GPU's before each grid, and the CPU's between tasks, once `due` says so.
+typedef struct ExpertdPacer {
+  void* context;
+  // Whether to reach a pause point soon. Any thread may ask.
+  int (*due)(void* context);
+  // It may block, and may call `record` and `wait` on the stream. Unless it returns 0, the launch
+  // enqueues nothing more, and fails.
+  int (*pause)(void* context);
+} ExpertdPacer;
+
 // One way to run an op. `args` has passed the op's check in kernels/ops and has
 // at least one token. `supports` and `scratch_bytes` read no tensor, and their
 // answers hold for any data pointers, which may still be null.
@@ -101,7 +114,7 @@ typedef struct ExpertdKernel {
   ExpertdCode (*supports)(const ExpertdDevice* device, const void* args, ExpertdError* reason);
   // Enough for these arguments, and for the same with fewer tokens.
   uint64_t (*scratch_bytes)(const ExpertdDevice* device, const void* args);
-  // Only enqueues: it allocates no device memory, never waits, and on a GPU can
+  // Only enqueues: it allocates no device memory, waits only for a pacer, and on a GPU can
   // be captured in a graph. `args` is borrowed for the call, and what its tensors
   // point to until the work is done. `scratch` is device memory aligned to 256
   // bytes that may hold anything; the stream's next launch may be given it too.
@@ -142,6 +155,8 @@ typedef struct ExpertdModule {
   ExpertdCode (*create_stream)(ExpertdDevice* device, ExpertdStream** stream, ExpertdError* error);
   // Waits for the stream's work.
   void (*destroy_stream)(ExpertdStream* stream);
+  // For a stream without work. The pacer is copied.
+  void (*pace)(ExpertdStream* stream, const ExpertdPacer* pacer);
   // The vendor's own handle, such as a cudaStream_t, or null.
   void* (*native_stream)(ExpertdStream* stream);
   // May wait, if one side is host memory that is not pinned.

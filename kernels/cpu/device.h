@@ -28,6 +28,7 @@ struct Device {
 struct DeviceStream {
   Device& device;
   Stream jobs;
+  ExpertdPacer pacer = {};
 };
 
 // The handles stay incomplete types, since every module means its own by them.
@@ -51,10 +52,16 @@ ExpertdCode Guarded(ExpertdError* error, const Body& body) {
   }
 }
 
+// A stream with a pacer runs the job at once, since only the launching thread may pause.
 template <typename Job>
-ExpertdCode Enqueue(ExpertdStream* stream, const Job& job, ExpertdError* error) {
+ExpertdCode Enqueue(ExpertdStream* handle, const Job& job, ExpertdError* error) {
   return Guarded(error, [&] {
-    Unwrap(stream).jobs.Enqueue(job);
+    if (DeviceStream& stream = Unwrap(handle); stream.pacer.pause == nullptr) {
+      stream.jobs.Enqueue(job);
+    } else {
+      const ThreadPool::Pacing pacing(stream.pacer);
+      job();
+    }
     return EXPERTD_OK;
   });
 }

@@ -61,6 +61,7 @@ ExpertdCode DescribeDevice(ExpertdDevice* handle, ExpertdDeviceInfo* info, Exper
     *info = {.struct_size = info->struct_size,
              .total_bytes = memory.total_bytes,
              .free_bytes = memory.free_bytes,
+             .compute_units = device.pool.threads(),
              .host_memory = 1};
     std::snprintf(info->description, sizeof info->description, "%s", Describe(device).c_str());
     std::snprintf(info->isa, sizeof info->isa, "%s", device.choice.Best().name);
@@ -105,7 +106,13 @@ ExpertdCode Copy(ExpertdStream* stream, const ExpertdCopy* borrowed, ExpertdErro
 
 ExpertdCode Fill(ExpertdStream* stream, void* data, uint8_t value, uint64_t bytes,
                  ExpertdError* error) {
-  const auto job = [=] { std::fill_n(static_cast<uint8_t*>(data), bytes, value); };
+  const auto job = [=, &pool = Unwrap(stream).device.pool] {
+    pool.ForEachRow(CeilDiv(bytes, kCopyPieceBytes), kCopyPieceBytes, [&](int64_t piece) {
+      const int64_t offset = piece * kCopyPieceBytes;
+      std::memset(static_cast<char*>(data) + offset, value,
+                  std::min<int64_t>(bytes - offset, kCopyPieceBytes));
+    });
+  };
   return Enqueue(stream, job, error);
 }
 
@@ -164,6 +171,7 @@ constexpr ExpertdModule kModule = {
     .unpin = [](ExpertdDevice*, void*) {},
     .create_stream = CreateStream,
     .destroy_stream = [](ExpertdStream* stream) { delete &Unwrap(stream); },
+    .pace = [](ExpertdStream* stream, const ExpertdPacer* pacer) { Unwrap(stream).pacer = *pacer; },
     .native_stream = [](ExpertdStream*) -> void* { return nullptr; },
     .copy = Copy,
     .fill = Fill,

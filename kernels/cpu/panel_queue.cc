@@ -10,6 +10,8 @@ namespace {
 constexpr int64_t kFetchCost = 8;
 constexpr int64_t kMinWorkerCost = kFetchCost << 17;
 constexpr int64_t kMinRunCost = kFetchCost << 15;
+// A few milliseconds, so that a long call can pause between runs.
+constexpr int64_t kMaxRunCost = int64_t{1} << 28;
 // A run takes this part of a thread's share of what remains, so a thread that proves
 // several times slower than the rest still holds nobody up.
 constexpr int64_t kRunsPerShare = 4;
@@ -57,8 +59,10 @@ std::optional<PanelQueue::Run> PanelQueue::Claim(const PackedMatrix& matrix, int
     const int64_t first = panels.begin + taken % panels.size();
     const int64_t left = panels.end - first;
     const int64_t remaining = left + block.later_cost * panels.size() / Cost(block);
-    const int64_t least = CeilDiv(kMinRunCost, Cost(block) * matrix.PanelElements());
-    const int64_t count = std::min(left, std::max(remaining / parts, least));
+    const int64_t panel_cost = Cost(block) * matrix.PanelElements();
+    const int64_t count =
+        std::min(left, std::clamp(remaining / parts, CeilDiv(kMinRunCost, panel_cost),
+                                  CeilDiv(kMaxRunCost, panel_cost)));
     if (cursor.compare_exchange_weak(taken, taken + count)) {
       return Run{block, {first, first + count}};
     }

@@ -43,13 +43,15 @@ class PanelQueue {
     const int nodes = std::ssize(nodes_);
     for (int node = 0; node < nodes; ++node) cursors_[node].taken = 0;
     const int64_t workers = std::min<int64_t>(Workers(matrix), pool.threads());
-    pool.ForEach(workers, [&](int64_t /*task*/, int /*thread*/) {
+    pool.Drain(workers, [&](int /*thread*/) {
       const int home = CurrentNode(nodes_);
       for (int i = 0; i < nodes; ++i) {
-        while (const std::optional<Run> run = Claim(matrix, (home + i) % nodes)) {
+        if (const std::optional<Run> run = Claim(matrix, (home + i) % nodes)) {
           body(run->block, run->panels);
+          return true;
         }
       }
+      return false;
     });
   }
 

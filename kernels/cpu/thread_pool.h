@@ -9,9 +9,11 @@
 #include <cstdint>
 #include <mutex>
 #include <span>
+#include <stdexcept>
 #include <thread>
 #include <vector>
 
+#include "kernels/abi/module.h"
 #include "kernels/abi/support.h"
 #include "kernels/cpu/numa.h"
 
@@ -26,6 +28,16 @@ class ThreadPool {
   explicit ThreadPool(std::vector<Node> nodes);
   ~ThreadPool();
 
+  // While it lives, this thread's loops stop taking tasks when the pacer is due, and then pause
+  // with the pool free for others. If the pacer says to stop, the loop throws.
+  class Pacing {
+   public:
+    explicit Pacing(const ExpertdPacer& pacer) { pacer_ = &pacer; }
+    Pacing(const Pacing&) = delete;
+    Pacing& operator=(const Pacing&) = delete;
+    ~Pacing() { pacer_ = nullptr; }
+  };
+
   int threads() const { return threads_; }
   std::span<const Node> nodes() const { return nodes_; }
 
@@ -34,13 +46,30 @@ class ThreadPool {
   // throw nor start a loop.
   template <typename Body>
   void ForEach(int64_t tasks, const Body& body) {
-    if (tasks <= 1 || threads_ == 1) {
-      for (int64_t task = 0; task < tasks; ++task) body(task, 0);
-      return;
+    if (pacer_ == nullptr || tasks == 0) return Share(tasks, body);
+    std::atomic<int64_t> next = 0;
+    Drain(std::min<int64_t>(tasks, threads_), [&](int thread) {
+      const int64_t task = next++;
+      if (task < tasks) body(task, thread);
+      return task + 1 < tasks;
+    });
+  }
+
+  // For work that deals out its own tasks: up to `workers` threads each call step(thread), until
+  // it returns false because no task is left to begin.
+  template <typename Step>
+  void Drain(int64_t workers, const Step& step) {
+    const ExpertdPacer* const pacer = pacer_;
+    const auto due = [pacer] { return pacer != nullptr && pacer->due(pacer->context) != 0; };
+    for (std::atomic<bool> drained = workers == 0; !drained;) {
+      if (due() && pacer->pause(pacer->context) != 0) throw std::runtime_error("it was stopped");
+      Share(workers, [&](int64_t /*task*/, int thread) {
+        while (step(thread)) {
+          if (due()) return;
+        }
+        drained.store(true, std::memory_order_relaxed);
+      });
     }
-    Run({tasks, &body, [](const void* erased, int64_t task, int thread) {
-           (*static_cast<const Body*>(erased))(task, thread);
-         }});
   }
 
   // Calls body(row) for each row, in tasks that are large enough to be worth
@@ -79,10 +108,23 @@ class ThreadPool {
     std::atomic<int> asleep_ = 0;
   };
 
+  template <typename Body>
+  void Share(int64_t tasks, const Body& body) {
+    if (tasks <= 1 || threads_ == 1) {
+      for (int64_t task = 0; task < tasks; ++task) body(task, 0);
+      return;
+    }
+    Run({tasks, &body, [](const void* erased, int64_t task, int thread) {
+           (*static_cast<const Body*>(erased))(task, thread);
+         }});
+  }
+
   void Run(const Loop& loop);
   void RunTasks(int thread);
   void Serve(int thread, const Node& node);
   void Stop();
+
+  static inline thread_local const ExpertdPacer* pacer_ = nullptr;
 
   const std::vector<Node> nodes_;
   int threads_ = 1;

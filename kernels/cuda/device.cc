@@ -109,6 +109,7 @@ ExpertdCode DescribeDevice(ExpertdDevice* device, ExpertdDeviceInfo* info, Exper
   std::snprintf(info->description, sizeof info->description, "%.127s", device->properties.name);
   std::snprintf(info->isa, sizeof info->isa, "sm_%d", device->capability);
   std::memcpy(info->uuid, device->properties.uuid.bytes, sizeof info->uuid);
+  info->compute_units = device->properties.multiProcessorCount;
   info->host_memory = false;
   info->can_export = device->can_export;
   info->time_sliced = IsTimeSliced(device->index);

@@ -84,6 +84,10 @@ class Launcher {
       result_ = cudaErrorInvalidConfiguration;
       return;
     }
+    if (!PassPausePoint(stream_)) {
+      result_ = cudaErrorNotReady;
+      return;
+    }
     cudaLaunchAttribute attributes[2] = {{cudaLaunchAttributeProgrammaticStreamSerialization},
                                          {cudaLaunchAttributeClusterDimension}};
     attributes[0].val.programmaticStreamSerializationAllowed = stream_.device->overlaps_grids;

@@ -25,6 +25,7 @@ struct ExpertdStream {
   uint64_t finished = 0;            // The newest token known to be done.
   std::deque<cudaEvent_t> pending;  // Of the tokens after it, in order.
   std::vector<cudaEvent_t> spare;
+  ExpertdPacer pacer = {};
   ExpertdGraph* capture = nullptr;  // Between begin_graph and end_graph.
 };
 
@@ -32,6 +33,11 @@ namespace expertd::cuda {
 
 // Turns a failure of `what` into a code and a message.
 ExpertdCode Translate(cudaError_t result, const char* what, ExpertdError* error);
+
+// Before each grid. False if the launch is to stop.
+inline bool PassPausePoint(const ExpertdStream& stream) {
+  return stream.pacer.pause == nullptr || stream.pacer.pause(stream.pacer.context) == 0;
+}
 
 // For functions that have an `error` to fill.
 #define EXPERTD_CUDA_TRY(call)                                      \

@@ -95,6 +95,7 @@ ExpertdCode Wait(ExpertdStream* stream, uint64_t token, uint64_t timeout_ns, Exp
 void AddStreamFunctions(ExpertdModule& module) {
   module.create_stream = CreateStream;
   module.destroy_stream = DestroyStream;
+  module.pace = [](ExpertdStream* stream, const ExpertdPacer* pacer) { stream->pacer = *pacer; };
   module.native_stream = [](ExpertdStream* stream) -> void* { return stream->handle; };
   module.copy = Copy;
   module.fill = Fill;

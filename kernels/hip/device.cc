@@ -85,6 +85,7 @@ ExpertdCode DescribeDevice(ExpertdDevice* device, ExpertdDeviceInfo* info, Exper
   std::memcpy(info->uuid, uuid.bytes, sizeof info->uuid);
   std::snprintf(info->description, sizeof info->description, "%.127s", device->properties.name);
   std::snprintf(info->isa, sizeof info->isa, "%s", static_cast<Device*>(device)->target.c_str());
+  info->compute_units = device->properties.multiProcessorCount;
   info->host_memory = false;
   info->can_export = device->can_export;
   return EXPERTD_OK;

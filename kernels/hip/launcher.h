@@ -40,6 +40,7 @@ class Launcher {
   void Run(int64_t blocks, Body body) {
     static_cast<void>(kPreloaded<Body>);
     if (blocks > INT32_MAX) result_ = hipErrorInvalidConfiguration;
+    if (result_ == hipSuccess && !cuda::PassPausePoint(stream_)) result_ = hipErrorNotReady;
     // A launch has fewer than 2^32 threads.
     constexpr int64_t kMostBlocks = UINT32_MAX / Body::kThreads;
     for (int64_t first = 0; first < blocks && result_ == hipSuccess; first += kMostBlocks) {

@@ -4,6 +4,7 @@
 #define EXPERTD_KERNELS_XPU_LAUNCHER_H_
 
 #include <cstdint>
+#include <stdexcept>
 #include <sycl/sycl.hpp>
 
 #include "kernels/xpu/runtime.h"
@@ -25,6 +26,9 @@ class Launcher {
   void Run(int64_t blocks, const Body& body) {
     static_assert(sizeof(Body) <= 2000, "Intel's GPUs take 2 KiB of arguments");
     if (blocks == 0) return;
+    if (const ExpertdPacer& pacer = stream_.pacer;
+        pacer.pause != nullptr && pacer.pause(pacer.context) != 0)
+      throw std::runtime_error("it was stopped");
     stream_.queue.submit([&](sycl::handler& handler) {
       const sycl::local_accessor<typename Body::Local> local(1, handler);
       handler.parallel_for(sycl::nd_range<1>(blocks * Body::kThreads, Body::kThreads),

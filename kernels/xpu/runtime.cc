@@ -77,6 +77,7 @@ ExpertdCode DescribeDevice(ExpertdDevice* device, ExpertdDeviceInfo* about, Expe
     const gpu::Traits& traits = device->traits;
     *about = {.struct_size = about->struct_size,
               .total_bytes = handle.get_info<info::global_mem_size>(),
+              .compute_units = device->compute_units,
               .can_export = CanExport(*device)};
     about->free_bytes =
         handle.has(sycl::aspect::ext_intel_free_memory)
@@ -298,6 +299,7 @@ ExpertdModule MakeModule(const char* name) {
       .unpin = Unpin,
       .create_stream = CreateStream,
       .destroy_stream = DestroyStream,
+      .pace = [](ExpertdStream* stream, const ExpertdPacer* pacer) { stream->pacer = *pacer; },
       .native_stream = [](ExpertdStream* stream) -> void* { return &stream->queue; },
       .copy = Copy,
       .fill = Fill,

@@ -27,6 +27,7 @@ struct ExpertdStream {
   sycl::queue queue;
   uint64_t finished = 0;            // The newest token known to be done.
   std::deque<sycl::event> pending;  // Of the tokens after it, in order.
+  ExpertdPacer pacer = {};
 };
 
 namespace expertd::xpu {

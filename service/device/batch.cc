@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <atomic>
 #include <bit>
-#include <cstring>
 #include <iterator>
 
-#include "kernels/abi/router.h"
+#include "absl/strings/str_cat.h"
+#include "kernels/layer/router.h"
 #include "kernels/ops/status_record.h"
 #include "kernels/ops/tensor.h"
 #include "service/device/staging.h"
@@ -15,16 +15,6 @@
 namespace expertd::service {
 namespace {
 
-const ops::FusedMoeCall* AsExperts(const ops::Step& step) {
-  return std::get_if<ops::FusedMoeCall>(&step.arguments());
-}
-
-// With null for a step of another op.
-ExpertdRouterArgs RouterOf(const ops::Step& project, const ops::Step& route) {
-  return {sizeof(ExpertdRouterArgs), std::get_if<ExpertdProjectArgs>(&project.arguments()),
-          std::get_if<ExpertdRouteArgs>(&route.arguments())};
-}
-
 bool CanShareLaunch(const ops::FusedMoeCall& a, const ops::FusedMoeCall& b) {
   return a.args.experts == b.args.experts && a.args.first_expert == b.args.first_expert &&
          a.args.global_experts == b.args.global_experts &&
@@ -32,8 +22,20 @@ bool CanShareLaunch(const ops::FusedMoeCall& a, const ops::FusedMoeCall& b) {
          a.segment.topk_ids.shape[1] == b.segment.topk_ids.shape[1];
 }
 
-absl::Status CopyIn(Stream& stream, const Part& part) {
-  for (const StagedTensor& tensor : part.staged()) {
+// 0 also if no kernel takes the call, which then fails alone.
+uint8_t MergeClass(Device& device, const ops::FusedMoeCall& call) {
+  const absl::StatusOr<KernelChoice> alone = device.ChooseKernel(EXPERTD_OP_FUSED_MOE, &call.args);
+  return alone.ok() ? alone->kernel->merge_class : 0;
+}
+
+Stream& StreamOf(const Stage& stage, const BatchStreams& streams) {
+  return std::holds_alternative<Fetch>(stage.work) ? *streams.fetches : streams.kernels;
+}
+
+// Each enqueues a stage that has no kernel.
+
+absl::Status EnqueueWork(Stream& stream, const CopyIn& copy) {
+  for (const StagedTensor& tensor : copy.tensors) {
     if (tensor.start == StagedTensor::Start::kContents) {
       EXPERTD_RETURN_IF_ERROR(CopyTensor(stream, *tensor.view, tensor.host));
     } else if (tensor.start == StagedTensor::Start::kZeros) {
@@ -43,14 +45,19 @@ absl::Status CopyIn(Stream& stream, const Part& part) {
   return absl::OkStatus();
 }
 
-absl::Status CopyOut(Stream& stream, const Part& part) {
-  for (const StagedTensor& tensor : part.staged()) {
+absl::Status EnqueueWork(Stream& stream, const CopyOut& copy) {
+  for (const StagedTensor& tensor : copy.tensors) {
     if (tensor.output) EXPERTD_RETURN_IF_ERROR(CopyTensor(stream, tensor.host, *tensor.view));
   }
   return absl::OkStatus();
 }
 
-absl::Status FillEmptyOutputs(Stream& stream, ops::Step& step) {
+absl::Status EnqueueWork(Stream& stream, const Fetch& fetch) {
+  return stream.Copy(fetch.to, fetch.from, fetch.bytes);
+}
+
+// A step without tokens may still have outputs to fill.
+absl::Status EnqueueWork(Stream& stream, ops::Step& step) {
   for (const ops::Operand& operand : step.operands()) {
     if (!operand.output || operand.partial) continue;
     const ExpertdTensor& tensor = *operand.tensor;
@@ -60,203 +67,8 @@ absl::Status FillEmptyOutputs(Stream& stream, ops::Step& step) {
   return absl::OkStatus();
 }
 
-// 0 also if no kernel takes the call, which then fails alone.
-uint8_t MergeClass(const KernelChooser& choose, const ops::FusedMoeCall& call) {
-  const absl::StatusOr<KernelChoice> alone = choose(EXPERTD_OP_FUSED_MOE, &call.args);
-  return alone.ok() ? alone->kernel->merge_class : 0;
-}
-
-}  // namespace
-
-void Batch::Reset(const Jobs& jobs) {
-  jobs_ = jobs;
-  members_.resize(jobs.size());
-}
-
-void Batch::Expand(const Job& job, Member& member, ScratchCarver& carver) {
-  member.steps.clear();
-  member.actions.clear();
-  member.placed = 0;
-  member.kernels.clear();
-  member.sampler.Reset();
-  member.status = absl::OkStatus();
-  for (size_t index = 0; index < job.parts().size(); ++index) {
-    const Part& part = *job.parts()[index];
-    for (const StagedTensor& tensor : part.staged()) {
-      const StagedLayout layout = LayOutCopy(tensor.host);
-      *tensor.view = layout.view;
-      tensor.view->data = carver.Take<char>(layout.bytes);
-    }
-    if (!part.staged().empty()) member.actions.push_back({Action::Kind::kCopyIn, index});
-    for (const ops::Step& step : part.Steps(carver)) {
-      member.actions.push_back({Action::Kind::kStep, member.steps.size()});
-      member.steps.push_back(step);
-    }
-    if (!part.staged().empty()) member.actions.push_back({Action::Kind::kCopyOut, index});
-  }
-}
-
-const ops::FusedMoeCall* Batch::NextExperts(const Member& member) const {
-  if (member.placed == member.actions.size()) return nullptr;
-  const Action& action = member.actions[member.placed];
-  if (action.kind != Action::Kind::kStep || member.steps[action.index].empty()) return nullptr;
-  return AsExperts(member.steps[action.index]);
-}
-
-void Batch::Interleave(const KernelChooser& choose) {
-  program_.clear();
-  const auto take = [this](size_t index) {
-    Member& member = members_[index];
-    return Instruction::Share{index, member.actions[member.placed++]};
-  };
-  const auto experts_ahead = [](const Member& member) {
-    return std::count_if(
-        member.actions.begin() + member.placed, member.actions.end(), [&](const Action& action) {
-          return action.kind == Action::Kind::kStep && AsExperts(member.steps[action.index]);
-        });
-  };
-  while (true) {
-    for (size_t i = 0; i < members_.size(); ++i) {
-      while (members_[i].placed < members_[i].actions.size() && !NextExperts(members_[i])) {
-        program_.push_back({{take(i)}});
-      }
-    }
-    // Shared experts come first, so a job that skips them waits at the routed ones.
-    const auto leader = std::ranges::max_element(members_, {}, experts_ahead);
-    const ops::FusedMoeCall* const experts = NextExperts(*leader);
-    if (experts == nullptr) return;
-    const size_t lead = leader - members_.begin();
-    Instruction& launch = program_.emplace_back();
-    if (members_.size() > 1) launch.merge_class = MergeClass(choose, *experts);
-    for (size_t i = 0; i < members_.size(); ++i) {
-      const ops::FusedMoeCall* const own = NextExperts(members_[i]);
-      if (i == lead ||
-          (launch.merge_class != 0 && own != nullptr && CanShareLaunch(*own, *experts) &&
-           MergeClass(choose, *own) == launch.merge_class)) {
-        launch.shares.push_back(take(i));
-      }
-    }
-  }
-}
-
-// A few tokens' router is all launch, so its two steps become one where the device can do that.
-void Batch::JoinRouters(const KernelChooser& choose) {
-  constexpr int64_t kFewTokens = 16;
-  for (Member& member : members_) {
-    for (size_t i = 0; i + 1 < member.actions.size(); ++i) {
-      Action& action = member.actions[i];
-      const Action& next = member.actions[i + 1];
-      if (action.kind != Action::Kind::kStep || next.kind != Action::Kind::kStep) continue;
-      const ExpertdRouterArgs router =
-          RouterOf(member.steps[action.index], member.steps[next.index]);
-      if (router.project == nullptr || router.route == nullptr) continue;
-      const ExpertdTensor &made = router.project->out, &read = router.route->logits;
-      if (made.shape[0] == 0 || made.shape[0] > kFewTokens ||
-          std::memcmp(&made, &read, sizeof made) != 0 || !choose(EXPERTD_OP_ROUTER, &router).ok()) {
-        continue;
-      }
-      action.routes = true;
-      member.actions.erase(member.actions.begin() + i + 1);
-    }
-  }
-}
-
-// Calls `use` with the op and the argument struct of an instruction of steps.
-template <typename Use>
-auto Batch::WithArguments(const Instruction& instruction, Use use) {
-  const auto step_of = [this](const Instruction::Share& share) -> const ops::Step& {
-    return members_[share.member].steps[share.action.index];
-  };
-  const ops::Step& first = step_of(instruction.shares[0]);
-  if (instruction.shares[0].action.routes) {
-    const ExpertdRouterArgs router = RouterOf(first, (&first)[1]);
-    return use(EXPERTD_OP_ROUTER, &router);
-  }
-  if (instruction.shares.size() == 1) return use(first.op(), first.args());
-  const ExpertdMoeSegment* segments[EXPERTD_MAX_SEGMENTS];
-  ExpertdFusedMoeArgs merged = AsExperts(first)->args;
-  merged.segments = segments;
-  merged.segment_count = 0;
-  for (const Instruction::Share& share : instruction.shares) {
-    segments[merged.segment_count++] = &AsExperts(step_of(share))->segment;
-  }
-  return use(first.op(), &merged);
-}
-
-absl::StatusOr<uint64_t> Batch::LayOut(const Device& device, const KernelChooser& choose,
-                                       char* workspace) {
-  ScratchCarver carver(workspace);
-  for (size_t i = 0; i < jobs_.size(); ++i) Expand(*jobs_[i].job, members_[i], carver);
-  JoinRouters(choose);
-  Interleave(choose);
-  uint64_t scratch_bytes = 0;
-  for (Instruction& instruction : program_) {
-    const auto& [member, action] = instruction.shares[0];
-    if (action.kind != Action::Kind::kStep || members_[member].steps[action.index].empty())
-      continue;
-    const auto find_kernel = [&](ExpertdOp op, const void* args) {
-      if (instruction.shares.size() == 1) return choose(op, args);
-      return device.ChooseMergedKernel(*static_cast<const ExpertdFusedMoeArgs*>(args),
-                                       instruction.merge_class);
-    };
-    EXPERTD_ASSIGN_OR_RETURN(const KernelChoice choice, WithArguments(instruction, find_kernel));
-    instruction.kernel = choice.kernel;
-    for (const Instruction::Share& share : instruction.shares) {
-      members_[share.member].kernels.push_back(choice.kernel);
-    }
-    scratch_bytes = std::max(scratch_bytes, choice.scratch_bytes);
-  }
-  scratch_ = carver.Take<char>(scratch_bytes);
-  return carver.bytes();
-}
-
-size_t Batch::record_count() const {
-  size_t count = 0;
-  for (const Member& member : members_) count += member.steps.size();
-  return count;
-}
-
-absl::Status Batch::Run(Stream& stream, const Instruction& instruction) {
-  if (instruction.kernel != nullptr) {
-    return WithArguments(instruction, [&](ExpertdOp, const void* args) {
-      return stream.Launch(*instruction.kernel, args, scratch_);
-    });
-  }
-  const auto& [member, action] = instruction.shares[0];
-  if (action.kind == Action::Kind::kStep) {
-    return FillEmptyOutputs(stream, members_[member].steps[action.index]);
-  }
-  const Part& part = *jobs_[member].job->parts()[action.index];
-  return action.kind == Action::Kind::kCopyIn ? CopyIn(stream, part) : CopyOut(stream, part);
-}
-
-const ExpertdTensor* Batch::RoutedIds(size_t member, const ops::Step& step) const {
-  const ops::FusedMoeCall* const call = AsExperts(step);
-  if (call == nullptr || call->args.experts != jobs_[member].job->demand().experts.handle)
-    return nullptr;
-  return &call->segment.topk_ids;
-}
-
-void Batch::StartSampling(Sampling sampling) {
-  sample_weight_ = sampling.weight;
-  const uint64_t share = kSampleBytes / std::bit_ceil(members_.size());
-  for (size_t i = 0; i < members_.size(); ++i) {
-    uint64_t bytes = 0;
-    for (const ops::Step& step : members_[i].steps) {
-      if (const ExpertdTensor* const ids = RoutedIds(i, step)) bytes += IdSampler::Bytes(*ids);
-    }
-    members_[i].sampler.Reset({sampling.memory + i * share, share}, bytes);
-  }
-}
-
-void Batch::Attach(ExpertdStatusRecord* records) {
-  for (Member& member : members_) {
-    member.records = records;
-    for (ops::Step& step : member.steps) step.set_status(records++);
-  }
-}
-
-void Batch::ResetRecords(Job& job, std::span<ExpertdStatusRecord> records) {
+// A report to one of the records then also sets the failure flag of the job's gate.
+void ResetRecordsOf(Job& job, std::span<ExpertdStatusRecord> records) {
   const Gate* const gate = job.gate();
   for (ExpertdStatusRecord& record : records) {
     ops::ResetStatus(record);
@@ -264,14 +76,206 @@ void Batch::ResetRecords(Job& job, std::span<ExpertdStatusRecord> records) {
   }
 }
 
-void Batch::ResetRecords() {
-  for (size_t i = 0; i < members_.size(); ++i) {
-    ResetRecords(*jobs_[i].job, {members_[i].records, members_[i].steps.size()});
+}  // namespace
+
+absl::Status Batch::Pin() {
+  constexpr uint64_t kBytes = RoundUp(sizeof(Pinned), 64 << 10);  // Whole pages, at any page size.
+  EXPERTD_ASSIGN_OR_RETURN(pages_, AllocateHostPages("status records", kBytes));
+  EXPERTD_ASSIGN_OR_RETURN(pinning_, device_.Pin(pages_.get(), kBytes));
+  pinned_ = reinterpret_cast<Pinned*>(pages_.get());
+  return absl::OkStatus();
+}
+
+void Batch::Reset(const Jobs& jobs) {
+  jobs_ = jobs;
+  members_.resize(jobs.size());
+}
+
+void Batch::Expand(const Job& job, Member& member, ScratchCarver& carver) {
+  member.stages.clear();
+  member.placed = 0;
+  member.kernels.clear();
+  member.tokens.clear();
+  member.sampler.Reset();
+  member.status = absl::OkStatus();
+  for (const Part* const part : job.parts()) {
+    const absl::Span<const StagedTensor> staged = part->staged();
+    for (const StagedTensor& tensor : staged) {
+      const StagedLayout layout = LayOutCopy(tensor.host);
+      *tensor.view = layout.view;
+      tensor.view->data = carver.Take<char>(layout.bytes);
+    }
+    if (!staged.empty()) member.stages.push_back({CopyIn{staged}});
+    part->AppendStages(carver, member.stages);
+    if (!staged.empty()) member.stages.push_back({CopyOut{staged}});
+  }
+  const auto waits = [](const Stage& stage) { return stage.after.has_value(); };
+  if (std::ranges::any_of(member.stages, waits)) member.tokens.resize(member.stages.size());
+}
+
+const ops::FusedMoeCall* Batch::NextExperts(const Member& member) {
+  if (member.placed == member.stages.size()) return nullptr;
+  const Stage& stage = member.stages[member.placed];
+  return stage.experts() == nullptr || stage.step()->empty() ? nullptr : stage.experts();
+}
+
+void Batch::PlaceAlone(size_t index) {
+  Member& member = members_[index];
+  Instruction& instruction = program_.emplace_back();
+  instruction.shares.push_back({index, member.placed});
+  const ops::Step* const step = member.stages[member.placed++].step();
+  if (step == nullptr || member.placed == member.stages.size()) return;
+  const ops::Step* const next = member.stages[member.placed].step();
+  const auto router = next == nullptr ? std::nullopt : layer::AsRouter(*step, *next);
+  instruction.routes = router && device_.ChooseKernel(EXPERTD_OP_ROUTER, &*router).ok();
+  member.placed += instruction.routes ? 1 : 0;
+}
+
+// Each round runs every member up to its next FusedMoe, and then launches one of those.
+void Batch::Interleave() {
+  program_.clear();
+  const auto experts_ahead = [](const Member& member) {
+    return std::count_if(member.stages.begin() + member.placed, member.stages.end(),
+                         [](const Stage& stage) { return stage.experts() != nullptr; });
+  };
+  while (true) {
+    for (size_t i = 0; i < members_.size(); ++i) {
+      while (members_[i].placed < members_[i].stages.size() && !NextExperts(members_[i]))
+        PlaceAlone(i);
+    }
+    // Shared experts come first, so a job that skips them waits at the routed ones.
+    const auto leader = std::ranges::max_element(members_, {}, experts_ahead);
+    const ops::FusedMoeCall* const experts = NextExperts(*leader);
+    if (experts == nullptr) return;
+    Instruction& launch = program_.emplace_back();
+    if (members_.size() > 1) launch.merge_class = MergeClass(device_, *experts);
+    for (size_t i = 0; i < members_.size(); ++i) {
+      const ops::FusedMoeCall* const own = NextExperts(members_[i]);
+      if (own == experts ||
+          (launch.merge_class != 0 && own != nullptr && CanShareLaunch(*own, *experts) &&
+           MergeClass(device_, *own) == launch.merge_class)) {
+        launch.shares.push_back({i, members_[i].placed++});
+      }
+    }
   }
 }
 
-void Batch::Launch(Stream& stream, Sampling sampling) {
-  if (sampling.memory != nullptr) StartSampling(sampling);
+// Calls `use` with the op and the argument struct of an instruction of steps.
+template <typename Use>
+auto Batch::WithArguments(const Instruction& instruction, Use use) {
+  const Stage& first = StageOf(instruction.shares[0]);
+  if (instruction.routes) {
+    const ExpertdRouterArgs router = layer::RouterOf(*first.step(), *(&first)[1].step());
+    return use(EXPERTD_OP_ROUTER, &router);
+  }
+  if (instruction.shares.size() == 1) return use(first.step()->op(), first.step()->args());
+  const ExpertdMoeSegment* segments[EXPERTD_MAX_SEGMENTS];
+  ExpertdFusedMoeArgs merged = first.experts()->args;
+  merged.segments = segments;
+  merged.segment_count = 0;
+  for (const Instruction::Share& share : instruction.shares) {
+    segments[merged.segment_count++] = &StageOf(share).experts()->segment;
+  }
+  return use(EXPERTD_OP_FUSED_MOE, &merged);
+}
+
+absl::StatusOr<uint64_t> Batch::LayOut(char* workspace) {
+  ScratchCarver carver(workspace);
+  for (size_t i = 0; i < jobs_.size(); ++i) Expand(*jobs_[i].job, members_[i], carver);
+  if (stage_count() > kMaxStages) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat("a launch has at most ", kMaxStages, " stages"));
+  }
+  for (ExpertdStatusRecord* record = pinned_->records; Member & member : members_) {
+    member.records = record;
+    for (Stage& stage : member.stages) {
+      if (ops::Step* const step = stage.step()) step->set_status(record);
+      ++record;
+    }
+  }
+
+  Interleave();
+  uint64_t scratch_bytes = 0;
+  for (Instruction& instruction : program_) {
+    const ops::Step* const step = StageOf(instruction.shares[0]).step();
+    if (step == nullptr || step->empty()) continue;
+    const auto find_kernel = [&](ExpertdOp op, const void* args) {
+      if (instruction.shares.size() == 1) return device_.ChooseKernel(op, args);
+      return device_.ChooseMergedKernel(*static_cast<const ExpertdFusedMoeArgs*>(args),
+                                        instruction.merge_class);
+    };
+    EXPERTD_ASSIGN_OR_RETURN(const KernelChoice choice, WithArguments(instruction, find_kernel));
+    instruction.kernel = choice.kernel;
+    for (const Instruction::Share& share : instruction.shares) {
+      const char* const label = StageOf(share).reported_as;
+      const char* const name = label == nullptr ? choice.kernel->name : label;
+      if (name[0] != '\0') members_[share.member].kernels.push_back(name);
+    }
+    scratch_bytes = std::max(scratch_bytes, choice.scratch_bytes);
+  }
+  scratch_ = carver.Take<char>(scratch_bytes);
+  return carver.bytes();
+}
+
+size_t Batch::stage_count() const {
+  size_t count = 0;
+  for (const Member& member : members_) count += member.stages.size();
+  return count;
+}
+
+absl::Status Batch::Enqueue(const BatchStreams& streams, const Instruction& instruction) {
+  if (instruction.kernel != nullptr) {
+    return WithArguments(instruction, [&](ExpertdOp, const void* args) {
+      return streams.kernels.Launch(*instruction.kernel, args, scratch_);
+    });
+  }
+  Stage& stage = StageOf(instruction.shares[0]);
+  return std::visit([&](auto& work) { return EnqueueWork(StreamOf(stage, streams), work); },
+                    stage.work);
+}
+
+// The host waits for a stage's predecessor, since modules cannot order one stream after another.
+absl::Status Batch::Run(const BatchStreams& streams, const Instruction& instruction) {
+  if (streams.pause) EXPERTD_RETURN_IF_ERROR(streams.pause());
+  const auto [index, number] = instruction.shares[0];
+  Member& member = members_[index];
+  if (member.tokens.empty()) return Enqueue(streams, instruction);
+  const Stage& stage = member.stages[number];
+  if (const std::optional<size_t> after = stage.after) {
+    EXPERTD_RETURN_IF_ERROR(StreamOf(member.stages[*after], streams).Await(member.tokens[*after]));
+  }
+  EXPERTD_RETURN_IF_ERROR(Enqueue(streams, instruction));
+  EXPERTD_ASSIGN_OR_RETURN(member.tokens[number], StreamOf(stage, streams).Record());
+  return absl::OkStatus();
+}
+
+const ExpertdTensor* Batch::RoutedIds(size_t member, const Stage& stage) const {
+  if (stage.counts_for == nullptr || stage.counts_for != jobs_[member].job->demand().experts.handle)
+    return nullptr;
+  return &stage.experts()->segment.topk_ids;
+}
+
+void Batch::StartSampling() {
+  const uint64_t share = sizeof pinned_->samples / std::bit_ceil(members_.size());
+  for (size_t i = 0; i < members_.size(); ++i) {
+    uint64_t bytes = 0;
+    for (const Stage& stage : members_[i].stages) {
+      if (const ExpertdTensor* const ids = RoutedIds(i, stage)) bytes += IdSampler::Bytes(*ids);
+    }
+    members_[i].sampler.Reset({pinned_->samples + i * share, share}, bytes);
+  }
+}
+
+void Batch::ResetRecords(size_t stages) {
+  ResetRecordsOf(*jobs_[0].job, {pinned_->records, stages});
+}
+
+void Batch::Launch(const BatchStreams& streams, double sample_weight) {
+  for (size_t i = 0; i < members_.size(); ++i) {
+    ResetRecordsOf(*jobs_[i].job, {members_[i].records, members_[i].stages.size()});
+  }
+  sample_weight_ = sample_weight;
+  if (sample_weight > 0) StartSampling();
   for (Instruction& instruction : program_) {
     // What a failed job has not copied in is another client's data, so it goes no further.
     auto& shares = instruction.shares;
@@ -280,16 +284,16 @@ void Batch::Launch(Stream& stream, Sampling sampling) {
                        [&](const auto& share) { return !members_[share.member].status.ok(); }),
         shares.end());
     if (shares.empty()) continue;
-    const absl::Status status = Run(stream, instruction);
+    const absl::Status status = Run(streams, instruction);
     for (const Instruction::Share& share : shares) {
       Member& member = members_[share.member];
       member.status = status;
       if (!status.ok()) {
         if (const Gate* const gate = jobs_[share.member].job->gate())
           std::atomic_ref(*gate->failure_flag) = 1;
-      } else if (sampling.memory != nullptr && instruction.kernel != nullptr) {
-        if (const auto* const ids = RoutedIds(share.member, member.steps[share.action.index]))
-          member.sampler.Copy(stream, *ids);
+      } else if (sample_weight > 0) {
+        if (const ExpertdTensor* const ids = RoutedIds(share.member, StageOf(share)))
+          member.sampler.Copy(streams.kernels, *ids);
       }
     }
   }
@@ -297,20 +301,23 @@ void Batch::Launch(Stream& stream, Sampling sampling) {
 
 absl::Status Batch::Repeat(Stream& stream) {
   for (const Member& member : members_) EXPERTD_RETURN_IF_ERROR(member.status);
-  for (const Instruction& instruction : program_) EXPERTD_RETURN_IF_ERROR(Run(stream, instruction));
+  for (const Instruction& instruction : program_)
+    EXPERTD_RETURN_IF_ERROR(Enqueue({stream}, instruction));
   return absl::OkStatus();
 }
 
-void Batch::Complete(const absl::Status& device, Clock::time_point began, Clock::time_point ended) {
+void Batch::Complete(const absl::Status& failure, Clock::time_point began,
+                     Clock::time_point ended) {
   for (size_t i = 0; i < jobs_.size(); ++i) {
     const Member& member = members_[i];
-    Outcome outcome = {.status = device.ok() ? member.status : device,
+    Outcome outcome = {.status = failure.ok() ? member.status : failure,
                        .kernels = member.kernels,
                        .batch_jobs = std::ssize(jobs_),
                        .queued = began - jobs_[i].arrived,
                        .on_device = ended - began};
-    for (size_t step = 0; step < member.steps.size() && outcome.status.ok(); ++step) {
-      outcome.status = ops::ToStatus(member.records[step], member.steps[step]);
+    for (size_t stage = 0; stage < member.stages.size() && outcome.status.ok(); ++stage) {
+      if (const ops::Step* const step = member.stages[stage].step())
+        outcome.status = ops::ToStatus(member.records[stage], *step);
     }
     std::vector<int64_t> ids;
     if (outcome.status.ok()) ids = member.sampler.Read();

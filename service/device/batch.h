@@ -4,6 +4,7 @@
 #define EXPERTD_SERVICE_DEVICE_BATCH_H_
 
 #include <cstdint>
+#include <functional>
 #include <span>
 #include <vector>
 
@@ -11,91 +12,111 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "service/device/device.h"
+#include "service/device/host_memory.h"
 #include "service/device/id_sampler.h"
 #include "service/device/job.h"
+#include "service/device/stage.h"
 
 namespace expertd::service {
 
-// Each job's copies and steps keep their order. Where several jobs have a FusedMoe on the same
-// experts, one launch takes them as its segments, so that the weights are read once. That never
-// changes a job's bits: see ExpertdKernel::merge_class.
+// Where a batch is launched.
+struct BatchStreams {
+  Stream& kernels;
+  Stream* fetches = nullptr;  // Needed if a job has any.
+  // Optional. It is called before each stage, and a failure is that stage's.
+  std::function<absl::Status()> pause;
+};
+
+// Each job's stages keep their order. Where several jobs have a FusedMoe on the same experts, one
+// launch takes them as its segments, so that the weights are read once. That never changes a job's
+// bits: see ExpertdKernel::merge_class.
+//
+// An object is reused, to spare its allocations: Reset, LayOut, Launch and Complete, in that order.
 class Batch {
  public:
-  static constexpr uint64_t kSampleBytes = 1 << 20;
+  explicit Batch(Device& device) : device_(device) {}
 
-  // Asks for each job's ExpertSample.
-  struct Sampling {
-    char* memory = nullptr;  // kSampleBytes that are pinned, or null for no samples.
-    double weight = 0;       // The batches that this one stands for.
-  };
+  // Once, before anything else: takes the pinned memory that the device reports to.
+  absl::Status Pin();
 
-  // Takes 1 to EXPERTD_MAX_SEGMENTS jobs. An object is reused, to spare its allocations.
+  // Takes 1 to EXPERTD_MAX_SEGMENTS jobs.
   void Reset(const Jobs& jobs);
 
   // Places the jobs in `workspace`, and chooses kernels. Returns the size that this takes; if the
   // workspace is smaller, lay out again in a larger one.
-  absl::StatusOr<uint64_t> LayOut(const Device& device, const KernelChooser& choose,
-                                  char* workspace);
-  size_t record_count() const;
-  // Gives each step one of so many records.
-  void Attach(ExpertdStatusRecord* records);
-  // Clears the records, and has a report to one of a job's set its gate's failure flag.
-  void ResetRecords();
-  static void ResetRecords(Job& job, std::span<ExpertdStatusRecord> records);
+  absl::StatusOr<uint64_t> LayOut(char* workspace);
 
+  // Enqueues the stages. With a `sample_weight`, the number of batches that this one stands for,
+  // each job gets an ExpertSample.
+  //
   // A job whose launch fails half way has still enqueued work on its memory, so the failure waits
   // for Complete. It does not stop the other jobs.
-  void Launch(Stream& stream, Sampling sampling);
+  void Launch(const BatchStreams& streams, double sample_weight);
   // After Launch, for a stream that is capturing: the same work again. No job learns of a failure.
   absl::Status Repeat(Stream& stream);
+  // Before such a graph, of a lone job with so many stages, is launched in place of Launch.
+  void ResetRecords(size_t stages);
 
-  // Once the stream has passed the batch. Unless `device` is OK, it is every job's status.
-  void Complete(const absl::Status& device, Clock::time_point began, Clock::time_point ended);
+  // Once the streams have passed the batch. Unless `failure` is OK, it is every job's status.
+  void Complete(const absl::Status& failure, Clock::time_point began, Clock::time_point ended);
 
   const Jobs& jobs() const { return jobs_; }
+  size_t stage_count() const;
+  // A pinned word, for a signal to set when the batch is done.
+  uint32_t* done() const { return &pinned_->done; }
 
  private:
-  struct Action {
-    enum class Kind { kCopyIn, kStep, kCopyOut };
-    Kind kind;
-    size_t index;         // Of the part or the step.
-    bool routes = false;  // A Project that also runs the next step, as a Router.
+  static constexpr size_t kMaxStages = 1600;
+
+  struct Pinned {
+    ExpertdStatusRecord records[kMaxStages];
+    alignas(64) uint32_t done;
+    alignas(64) char samples[1 << 20];
   };
 
   // A job's share of the batch.
   struct Member {
-    std::vector<ops::Step> steps;
-    std::vector<Action> actions;
-    size_t placed = 0;  // Actions that are in the program.
-    std::vector<const ExpertdKernel*> kernels;
-    ExpertdStatusRecord* records = nullptr;  // One for each step.
+    Stages stages;
+    size_t placed = 0;  // Stages that are in the program.
+    std::vector<const char*> kernels;
+    ExpertdStatusRecord* records = nullptr;  // One for each stage.
+    std::vector<uint64_t> tokens;            // Of the stages that others wait for, or 0.
     absl::Status status;
     IdSampler sampler;
   };
 
-  // One action, or the same FusedMoe of several members.
+  // One stage, or the same FusedMoe of several members.
   struct Instruction {
     struct Share {
       size_t member;
-      Action action;
+      size_t stage;
     };
     absl::InlinedVector<Share, 1> shares;
+    bool routes = false;                    // A Project that also runs the next stage, as a Router.
     uint8_t merge_class = 0;                // Of several shares.
     const ExpertdKernel* kernel = nullptr;  // None for a copy, or a step without tokens.
   };
 
-  // The FusedMoe that is the member's next action, or null.
-  const ops::FusedMoeCall* NextExperts(const Member& member) const;
+  Stage& StageOf(const Instruction::Share& share) {
+    return members_[share.member].stages[share.stage];
+  }
   void Expand(const Job& job, Member& member, ScratchCarver& carver);
-  void JoinRouters(const KernelChooser& choose);
-  void Interleave(const KernelChooser& choose);
+  // The FusedMoe with tokens that is the member's next stage, or null.
+  static const ops::FusedMoeCall* NextExperts(const Member& member);
+  void PlaceAlone(size_t member);
+  void Interleave();
   template <typename Use>
   auto WithArguments(const Instruction& instruction, Use use);
-  absl::Status Run(Stream& stream, const Instruction& instruction);
-  // The ids, if the step is a FusedMoe on the routed experts of the member's job.
-  const ExpertdTensor* RoutedIds(size_t member, const ops::Step& step) const;
-  void StartSampling(Sampling sampling);
+  absl::Status Enqueue(const BatchStreams& streams, const Instruction& instruction);
+  absl::Status Run(const BatchStreams& streams, const Instruction& instruction);
+  // The ids, if the stage is a FusedMoe on the routed experts of the member's job.
+  const ExpertdTensor* RoutedIds(size_t member, const Stage& stage) const;
+  void StartSampling();
 
+  Device& device_;
+  HostPages pages_;
+  Pinning pinning_;
+  Pinned* pinned_ = nullptr;
   Jobs jobs_;
   std::vector<Member> members_;  // One for each job.
   std::vector<Instruction> program_;

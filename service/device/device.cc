@@ -70,19 +70,24 @@ absl::StatusOr<bool> Stream::Wait(uint64_t token, std::chrono::nanoseconds timeo
   return absl::Status(static_cast<absl::StatusCode>(code), error.message);
 }
 
-absl::Status Stream::Synchronize() {
-  const absl::StatusOr<uint64_t> token = Record();
-  if (!token.ok()) return token.status();
+absl::Status Stream::Await(uint64_t token) {
   while (true) {
-    const absl::StatusOr<bool> done = Wait(*token, std::chrono::seconds(1));
+    const absl::StatusOr<bool> done = Wait(token, std::chrono::seconds(1));
     if (!done.ok() || *done) return done.status();
   }
 }
 
+absl::Status Stream::Synchronize() {
+  const absl::StatusOr<uint64_t> token = Record();
+  return token.ok() ? Await(*token) : token.status();
+}
+
 absl::Status Experts::Store(int64_t index, ExpertdExpertSource source) {
   source.struct_size = sizeof source;
-  return store_(index, source);
+  return CallModule(device_->module().store_expert, experts_.get(), index, &source);
 }
+
+void* Experts::memory() const { return device_->module().experts_memory(experts_.get()); }
 
 absl::StatusOr<std::unique_ptr<Device>> Device::Open(const ExpertdModule& module, int index,
                                                      const DeviceOptions& options) {
@@ -182,9 +187,6 @@ absl::StatusOr<Experts> Device::CreateExperts(ExpertdExpertsSpec spec) {
   experts.device_ = this;
   experts.spec_ = spec;
   experts.experts_ = {created, module_->destroy_experts};
-  experts.store_ = [this, created](int64_t index, const ExpertdExpertSource& source) {
-    return CallModule(module_->store_expert, created, index, &source);
-  };
   return experts;
 }
 

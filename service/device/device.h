@@ -62,8 +62,13 @@ class Stream {
   absl::StatusOr<uint64_t> Record();
   // Whether that work finished within `timeout`; 0 polls.
   absl::StatusOr<bool> Wait(uint64_t token, std::chrono::nanoseconds timeout);
+  // Returns once that work is done. The daemon's watchdog bounds the wait.
+  absl::Status Await(uint64_t token);
   // Returns once all the work enqueued so far is done.
   absl::Status Synchronize();
+
+  // Before any work.
+  void Pace(const ExpertdPacer& pacer) { module_->pace(handle(), &pacer); }
 
   ExpertdStream* handle() const { return stream_.get(); }
 
@@ -88,17 +93,17 @@ class Experts {
   const ExpertdExpertsSpec& spec() const { return spec_; }
   Device& device() const { return *device_; }
   uint64_t bytes() const { return bytes_; }
+  // For a module that has `experts_memory`.
+  void* memory() const;
 
  private:
   friend class Device;
-  friend class Streamer;
   Experts() = default;
 
   Device* device_ = nullptr;
   ExpertdExpertsSpec spec_ = {};
   uint64_t bytes_ = 0;
   Owned<ExpertdExperts> experts_;
-  std::function<absl::Status(int64_t, const ExpertdExpertSource&)> store_;
 };
 
 struct DeviceOptions {
@@ -114,9 +119,6 @@ struct KernelChoice {
   const ExpertdKernel* kernel;
   uint64_t scratch_bytes;
 };
-
-// As Device::ChooseKernel.
-using KernelChooser = std::function<absl::StatusOr<KernelChoice>(ExpertdOp op, const void* args)>;
 
 // Safe to use from several threads.
 class Device {
@@ -153,7 +155,6 @@ class Device {
   // The same for merged calls of FusedMoe, among the kernels of one merge class.
   absl::StatusOr<KernelChoice> ChooseMergedKernel(const ExpertdFusedMoeArgs& args,
                                                   uint8_t merge_class) const;
-  KernelChooser chooser() { return std::bind_front(&Device::ChooseKernel, this); }
 
   const ExpertdModule& module() const { return *module_; }
   ExpertdDevice* handle() const { return device_.get(); }

@@ -12,22 +12,11 @@
 #include "absl/status/status.h"
 #include "absl/types/span.h"
 #include "kernels/abi/support.h"
-#include "kernels/ops/step.h"
+#include "service/device/stage.h"
 
 namespace expertd::service {
 
 using Clock = std::chrono::steady_clock;
-
-// A tensor in host memory that the device works on a copy of.
-struct StagedTensor {
-  // What the copy holds before the job runs. Left alone, that is an earlier job's data.
-  enum class Start { kContents, kZeros, kAnything };
-
-  ExpertdTensor host;
-  ExpertdTensor* view;  // In the op's arguments. The queue points it at the copy.
-  bool output;
-  Start start;
-};
 
 // One checked op of a job.
 class Part {
@@ -36,7 +25,7 @@ class Part {
 
   virtual absl::Span<const StagedTensor> staged() const = 0;
   // From the arguments as they are now. May be asked again, with other temporaries.
-  virtual std::vector<ops::Step> Steps(ScratchCarver& temporaries) const = 0;
+  virtual void AppendStages(ScratchCarver& temporaries, Stages& stages) const = 0;
 };
 
 // The routed experts that a job runs.
@@ -56,6 +45,7 @@ struct Demand {
   bool mergeable = false;
   // It is over in microseconds and nothing in its launch can block.
   bool tiny = false;
+  std::chrono::duration<double> slowest{};  // See cost.h.
 };
 
 // Some of the ids that a job gave its routed experts. They are unchecked.
@@ -66,8 +56,8 @@ struct ExpertSample {
 
 struct Outcome {
   absl::Status status;
-  absl::Span<const ExpertdKernel* const> kernels;  // In launch order.
-  int64_t batch_jobs = 0;                          // 0 if it was never launched.
+  absl::Span<const char* const> kernels;  // Their names, in launch order.
+  int64_t batch_jobs = 0;                 // 0 if it was never launched.
   Clock::duration queued{};
   Clock::duration on_device{};
   ExpertSample experts;

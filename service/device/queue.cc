@@ -5,7 +5,6 @@
 #include <sys/eventfd.h>
 
 #include <algorithm>
-#include <bit>
 #include <system_error>
 #include <utility>
 
@@ -13,15 +12,10 @@
 #include "absl/time/time.h"
 #include "proto/spinner.h"
 #include "service/device/status.h"
-#include "service/device/streamer.h"
 #include "spdlog/spdlog.h"
 
 namespace expertd::service {
 namespace {
-
-constexpr uint64_t kRecordBytes = 64 << 10;  // For each flight. Whole pages, at any page size.
-constexpr uint64_t kFlightBytes = kRecordBytes + Batch::kSampleBytes;
-constexpr size_t kRecords = (kRecordBytes - 64) / sizeof(ExpertdStatusRecord);  // And `done`.
 
 // How long a submitting thread waits for a GPU before it leaves its job to the queue's.
 constexpr std::chrono::microseconds kTinyJob{100};
@@ -31,18 +25,8 @@ constexpr std::chrono::milliseconds kAskEvery{1};
 // A GPU cannot wake the thread, so the thread spins through the pause between two decode steps.
 constexpr int kSilentSpins = 20;
 
-// A workspace up to this size stays, as it serves the calls that are too short to hide an
-// allocation.
-constexpr uint64_t kKeptWorkspaceBytes = 32 << 20;
-constexpr std::chrono::seconds kShrinkAfter{3};
-
 // The queue whose driver_ this thread holds.
 thread_local const DeviceQueue* driven = nullptr;
-
-// At most an eighth more, so that calls which grow a token at a time seldom reallocate.
-uint64_t WithHeadroom(uint64_t bytes) {
-  return RoundUp(bytes, std::max<uint64_t>(std::bit_floor(bytes) / 8, 1 << 20));
-}
 
 ExpertdSignal SignalFor(const Device& device, const Jobs& jobs, uint32_t* done) {
   static_assert(int{EXPERTD_MAX_GATES} >= int{EXPERTD_MAX_SEGMENTS});
@@ -64,16 +48,7 @@ absl::StatusOr<std::unique_ptr<DeviceQueue>> DeviceQueue::Start(Device& device,
       new DeviceQueue(device, std::move(stream), std::move(options)));
   queue->bell_ = FileDescriptor(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
   if (!queue->bell_.valid()) return absl::ErrnoToStatus(errno, "cannot make a queue's eventfd");
-  constexpr uint64_t kBytes = kMaxFlights * kFlightBytes;
-  EXPERTD_ASSIGN_OR_RETURN(queue->records_, AllocateHostPages("status records", kBytes));
-  EXPERTD_ASSIGN_OR_RETURN(queue->records_pinning_, device.Pin(queue->records_.get(), kBytes));
-  char* pages = queue->records_.get();
-  for (Flight& flight : queue->flights_) {
-    flight.records = reinterpret_cast<ExpertdStatusRecord*>(pages);
-    flight.done = reinterpret_cast<uint32_t*>(flight.records + kRecords);
-    flight.samples = pages + kRecordBytes;
-    pages += kFlightBytes;
-  }
+  for (Flight& flight : queue->flights_) EXPERTD_RETURN_IF_ERROR(flight.batch.Pin());
   try {
     queue->thread_ = std::thread(&DeviceQueue::Run, queue.get());
   } catch (const std::system_error& error) {
@@ -86,9 +61,15 @@ absl::StatusOr<std::unique_ptr<DeviceQueue>> DeviceQueue::Start(Device& device,
 DeviceQueue::DeviceQueue(Device& device, Stream stream, QueueOptions options)
     : device_(device),
       options_(std::move(options)),
-      choose_(options_.streaming ? Streamer::Chooser(device) : device.chooser()),
-      signals_(device.replays() && !options_.streaming),
+      signals_(device.replays()),
       scheduler_(options_.merge),
+      workspace_(device,
+                 [this] {
+                   DrainTo(0);
+                   replays_.Clear();
+                   return lost_;
+                 }),
+      flights_{Flight{Batch(device)}, Flight{Batch(device)}},
       stream_(std::move(stream)),
       random_(std::random_device()()) {}
 
@@ -101,12 +82,7 @@ DeviceQueue::~DeviceQueue() {
 
 absl::Status DeviceQueue::Reserve(uint64_t bytes, uint64_t limit) {
   const std::lock_guard lock(driver_);
-  workspace_limit_ = limit;
-  replays_.Clear();
-  workspace_ = {};
-  EXPERTD_ASSIGN_OR_RETURN(workspace_, device_.Allocate(bytes));
-  reserved_bytes_ = workspace_.bytes();
-  return absl::OkStatus();
+  return workspace_.Reserve(bytes, limit);
 }
 
 void DeviceQueue::Wake() { eventfd_write(bell_.get(), 1); }
@@ -132,14 +108,16 @@ bool DeviceQueue::RunHere(std::shared_ptr<Job>& job) {
   const Clock::time_point now = Clock::now();
   // Calls this close together would find the thread spinning, which serves them sooner still.
   if (!device_.is_host() && now - last_completion_ < options_.spin) return false;
-  const Clock::time_point shrink = shrinks_at_;  // The sleeping thread knows only this one.
+  const Clock::time_point shrink =
+      workspace_.shrinks_at();  // The sleeping thread knows only this one.
   driven = this;
   last_poll_ = now;
   Submit(std::move(job));
   Advance();
   if (launched_ != completed_) CompleteOldest(kTinyJob);
   driven = nullptr;
-  const bool more = launched_ != completed_ || !scheduler_.empty() || shrinks_at_ != shrink;
+  const bool more =
+      launched_ != completed_ || !scheduler_.empty() || workspace_.shrinks_at() != shrink;
   driving.unlock();
   if (more) Wake();
   return true;
@@ -156,7 +134,7 @@ void DeviceQueue::Run() {
   };
   while (true) {
     const bool collected = Collect();
-    ShrinkIfDue();
+    workspace_.ShrinkIfDue(last_poll_);
     if (Advance() || collected) {
       restart();
     } else if (launched_ != completed_) {
@@ -212,8 +190,8 @@ bool DeviceQueue::Sleep() {
     constexpr Clock::duration kForEver = Clock::duration::max();
     Clock::duration most = inlet == nullptr ? kForEver : inlet->Nap().value_or(kForEver);
     if (!scheduler_.empty()) most = std::clamp(scheduler_.stands_until() - Clock::now(), {}, most);
-    if (shrinks_at_ != Clock::time_point::max())
-      most = std::clamp(shrinks_at_ - Clock::now(), {}, most);
+    if (workspace_.shrinks_at() != Clock::time_point::max())
+      most = std::clamp(workspace_.shrinks_at() - Clock::now(), {}, most);
     const timespec timeout = absl::ToTimespec(absl::FromChrono(most));
     pollfd causes[] = {{bell_.get(), POLLIN}, {inlet == nullptr ? -1 : inlet->fd(), POLLIN}};
     driver_.unlock();
@@ -228,35 +206,36 @@ bool DeviceQueue::Sleep() {
 }
 
 void DeviceQueue::Launch(Jobs jobs) {
+  for (const std::shared_ptr<LongRun>& run : paused_) {
+    if (run == jobs[0].job) return RunPiece(run, jobs);
+  }
+  std::chrono::duration<double> slowest{};
   for (auto queued = jobs.begin(); queued != jobs.end();) {
     if (const absl::Status wanted = queued->job->CheckWanted(); !wanted.ok()) {
       Refuse(*queued, wanted);
       queued = jobs.erase(queued);
     } else {
+      slowest += queued->job->demand().slowest;
       ++queued;
     }
   }
   if (jobs.empty()) return;
+  if ((options_.streaming || slowest > LongRun::kPiece) && LaunchLong(jobs)) return;
+
   DrainTo(kMaxFlights - 1);
   const bool idle = launched_ == completed_;
   if (idle) launched_ = completed_ = 0;
   Flight& flight = flights_[launched_ % kMaxFlights];
   flight.batch.Reset(jobs);
   flight.token.reset();
-  *flight.done = 0;
-  const ExpertdSignal signal = SignalFor(device_, jobs, flight.done);
-  const bool sampled = options_.sample_every != 0 && random_() % options_.sample_every == 0;
+  *flight.batch.done() = 0;
+  const ExpertdSignal signal = SignalFor(device_, jobs, flight.batch.done());
+  const double sample_weight = SampleWeight();
   // Behind other work, the launches are hidden as they are.
-  const bool replayable = idle && jobs.size() == 1 && !sampled && signals_ && lost_.ok();
+  const bool replayable = idle && jobs.size() == 1 && sample_weight == 0 && signals_ && lost_.ok();
   if (!replayable || !Replay(flight)) {
-    if (const absl::Status refused = Prepare(flight.batch); !refused.ok()) {
-      flight.batch.Reset({});
-      if (jobs.size() == 1) return Refuse(jobs[0], refused);
-      // The cause may be one job's, or only their sum.
-      for (QueuedJob& queued : jobs) Launch({std::move(queued)});
-      return;
-    }
-    Enqueue(flight, signal, sampled);
+    if (!Prepare(flight.batch, jobs)) return;
+    Enqueue(flight, signal, sample_weight);
     if (replayable) CountForReplay(flight, signal);
   }
   for (const QueuedJob& queued : jobs) {
@@ -266,10 +245,15 @@ void DeviceQueue::Launch(Jobs jobs) {
   ++launched_;
 }
 
+double DeviceQueue::SampleWeight() {
+  const uint32_t every = options_.sample_every;
+  return every != 0 && random_() % every == 0 ? every : 0;
+}
+
 bool DeviceQueue::Replay(Flight& flight) {
   const Replays::Replay* const replay = replays_.Find(flight.batch.jobs()[0].job);
   if (replay == nullptr) return false;
-  Batch::ResetRecords(*flight.batch.jobs()[0].job, {flight.records, replay->records});
+  flight.batch.ResetRecords(replay->stages);
   flight.launched = Clock::now();
   if (const absl::Status sent = stream_.Launch(replay->graph); !sent.ok()) {
     if (!absl::IsUnavailable(sent)) return false;
@@ -277,18 +261,14 @@ bool DeviceQueue::Replay(Flight& flight) {
   }
   flight.signalled = true;
   // Only its completion needs this, which has succeeded before with the same arguments.
-  NoteNeed(flight.batch.LayOut(device_, choose_, workspace_.data()).value_or(0));
-  flight.batch.Attach(flight.records);
+  workspace_.Fit(flight.batch.LayOut(workspace_.data()).value_or(0)).IgnoreError();
   return true;
 }
 
-void DeviceQueue::Enqueue(Flight& flight, const ExpertdSignal& signal, bool sampled) {
+void DeviceQueue::Enqueue(Flight& flight, const ExpertdSignal& signal, double sample_weight) {
   flight.launched = Clock::now();
   if (launched_ == completed_) busy_since_ = flight.launched;
-  flight.batch.Attach(flight.records);
-  flight.batch.ResetRecords();
-  flight.batch.Launch(
-      stream_, {sampled ? flight.samples : nullptr, static_cast<double>(options_.sample_every)});
+  flight.batch.Launch({stream_}, sample_weight);
   // A signal is seen sooner than a token, but holds the next batch up for longer.
   flight.signalled = signals_ && (launched_ == completed_ || signal.gate_count > 0);
   if (flight.signalled) {
@@ -302,7 +282,7 @@ void DeviceQueue::Enqueue(Flight& flight, const ExpertdSignal& signal, bool samp
 }
 
 void DeviceQueue::CountForReplay(Flight& flight, const ExpertdSignal& signal) {
-  replays_.Count(flight.batch.jobs()[0].job, flight.batch.record_count(), [&] {
+  replays_.Count(flight.batch.jobs()[0].job, flight.batch.stage_count(), [&] {
     absl::StatusOr<Graph> graph = stream_.Capture([&] {
       EXPERTD_RETURN_IF_ERROR(flight.batch.Repeat(stream_));
       return stream_.Signal(signal);
@@ -313,62 +293,85 @@ void DeviceQueue::CountForReplay(Flight& flight, const ExpertdSignal& signal) {
   });
 }
 
-absl::Status DeviceQueue::Prepare(Batch& batch) {
-  EXPERTD_RETURN_IF_ERROR(lost_);
-  EXPERTD_ASSIGN_OR_RETURN(const uint64_t bytes, batch.LayOut(device_, choose_, workspace_.data()));
-  if (batch.record_count() > kRecords) {
-    return absl::ResourceExhaustedError(absl::StrCat("a launch has at most ", kRecords, " steps"));
+bool DeviceQueue::LaunchLong(Jobs& jobs) {
+  if (paused_.size() == (options_.streaming ? 1 : kMaxPausedRuns)) {
+    Defer(jobs);
+    return true;
   }
-  const bool fits = bytes <= workspace_.bytes();
-  if (!fits) EXPERTD_RETURN_IF_ERROR(Grow(bytes));
-  NoteNeed(bytes);
-  return fits ? absl::OkStatus() : batch.LayOut(device_, choose_, workspace_.data()).status();
-}
-
-// The wait for a shrink starts again with each batch that needs over a quarter of the peak.
-void DeviceQueue::NoteNeed(uint64_t bytes) {
-  // The host's reserve takes memory only where it has been used.
-  const uint64_t kept = std::max(kKeptWorkspaceBytes, device_.is_host() ? 0 : reserved_bytes_);
-  if (bytes <= kept || bytes <= peak_bytes_ / 4) return;
-  peak_bytes_ = std::max(peak_bytes_, bytes);
-  shrinks_at_ = Clock::now() + kShrinkAfter;
-}
-
-void DeviceQueue::ShrinkIfDue() {
-  if (last_poll_ < shrinks_at_) return;
-  DrainTo(0);
-  shrinks_at_ = Clock::time_point::max();
-  peak_bytes_ = 0;
-  if (!lost_.ok()) return;
-  replays_.Clear();
-  workspace_ = {};
-  // If another process has been quicker to the memory, the next batch asks for it again.
-  if (absl::StatusOr<Buffer> reserved = device_.Allocate(reserved_bytes_); reserved.ok())
-    workspace_ = *std::move(reserved);
-  spdlog::debug("{}: the workspace is now {} bytes", device_.name(), workspace_.bytes());
-}
-
-absl::Status DeviceQueue::Grow(uint64_t bytes) {
-  if (bytes > workspace_limit_) {
-    return absl::ResourceExhaustedError(absl::StrCat(
-        "the call needs ", bytes, " bytes of workspace, but the budget of ", device_.name(),
-        " leaves ", workspace_limit_, " (--budget_mib, --reserve_tokens)"));
+  if (spare_run_ == nullptr) {
+    absl::StatusOr<std::shared_ptr<LongRun>> made = LongRun::Create(device_, busy_since_);
+    if (!made.ok()) {
+      spdlog::warn("{}: {}", device_.name(), made.status().ToString());
+      if (options_.streaming) Refuse(jobs[0], made.status());  // Such jobs are never merged.
+      return options_.streaming;
+    }
+    spare_run_ = *std::move(made);
   }
   DrainTo(0);
-  EXPERTD_RETURN_IF_ERROR(lost_);
-  EXPERTD_ASSIGN_OR_RETURN(const uint64_t free, device_.FreeBytes());
-  const uint64_t available = free + workspace_.bytes();
-  if (bytes > available) {
-    return absl::ResourceExhaustedError(absl::StrCat("the call needs ", bytes,
-                                                     " bytes of workspace, but ", device_.name(),
-                                                     " has ", available, " free"));
+  spare_run_->batch().Reset(jobs);
+  if (!Prepare(spare_run_->batch(), jobs)) return true;
+  spare_run_->Begin(SampleWeight());
+  RunPiece(std::move(spare_run_), jobs);
+  return true;
+}
+
+void DeviceQueue::RunPiece(std::shared_ptr<LongRun> run, const Jobs& turn) {
+  DrainTo(0);
+  const bool resumed = turn[0].job == run;
+  const Clock::time_point began = Clock::now();
+  busy_since_ = began;
+  const bool finished =
+      run->RunPiece(stopping_ ? absl::UnavailableError("the daemon is stopping") : lost_);
+  last_completion_ = Clock::now();
+  if (lost_.ok() && !run->device_status().ok()) Lose(run->device_status());
+  scheduler_.Finish(turn, last_completion_ - began, last_completion_);
+  for (QueuedJob& queued : std::exchange(deferred_, {})) {
+    scheduler_.Add(std::move(queued), last_completion_);
   }
-  replays_.Clear();
-  workspace_ = {};
-  const uint64_t ample = std::min({WithHeadroom(bytes), available, workspace_limit_});
-  EXPERTD_ASSIGN_OR_RETURN(workspace_, device_.Allocate(ample));
-  spdlog::debug("{}: the workspace is now {} bytes", device_.name(), workspace_.bytes());
-  return absl::OkStatus();
+  if (finished) {
+    if (resumed) {
+      spdlog::debug("{}: a long call ends", device_.name());
+      workspace_.TakeBack(std::exchange(run->workspace, {}));
+    }
+    std::erase(paused_, run);
+    run->CompleteJobs(lost_);
+    spare_run_ = std::move(run);
+    return;
+  }
+  if (!resumed) {
+    spdlog::debug("{}: a long call pauses", device_.name());
+    run->workspace = workspace_.Lend();
+    paused_.push_back(run);
+  }
+  Collect();  // What arrived during the piece comes before the next.
+  scheduler_.Add({std::move(run), last_completion_}, last_completion_);
+}
+
+bool DeviceQueue::Prepare(Batch& batch, Jobs& jobs) {
+  const absl::Status status = [&]() -> absl::Status {
+    EXPERTD_RETURN_IF_ERROR(lost_);
+    EXPERTD_ASSIGN_OR_RETURN(const uint64_t bytes, batch.LayOut(workspace_.data()));
+    const bool fits = bytes <= workspace_.bytes();
+    EXPERTD_RETURN_IF_ERROR(workspace_.Fit(bytes));
+    return fits ? absl::OkStatus() : batch.LayOut(workspace_.data()).status();
+  }();
+  if (status.ok()) return true;
+  batch.Reset({});
+  if (jobs.size() > 1) {
+    // The cause may be one job's, or only their sum.
+    for (QueuedJob& queued : jobs) Launch({std::move(queued)});
+  } else if (absl::IsAborted(status)) {
+    Defer(jobs);
+  } else {
+    Refuse(jobs[0], status);
+  }
+  return false;
+}
+
+// They are tried again after the next piece.
+void DeviceQueue::Defer(Jobs& jobs) {
+  scheduler_.Finish(jobs, std::nullopt, Clock::now());
+  std::ranges::move(jobs, std::back_inserter(deferred_));
 }
 
 void DeviceQueue::Refuse(const QueuedJob& queued, const absl::Status& cause) {
@@ -378,7 +381,8 @@ void DeviceQueue::Refuse(const QueuedJob& queued, const absl::Status& cause) {
 
 absl::StatusOr<bool> DeviceQueue::Await(Flight& flight, std::chrono::nanoseconds timeout) {
   if (!flight.signalled) return stream_.Wait(flight.token.value_or(0), timeout);
-  for (Spinner spinner(timeout); !std::atomic_ref(*flight.done).load(std::memory_order_acquire);) {
+  for (Spinner spinner(timeout);
+       !std::atomic_ref(*flight.batch.done()).load(std::memory_order_acquire);) {
     const Clock::time_point now = Clock::now();
     if (now - flight.asked > kAskEvery) {
       flight.asked = now;

@@ -20,10 +20,11 @@
 #include "service/device/batch.h"
 #include "service/device/device.h"
 #include "service/device/file_descriptor.h"
-#include "service/device/host_memory.h"
 #include "service/device/job.h"
+#include "service/device/long_run.h"
 #include "service/device/replays.h"
 #include "service/device/scheduler.h"
+#include "service/device/workspace.h"
 
 namespace expertd::service {
 
@@ -48,18 +49,18 @@ struct QueueOptions {
   Clock::duration spin{};     // How long the thread looks for more work before it sleeps.
   uint32_t sample_every = 0;  // One batch in so many, at random, gives ExpertSamples. 0 for none.
   Inlet* inlet = nullptr;     // Optional. It outlives the queue.
-  bool streaming = false;     // All its experts are a Streamer's. Such jobs cannot be merged.
+  bool streaming = false;     // Its jobs fetch weights into the same slots, so each runs to its end
+                              // before the next.
   // Called once if the device stops working. Every job fails from then on.
   std::function<void(const absl::Status&)> on_lost;
 };
 
-// Runs batches in order on one stream. So they can all use the same workspace, which holds a
-// batch's staged tensors, temporaries and scratch. It grows when a batch needs more, and is given
-// back when none has needed most of it for a few seconds.
+// Runs batches in order, on one stream and in one workspace. A batch that may take long runs in
+// pieces, as a LongRun, and others run between them.
 class DeviceQueue {
  public:
   static absl::StatusOr<std::unique_ptr<DeviceQueue>> Start(Device& device, QueueOptions options);
-  // Completes the jobs that were submitted.
+  // Completes the jobs that were submitted. Long ones are stopped.
   ~DeviceQueue();
 
   // If the queue sleeps, a lone tiny job runs on the calling thread: waking another costs more.
@@ -70,22 +71,22 @@ class DeviceQueue {
 
   Device& device() const { return device_; }
   bool streaming() const { return options_.streaming; }
-  // Since when it has been at the oldest batch that is not done; the end of time if there is none.
+  // When the device last made progress with the work that it has; the end of time if it has none.
   Clock::time_point busy_since() const { return busy_since_; }
 
  private:
   // Two keep a GPU busy. With more, calls that could have been merged would be launched apart.
   static constexpr size_t kMaxFlights = 2;
 
+  // Each has a thread and a workspace. Further long batches wait until one has ended.
+  static constexpr size_t kMaxPausedRuns = 4;
+
+  // A batch in flight.
   struct Flight {
     Batch batch;
     Clock::time_point launched;
-    // Pinned.
-    ExpertdStatusRecord* records = nullptr;
-    char* samples = nullptr;
-    uint32_t* done = nullptr;
-    // It ends with a signal to `done`, or else with its token. A signalled one gets a token only if
-    // it takes so long that the device may have failed.
+    // It ends with a signal to the batch's `done`, or else with its token. A signalled one gets a
+    // token only if it takes so long that the device may have failed.
     bool signalled = false;
     std::optional<uint64_t> token;
     Clock::time_point asked;
@@ -104,12 +105,16 @@ class DeviceQueue {
   void Launch(Jobs jobs);
   // False if the flight's one job has no graph.
   bool Replay(Flight& flight);
-  void Enqueue(Flight& flight, const ExpertdSignal& signal, bool sampled);
+  void Enqueue(Flight& flight, const ExpertdSignal& signal, double sample_weight);
   void CountForReplay(Flight& flight, const ExpertdSignal& signal);
-  absl::Status Prepare(Batch& batch);
-  absl::Status Grow(uint64_t bytes);
-  void NoteNeed(uint64_t bytes);
-  void ShrinkIfDue();
+  // False if the jobs should run the usual way after all.
+  bool LaunchLong(Jobs& jobs);
+  // `turn` is what the scheduler gave for this piece: the run's jobs at first, and later itself.
+  void RunPiece(std::shared_ptr<LongRun> run, const Jobs& turn);
+  double SampleWeight();
+  // Lays the jobs out in `batch`. If that fails, it disposes of them and returns false.
+  bool Prepare(Batch& batch, Jobs& jobs);
+  void Defer(Jobs& jobs);
   void Refuse(const QueuedJob& queued, const absl::Status& cause);
   absl::StatusOr<bool> Await(Flight& flight, std::chrono::nanoseconds timeout);
   // Completes the oldest batch in flight, if it is done within `timeout`.
@@ -119,21 +124,17 @@ class DeviceQueue {
 
   Device& device_;
   const QueueOptions options_;
-  const KernelChooser choose_;
   const bool signals_;
 
   std::mutex driver_;  // Guards this group. The thread holds it unless it sleeps.
   Scheduler scheduler_;
-  HostPages records_;  // The pinned memory of the flights.
-  Pinning records_pinning_;
-  Buffer workspace_;
-  uint64_t workspace_limit_ = UINT64_MAX;
-  uint64_t reserved_bytes_ = 0;
-  uint64_t peak_bytes_ = 0;  // The most that a batch has needed since the workspace last shrank.
-  Clock::time_point shrinks_at_ = Clock::time_point::max();
-  Replays replays_;  // For the first flight.
-  Stream stream_;
+  Workspace workspace_;
   std::array<Flight, kMaxFlights> flights_;  // In turn.
+  Replays replays_;                          // For the first flight.
+  Stream stream_;
+  std::vector<std::shared_ptr<LongRun>> paused_;
+  std::shared_ptr<LongRun> spare_run_;
+  std::vector<QueuedJob> deferred_;  // They need what a paused run holds.
   uint64_t launched_ = 0;
   uint64_t completed_ = 0;
   Clock::time_point last_completion_;

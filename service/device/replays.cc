@@ -20,7 +20,7 @@ const Replays::Replay* Replays::Find(const std::shared_ptr<Job>& job) const {
   return found->second.graph == nullptr ? nullptr : &found->second;
 }
 
-void Replays::Count(const std::shared_ptr<Job>& job, size_t records,
+void Replays::Count(const std::shared_ptr<Job>& job, size_t stages,
                     absl::FunctionRef<Graph()> make) {
   if (++job->plain_launches % kLaunchesFirst != 0 || std::ranges::any_of(job->parts(), IsStaged)) {
     return;
@@ -31,7 +31,7 @@ void Replays::Count(const std::shared_ptr<Job>& job, size_t records,
   }
   if (replays_.size() >= kMaxReplays) return;
   Replay& replay = replays_[job.get()];
-  if (replay.job.expired()) replay = {job, make(), records};
+  if (replay.job.expired()) replay = {job, make(), stages};
 }
 
 }  // namespace expertd::service

@@ -20,13 +20,13 @@ class Replays {
   struct Replay {
     std::weak_ptr<Job> job;
     Graph graph;  // Empty if it could not be made.
-    size_t records = 0;
+    size_t stages = 0;
   };
 
   // Null if the job has no graph.
   const Replay* Find(const std::shared_ptr<Job>& job) const;
   // Counts a launch without one, and calls `make` once the job has had enough.
-  void Count(const std::shared_ptr<Job>& job, size_t records, absl::FunctionRef<Graph()> make);
+  void Count(const std::shared_ptr<Job>& job, size_t stages, absl::FunctionRef<Graph()> make);
   // While no graph runs.
   void Clear() { replays_.clear(); }
 

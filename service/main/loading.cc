@@ -31,7 +31,7 @@ void LogLayout(const Model& model) {
 
 absl::Status SettleStreaming(Daemon& daemon, Model& model, const Flags& flags) {
   if (model.layout.streamed.empty()) return absl::OkStatus();
-  Device& gpu = model.layout.streamer->device();
+  Device& gpu = model.layout.slots->device();
   std::optional<int64_t> tokens = flags.stream_tokens;
   if (!tokens) {
     EXPERTD_ASSIGN_OR_RETURN(tokens, MeasureStreaming(daemon, *model.layout.streamed.begin(),
@@ -54,7 +54,7 @@ absl::Status SettleStreaming(Daemon& daemon, Model& model, const Flags& flags) {
   }
   for (auto& [number, layer] : model.layers) layer.streamed.reset();
   model.layout.streamed.clear();
-  model.layout.streamer.reset();
+  model.layout.slots.reset();
   return absl::OkStatus();
 }
 

@@ -55,7 +55,7 @@ absl::Status StartDevices(Daemon& daemon, const Flags& flags, const OnFailure& o
   }
   // A streamed call blocks its thread for long, so it has a queue to itself.
   const auto gpu =
-      std::ranges::find_if(daemon.devices, [](auto& d) { return Streamer::Suits(*d); });
+      std::ranges::find_if(daemon.devices, [](auto& d) { return StreamingSlots::Suits(*d); });
   if (flags.model.empty() || !flags.model_options.stream || gpu == daemon.devices.end())
     return absl::OkStatus();
   const QueueOptions options = {.merge = {.enabled = false},

@@ -40,7 +40,7 @@ absl::StatusOr<std::jthread> StartWatchdog(Daemon& daemon, std::chrono::seconds 
     for (const std::unique_ptr<DeviceQueue>& queue : daemon.queues) {
       if (limit.count() == 0 || queue->busy_since() > Clock::now() - limit) continue;
       return absl::UnavailableError(absl::StrCat(queue->device().name(),
-                                                 " has not finished a call in ", limit.count(),
+                                                 " has made no progress in ", limit.count(),
                                                  " s (--stuck_seconds)"));
     }
     return absl::OkStatus();

@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "kernels/ops/weight_format.h"
+#include "service/device/cost.h"
 #include "service/device/status.h"
 
 namespace expertd::service {
@@ -11,17 +12,6 @@ namespace {
 
 // An op without weights whose tensors are no larger is over in microseconds.
 constexpr uint64_t kTinyBytes = 32 << 10;
-
-// By the shapes alone: the lengths lie in tensors, which the client may still change.
-int64_t KeysPerQuery(const ops::Step& step) {
-  const ops::Step::Arguments& any = step.arguments();
-  if (const auto* args = std::get_if<ExpertdFp8MqaLogitsArgs>(&any)) return args->logits.shape[1];
-  if (const auto* args = std::get_if<ExpertdFp8PagedMqaLogitsArgs>(&any))
-    return args->logits.shape[1];
-  if (const auto* args = std::get_if<ExpertdTopKPerRowArgs>(&any)) return args->logits.shape[1];
-  if (const auto* args = std::get_if<ExpertdIndexerSelectArgs>(&any)) return args->max_keys;
-  return 0;
-}
 
 }  // namespace
 
@@ -56,16 +46,18 @@ Demand Call::demand() const {
   Demand demand = {.client = lease_.number(),
                    .mergeable = mergeable_,
                    .tiny = weights_device_ == nullptr && staged_.empty() && !tensors_.has_cache() &&
-                           tensors_.bytes() <= kTinyBytes};
+                           tensors_.bytes() <= kTinyBytes,
+                   .slowest = SlowestTime(tensors_.bytes(), !staged_.empty(), *device_)};
   ScratchCarver counter(nullptr);
-  for (const ops::Step& step : Steps(counter)) {
+  for (const ops::Step& step : compose_(counter)) {
     demand.tokens = std::max(demand.tokens, step.tokens());
+    demand.slowest += SlowestTime(step, *device_);
     const auto* const moe = std::get_if<ops::FusedMoeCall>(&step.arguments());
     if (moe == nullptr || step.empty()) continue;
     // A layer's routed experts come after its shared ones.
     demand.experts = {moe->args.experts, moe->args.global_experts, moe->segment.topk_ids.shape[1],
                       ops::ExpertsBytes(moe->spec)};
-    if (streamed_) continue;
+    if (streamed()) continue;
     const absl::StatusOr<KernelChoice> alone = device_->ChooseKernel(step.op(), step.args());
     if (alone.ok()) demand.experts.merge_class = alone->kernel->merge_class;
   }
@@ -73,10 +65,14 @@ Demand Call::demand() const {
   return demand;
 }
 
+void Call::AppendStages(ScratchCarver& temporaries, Stages& stages) const {
+  for (const ops::Step& step : compose_(temporaries)) policy_->Append(step, temporaries, stages);
+}
+
 uint64_t Call::scores() const {
   uint64_t scores = 0;
   ScratchCarver counter(nullptr);
-  for (const ops::Step& step : Steps(counter)) scores += step.tokens() * KeysPerQuery(step);
+  for (const ops::Step& step : compose_(counter)) scores += step.tokens() * KeysPerQuery(step);
   return scores;
 }
 

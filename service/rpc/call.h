@@ -11,6 +11,7 @@
 #include "absl/status/status.h"
 #include "expertd/v1/tensor.pb.h"
 #include "service/device/job.h"
+#include "service/device/streamer.h"
 #include "service/rpc/daemon.h"
 #include "service/rpc/tensors.h"
 
@@ -39,9 +40,9 @@ class Call final : public Part {
 
   // The call runs where its weights are: the model's, or the lease's, which it then holds.
   void UseWeights(Device& device) { weights_device_ = &device; }
-  void UseStreamedWeights(Device& device) {
-    UseWeights(device);
-    streamed_ = true;
+  void UseStreamedWeights(const StreamingPolicy& policy) {
+    UseWeights(policy.device());
+    policy_ = &policy;
   }
   absl::StatusOr<const ResidentExperts*> UseExperts(uint64_t handle);
 
@@ -59,7 +60,7 @@ class Call final : public Part {
   absl::Status Bind(const v1::CallOptions& options);
   // These are for a call that is bound.
   Device& device() const { return *device_; }
-  bool streamed() const { return streamed_; }
+  bool streamed() const { return policy_ != &kResident; }
   Demand demand() const;
   // The most pairs of a query and a key that its indexer op may score or rank.
   uint64_t scores() const;
@@ -70,9 +71,7 @@ class Call final : public Part {
   absl::Status Hold();
 
   absl::Span<const StagedTensor> staged() const override { return staged_; }
-  std::vector<ops::Step> Steps(ScratchCarver& temporaries) const override {
-    return compose_(temporaries);
-  }
+  void AppendStages(ScratchCarver& temporaries, Stages& stages) const override;
 
  private:
   absl::Status ChooseDevice(const std::string& name);
@@ -80,7 +79,7 @@ class Call final : public Part {
   const Daemon& daemon_;
   const Lease& lease_;
   const bool in_plan_;
-  bool streamed_ = false;
+  const StagePolicy* policy_ = &kResident;
   std::shared_ptr<void> arguments_;
   Device* weights_device_ = nullptr;
   uint64_t experts_handle_ = 0;

@@ -36,15 +36,15 @@ absl::StatusOr<const ModelLayer*> UseLayer(const v1::LayerRef& named,
   const Model& model =
       *daemon.model;  // NOLINT(bugprone-unchecked-optional-access): it has a layer.
   EXPERTD_RETURN_IF_ERROR(CheckShard(model, named, use));
-  const ModelLayer* const streamed =
+  const StreamedLayer* const streamed =
       use.streamable && !call.in_plan() ? layer->streamed.get() : nullptr;
   const bool pays = use.routed && x.shape_size() > 0 && x.shape(0) >= model.stream_tokens;
   if (streamed != nullptr &&
       (options.device().empty() ? pays : options.device() == streamed->device().name())) {
-    call.UseStreamedWeights(streamed->device());
-    return streamed;
+    call.UseStreamedWeights(streamed->policy);
+  } else {
+    call.UseWeights(layer->device());
   }
-  call.UseWeights(layer->device());
   return layer;
 }
 

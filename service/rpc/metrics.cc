@@ -44,11 +44,7 @@ void WatchDaemon(Daemon& daemon) {
   daemon.metrics.Watch([&daemon] { return ReadGauges(daemon); });
   if (!daemon.model) return;
   for (const auto& [number, layer] : daemon.model->layers) {
-    for (const ModelLayer* copy : {&layer, static_cast<const ModelLayer*>(layer.streamed.get())}) {
-      if (copy == nullptr) continue;
-      daemon.metrics.WatchExperts(copy->routed.weights.handle(), number,
-                                  layer.routed.global_experts);
-    }
+    daemon.metrics.WatchExperts(layer.routed.weights.handle(), number, layer.routed.global_experts);
   }
 }
 

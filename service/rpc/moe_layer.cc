@@ -36,10 +36,11 @@ absl::Status Decode(const v1::MoeLayerRequest& request, v1::MoeLayerResponse& re
                    [&] { return response.mutable_topk_ids(); });
   }
   EXPERTD_RETURN_IF_ERROR(tensors.check().status());
-  call.SetSteps([layer, &args](ScratchCarver& temporaries) {
-    return ops::LayerSteps(layer->view, args, temporaries);
+  const ops::Layer& view = call.streamed() ? layer->streamed->view : layer->view;
+  call.SetSteps([&view, &args](ScratchCarver& temporaries) {
+    return ops::LayerSteps(view, args, temporaries);
   });
-  return ops::Check(layer->view, args);
+  return ops::Check(view, args);
 }
 
 }  // namespace expertd::service

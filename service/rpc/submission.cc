@@ -98,6 +98,7 @@ void Submission::PrepareAndSubmit() {
     if (daemon_.max_call_scores != 0) scores += call->scores();
     demand_.tokens = std::max(demand_.tokens, own.tokens);
     demand_.mergeable &= own.mergeable;
+    demand_.slowest += own.slowest;
     demand_.tiny = own.tiny && calls_.size() == 1;
     if (own.experts.handle == nullptr) continue;
     demand_.experts = ++expert_ops == 1 ? own.experts : ExpertsUse();
@@ -121,7 +122,7 @@ void Submission::Complete(const Outcome& outcome) {
   if (report_ != nullptr) {
     report_->set_device(queue_->device().name());
     report_->clear_kernels();
-    for (const ExpertdKernel* kernel : outcome.kernels) report_->add_kernels(kernel->name);
+    for (const char* const kernel : outcome.kernels) report_->add_kernels(kernel);
     report_->set_batch_calls(outcome.batch_jobs);
     report_->set_queued_ns(std::chrono::nanoseconds(outcome.queued).count());
     report_->set_device_ns(std::chrono::nanoseconds(outcome.on_device).count());

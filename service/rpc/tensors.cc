@@ -169,7 +169,7 @@ absl::Status Tensors::Hold(const Lease& lease) {
 
 uint64_t Tensors::bytes() const {
   uint64_t sum = 0;
-  for (const Entry& entry : entries_) sum += entry.bytes;
+  for (const Entry& entry : entries_) sum += entry.cache ? 0 : entry.bytes;
   return sum;
 }
 

@@ -58,7 +58,7 @@ class Tensors {
   absl::Status Bind(const Lease& lease);
 
   // From its first element to the end of its last, summed over the tensors.
-  uint64_t bytes() const;
+  uint64_t bytes() const;  // Without a cache, of which a call reads only part.
   bool has_inline_output() const;
   uint64_t reply_bytes() const { return reply_bytes_; }
   bool has_cache() const;

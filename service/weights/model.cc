@@ -16,10 +16,8 @@ absl::StatusOr<ModelLayer> CreateAsLaidOut(const Checkpoint& checkpoint, const L
   EXPERTD_ASSIGN_OR_RETURN(ModelLayer layer,
                            CreateLayer(checkpoint, stored, *layout.homes.at(number)));
   if (!layout.streamed.contains(number)) return layer;
-  Streamer& streamer = *layout.streamer;
-  EXPERTD_ASSIGN_OR_RETURN(ModelLayer streamed,
-                           CreateLayer(checkpoint, stored, streamer.device(), &streamer));
-  layer.streamed = std::make_unique<ModelLayer>(std::move(streamed));
+  EXPERTD_ASSIGN_OR_RETURN(layer.streamed,
+                           CreateStreamedLayer(checkpoint, stored, layer, *layout.slots));
   return layer;
 }
 

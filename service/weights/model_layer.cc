@@ -43,63 +43,74 @@ absl::StatusOr<Buffer> UploadTensors(Device& device, ops::Layer& view) {
 
 // `copy` may be null.
 absl::Status StoreExperts(const Checkpoint& checkpoint, absl::Span<const StoredExpert> stored,
-                          const std::function<bool()>& cancelled, Experts& experts, Experts* copy) {
+                          const std::function<bool()>& cancelled, Experts& experts,
+                          StreamedLayer* copy) {
   for (int64_t e = 0; e < std::ssize(stored); ++e) {
     if (cancelled && cancelled()) return absl::CancelledError("the load was stopped");
     Converter converter;
     const ExpertdExpertSource source = checkpoint.ReadExpert(stored[e], converter);
     EXPERTD_RETURN_IF_ERROR(converter.status());
     EXPERTD_RETURN_IF_ERROR(experts.Store(e, source));
-    if (copy != nullptr) EXPERTD_RETURN_IF_ERROR(copy->Store(e, source));
+    if (copy != nullptr) EXPERTD_RETURN_IF_ERROR(copy->policy.Store(experts, e, source));
     checkpoint.Evict(stored[e]);
   }
   return absl::OkStatus();
 }
 
-absl::StatusOr<uint64_t> CallBytes(const ModelLayer& layer, int64_t tokens,
-                                   const KernelChooser& choose) {
+absl::StatusOr<uint64_t> CallBytes(const ops::Layer& layer, const StagePolicy& policy,
+                                   Device& device, int64_t tokens) {
+  const int64_t hidden = layer.router.shape[1];
   ScratchCarver counter(nullptr);
   const auto staged = [&](ExpertdDType dtype, int64_t columns) {
     const ExpertdTensor view = ops::DenseView(nullptr, dtype, {tokens, columns});
-    if (!layer.device().is_host()) counter.Take<char>(LayOutCopy(view).bytes);
+    if (!device.is_host()) counter.Take<char>(LayOutCopy(view).bytes);
     return view;
   };
-  const ExpertdDType dtype = layer.view.routed.spec.dtype;
+  const ExpertdDType dtype = layer.routed.spec.dtype;
   const ops::MoeLayerArgs args = {
-      .x = staged(dtype, layer.hidden()),
-      .router_input = layer.view.rms_epsilon > 0 ? staged(dtype, layer.hidden()) : ExpertdTensor{},
-      .out = staged(EXPERTD_F32, layer.hidden()),
-      .topk_weights = staged(EXPERTD_F32, layer.view.top_k),
-      .topk_ids = staged(EXPERTD_I64, layer.view.top_k)};
+      .x = staged(dtype, hidden),
+      .router_input = layer.rms_epsilon > 0 ? staged(dtype, hidden) : ExpertdTensor{},
+      .out = staged(EXPERTD_F32, hidden),
+      .topk_weights = staged(EXPERTD_F32, layer.top_k),
+      .topk_ids = staged(EXPERTD_I64, layer.top_k)};
+  Stages stages;
+  for (const ops::Step& step : ops::LayerSteps(layer, args, counter))
+    policy.Append(step, counter, stages);
   uint64_t scratch_bytes = 0;
-  for (const ops::Step& step : ops::LayerSteps(layer.view, args, counter)) {
-    EXPERTD_ASSIGN_OR_RETURN(const KernelChoice choice, choose(step.op(), step.args()));
+  for (const Stage& stage : stages) {
+    const ops::Step* const step = stage.step();
+    if (step == nullptr) continue;
+    EXPERTD_ASSIGN_OR_RETURN(const KernelChoice choice,
+                             device.ChooseKernel(step->op(), step->args()));
     scratch_bytes = std::max(scratch_bytes, choice.scratch_bytes);
   }
   counter.Take<char>(scratch_bytes);
   return counter.bytes();
 }
 
-}  // namespace
-
-absl::StatusOr<ModelLayer> CreateLayer(const Checkpoint& checkpoint, const StoredLayer& stored,
-                                       Device& device, Streamer* streamer) {
+// The layer without experts, and the memory of its other tensors.
+absl::StatusOr<Buffer> UploadLayer(const Checkpoint& checkpoint, const StoredLayer& stored,
+                                   Device& device, ops::Layer& view) {
   Converter converter;
-  ops::Layer view = checkpoint.ReadLayer(stored, converter);
+  view = checkpoint.ReadLayer(stored, converter);
   EXPERTD_RETURN_IF_ERROR(converter.status());
   EXPERTD_ASSIGN_OR_RETURN(Buffer tensors, UploadTensors(device, view));
   checkpoint.Evict(stored);
+  return tensors;
+}
 
-  const auto create = [&](const ExpertdExpertsSpec& spec) {
-    return streamer != nullptr ? streamer->CreateExperts(spec) : device.CreateExperts(spec);
-  };
-  EXPERTD_ASSIGN_OR_RETURN(Experts routed, create(view.routed.spec));
+}  // namespace
+
+absl::StatusOr<ModelLayer> CreateLayer(const Checkpoint& checkpoint, const StoredLayer& stored,
+                                       Device& device) {
+  ops::Layer view = {};
+  EXPERTD_ASSIGN_OR_RETURN(Buffer tensors, UploadLayer(checkpoint, stored, device, view));
+  EXPERTD_ASSIGN_OR_RETURN(Experts routed, device.CreateExperts(view.routed.spec));
   view.routed.handle = routed.handle();
-  // Each slab reads the weights again, which streamed ones cannot afford.
-  if (streamer == nullptr) view.slab_tokens = kSlabBytes / (4 * view.router.shape[1]);
+  view.slab_tokens = kSlabBytes / (4 * view.router.shape[1]);
   std::optional<Experts> shared;
   if (!stored.shared.empty()) {
-    EXPERTD_ASSIGN_OR_RETURN(shared, create(view.shared.spec));
+    EXPERTD_ASSIGN_OR_RETURN(shared, device.CreateExperts(view.shared.spec));
     view.shared.handle = shared->handle();
   }
   return ModelLayer{.view = view,
@@ -108,24 +119,37 @@ absl::StatusOr<ModelLayer> CreateLayer(const Checkpoint& checkpoint, const Store
                     .tensors = std::move(tensors)};
 }
 
-absl::Status FillLayer(const Checkpoint& checkpoint, const StoredLayer& stored,
-                       const std::function<bool()>& cancelled, ModelLayer& layer) {
-  ModelLayer* const copy = layer.streamed.get();
-  EXPERTD_RETURN_IF_ERROR(StoreExperts(checkpoint, checkpoint.Routed(stored), cancelled,
-                                       layer.routed.weights,
-                                       copy ? &copy->routed.weights : nullptr));
-  if (!layer.shared) return absl::OkStatus();
-  return StoreExperts(checkpoint, stored.shared, cancelled, *layer.shared,
-                      copy && copy->shared ? &*copy->shared : nullptr);
+// It has no slabs, since each would fetch the weights again.
+absl::StatusOr<std::unique_ptr<StreamedLayer>> CreateStreamedLayer(const Checkpoint& checkpoint,
+                                                                   const StoredLayer& stored,
+                                                                   const ModelLayer& on_host,
+                                                                   StreamingSlots& slots) {
+  auto layer = std::make_unique<StreamedLayer>(StreamedLayer{.policy = StreamingPolicy(slots)});
+  EXPERTD_ASSIGN_OR_RETURN(layer->tensors,
+                           UploadLayer(checkpoint, stored, slots.device(), layer->view));
+  layer->view.routed = on_host.view.routed;
+  layer->view.shared = on_host.view.shared;
+  EXPERTD_RETURN_IF_ERROR(layer->policy.Add(on_host.routed.weights));
+  if (on_host.shared) EXPERTD_RETURN_IF_ERROR(layer->policy.Add(*on_host.shared));
+  return layer;
 }
 
-absl::StatusOr<uint64_t> WorkspaceBytes(const ModelLayer& layer, int64_t tokens,
-                                        const KernelChooser& choose) {
+absl::Status FillLayer(const Checkpoint& checkpoint, const StoredLayer& stored,
+                       const std::function<bool()>& cancelled, ModelLayer& layer) {
+  StreamedLayer* const copy = layer.streamed.get();
+  EXPERTD_RETURN_IF_ERROR(
+      StoreExperts(checkpoint, checkpoint.Routed(stored), cancelled, layer.routed.weights, copy));
+  if (!layer.shared) return absl::OkStatus();
+  return StoreExperts(checkpoint, stored.shared, cancelled, *layer.shared, copy);
+}
+
+absl::StatusOr<uint64_t> WorkspaceBytes(const ops::Layer& layer, const StagePolicy& policy,
+                                        Device& device, int64_t tokens) {
   // The kernels for a few tokens can need more than those for many.
   constexpr int64_t kFewTokens = 32;
   uint64_t most = 0;
   for (int64_t count = tokens; count > 0; count = std::min(count - 1, kFewTokens)) {
-    EXPERTD_ASSIGN_OR_RETURN(const uint64_t bytes, CallBytes(layer, count, choose));
+    EXPERTD_ASSIGN_OR_RETURN(const uint64_t bytes, CallBytes(layer, policy, device, count));
     most = std::max(most, bytes);
   }
   return most;

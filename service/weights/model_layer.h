@@ -19,13 +19,21 @@ namespace expertd::service {
 class Checkpoint;
 struct StoredLayer;
 
+// A host layer's copy for a GPU.
+struct StreamedLayer {
+  ops::Layer view;  // With the host's experts, which `policy` stands in for.
+  Buffer tensors;
+  StreamingPolicy policy;
+
+  Device& device() const { return policy.device(); }
+};
+
 struct ModelLayer {
   ops::Layer view;  // Has passed ops::Check. It borrows from the members below, moved or not.
   ResidentExperts routed;
   std::optional<Experts> shared;
-  Buffer tensors;  // The router and everything else that is not an expert.
-  // Of a layer in host memory, optional: the same on a GPU, with a streamer's experts.
-  std::unique_ptr<ModelLayer> streamed;
+  Buffer tensors;                           // The router and everything else that is not an expert.
+  std::unique_ptr<StreamedLayer> streamed;  // Optional.
 
   Device& device() const { return routed.weights.device(); }
   int64_t hidden() const { return view.router.shape[1]; }
@@ -33,18 +41,21 @@ struct ModelLayer {
   uint64_t bytes() const { return routed.weights.bytes() + shared_bytes() + tensors.bytes(); }
 };
 
-// A layer with all its memory, and everything in place but the experts. They are `streamer`'s, if
-// that is given.
+// Each with all its device memory, and everything in place but the experts.
 absl::StatusOr<ModelLayer> CreateLayer(const Checkpoint& checkpoint, const StoredLayer& stored,
-                                       Device& device, Streamer* streamer = nullptr);
+                                       Device& device);
+absl::StatusOr<std::unique_ptr<StreamedLayer>> CreateStreamedLayer(const Checkpoint& checkpoint,
+                                                                   const StoredLayer& stored,
+                                                                   const ModelLayer& on_host,
+                                                                   StreamingSlots& slots);
 
 // Stores the experts, and those of `layer.streamed`. `cancelled` is as in ModelOptions.
 absl::Status FillLayer(const Checkpoint& checkpoint, const StoredLayer& stored,
                        const std::function<bool()>& cancelled, ModelLayer& layer);
 
 // Enough for any one call on the layer of up to `tokens`.
-absl::StatusOr<uint64_t> WorkspaceBytes(const ModelLayer& layer, int64_t tokens,
-                                        const KernelChooser& choose);
+absl::StatusOr<uint64_t> WorkspaceBytes(const ops::Layer& layer, const StagePolicy& policy,
+                                        Device& device, int64_t tokens);
 
 }  // namespace expertd::service
 

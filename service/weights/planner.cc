@@ -33,8 +33,9 @@ class Planner {
     EXPERTD_RETURN_IF_ERROR(FindSites());
     EXPERTD_ASSIGN_OR_RETURN(placement_, PlaceLayers(layers_, sites_, options_.pins));
     const size_t host = std::ranges::find_if(devices_, &Device::is_host) - devices_.begin();
-    const size_t gpu = std::ranges::find_if(devices_, [](auto* d) { return Streamer::Suits(*d); }) -
-                       devices_.begin();
+    const size_t gpu =
+        std::ranges::find_if(devices_, [](auto* d) { return StreamingSlots::Suits(*d); }) -
+        devices_.begin();
     if (options_.stream && std::max(host, gpu) < devices_.size() &&
         placement_.used[host].weights > 0) {
       absl::Status status = PlanStreaming(host, gpu);
@@ -44,7 +45,7 @@ class Planner {
     }
     for (const auto& [layer, site] : placement_.site_of) layout_.homes[layer] = devices_[site];
     for (size_t i = 0; i < sites_.size(); ++i) {
-      Reserve(i, layout_.streamer != nullptr && i == gpu);
+      Reserve(i, layout_.slots != nullptr && i == gpu);
     }
     return std::move(layout_);
   }
@@ -105,8 +106,9 @@ class Planner {
     const absl::StatusOr<ModelLayer> trial = CreateLayer(checkpoint_, stored, device);
     if (absl::IsResourceExhausted(trial.status())) return costs_[key] = {room + 1};
     EXPERTD_RETURN_IF_ERROR(trial.status());
-    EXPERTD_ASSIGN_OR_RETURN(const uint64_t workspace,
-                             WorkspaceBytes(*trial, options_.reserve_tokens, device.chooser()));
+    EXPERTD_ASSIGN_OR_RETURN(
+        const uint64_t workspace,
+        WorkspaceBytes(trial->view, kResident, device, options_.reserve_tokens));
     return costs_[key] = {device.Footprint(trial->routed.weights.bytes()) +
                               device.Footprint(trial->shared_bytes()) +
                               device.Footprint(trial->tensors.bytes()),
@@ -116,7 +118,7 @@ class Planner {
   // Makes room on the GPU, which may push more layers to the host. A failure changes nothing.
   absl::Status PlanStreaming(size_t host, size_t gpu) {
     Device& device = *devices_[gpu];
-    EXPERTD_ASSIGN_OR_RETURN(std::unique_ptr<Streamer> streamer, Streamer::Create(device));
+    EXPERTD_ASSIGN_OR_RETURN(std::unique_ptr<StreamingSlots> slots, StreamingSlots::Create(device));
     struct Kind {
       uint64_t on_gpu, on_host;
     };
@@ -125,18 +127,19 @@ class Planner {
     for (const auto& [number, stored] : checkpoint_.layers()) {
       const auto [kind, fresh] = kinds.try_emplace(KindOf(stored));
       if (fresh) {
-        EXPERTD_ASSIGN_OR_RETURN(const ModelLayer trial,
-                                 CreateLayer(checkpoint_, stored, device, streamer.get()));
+        EXPERTD_ASSIGN_OR_RETURN(const ModelLayer on_host,
+                                 CreateLayer(checkpoint_, stored, *devices_[host]));
+        EXPERTD_ASSIGN_OR_RETURN(const std::unique_ptr<StreamedLayer> trial,
+                                 CreateStreamedLayer(checkpoint_, stored, on_host, *slots));
         EXPERTD_ASSIGN_OR_RETURN(
             const uint64_t bytes,
-            WorkspaceBytes(trial, options_.reserve_tokens, Streamer::Chooser(device)));
+            WorkspaceBytes(trial->view, trial->policy, device, options_.reserve_tokens));
         workspace = std::max(workspace, device.Footprint(bytes));
-        kind->second = {device.Footprint(trial.tensors.bytes()),
-                        trial.bytes() - trial.tensors.bytes()};
+        kind->second = {device.Footprint(trial->tensors.bytes()), trial->policy.host_bytes()};
       }
       routers += kind->second.on_gpu;
     }
-    const uint64_t on_gpu = streamer->device_bytes() + routers + workspace;
+    const uint64_t on_gpu = slots->device_bytes() + routers + workspace;
     if (on_gpu > sites_[gpu].bytes) {
       return absl::ResourceExhaustedError(absl::StrCat(
           "that takes ", on_gpu, " bytes of ", device.name(), ", which has ", sites_[gpu].bytes));
@@ -164,7 +167,7 @@ class Planner {
     if (layout_.streamed.empty()) return absl::OkStatus();
     placement_ = std::move(placement);
     set_aside_[gpu] = on_gpu;
-    layout_.streamer = std::move(streamer);
+    layout_.slots = std::move(slots);
     streaming_workspace_ = workspace;
     return absl::OkStatus();
   }

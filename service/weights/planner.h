@@ -31,7 +31,7 @@ struct Reservation {
 struct Layout {
   std::map<int64_t, Device*> homes;  // By layer.
   std::vector<Reservation> reservations;
-  std::unique_ptr<Streamer> streamer;  // Null if no layer is streamed.
+  std::unique_ptr<StreamingSlots> slots;  // Null if no layer is streamed.
   std::set<int64_t> streamed;
   std::string why_not_streamed;  // If that was asked for, and there is a GPU for it.
 };

@@ -71,8 +71,8 @@ class _Kernel(Sized):
 
 
 _FUNCTIONS = """count_devices open_device close_device describe_device allocate release pin unpin
-    create_stream destroy_stream native_stream copy fill record wait create_experts store_expert
-    destroy_experts kernels experts_memory"""
+    create_stream destroy_stream pace native_stream copy fill record wait create_experts
+    store_expert destroy_experts kernels experts_memory"""
 
 
 class _Module(Sized):

@@ -225,7 +225,7 @@ TEST(Faults, StuckDeviceFailsItsCallsAndTheDaemon) {
     EXPECT_EQ(daemon.GoodCall().code(), Code::kUnavailable);
     EXPECT_EQ(unary.get().code(), Code::kUnavailable);
     EXPECT_THAT(daemon.process.Stop(), StatusIs(Code::kInternal, HasSubstr("status 1")));
-    EXPECT_THAT(daemon.Log(), HasSubstr("mock:0 has not finished a call in 2 s"));
+    EXPECT_THAT(daemon.Log(), HasSubstr("mock:0 has made no progress in 2 s"));
   }
 }
 

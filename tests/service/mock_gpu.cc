@@ -99,7 +99,9 @@ ExpertdCode CountDevices(int32_t* count, ExpertdError* error) {
 
 ExpertdCode Describe(ExpertdDevice* device, ExpertdDeviceInfo* info, ExpertdError* error) {
   if (On("fail_describe")) return Fail(error, EXPERTD_INTERNAL, "the card has left the bus");
-  *info = {sizeof *info, "Mock GPU", "mock", {}, kMemoryBytes, kMemoryBytes, 0, 1};
+  *info = {sizeof *info, "Mock GPU", "mock", {}, kMemoryBytes, kMemoryBytes};
+  info->compute_units = 1;
+  info->can_export = 1;
   info->time_sliced = On("time_sliced");
   const std::lock_guard lock(mutex);
   for (const auto& [data, block] : blocks) {

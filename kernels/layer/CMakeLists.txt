@@ -1,0 +1,1 @@
+expertd_library(expertd_layer PUBLIC expertd_ops)
