@@ -43,7 +43,6 @@ typedef enum ExpertdWeightFormat {
 } ExpertdWeightFormat;
 
 typedef struct ExpertdExpertsSpec {
-  size_t struct_size;
   int64_t experts;       // How many are stored.
   int64_t hidden;        // H; a multiple of 32 with 4-bit weights.
   int64_t intermediate;  // I; likewise.
@@ -65,7 +64,6 @@ typedef struct ExpertdExpertsSpec {
 // their scales and their zero points have dense rows of any stride. Biases are dense
 // f32, and present exactly when the spec is biased and their matrix is.
 typedef struct ExpertdExpertSource {
-  size_t struct_size;
   ExpertdTensor gate;       // [I, H], absent without a gate
   ExpertdTensor up;         // [I, H]
   ExpertdTensor down;       // [H, I]

@@ -11,7 +11,6 @@
 // and are those of Fp8PagedMqaLogits. Reported: a start outside [0, N], an end past
 // N, and a relative window that is wider than the logits.
 typedef struct ExpertdFp8MqaLogitsArgs {
-  size_t struct_size;
   ExpertdTensor q;           // [M, H, D] FP8
   ExpertdTensor keys;        // [N, D] q's dtype
   ExpertdTensor key_scales;  // [N] f32

@@ -10,7 +10,6 @@
 // lengths its first seq_lens[b,i]; a negative length is 0. Reported: a length past
 // L or past the table's row, and a block outside the cache that holds a wanted key.
 typedef struct ExpertdFp8PagedMqaLogitsArgs {
-  size_t struct_size;
   ExpertdTensor q;  // [B, n, H, 128] the cache's format
   ExpertdIndexerCache cache;
   ExpertdTensor weights;      // [B * n, H] f32

@@ -12,7 +12,6 @@ enum { EXPERTD_MAX_SEGMENTS = 16 };
 // skips its slot. Any other id outside [0, global_experts), or a map entry
 // outside [-1, stored experts) that an id selects, skips it and is reported.
 typedef struct ExpertdMoeSegment {
-  size_t struct_size;
   ExpertdTensor x;             // [T, H] the weights' dtype; T may be 0
   ExpertdTensor topk_weights;  // [T, K] f32
   ExpertdTensor topk_ids;      // [T, K] i32, u32 (all ones is -1) or i64
@@ -25,10 +24,8 @@ typedef struct ExpertdMoeSegment {
 } ExpertdMoeSegment;
 
 typedef struct ExpertdFusedMoeArgs {
-  size_t struct_size;
   const ExpertdExperts* experts;
-  // 1 to EXPERTD_MAX_SEGMENTS of them, with one K. Pointers, so that a segment
-  // can grow.
+  // 1 to EXPERTD_MAX_SEGMENTS of them, with one K.
   const ExpertdMoeSegment* const* segments;
   int64_t segment_count;
   int64_t first_expert;  // The global id of stored expert 0.

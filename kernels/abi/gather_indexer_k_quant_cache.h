@@ -11,7 +11,6 @@
 // one before, is past N, or makes a request longer than its row of the table; and
 // a block outside the cache that holds a wanted key.
 typedef struct ExpertdGatherIndexerKQuantCacheArgs {
-  size_t struct_size;
   ExpertdIndexerCache cache;
   ExpertdTensor block_table;  // [B, max blocks] i32
   ExpertdTensor cu_seq_lens;  // [B + 1] i32

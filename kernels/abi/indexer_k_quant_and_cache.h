@@ -10,7 +10,6 @@
 // cache is skipped, and is reported unless it is -1. Of two tokens with one slot,
 // the later wins.
 typedef struct ExpertdIndexerKQuantAndCacheArgs {
-  size_t struct_size;
   ExpertdTensor k;             // [T, D] f32, f16 or bf16
   ExpertdTensor slot_mapping;  // [T] i32 or i64
   ExpertdIndexerCache cache;   // in and out

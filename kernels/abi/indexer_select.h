@@ -20,7 +20,6 @@
 // 0 at first, is below the one before or is past T; a length of more than max_keys
 // keys; and a block outside the cache that holds a wanted key.
 typedef struct ExpertdIndexerSelectArgs {
-  size_t struct_size;
   ExpertdTensor k;             // [any, 128] f32, f16 or bf16, optional
   ExpertdTensor slot_mapping;  // [as k] i32 or i64, with k
   ExpertdTensor q;             // [T, H, 128] f16, bf16 or the cache's format

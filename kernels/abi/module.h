@@ -3,15 +3,14 @@
 // A module is a shared library named libexpertd_<name>.so with one symbol,
 // ExpertdGetModule. No function throws, aborts or prints. All may be called from
 // any thread, and at once, but one stream is used by one thread at a time.
+//
+// Modules ship with the daemon, which loads only those that were built from the same interface.
 
 #ifndef EXPERTD_KERNELS_ABI_MODULE_H_
 #define EXPERTD_KERNELS_ABI_MODULE_H_
 
 #include "kernels/abi/experts.h"
 #include "kernels/abi/types.h"
-
-// Changes only if a table can no longer be read by its struct_size.
-enum { EXPERTD_ABI_VERSION = 1 };
 
 // Op X takes an ExpertdXArgs.
 typedef enum ExpertdOp {
@@ -37,7 +36,6 @@ typedef struct ExpertdStream ExpertdStream;
 typedef struct ExpertdGraph ExpertdGraph;
 
 typedef struct ExpertdDeviceOptions {
-  size_t struct_size;
   int32_t threads;  // Of a CPU device; 0 for as many as the process may use.
   // The newest instruction set to use, in the module's own words ("avx2",
   // "sm_80"), or null for no cap. Borrowed for the call.
@@ -45,7 +43,6 @@ typedef struct ExpertdDeviceOptions {
 } ExpertdDeviceOptions;
 
 typedef struct ExpertdDeviceInfo {
-  size_t struct_size;  // Set by the caller.
   char description[128];
   char isa[32];
   uint8_t uuid[16];  // Names a GPU across processes; zeros for a CPU.
@@ -58,16 +55,14 @@ typedef struct ExpertdDeviceInfo {
 } ExpertdDeviceInfo;
 
 typedef struct ExpertdAllocation {
-  size_t struct_size;  // Set by the caller.
-  void* data;          // Aligned to 256 bytes; the contents are unspecified.
-  uint64_t bytes;      // At least what was asked for.
-  int32_t fd;          // Owned by the allocation; -1 unless it was exported.
+  void* data;      // Aligned to 256 bytes; the contents are unspecified.
+  uint64_t bytes;  // At least what was asked for.
+  int32_t fd;      // Owned by the allocation; -1 unless it was exported.
 } ExpertdAllocation;
 
 // `rows` runs of `row_bytes`, between the device's memory and itself or the
 // host's. With more than one row, both pitches are at least row_bytes.
 typedef struct ExpertdCopy {
-  size_t struct_size;
   void* to;
   const void* from;
   uint64_t row_bytes;
@@ -76,19 +71,18 @@ typedef struct ExpertdCopy {
   uint64_t from_pitch;
 } ExpertdCopy;
 
-enum { EXPERTD_MAX_GATES = 16 };
+enum { EXPERTD_MAX_COMPLETION_FLAGS = 16 };
 
 // Words of pinned host memory that a stream sets to `value`.
 typedef struct ExpertdSignal {
-  size_t struct_size;
-  // Once other processes' work on the device can see what the stream has written.
-  uint32_t* gates[EXPERTD_MAX_GATES];
-  int32_t gate_count;
+  // Set once other processes' work on the device can see what the stream has written.
+  uint32_t* flags[EXPERTD_MAX_COMPLETION_FLAGS];
+  int32_t flag_count;
   uint32_t value;
-  uint32_t* done;  // After the gates, once the host can see it all too.
-  // Unless it is 0, a module may first set the gates to this, once all the work before them has its
-  // place on the device. A kernel that then spins at a gate cannot hold that work up.
-  uint32_t notice;
+  uint32_t* done;  // Set after the flags, once the host can see it all too.
+  // Unless it is 0, a module may first set the flags to this, once all the work before them has its
+  // place on the device. A kernel that spins on a flag from then on cannot hold that work up.
+  uint32_t early_value;
 } ExpertdSignal;
 
 // Lets the owner of a stream pause and stop long launches. A launch on a stream that has a pacer
@@ -107,7 +101,6 @@ typedef struct ExpertdPacer {
 // at least one token. `supports` and `scratch_bytes` read no tensor, and their
 // answers hold for any data pointers, which may still be null.
 typedef struct ExpertdKernel {
-  size_t struct_size;
   const char* name;
   // EXPERTD_OK, or the reason and a code: EXPERTD_UNAVAILABLE if the device, as it was opened,
   // does not run this kernel, and EXPERTD_UNIMPLEMENTED if the arguments do not suit it.
@@ -130,9 +123,8 @@ typedef struct ExpertdKernel {
 } ExpertdKernel;
 
 typedef struct ExpertdModule {
-  size_t struct_size;
-  uint32_t abi_version;
-  const char* name;  // "cpu", "cuda"
+  uint64_t abi_hash;  // EXPERTD_ABI_HASH, which the build derives from this folder's headers.
+  const char* name;   // "cpu", "cuda"
 
   // EXPERTD_UNAVAILABLE and the reason where there is no driver.
   ExpertdCode (*count_devices)(int32_t* count, ExpertdError* error);
@@ -187,7 +179,7 @@ typedef struct ExpertdModule {
   // again. Weights that stay in host memory are streamed through the device this way.
   void* (*experts_memory)(ExpertdExperts* experts);
 
-  // The rest is optional, all or none, and a table may end before it.
+  // The rest is optional, all or none.
   // Only enqueues. A device that has failed never signals: `wait` tells of that.
   ExpertdCode (*signal)(ExpertdStream* stream, const ExpertdSignal* signal, ExpertdError* error);
   // The launches, fills and signals between these two do not run, but become a graph. The capture

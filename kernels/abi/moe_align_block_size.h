@@ -9,7 +9,6 @@
 // and is reported unless it is -1. The sort is stable; every entry that names no
 // slot is N, and every block past the last is -1.
 typedef struct ExpertdMoeAlignBlockSizeArgs {
-  size_t struct_size;
   ExpertdTensor topk_ids;  // [T, K] i32, u32 or i64
   // [num_experts] i32, optional. Ids are translated before the sort; -1 drops a
   // slot, and an entry outside [-1, num_experts) that an id selects is reported.

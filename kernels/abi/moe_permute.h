@@ -9,7 +9,6 @@
 // local id; then those that expert_map sends to -1, by global id; then those
 // with an id outside [0, num_experts), which is reported unless it is -1.
 typedef struct ExpertdMoePermuteArgs {
-  size_t struct_size;
   ExpertdTensor x;         // [T, H] any dtype
   ExpertdTensor topk_ids;  // [T, K] i32, u32 or i64
   // [num_experts] i32, needed if there are fewer local experts. An entry outside

@@ -9,7 +9,6 @@
 // to -1, is left out. An id below -1 or past the map's end is reported, as is an
 // entry below -1 that an id selects.
 typedef struct ExpertdMoeSumArgs {
-  size_t struct_size;
   ExpertdTensor x;           // [T, K, H] f32, f16 or bf16
   ExpertdTensor topk_ids;    // [T, K] i32, u32 (all ones is -1) or i64, optional
   ExpertdTensor expert_map;  // [E] i32, optional, with topk_ids

@@ -9,7 +9,6 @@
 // where V is the last offset, or R without offsets. A row outside
 // [0, max(R, T * K)), or a V outside [0, R], is reported.
 typedef struct ExpertdMoeUnpermuteArgs {
-  size_t struct_size;
   ExpertdTensor permuted;                   // [R, H] f32, f16 or bf16
   ExpertdTensor topk_weights;               // [T, K] f32
   ExpertdTensor inv_permuted_idx;           // [T, K] i32

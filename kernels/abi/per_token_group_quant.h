@@ -10,7 +10,6 @@
 // rounded to nearest even. A NaN does not count towards amax, and a quotient that
 // is NaN is stored as 0x7f (fn) or 0x80 (fnuz). Every back end gives the same bytes.
 typedef struct ExpertdPerTokenGroupQuantArgs {
-  size_t struct_size;
   ExpertdTensor x;       // [T, C] f32, f16 or bf16; C is a multiple of group_size
   ExpertdTensor values;  // out [T, C] FP8
   ExpertdTensor scales;  // out [T, C / group_size] f32, or its transpose

@@ -9,7 +9,6 @@
 // A row's bits must not depend on T or on its place in the batch, so that a
 // token picks the same experts whatever it is batched with.
 typedef struct ExpertdProjectArgs {
-  size_t struct_size;
   ExpertdTensor x;       // [T, H] bf16 or f16
   ExpertdTensor weight;  // [N, H] x's dtype or f32
   ExpertdTensor bias;    // [N] f32, optional

@@ -31,7 +31,6 @@ typedef enum ExpertdScoring {
 //  9. With `propagate_nan`, every w is NaN if step 2 scored any expert NaN, picked
 //     or not. The ids stay as they are.
 typedef struct ExpertdRouteArgs {
-  size_t struct_size;
   ExpertdTensor logits;                // [T, E] f32, f16 or bf16
   ExpertdTensor bias;                  // [E] f32, optional
   ExpertdTensor expert_scale;          // [E] f32, optional

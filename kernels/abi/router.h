@@ -8,7 +8,6 @@
 #include "kernels/abi/route.h"
 
 typedef struct ExpertdRouterArgs {
-  size_t struct_size;
   const ExpertdProjectArgs* project;
   const ExpertdRouteArgs* route;
 } ExpertdRouterArgs;

@@ -20,7 +20,6 @@
 // row; cu_seq_lens that do not rise from 0 to R; an offset that takes a winner
 // to 2^31; and a winner's block that is negative or whose slots pass 2^31.
 typedef struct ExpertdTopKPerRowArgs {
-  size_t struct_size;
   ExpertdTensor logits;         // [R, L] f32
   ExpertdTensor row_starts;     // [R] i32, optional
   ExpertdTensor row_ends;       // [R] i32, or else

@@ -1,8 +1,4 @@
 // Plain C types that every part of the module interface shares.
-//
-// The interface only grows: enumerators keep their values, and a struct that
-// starts with `struct_size` gains fields at its end alone. Zero is the default
-// of every field that is added.
 
 #ifndef EXPERTD_KERNELS_ABI_TYPES_H_
 #define EXPERTD_KERNELS_ABI_TYPES_H_

@@ -89,8 +89,7 @@ uint64_t ScratchBytes(const Device& /*device*/, const ExpertdIndexerSelectArgs& 
 
 void Run(Device& device, const ExpertdIndexerSelectArgs& args, void* scratch) {
   if (Present(args.k)) {
-    const ExpertdIndexerKQuantAndCacheArgs store = {.struct_size = sizeof store,
-                                                    .k = args.k,
+    const ExpertdIndexerKQuantAndCacheArgs store = {.k = args.k,
                                                     .slot_mapping = args.slot_mapping,
                                                     .cache = args.cache,
                                                     .status = args.status,

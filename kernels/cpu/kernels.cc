@@ -92,8 +92,7 @@ struct Op {
       return Supports(Unwrap(device), *kIsas[kRank], *static_cast<const Args*>(args), reason);
     };
     static const std::string name = Name(op, *kIsas[kRank]);
-    static const ExpertdKernel kernel = {.struct_size = sizeof kernel,
-                                         .name = name.c_str(),
+    static const ExpertdKernel kernel = {.name = name.c_str(),
                                          .supports = supports,
                                          .scratch_bytes = Scratch<kRank>,
                                          .launch = Launch<kRank>,
@@ -116,8 +115,8 @@ struct Op {
 
   static const ExpertdKernel* const* Scalar(const char* op) {
     static const std::string name = Name(op, kPortable);
-    static const ExpertdKernel kernel = {sizeof kernel, name.c_str(), SupportsAll,
-                                         Scratch<kPortableRank>, Launch<kPortableRank>};
+    static const ExpertdKernel kernel = {name.c_str(), SupportsAll, Scratch<kPortableRank>,
+                                         Launch<kPortableRank>};
     static const ExpertdKernel* const kernels[] = {&kernel, nullptr};
     return kernels;
   }

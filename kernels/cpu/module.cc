@@ -9,6 +9,7 @@
 #include <cstring>
 #include <string>
 
+#include "expertd_abi_hash.h"
 #include "kernels/cpu/device.h"
 #include "kernels/cpu/experts.h"
 #include "kernels/cpu/host.h"
@@ -58,8 +59,7 @@ ExpertdCode DescribeDevice(ExpertdDevice* handle, ExpertdDeviceInfo* info, Exper
   return Guarded(error, [&] {
     const Device& device = Unwrap(handle);
     const HostMemory memory = ReadHostMemory();
-    *info = {.struct_size = info->struct_size,
-             .total_bytes = memory.total_bytes,
+    *info = {.total_bytes = memory.total_bytes,
              .free_bytes = memory.free_bytes,
              .compute_units = device.pool.threads(),
              .host_memory = 1};
@@ -157,8 +157,7 @@ ExpertdCode StoreExpert(ExpertdExperts* handle, int64_t index, const ExpertdExpe
 }
 
 constexpr ExpertdModule kModule = {
-    .struct_size = sizeof(ExpertdModule),
-    .abi_version = EXPERTD_ABI_VERSION,
+    .abi_hash = EXPERTD_ABI_HASH,
     .name = "cpu",
     .count_devices = CountDevices,
     .open_device = OpenDevice,

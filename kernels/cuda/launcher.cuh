@@ -28,7 +28,7 @@ EXPERTD_DEVICE void AwaitPredecessor() {
 #endif
 }
 
-// Before AwaitPredecessor, in a grid that ends an op, so that a signal's notice (replay.cu) comes
+// Before AwaitPredecessor, in a grid that ends an op, so that the early signal (replay.cu) comes
 // while the grid before it runs. No op's first grid reads anything before its own wait.
 EXPERTD_DEVICE void StartSuccessor() {
 #if __CUDA_ARCH__ >= 900
@@ -166,8 +166,7 @@ struct Wrapped {
     return Translate(launcher.result(), Kernel::kName, error);
   }
 
-  static constexpr ExpertdKernel kEntry{.struct_size = sizeof(ExpertdKernel),
-                                        .name = Kernel::kName,
+  static constexpr ExpertdKernel kEntry{.name = Kernel::kName,
                                         .supports = Supports,
                                         .scratch_bytes = ScratchBytes,
                                         .launch = Launch,

@@ -1,6 +1,7 @@
 // The CUDA module's table.
 
 #include "kernels/abi/module.h"
+#include "expertd_abi_hash.h"
 
 #include "kernels/cuda/kernels.h"
 #include "kernels/cuda/runtime.h"
@@ -50,8 +51,7 @@ const ExpertdKernel* const* Kernels(ExpertdOp op) {
 
 ExpertdModule MakeModule() {
   ExpertdModule module{
-      .struct_size = sizeof(ExpertdModule),
-      .abi_version = EXPERTD_ABI_VERSION,
+      .abi_hash = EXPERTD_ABI_HASH,
       .name = "cuda",
       .kernels = Kernels,
   };

@@ -3,8 +3,6 @@
 #include <cuda.h>
 #include <dlfcn.h>
 
-#include <algorithm>
-#include <cstring>
 #include <memory>
 #include <utility>
 #include <vector>
@@ -21,20 +19,20 @@ struct ExpertdGraph {
 namespace expertd::cuda {
 namespace {
 
-// It starts only once every block of the grid before it has, which is what the notice tells. The
-// gates need no fence: after the wait, the earlier grids' writes are in the device's memory.
-__global__ void OpenGates(const __grid_constant__ ExpertdSignal signal) {
+// It starts only once every block of the grid before it has, which is what the early value tells.
+// The flags need no fence: after the wait, the earlier grids' writes are in the device's memory.
+__global__ void SetFlags(const __grid_constant__ ExpertdSignal signal) {
   const auto set = [&](uint32_t value) {
-    for (int i = 0; i < signal.gate_count; ++i)
-      *static_cast<volatile uint32_t*>(signal.gates[i]) = value;
+    for (int i = 0; i < signal.flag_count; ++i)
+      *static_cast<volatile uint32_t*>(signal.flags[i]) = value;
   };
-  if (signal.notice != 0) set(signal.notice);
+  if (signal.early_value != 0) set(signal.early_value);
   AwaitPredecessor();
   set(signal.value);
 }
 
 // A stream's write comes after a system-wide fence. Were it the kernel that wrote `done` too, a
-// stream that waits at a gate would go on some 4 us later.
+// stream that waits on a flag would go on some 4 us later.
 ExpertdCode WriteDone(ExpertdStream* stream, const ExpertdSignal& signal, ExpertdError* error) {
   static const auto write = reinterpret_cast<decltype(&cuStreamWriteValue32)>(
       dlsym(dlopen("libcuda.so.1", RTLD_NOW), "cuStreamWriteValue32_v2"));
@@ -45,10 +43,9 @@ ExpertdCode WriteDone(ExpertdStream* stream, const ExpertdSignal& signal, Expert
 }
 
 ExpertdCode Signal(ExpertdStream* stream, const ExpertdSignal* given, ExpertdError* error) {
-  ExpertdSignal signal = {};  // The caller's may end before the notice.
-  std::memcpy(&signal, given, std::min(given->struct_size, sizeof signal));
+  const ExpertdSignal& signal = *given;
   Launcher launcher(*stream);
-  launcher.Launch<OpenGates>({signal.gate_count > 0 ? 1 : 0, 1}, signal);
+  launcher.Launch<SetFlags>({signal.flag_count > 0 ? 1 : 0, 1}, signal);
   EXPERTD_CUDA_TRY(launcher.result());
   if (stream->capture == nullptr) return WriteDone(stream, signal, error);
   stream->capture->signals.push_back(signal);

@@ -54,8 +54,7 @@ uint64_t LayOut(ExpertdExperts& experts) {
 
 ExpertdCode CreateExperts(ExpertdDevice* device, const ExpertdExpertsSpec* spec,
                           ExpertdExperts** created, uint64_t* bytes, ExpertdError* error) {
-  auto experts =
-      std::make_unique<ExpertdExperts>(ExpertdExperts{device, *spec, {sizeof(ExpertdAllocation)}});
+  auto experts = std::make_unique<ExpertdExperts>(ExpertdExperts{device, *spec});
   *bytes = LayOut(*experts);
   const ExpertdCode code = ThisModule().allocate(device, *bytes, 0, &experts->memory, error);
   if (code != EXPERTD_OK) return code;

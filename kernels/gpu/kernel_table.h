@@ -120,8 +120,7 @@ class Wrapped {
 
  public:
   // A device has one matrix unit at most, and each product sums a row's terms in one order.
-  static constexpr ExpertdKernel kEntry = {.struct_size = sizeof(ExpertdKernel),
-                                           .name = std::data(Kernel::kName),
+  static constexpr ExpertdKernel kEntry = {.name = std::data(Kernel::kName),
                                            .supports = Supports,
                                            .scratch_bytes = ScratchBytes,
                                            .launch = Launch,

@@ -131,7 +131,7 @@ class Trial {
 
   ExpertdDevice* device_;
   ExpertdError* error_;
-  ExpertdAllocation memory_ = {sizeof memory_};
+  ExpertdAllocation memory_ = {};
   ExpertdCode code_;
   std::vector<char> image_ = std::vector<char>(2 * kBytes, -1);
   int64_t used_ = 0;
@@ -144,8 +144,7 @@ ExpertdCode CheckExperts(Trial& trial, ExpertdDevice* device, ExpertdDType dtype
                          std::string& fault, ExpertdError* error) {
   constexpr int64_t kTokens = 70, kHidden = 96, kIntermediate = 80;
   const ExpertdModule& module = ThisModule();
-  const ExpertdExpertsSpec spec = {.struct_size = sizeof spec,
-                                   .experts = 1,
+  const ExpertdExpertsSpec spec = {.experts = 1,
                                    .hidden = kHidden,
                                    .intermediate = kIntermediate,
                                    .dtype = dtype,
@@ -157,25 +156,20 @@ ExpertdCode CheckExperts(Trial& trial, ExpertdDevice* device, ExpertdDType dtype
   const std::unique_ptr<ExpertdExperts, void (*)(ExpertdExperts*)> experts(created,
                                                                            module.destroy_experts);
   const ExpertdExpertSource source = {
-      .struct_size = sizeof source,
       .gate = trial.OnHost(trial.Random(dtype, {kIntermediate, kHidden}, 0.25)),
       .up = trial.OnHost(trial.Random(dtype, {kIntermediate, kHidden}, 0.25)),
       .down = trial.OnHost(trial.Random(dtype, {kHidden, kIntermediate}, 0.25))};
   if (const auto code = module.store_expert(created, 0, &source, error)) return code;
 
   const ExpertdMoeSegment segment = {
-      .struct_size = sizeof segment,
       .x = trial.Random(dtype, {kTokens, kHidden}),
       .topk_weights = trial.Filled(EXPERTD_F32, {kTokens, 1}, [](int64_t) { return 1; }),
       .topk_ids = trial.Filled(EXPERTD_I32, {kTokens, 1}, [](int64_t) { return 0; }),
       .out = trial.Blank({kTokens, kHidden}),
       .status = trial.Status()};
   const ExpertdMoeSegment* const segments[] = {&segment};
-  const ExpertdFusedMoeArgs args = {.struct_size = sizeof args,
-                                    .experts = created,
-                                    .segments = segments,
-                                    .segment_count = 1,
-                                    .global_experts = 1};
+  const ExpertdFusedMoeArgs args = {
+      .experts = created, .segments = segments, .segment_count = 1, .global_experts = 1};
   return trial.Compare(EXPERTD_OP_FUSED_MOE, &args, segment.out, kExpertsBound, fault);
 }
 
@@ -183,7 +177,6 @@ ExpertdCode CheckExperts(Trial& trial, ExpertdDevice* device, ExpertdDType dtype
 ExpertdCode CheckLogits(Trial& trial, std::string& fault) {
   constexpr int64_t kRows = 2, kHeads = 64, kDim = 128, kKeys = 100;
   const ExpertdFp8MqaLogitsArgs args = {
-      .struct_size = sizeof args,
       .q = trial.Random(EXPERTD_F8_E4M3FN, {kRows, kHeads, kDim}),
       .keys = trial.Random(EXPERTD_F8_E4M3FN, {kKeys, kDim}),
       .key_scales = trial.Random(EXPERTD_F32, {kKeys}),

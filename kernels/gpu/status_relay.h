@@ -50,7 +50,7 @@ class StatusRelay {
 
   ExpertdCode CopyBack(ExpertdStream* stream, ExpertdError* error) const {
     for (int i = 0; i < count_; ++i) {
-      const ExpertdCopy copy = {sizeof copy, theirs_[i], records_ + i, kBytes, 1, kBytes, kBytes};
+      const ExpertdCopy copy = {theirs_[i], records_ + i, kBytes, 1, kBytes, kBytes};
       if (const ExpertdCode code = ThisModule().copy(stream, &copy, error)) return code;
     }
     return EXPERTD_OK;

@@ -24,7 +24,7 @@ class Transfer {
 
   // Returns when the bytes, and all work before them, have arrived.
   void Copy(void* to, const void* from, uint64_t bytes) {
-    const ExpertdCopy copy = {sizeof copy, to, from, bytes, 1, bytes, bytes};
+    const ExpertdCopy copy = {to, from, bytes, 1, bytes, bytes};
     uint64_t token = 0;
     if (code_ == EXPERTD_OK) code_ = module_.copy(stream_, &copy, error_);
     if (code_ == EXPERTD_OK) code_ = module_.record(stream_, &token, error_);

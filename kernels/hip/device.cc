@@ -41,7 +41,7 @@ ExpertdCode CountDevices(int32_t* count, ExpertdError* error) {
 
 // No attribute tells this in every release.
 bool ExportsMemory(Device& device) {
-  ExpertdAllocation trial = {sizeof trial};
+  ExpertdAllocation trial = {};
   ExpertdError ignored;
   if (gpu::ThisModule().allocate(&device, 1, 1, &trial, &ignored) != EXPERTD_OK) return false;
   gpu::ThisModule().release(&device, &trial);

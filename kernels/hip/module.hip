@@ -1,6 +1,7 @@
 // The HIP module's table. All its kernels are in one file, since every target reads the headers
 // anew.
 
+#include "expertd_abi_hash.h"
 #include "kernels/abi/module.h"
 #include "kernels/gpu/kernel_table.h"
 #include "kernels/hip/launcher.h"
@@ -9,8 +10,7 @@
 const ExpertdModule& expertd::gpu::ThisModule() {
   static const ExpertdModule module = [] {
     ExpertdModule table{
-        .struct_size = sizeof(ExpertdModule),
-        .abi_version = EXPERTD_ABI_VERSION,
+        .abi_hash = EXPERTD_ABI_HASH,
         .name = "hip",
         .kernels = KernelTable<hip::Target, hip::Mfma, hip::Wmma>::Of,
     };

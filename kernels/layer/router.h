@@ -14,7 +14,7 @@ namespace expertd::layer {
 
 // It points into the steps, with null for one of another op.
 inline ExpertdRouterArgs RouterOf(const ops::Step& project, const ops::Step& route) {
-  return {sizeof(ExpertdRouterArgs), std::get_if<ExpertdProjectArgs>(&project.arguments()),
+  return {std::get_if<ExpertdProjectArgs>(&project.arguments()),
           std::get_if<ExpertdRouteArgs>(&route.arguments())};
 }
 

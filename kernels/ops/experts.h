@@ -82,7 +82,7 @@ class ExpertSlice {
 
  private:
   std::vector<std::vector<char>> copies_;
-  ExpertdExpertSource source_ = {.struct_size = sizeof(ExpertdExpertSource)};
+  ExpertdExpertSource source_ = {};
 };
 
 // Weights that a module holds, borrowed.

@@ -147,8 +147,7 @@ ExpertdDType ActivationsDType(const StackedExperts& stacked) {
 ExpertdExpertsSpec Describe(const StackedExperts& stacked, Checker& check) {
   const Stack w13 = W13(stacked);
   const Stack w2 = W2(stacked);
-  ExpertdExpertsSpec spec = {.struct_size = sizeof spec,
-                             .experts = stacked.w13.shape[0],
+  ExpertdExpertsSpec spec = {.experts = stacked.w13.shape[0],
                              .hidden = w13.columns(),
                              .intermediate = w13.gated() ? w13.rows() / 2 : w13.rows(),
                              .dtype = ActivationsDType(stacked),

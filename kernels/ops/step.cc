@@ -154,11 +154,9 @@ Operands List(Step::Arguments& arguments) {
 FusedMoeCall::FusedMoeCall(const StoredExperts& experts, const ExpertdFusedMoeArgs& options,
                            const ExpertdMoeSegment& tokens)
     : spec(experts.spec), args(options), segment(tokens) {
-  args.struct_size = sizeof args;
   args.experts = experts.handle;
   args.segments = segments_;
   args.segment_count = 1;
-  segment.struct_size = sizeof segment;
 }
 
 FusedMoeCall::FusedMoeCall(const FusedMoeCall& other)
@@ -171,14 +169,6 @@ FusedMoeCall& FusedMoeCall::operator=(const FusedMoeCall& other) {
   args.segments = segments_;
   segment = other.segment;
   return *this;
-}
-
-Step::Step(const Arguments& arguments) : arguments_(arguments) {
-  std::visit(
-      [](auto& args) {
-        if constexpr (requires { args.struct_size; }) args.struct_size = sizeof args;
-      },
-      arguments_);
 }
 
 const void* Step::args() const {

@@ -31,7 +31,7 @@ namespace expertd::ops {
 // FusedMoe on one segment. `args` always points at this object's own `segment`.
 class FusedMoeCall {
  public:
-  // Sets the struct sizes, and the experts and segments of `options`.
+  // Sets the experts and segments of `options`.
   FusedMoeCall(const StoredExperts& experts, const ExpertdFusedMoeArgs& options,
                const ExpertdMoeSegment& tokens);
   FusedMoeCall(const FusedMoeCall& other);
@@ -69,8 +69,7 @@ class Step {
                    ExpertdGatherIndexerKQuantCacheArgs, ExpertdFp8MqaLogitsArgs,
                    ExpertdFp8PagedMqaLogitsArgs, ExpertdTopKPerRowArgs, ExpertdIndexerSelectArgs>;
 
-  // Sets struct_size.
-  explicit Step(const Arguments& arguments);
+  explicit Step(const Arguments& arguments) : arguments_(arguments) {}
 
   ExpertdOp op() const { return static_cast<ExpertdOp>(arguments_.index()); }
   const Arguments& arguments() const { return arguments_; }

@@ -22,8 +22,7 @@ inline bool HasRawQueries(const ExpertdIndexerSelectArgs& args) {
 }
 
 inline ExpertdIndexerKQuantAndCacheArgs KeyStoreOf(const ExpertdIndexerSelectArgs& args) {
-  return {.struct_size = sizeof(ExpertdIndexerKQuantAndCacheArgs),
-          .k = args.k,
+  return {.k = args.k,
           .slot_mapping = args.slot_mapping,
           .cache = args.cache,
           .status = args.status,

@@ -1,6 +1,7 @@
 // Devices, memory and streams over SYCL. It is one file because SYCL's headers are slow to compile.
 
 #include "kernels/xpu/runtime.h"
+#include "expertd_abi_hash.h"
 
 #include <fcntl.h>
 #include <unistd.h>
@@ -75,8 +76,7 @@ ExpertdCode DescribeDevice(ExpertdDevice* device, ExpertdDeviceInfo* about, Expe
   return Guarded(__func__, error, [&] {
     const sycl::device& handle = device->handle;
     const gpu::Traits& traits = device->traits;
-    *about = {.struct_size = about->struct_size,
-              .total_bytes = handle.get_info<info::global_mem_size>(),
+    *about = {.total_bytes = handle.get_info<info::global_mem_size>(),
               .compute_units = device->compute_units,
               .can_export = CanExport(*device)};
     about->free_bytes =
@@ -117,7 +117,7 @@ void AllocateExported([[maybe_unused]] const ExpertdDevice& device,
 ExpertdCode Allocate(ExpertdDevice* device, uint64_t bytes, int32_t exported,
                      ExpertdAllocation* allocation, ExpertdError* error) {
   return Guarded(__func__, error, [&] {
-    *allocation = {allocation->struct_size, nullptr, std::max<uint64_t>(bytes, 1), -1};
+    *allocation = {nullptr, std::max<uint64_t>(bytes, 1), -1};
     if (exported == 0) {
       allocation->data = sycl::aligned_alloc_device(kAlignment, allocation->bytes, device->handle,
                                                     device->context);
@@ -288,8 +288,7 @@ ExpertdCode OpenDevice(int32_t index, const gpu::Traits& traits, ExpertdDevice**
 
 ExpertdModule MakeModule(const char* name) {
   ExpertdModule module{
-      .struct_size = sizeof(ExpertdModule),
-      .abi_version = EXPERTD_ABI_VERSION,
+      .abi_hash = EXPERTD_ABI_HASH,
       .name = name,
       .close_device = [](ExpertdDevice* device) { delete device; },
       .describe_device = DescribeDevice,

@@ -19,7 +19,6 @@ absl::Status Stream::Launch(const ExpertdKernel& kernel, const void* args, void*
 
 absl::Status Stream::Copy(ExpertdCopy copy) {
   if (copy.rows == 0 || copy.row_bytes == 0) return absl::OkStatus();
-  copy.struct_size = sizeof copy;
   return CallModule(module_->copy, handle(), &copy);
 }
 
@@ -38,7 +37,6 @@ absl::Status Stream::Fill(void* data, uint8_t value, uint64_t bytes) {
 }
 
 absl::Status Stream::Signal(ExpertdSignal signal) {
-  signal.struct_size = sizeof signal;
   return CallModule(module_->signal, handle(), &signal);
 }
 
@@ -83,7 +81,6 @@ absl::Status Stream::Synchronize() {
 }
 
 absl::Status Experts::Store(int64_t index, ExpertdExpertSource source) {
-  source.struct_size = sizeof source;
   return CallModule(device_->module().store_expert, experts_.get(), index, &source);
 }
 
@@ -92,7 +89,6 @@ void* Experts::memory() const { return device_->module().experts_memory(experts_
 absl::StatusOr<std::unique_ptr<Device>> Device::Open(const ExpertdModule& module, int index,
                                                      const DeviceOptions& options) {
   const ExpertdDeviceOptions plain = {
-      .struct_size = sizeof plain,
       .threads = options.threads,
       .max_isa = options.max_isa.empty() ? nullptr : options.max_isa.c_str()};
   ExpertdDevice* handle = nullptr;
@@ -135,7 +131,7 @@ absl::StatusOr<std::unique_ptr<Device>> Device::Open(const std::string& module_d
 
 absl::StatusOr<uint64_t> Device::FreeBytes() const {
   if (is_host()) return AvailableHostBytes();
-  ExpertdDeviceInfo now = {.struct_size = sizeof now};
+  ExpertdDeviceInfo now = {};
   if (auto status = CallModule(module_->describe_device, handle(), &now); !status.ok()) {
     return status;
   }
@@ -150,7 +146,7 @@ uint64_t Device::Footprint(uint64_t bytes) const {
 absl::StatusOr<Buffer> Device::Allocate(uint64_t bytes, AllocateOptions options) {
   Buffer buffer;
   if (bytes == 0) return buffer;
-  ExpertdAllocation allocation = {.struct_size = sizeof allocation};
+  ExpertdAllocation allocation = {};
   absl::Status status =
       CallModule(module_->allocate, handle(), bytes, int32_t{options.exported}, &allocation);
   if (!status.ok()) return status;
@@ -178,7 +174,6 @@ absl::StatusOr<Experts> Device::CreateExperts(ExpertdExpertsSpec spec) {
     return absl::UnimplementedError(
         absl::StrCat("the experts are f32, but ", name_, " needs bf16 or f16"));
   }
-  spec.struct_size = sizeof spec;
   Experts experts;
   ExpertdExperts* created = nullptr;
   absl::Status status =

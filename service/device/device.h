@@ -47,12 +47,12 @@ using Graph = Owned<ExpertdGraph>;
 class Stream {
  public:
   absl::Status Launch(const ExpertdKernel& kernel, const void* args, void* scratch);
-  // Between the device's memory and itself or the host's. `struct_size` may be left out.
+  // Between the device's memory and itself or the host's.
   absl::Status Copy(ExpertdCopy copy);
   absl::Status Copy(void* to, const void* from, uint64_t bytes);
   absl::Status Fill(void* data, uint8_t value, uint64_t bytes);
 
-  // These three are for a device that replays(). `struct_size` may be left out.
+  // These three are for a device that replays().
   absl::Status Signal(ExpertdSignal signal);
   // What `enqueue` does to the stream, which does not run.
   absl::StatusOr<Graph> Capture(absl::FunctionRef<absl::Status()> enqueue);
@@ -86,7 +86,7 @@ class Device;
 // One layer's expert weights, in the device's memory and layout.
 class Experts {
  public:
-  // Returns when the expert is in place. `struct_size` may be left out.
+  // Returns when the expert is in place.
   absl::Status Store(int64_t index, ExpertdExpertSource source);
 
   const ExpertdExperts* handle() const { return experts_.get(); }
@@ -135,9 +135,7 @@ class Device {
   const ExpertdDeviceInfo& info() const { return info_; }
   bool is_host() const { return info_.host_memory != 0; }
   // Whether its streams have signals and graphs.
-  bool replays() const {
-    return module_->struct_size >= sizeof(ExpertdModule) && module_->signal != nullptr;
-  }
+  bool replays() const { return module_->signal != nullptr; }
   absl::StatusOr<uint64_t> FreeBytes() const;
   // What an allocation takes of them.
   uint64_t Footprint(uint64_t bytes) const;
@@ -146,7 +144,6 @@ class Device {
   // Whole pages. The memory outlives the result.
   absl::StatusOr<Pinning> Pin(void* data, uint64_t bytes);
   absl::StatusOr<Stream> CreateStream();
-  // `struct_size` may be left out.
   absl::StatusOr<Experts> CreateExperts(ExpertdExpertsSpec spec);
 
   // The first of the op's kernels that accepts `args`. Each kernel that is passed over is logged
@@ -166,7 +163,7 @@ class Device {
   const ExpertdModule* module_ = nullptr;
   Owned<ExpertdDevice> device_;
   std::string name_;
-  ExpertdDeviceInfo info_ = {.struct_size = sizeof(ExpertdDeviceInfo)};
+  ExpertdDeviceInfo info_ = {};
 
   std::mutex mutex_;
   std::set<const ExpertdKernel*> logged_;  // Guarded by mutex_.

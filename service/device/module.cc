@@ -2,10 +2,10 @@
 
 #include <dlfcn.h>
 
-#include <cstddef>
 #include <filesystem>
 
 #include "absl/strings/str_cat.h"
+#include "expertd_abi_hash.h"
 
 namespace expertd::service {
 
@@ -30,15 +30,9 @@ absl::StatusOr<const ExpertdModule*> LoadModule(const std::string& directory,
     return absl::FailedPreconditionError(absl::StrCat(path, " does not export ExpertdGetModule"));
   }
   const ExpertdModule* const module = get();
-  if (module->abi_version != EXPERTD_ABI_VERSION) {
-    return absl::FailedPreconditionError(
-        absl::StrCat(path, " has interface version ", module->abi_version,
-                     ", but this build needs ", int{EXPERTD_ABI_VERSION}));
-  }
-  constexpr size_t kRequired = offsetof(ExpertdModule, signal);
-  if (module->struct_size < kRequired) {
-    return absl::FailedPreconditionError(absl::StrCat(path, " has a table of ", module->struct_size,
-                                                      " bytes, but this build needs ", kRequired));
+  if (module->abi_hash != EXPERTD_ABI_HASH) {
+    return absl::FailedPreconditionError(absl::StrCat(
+        path, " was built for another version of expertd: use the module that came with this one"));
   }
   return module;
 }

@@ -14,8 +14,8 @@ namespace expertd::service {
 // ../lib/expertd, seen from the running executable.
 std::string DefaultModuleDirectory();
 
-// Loads libexpertd_<name>.so and checks its table's version and size. NOT_FOUND if there is no
-// such file. A module stays loaded for good: vendor runtimes leave threads and exit handlers.
+// Loads libexpertd_<name>.so and checks that it was built from this interface. NOT_FOUND if there
+// is no such file. A module stays loaded for good: vendor runtimes leave threads and exit handlers.
 absl::StatusOr<const ExpertdModule*> LoadModule(const std::string& directory,
                                                 const std::string& name);
 

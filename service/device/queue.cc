@@ -29,12 +29,12 @@ constexpr int kSilentSpins = 20;
 thread_local const DeviceQueue* driven = nullptr;
 
 ExpertdSignal SignalFor(const Device& device, const Jobs& jobs, uint32_t* done) {
-  static_assert(int{EXPERTD_MAX_GATES} >= int{EXPERTD_MAX_SEGMENTS});
+  static_assert(int{EXPERTD_MAX_COMPLETION_FLAGS} >= int{EXPERTD_MAX_SEGMENTS});
   ExpertdSignal signal = {.value = Gate::kOpen, .done = done};
   // A client that spun while it had the device to itself would only hold the work up.
-  if (device.info().time_sliced == 0) signal.notice = Gate::kNotice;
+  if (device.info().time_sliced == 0) signal.early_value = Gate::kNotice;
   for (const QueuedJob& queued : jobs) {
-    if (const Gate* const gate = queued.job->gate()) signal.gates[signal.gate_count++] = gate->word;
+    if (const Gate* const gate = queued.job->gate()) signal.flags[signal.flag_count++] = gate->word;
   }
   return signal;
 }
@@ -270,7 +270,7 @@ void DeviceQueue::Enqueue(Flight& flight, const ExpertdSignal& signal, double sa
   if (launched_ == completed_) busy_since_ = flight.launched;
   flight.batch.Launch({stream_}, sample_weight);
   // A signal is seen sooner than a token, but holds the next batch up for longer.
-  flight.signalled = signals_ && (launched_ == completed_ || signal.gate_count > 0);
+  flight.signalled = signals_ && (launched_ == completed_ || signal.flag_count > 0);
   if (flight.signalled) {
     // It may have opened the gates even so, and they must not be opened twice.
     if (const absl::Status sent = stream_.Signal(signal); !sent.ok()) Lose(sent);

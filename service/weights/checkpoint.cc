@@ -90,8 +90,7 @@ ExpertdExpertsSpec Checkpoint::Spec(absl::Span<const StoredExpert> experts) cons
   if (experts.empty()) return {};
   const StoredExpert& first = experts.front();
   const Encoding& encoding = first.up.encoding;
-  return {.struct_size = sizeof(ExpertdExpertsSpec),
-          .experts = std::ssize(experts),
+  return {.experts = std::ssize(experts),
           .hidden = first.up.columns(),
           .intermediate = first.up.rows(),
           .dtype = dtype_,
@@ -159,8 +158,7 @@ ExpertdExpertSource Checkpoint::ReadExpert(const StoredExpert& stored, Converter
   const ServedMatrix gate = ServeMatrix(stored.gate, spec, converter);
   const ServedMatrix up = ServeMatrix(stored.up, spec, converter);
   const ServedMatrix down = ServeMatrix(stored.down, spec, converter);
-  return {.struct_size = sizeof(ExpertdExpertSource),
-          .gate = gate.values,
+  return {.gate = gate.values,
           .up = up.values,
           .down = down.values,
           .gate_bias = converter.As(stored.gate_bias, EXPERTD_F32),

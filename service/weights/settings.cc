@@ -101,8 +101,7 @@ void ReadRouting(Config& config, const Family& family, MoeSettings& settings) {
   Choose(config, "scoring_func", {traits.scoring == EXPERTD_SOFTMAX ? "softmax" : "sigmoid"});
   const std::string method = Choose(config, "topk_method", traits.methods);
   settings.selection_bias = method == "noaux_tc";
-  settings.routing = {.struct_size = sizeof(ExpertdRouteArgs),
-                      .scoring = traits.scoring,
+  settings.routing = {.scoring = traits.scoring,
                       .scale = Positive(config, "routed_scaling_factor", traits.scale),
                       .renormalize = ReadOption(config, "norm_topk_prob", traits.renormalize),
                       .rank_by_logits = traits.rank_by_logits,

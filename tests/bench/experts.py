@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import torch
-from harness import DTYPES, Sized, Tensor, fields, view
+from harness import DTYPES, Tensor, fields, view
 
 SWIGLUOAI, OAI_LIMIT, OAI_ALPHA = 4, 7.0, 1.702
 OP_FUSED_MOE = 2
@@ -27,7 +27,7 @@ FORMATS = {
 }
 
 
-class Spec(Sized):
+class Spec(c.Structure):
     _fields_ = (
         *fields(c.c_int64, "experts hidden intermediate"),
         *fields(c.c_int32, "dtype gated biased activation"),
@@ -36,21 +36,21 @@ class Spec(Sized):
     )
 
 
-class Source(Sized):
+class Source(c.Structure):
     _fields_ = (
         *fields(Tensor, "gate up down gate_bias up_bias down_bias"),
         *fields(Tensor, "gate_scales up_scales down_scales gate_zeros up_zeros down_zeros"),
     )
 
 
-class Segment(Sized):
+class Segment(c.Structure):
     _fields_ = (
         *fields(Tensor, "x topk_weights topk_ids expert_map addend out"),
         ("status", c.c_void_p),
     )
 
 
-class Args(Sized):
+class Args(c.Structure):
     _fields_ = (
         ("experts", c.c_void_p),
         ("segments", c.POINTER(c.POINTER(Segment))),

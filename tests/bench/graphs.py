@@ -17,7 +17,7 @@ import route
 import torch
 from calls import idle_share
 from experts import Experts
-from harness import Device, Sized, Tensor, fields, time_in_graph, view
+from harness import Device, Tensor, fields, time_in_graph, view
 from random_model import QWEN3_30B, write_model
 from safetensors import safe_open
 
@@ -30,11 +30,11 @@ HIDDEN, _, EXPERTS, TOP_K = QWEN3_30B
 Layer = Callable[[int], torch.Tensor]
 
 
-class ProjectArgs(Sized):
+class ProjectArgs(c.Structure):
     _fields_ = (*fields(Tensor, "x weight bias addend out"), ("rms_epsilon", c.c_float))
 
 
-class RouterArgs(Sized):
+class RouterArgs(c.Structure):
     _fields_ = (("project", c.POINTER(ProjectArgs)), ("route", c.POINTER(route.Args)))
 
 

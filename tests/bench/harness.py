@@ -43,30 +43,21 @@ def fields(kind, names):
     return tuple((name, kind) for name in names.split())
 
 
-class Sized(c.Structure):
-    """A structure that starts with its size. Subclasses list the fields after it."""
-
-    _fields_ = [("struct_size", c.c_size_t)]
-
-    def __init__(self, **values):
-        super().__init__(struct_size=c.sizeof(self), **values)
-
-
-class _Options(Sized):
+class _Options(c.Structure):
     _fields_ = [("threads", c.c_int32), ("max_isa", c.c_char_p)]
 
 
-class _Copy(Sized):
+class _Copy(c.Structure):
     _fields_ = (*fields(c.c_void_p, "to source"), *fields(c.c_uint64, "bytes rows to_pitch pitch"))
 
 
-class _Kernel(Sized):
+class _Kernel(c.Structure):
     _fields_ = [
         ("name", c.c_char_p),
         ("supports", c.CFUNCTYPE(c.c_int, *[c.c_void_p] * 3)),
         ("scratch_bytes", c.CFUNCTYPE(c.c_uint64, *[c.c_void_p] * 2)),
         ("launch", c.CFUNCTYPE(c.c_int, *[c.c_void_p] * 4)),
-        ("quantises_activations", c.c_uint8),
+        *fields(c.c_uint8, "quantises_activations merge_class"),
     ]
 
 
@@ -75,8 +66,8 @@ _FUNCTIONS = """count_devices open_device close_device describe_device allocate 
     store_expert destroy_experts kernels experts_memory"""
 
 
-class _Module(Sized):
-    _fields_ = (("abi_version", c.c_uint32), ("name", c.c_char_p), *fields(c.c_void_p, _FUNCTIONS))
+class _Module(c.Structure):
+    _fields_ = (("abi_hash", c.c_uint64), ("name", c.c_char_p), *fields(c.c_void_p, _FUNCTIONS))
 
 
 class Device:

@@ -11,7 +11,7 @@ import statistics
 import time
 
 import torch
-from harness import DEFAULT_MODULE_DIR, Device, Sized, Tensor, fields, time_in_graph, view
+from harness import DEFAULT_MODULE_DIR, Device, Tensor, fields, time_in_graph, view
 
 OP_LOGITS, OP_PAGED_LOGITS, OP_TOP_K, OP_SELECT = 10, 11, 12, 13
 K, DIM, BLOCK = 2048, 128, 64
@@ -29,7 +29,7 @@ class Cache(c.Structure):
     _fields_ = (("blocks", Tensor), *fields(c.c_int32, "format preshuffled"))
 
 
-class LogitsArgs(Sized):
+class LogitsArgs(c.Structure):
     _fields_ = (
         *fields(Tensor, "q keys key_scales weights row_starts row_ends logits"),
         STATUS,
@@ -37,7 +37,7 @@ class LogitsArgs(Sized):
     )
 
 
-class PagedLogitsArgs(Sized):
+class PagedLogitsArgs(c.Structure):
     _fields_ = (
         ("q", Tensor),
         ("cache", Cache),
@@ -47,7 +47,7 @@ class PagedLogitsArgs(Sized):
     )
 
 
-class TopKArgs(Sized):
+class TopKArgs(c.Structure):
     _fields_ = (
         *fields(Tensor, "logits row_starts row_ends seq_lens index_offsets block_table"),
         *fields(Tensor, "cu_seq_lens indices raw_indices"),
@@ -56,7 +56,7 @@ class TopKArgs(Sized):
     )
 
 
-class SelectArgs(Sized):
+class SelectArgs(c.Structure):
     _fields_ = (
         *fields(Tensor, "k slot_mapping q weights"),
         ("cache", Cache),

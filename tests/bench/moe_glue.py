@@ -8,13 +8,13 @@ import ctypes as c
 import torch
 import triton
 import triton.language as tl
-from harness import Sized, Tensor, fields, view
+from harness import Tensor, fields, view
 
 OP_ALIGN, OP_UNPERMUTE, OP_SUM = 3, 5, 6
 GROUP = 128
 
 
-class _Align(Sized):
+class _Align(c.Structure):
     _fields_ = (
         *fields(Tensor, "topk_ids expert_map sorted_token_ids expert_ids num_tokens_post_pad"),
         ("status", c.c_void_p),
@@ -23,7 +23,7 @@ class _Align(Sized):
     )
 
 
-class _Sum(Sized):
+class _Sum(c.Structure):
     _fields_ = (
         *fields(Tensor, "x topk_ids expert_map out"),
         ("status", c.c_void_p),
@@ -31,7 +31,7 @@ class _Sum(Sized):
     )
 
 
-class _Unpermute(Sized):
+class _Unpermute(c.Structure):
     _fields_ = (
         *fields(Tensor, "permuted topk_weights inv_permuted_idx expert_first_token_offset out"),
         ("status", c.c_void_p),

@@ -12,7 +12,7 @@ import time
 from typing import NamedTuple
 
 import torch
-from harness import DEFAULT_MODULE_DIR, Device, Sized, Tensor, fields, time_in_graph, view
+from harness import DEFAULT_MODULE_DIR, Device, Tensor, fields, time_in_graph, view
 
 OP_ROUTE = 0
 SOFTMAX, SIGMOID = 0, 1
@@ -47,7 +47,7 @@ BASELINES = {
 }
 
 
-class Args(Sized):
+class Args(c.Structure):
     _fields_ = (
         *fields(Tensor, "logits bias expert_scale is_padding input_ids tid2eid"),
         *fields(Tensor, "topk_weights topk_ids token_expert_indices"),

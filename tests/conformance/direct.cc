@@ -311,8 +311,7 @@ class Direct : public Backend {
     if (launches.size() < 2 || launches[0].op() != EXPERTD_OP_PROJECT ||
         launches[1].op() != EXPERTD_OP_ROUTE)
       return false;
-    const ExpertdRouterArgs args = {sizeof args,
-                                    static_cast<const ExpertdProjectArgs*>(launches[0].args()),
+    const ExpertdRouterArgs args = {static_cast<const ExpertdProjectArgs*>(launches[0].args()),
                                     static_cast<const ExpertdRouteArgs*>(launches[1].args())};
     const auto choice = device_->ChooseKernel(EXPERTD_OP_ROUTER, &args);
     Excuse(EXPERTD_OP_ROUTER, &args);

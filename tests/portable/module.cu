@@ -1,6 +1,7 @@
 // A test-only module: the CUDA module's runtime, with the portable kernels in place of the tuned
 // ones. It runs on a real GPU what the HIP and XPU modules are made of.
 
+#include "expertd_abi_hash.h"
 #include "kernels/abi/module.h"
 #include "kernels/cuda/launcher.cuh"
 #include "kernels/gpu/kernel_table.h"
@@ -28,8 +29,7 @@ const Traits& TraitsOf(const ExpertdDevice& /*device*/) {
 const ExpertdModule& ThisModule() {
   static const ExpertdModule module = [] {
     ExpertdModule table{
-        .struct_size = sizeof(ExpertdModule),
-        .abi_version = EXPERTD_ABI_VERSION,
+        .abi_hash = EXPERTD_ABI_HASH,
         .name = "portable",
         .kernels = KernelTable<Target>::Of,
     };

@@ -37,9 +37,9 @@ def longest(client, device, **options):
 
 @contextlib.contextmanager
 def long_frontend(address, device):
-    code = "import expertd, sys, test_long_calls as t; t.longest(expertd.connect(sys.argv[1]), sys.argv[2])"
+    code = f"from test_long_calls import *; longest(expertd.connect({address!r}), {device!r})"
     path = os.pathsep.join([str(Path(expertd.__file__).parents[1]), str(Path(__file__).parent)])
-    command = [sys.executable, "-c", code, address, device]
+    command = [sys.executable, "-c", code]
     with subprocess.Popen(command, env=os.environ | {"PYTHONPATH": path}) as frontend:
         try:
             yield frontend

@@ -260,7 +260,7 @@ def test_a_failure_poisons_the_outputs_and_the_next_call_raises(
         x, 0, return_routing=True, device="cuda:9", stream_ordered=True
     )
     assert y.isnan().all() and weights.isnan().all() and (ids == -1).all()
-    with pytest.raises(expertd.Error, match="an earlier stream-ordered call failed: .*cuda:9"):
+    with pytest.raises(expertd.Error, match=r"an earlier stream-ordered call failed: .*cuda:9"):
         daemon.moe_layer(x.cpu(), 0)
 
 

@@ -1,6 +1,6 @@
 # Beside the real modules, not among them: no daemon finds it unless a test says where it is.
 add_library(expertd_mock MODULE mock_gpu.cc)
-target_link_libraries(expertd_mock PRIVATE expertd_abi ${CMAKE_DL_LIBS})
+target_link_libraries(expertd_mock PRIVATE expertd_ops ${CMAKE_DL_LIBS})
 set_target_properties(expertd_mock PROPERTIES
   LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/${EXPERTD_MODULE_DIR}-test)
 

@@ -6,6 +6,7 @@
 // hold_wait, fail_describe, fail_launch and fail_wait. It appends [allocate], [release], [pin],
 // [unpin], [launch], [launch experts], [store] and [destroy_experts] to the file `events` there.
 // With the switch `router` it has a Router kernel, which appends [launch router].
+// With `other_abi` it claims to be of another build.
 // With `by_tokens` FusedMoe has three kernels, as a real GPU has: `few` for one token, which is
 // never merged, `coarse` from 20 tokens on, and `willing` for the rest, in another merge class.
 //
@@ -36,6 +37,7 @@
 #include "kernels/abi/moe_sum.h"
 #include "kernels/abi/router.h"
 #include "kernels/abi/support.h"
+#include "kernels/ops/step.h"
 
 struct ExpertdGraph {
   std::vector<std::function<ExpertdCode(ExpertdError*)>> nodes;
@@ -99,7 +101,7 @@ ExpertdCode CountDevices(int32_t* count, ExpertdError* error) {
 
 ExpertdCode Describe(ExpertdDevice* device, ExpertdDeviceInfo* info, ExpertdError* error) {
   if (On("fail_describe")) return Fail(error, EXPERTD_INTERNAL, "the card has left the bus");
-  *info = {sizeof *info, "Mock GPU", "mock", {}, kMemoryBytes, kMemoryBytes};
+  *info = {"Mock GPU", "mock", {}, kMemoryBytes, kMemoryBytes};
   info->compute_units = 1;
   info->can_export = 1;
   info->time_sliced = On("time_sliced");
@@ -119,7 +121,7 @@ ExpertdCode Allocate(ExpertdDevice* device, uint64_t bytes, int32_t exported,
   void* const data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
   std::memset(data, 0xab, bytes);
   if (!exported) close(fd);
-  *allocation = {sizeof *allocation, data, bytes, exported ? fd : -1};
+  *allocation = {data, bytes, exported ? fd : -1};
   const std::lock_guard lock(mutex);
   blocks[static_cast<char*>(data)] = {device, bytes};
   return EXPERTD_OK;
@@ -171,14 +173,14 @@ ExpertdCode Signal(ExpertdStream* stream, const ExpertdSignal* signal, ExpertdEr
   uint64_t token = 0;
   Cpu().record(stream, &token, error);
   if (const ExpertdCode code = Cpu().wait(stream, token, 60'000'000'000, error)) return code;
-  if (signal->gate_count > 0) {
-    Note(std::to_string(signal->gate_count) + " gates");
-    for (int i = 0; signal->notice != 0 && i < signal->gate_count; ++i)
-      std::atomic_ref(*signal->gates[i]) = signal->notice;
+  if (signal->flag_count > 0) {
+    Note(std::to_string(signal->flag_count) + " gates");
+    for (int i = 0; signal->early_value != 0 && i < signal->flag_count; ++i)
+      std::atomic_ref(*signal->flags[i]) = signal->early_value;
     NoteAndHold("gates");
     // A device that has failed gets no further, and only a wait tells of it.
     if (On("fail_wait")) return EXPERTD_OK;
-    for (int i = 0; i < signal->gate_count; ++i) std::atomic_ref(*signal->gates[i]) = signal->value;
+    for (int i = 0; i < signal->flag_count; ++i) std::atomic_ref(*signal->flags[i]) = signal->value;
     NoteAndHold("done");
     if (On("fail_wait")) return EXPERTD_OK;
   }
@@ -219,16 +221,16 @@ ExpertdCode Launch(ExpertdStream* stream, const void* args, void* scratch, Exper
 // A FusedMoe in a graph has one segment.
 template <ExpertdOp kOp>
 void CaptureLaunch(ExpertdStream* stream, const void* args, void* scratch) {
-  const auto* const first = static_cast<const char*>(args);
-  std::vector<char> own(first, first + *static_cast<const size_t*>(args));
-  ExpertdMoeSegment segment = {};
-  if (kOp == EXPERTD_OP_FUSED_MOE)
-    segment = **static_cast<const ExpertdFusedMoeArgs*>(args)->segments;
-  capture->nodes.emplace_back([=](ExpertdError* error) mutable {
-    const ExpertdMoeSegment* const segments[] = {&segment};
-    if (kOp == EXPERTD_OP_FUSED_MOE)
-      reinterpret_cast<ExpertdFusedMoeArgs*>(own.data())->segments = segments;
-    return Launch<kOp>(stream, own.data(), scratch, error);
+  const auto copy = [args] {
+    if constexpr (kOp == EXPERTD_OP_FUSED_MOE) {
+      const auto& moe = *static_cast<const ExpertdFusedMoeArgs*>(args);
+      return ops::FusedMoeCall({moe.experts}, moe, **moe.segments);
+    } else {
+      return *static_cast<const std::variant_alternative_t<kOp, ops::Step::Arguments>*>(args);
+    }
+  };
+  capture->nodes.emplace_back([=, step = ops::Step(copy())](ExpertdError* error) {
+    return Launch<kOp>(stream, step.args(), scratch, error);
   });
 }
 
@@ -251,14 +253,13 @@ ExpertdCode Launch(ExpertdStream* stream, const void* args, void* scratch, Exper
   return CpuKernel<kOp>(device, args).launch(stream, args, scratch, error);
 }
 
-constexpr ExpertdKernel kPicky = {sizeof kPicky, "picky",
+constexpr ExpertdKernel kPicky = {"picky",
                                   [](const ExpertdDevice*, const void*, ExpertdError* reason) {
                                     return Fail(reason, EXPERTD_UNIMPLEMENTED, "it takes nothing");
                                   }};
 
 template <ExpertdOp kOp>
 constexpr ExpertdKernel kWilling = {
-    sizeof(ExpertdKernel),
     "willing",
     [](const ExpertdDevice*, const void*, ExpertdError*) { return EXPERTD_OK; },
     [](const ExpertdDevice* device, const void* args) {
@@ -302,8 +303,8 @@ ExpertdCode LaunchRouter(ExpertdStream* stream, const void* args, void* scratch,
   return code != EXPERTD_OK ? code : Launch<EXPERTD_OP_ROUTE>(stream, router.route, scratch, error);
 }
 
-constexpr ExpertdKernel kRouter = {sizeof kRouter, "router", kWilling<EXPERTD_OP_ROUTE>.supports,
-                                   RouterScratch, LaunchRouter};
+constexpr ExpertdKernel kRouter = {"router", kWilling<EXPERTD_OP_ROUTE>.supports, RouterScratch,
+                                   LaunchRouter};
 
 const ExpertdKernel* const* Kernels(ExpertdOp op) {
   static constexpr const ExpertdKernel* kRouters[] = {&kRouter, nullptr};
@@ -369,6 +370,7 @@ ExpertdModule MakeModule() {
     Note("destroy_experts");
   };
   module.kernels = Kernels;
+  if (On("other_abi")) ++module.abi_hash;
   if (On("as_cuda")) ActAsCuda(module);
   return module;
 }
