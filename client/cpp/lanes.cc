@@ -123,8 +123,10 @@ class Lanes::State {
     });
   }
 
-  absl::Status Check() {
+  // `for_op` says that an op asks on its way, and not Client::Check.
+  absl::Status Check(bool for_op) {
     const std::lock_guard checking(checking_);
+    const std::thread::id self = std::this_thread::get_id();
     absl::Status failure = std::exchange(unreported_, {});
     {
       const std::lock_guard lock(mutex_);
@@ -134,8 +136,14 @@ class Lanes::State {
     const std::lock_guard lock(mutex_);
     if (closed_) return ClosedError();
     for (auto& [thread, owed] : owed_) owed.Update(failure);
-    const auto own = owed_.extract(std::this_thread::get_id());
-    return own ? own.mapped() : failure;
+    const auto own = owed_.extract(self);
+    if (own) failure = own.mapped();
+    if (for_op) {
+      if (!failure.ok() && raised_.ok()) raised_ = failure, raised_on_ = self;
+    } else if (const absl::Status raised = std::exchange(raised_, {}); raised_on_ != self) {
+      failure.Update(raised);
+    }
+    return failure;
   }
 
   bool MayOweFailure() {
@@ -289,7 +297,10 @@ class Lanes::State {
   Poisoner poisoner_;
   std::atomic<bool> used_ = false;
   std::mutex checking_;      // Taken before mutex_.
-  absl::Status unreported_;  // Guarded by checking_.
+  absl::Status unreported_;  // Guarded by checking_, as are the next two.
+  // A failure that an op has given to one thread. Another may be about to check those results.
+  absl::Status raised_;
+  std::thread::id raised_on_;
 
   std::mutex mutex_;  // Guards the rest. It is never held while CUDA is called.
   bool closed_ = false;
@@ -310,11 +321,13 @@ absl::Status Lanes::Enqueue(const OrderedCall& call) {
   return owner_.forked() ? ForkedError() : state_->Enqueue(call);
 }
 
-absl::Status Lanes::Check() { return owner_.forked() ? ForkedError() : state_->Check(); }
+absl::Status Lanes::Check() {
+  return owner_.forked() ? ForkedError() : state_->Check(/*for_op=*/false);
+}
 
 absl::Status Lanes::CheckEarlierCalls() {
   if (owner_.forked() || !state_->MayOweFailure()) return absl::OkStatus();
-  const absl::Status earlier = state_->Check();
+  const absl::Status earlier = state_->Check(/*for_op=*/true);
   if (earlier.ok()) return earlier;
   absl::Status status(earlier.code(),
                       absl::StrCat("an earlier stream-ordered call failed: ", earlier.message()));

@@ -113,7 +113,7 @@ absl::Status Submission::CheckWanted() const {
   if (!lease_.ended() && caller_->Begin()) return absl::OkStatus();
   EXPERTD_RETURN_IF_ERROR(daemon_.CheckServing());
   if (lease_.ended()) return NoSuchLease();
-  return absl::DeadlineExceededError("the caller gave up while the call was queued");
+  return absl::DeadlineExceededError("the caller gave up");
 }
 
 void Submission::Complete(const Outcome& outcome) {

@@ -169,5 +169,14 @@ TEST_P(Poison, NextCallRaisesTheFailureOnceAndDoesNotRun) {
   EXPECT_THAT(other, Each(4));
 }
 
+TEST_P(Poison, NextCallHidesNothingFromAnotherThreadsCheck) {
+  ASSERT_OK(Refused(Tensor::Cuda(x.data(), DType::kF32, {1, kWidth}), {.stream = stream.handle()}));
+  stream.Synchronize();
+  EXPECT_TRUE(IsEarlierFailure(Scale(x, 2, stream)));
+  EXPECT_THAT(std::async([&] { return client.Check(); }).get(),
+              StatusIs(Code::kNotFound, HasSubstr("model")));
+  EXPECT_OK(client.Check());
+}
+
 }  // namespace
 }  // namespace expertd::test

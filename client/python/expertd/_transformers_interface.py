@@ -170,6 +170,8 @@ def experts_forward(
     try:
         return run_experts(_remote(module), hidden_states, top_k_index, top_k_weights)
     except Error as error:
+        if error.message.startswith("an earlier stream-ordered call"):
+            raise
         if error.code == "FAILED_PRECONDITION" and _client is None:
             _default_client = None  # The daemon is back with another --model, which is not used.
         elif error.code != "NOT_FOUND":  # It has restarted, or the lease has ended.
