@@ -4,7 +4,7 @@ set(messages client.cc doors.cc experts.cc in_place.cc op_call.cc ops.cc plan.cc
 set(shards addresses.cc crew.cc fleet.cc sharded_layer.cc)
 expertd_library(expertd_client
   SOURCES cuda_driver.cc cuda_mapping.cc daemon.cc fork.cc host_tensor.cc interrupt.cc mapping.cc
-          scatter.cc tensor.cc ${grpc} ${messages} ${shards}
+          scatter.cc stream_mark.cc tensor.cc ${grpc} ${messages} ${shards}
   PUBLIC absl::status absl::statusor absl::time
   PRIVATE expertd_proto $<BUILD_INTERFACE:expertd_ring> $<BUILD_INTERFACE:expertd_abi> gRPC::grpc++
           absl::cleanup absl::strings Threads::Threads ${CMAKE_DL_LIBS})

@@ -9,8 +9,10 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "client/cpp/cuda_context.h"
+#include "client/cpp/interrupt.h"
 #include "client/cpp/macros.h"
 #include "client/cpp/mapping.h"
+#include "client/cpp/stream_mark.h"
 #include "expertd/region.h"
 
 namespace expertd {
@@ -26,7 +28,8 @@ class CudaMapping final : public Mapping {
     const auto unmap = [this] {
       if (mapped_) {
         // Unlike cudaFree, cuMemUnmap does not wait for kernels that use the memory.
-        cuda_.context_synchronize();
+        const InterruptScope deaf([] { return false; });
+        if (!marked_ || !last_use_.Await().ok()) cuda_.context_synchronize();
         cuda_.unmap(address_, bytes_);
       }
       if (address_ != 0) cuda_.address_free(address_, bytes_);
@@ -47,6 +50,12 @@ class CudaMapping final : public Mapping {
     if (!stream) return context_->Synchronize();
     return context_->Run(
         [&] { return cuda_.Check(cuda_.stream_synchronize(*stream), "cuStreamSynchronize"); });
+  }
+
+  absl::Status NoteLastUse(void* stream) override {
+    absl::Status status = last_use_.Set(stream);
+    marked_ = status.ok();
+    return status;
   }
 
   // The driver keeps exported memory for as long as anyone maps it.
@@ -74,6 +83,8 @@ class CudaMapping final : public Mapping {
   const uint64_t bytes_;
   uint64_t address_ = 0;
   bool mapped_ = false;
+  StreamMark last_use_{context_};
+  bool marked_ = false;
 };
 
 void WarnOfTimeSlices(const CudaContext& context, const DeviceInfo& device) {

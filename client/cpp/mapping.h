@@ -28,6 +28,8 @@ class Mapping {
   virtual std::optional<int> cuda_ordinal() const = 0;
   // See Region::Synchronize.
   virtual absl::Status Synchronize(std::optional<void*> stream) const = 0;
+  // See Region::NoteLastUse.
+  virtual absl::Status NoteLastUse(void* /*stream*/) { return absl::OkStatus(); }
   // See Region::Unshare.
   virtual absl::Status Unshare() = 0;
 };

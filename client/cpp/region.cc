@@ -141,6 +141,10 @@ absl::Status Region::Synchronize(std::optional<void*> stream) const {
 
 absl::Status Region::Unshare() { return mapping_ ? mapping_->Unshare() : absl::OkStatus(); }
 
+absl::Status Region::NoteLastUse(void* stream) {
+  return mapping_ ? mapping_->NoteLastUse(stream) : absl::OkStatus();
+}
+
 absl::Status Region::Release() {
   if (connection_) {
     connection_->lanes().Drain();

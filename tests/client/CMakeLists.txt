@@ -10,6 +10,9 @@ expertd_test(client_limits_test SOURCES giving_up_test.cc resources_test.cc
              PRIVATE expertd_service_harness)
 set_target_properties(client_limits_test PROPERTIES UNITY_BUILD ON)
 
+expertd_test(stream_mark_test SOURCES stream_mark_test.cc
+             PRIVATE expertd_mock_driver expertd_service_harness)
+
 add_test(NAME client_package_test
   COMMAND ${CMAKE_COMMAND} -DBUILD=${PROJECT_BINARY_DIR} -DEXAMPLE=${PROJECT_SOURCE_DIR}/examples/cpp
           -DCOMPILER=${CMAKE_CXX_COMPILER} "-DFLAGS=${CMAKE_CXX_FLAGS}"

@@ -1,6 +1,7 @@
 """CUDA tensors: mapped device regions, staging, and order with the caller's streams."""
 
 import gc
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -123,3 +124,20 @@ def test_a_device_tensor_outlives_its_client_and_its_queued_work(gpu):
 def test_a_daemon_without_the_gpu_has_no_region_there(client):
     with pytest.raises(expertd.Error, match=r"shares no memory on .* cuda"):
         client.empty(4, torch.float32, "cuda")
+
+
+def test_idle_staging_is_freed_without_spoiling_a_capture(gpu):
+    def free_bytes():
+        return gpu.devices()[0].free_bytes
+
+    with expertd.connect(gpu.address) as client:
+        x = torch.ones(8192, 2, 2048, device="cuda")
+        y = client.moe_sum(x)
+        with_staging = free_bytes()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            y += 1
+            time.sleep(4)
+        graph.replay()
+        assert (y == 3).all()
+        assert free_bytes() >= with_staging + x.nbytes

@@ -17,6 +17,7 @@ import torch
 from reference import HIDDEN, assert_near, assert_routing, randn
 
 import expertd
+from expertd._remote import Remote
 
 TIMEOUT = 20.0  # It also bounds each wait on the GPU.
 not_under_mps = pytest.mark.skipif(mps.active(), reason="under MPS this could harm other processes")
@@ -331,6 +332,29 @@ def test_a_timeout_releases_the_stream(devices: str, checkpoint: Path) -> None:
             os.kill(client.pid, signal.SIGCONT)
         y = client.moe_layer(x, 0, stream_ordered=True)
         finish(client)
+        assert_layer(y, x)
+
+
+@not_under_mps
+def test_ctrl_c_ends_a_wait_for_a_stream_that_waits(devices: str, checkpoint: Path) -> None:
+    with expertd.launch(devices=devices, model=checkpoint, timeout=TIMEOUT) as client:
+        remote = Remote(client, expertd.LayerRef(0), client.models()[0].layers[0].experts)
+        x = tokens(2)
+        remote.check(client.moe_layer(x, 0, stream_ordered=True))
+        before = signal.signal(signal.SIGALRM, signal.default_int_handler)
+        os.kill(client.pid, signal.SIGSTOP)
+        try:
+            time.sleep(0.1)
+            y = client.moe_layer(x, 0, stream_ordered=True)
+            began = time.monotonic()
+            signal.setitimer(signal.ITIMER_REAL, 0.3)
+            with pytest.raises(KeyboardInterrupt):
+                remote.check(y)
+            assert time.monotonic() - began < 5
+        finally:
+            os.kill(client.pid, signal.SIGCONT)
+            signal.signal(signal.SIGALRM, before)
+        remote.check(y)
         assert_layer(y, x)
 
 

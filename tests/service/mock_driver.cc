@@ -148,7 +148,7 @@ int cuDeviceGetAttribute(int* value, int attribute) {
 
 int cuEventCreate(Event** event) { return *event = new Event(new std::atomic<int>(0)), 0; }
 int cuEventDestroy_v2(Event* event) { return delete event, 0; }
-int cuEventQuery(Event* event) { return **event; }
+int cuEventQuery(Event* event) { return **event > 0 ? 600 : 0; }  // CUDA_ERROR_NOT_READY
 
 int cuEventRecord(Event* event, MockStream* stream) {
   ++**event;

@@ -38,7 +38,7 @@ class Slot:
     def __init__(self, shelf: Shelf, block: _native.Block, lease: str) -> None:
         self.shelf = shelf
         self.lease = lease
-        self.block = block
+        self._block = block
         self.idle_since = 0.0
         self._views: dict[tuple[Any, ...], Array] = {}
 
@@ -48,8 +48,13 @@ class Slot:
         if view is None:
             if len(self._views) == _VIEWS_PER_SLOT:
                 self._views.clear()
-            view = self._views[key] = _arrays.view(self.block, array.shape, array.dtype)
+            view = self._views[key] = _arrays.view(self._block, array.shape, array.dtype)
         return view
+
+    def end_use(self) -> None:
+        """Lets any thread release a GPU's slot, even while another captures a graph."""
+        if self.shelf.device != "cpu":
+            self._block.note_last_use(self.shelf.stream)
 
 
 class Pool:
@@ -88,12 +93,15 @@ class Pool:
     def give_back(self, slots: list[Slot]) -> None:
         now = time.monotonic()
         for slot in reversed(slots):
+            slot.end_use()
             if slot.shelf.size <= LARGEST_POOLED:
                 slot.idle_since = now
                 self._idle[slot.shelf].append(slot)
 
     def discard(self, slots: list[Slot]) -> None:
         """For slots that the daemon may still write. The caller does not wait for their release."""
+        for slot in slots:
+            slot.end_use()
         self._discarded.extend(slots)
         self._wake.put(None)
 

@@ -12,7 +12,7 @@ from collections.abc import Callable
 
 import torch
 
-from expertd import _arrays, _drain, _steps
+from expertd import _arrays, _drain, _native, _steps
 from expertd._client import Client
 from expertd._experts import Experts
 from expertd._types import ExpertsInfo, LayerRef
@@ -123,7 +123,12 @@ def _check(key: int, result: torch.Tensor) -> None:
             # Whoever captures a whole model checks after each replay.
             if torch.cuda.is_current_stream_capturing():
                 return
-            torch.cuda.current_stream().synchronize()
+            stream = torch.cuda.current_stream()
+            if _remotes[key].capturable:
+                # The stream may be waiting for the daemon, and torch's own wait ignores Ctrl-C.
+                _native.synchronize(result.get_device(), stream.cuda_stream)
+            else:
+                stream.synchronize()
     _remotes[key].client.check()
 
 

@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "client/cpp/in_place.h"
+#include "client/cpp/stream_mark.h"
 #include "client/python/native/signals.h"
 #include "client/python/native/support.h"
 
@@ -143,9 +144,14 @@ const char* Call::Obstacle(const CallOptions& options) const {
 
 void Call::Run(absl::FunctionRef<absl::Status()> work) const {
   const StagedOutputsScope staged(!writes_callers_region_);
+  const bool may_wait_long = session_.has_enqueued();
   const absl::Status status = Interruptibly([&] {
     for (const auto& [region, stream] : streams_) {
-      if (absl::Status waited = region->Synchronize(stream); !waited.ok()) return waited;
+      // The driver's own wait is a little faster, but cannot be interrupted.
+      absl::Status waited = stream && may_wait_long
+                                ? AwaitStream({*stream, region->cuda_ordinal().value_or(0)})
+                                : region->Synchronize(stream);
+      if (!waited.ok()) return waited;
     }
     return work();
   });
@@ -163,6 +169,7 @@ uint32_t Call::RunOp(const nb::dict& options,
     if (obstacle == nullptr) {
       if (const uint32_t strided = unstaged_ & ~dense_cuda_) return strided | kStageDensely;
       parsed.call.stream = stream_;
+      session_.NoteEnqueued();
       const absl::Status enqueued = Interruptibly([&] { return op(parsed.call).status(); });
       if (enqueued.ok() || captured || absl::IsDeadlineExceeded(enqueued) ||
           IsEarlierFailure(enqueued)) {

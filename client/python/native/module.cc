@@ -7,6 +7,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include "client/cpp/stream_mark.h"
 #include "client/python/native/call.h"
 #include "client/python/native/session.h"
 #include "client/python/native/signals.h"
@@ -137,6 +138,15 @@ std::optional<int> CudaOrdinal(std::string name, const nb::bytes& uuid) {
   return ordinal.ok() ? std::optional(*ordinal) : std::nullopt;
 }
 
+// torch gives a cudaStream_t as an integer.
+void* StreamHandle(uintptr_t stream) {
+  return reinterpret_cast<void*>(stream);  // NOLINT(performance-no-int-to-ptr)
+}
+
+void Synchronize(int ordinal, uintptr_t stream) {
+  Check(Interruptibly([&] { return AwaitStream({StreamHandle(stream), ordinal}); }));
+}
+
 // Moved out while the GIL is held, so that two threads cannot both end it.
 template <typename Handle>
 void End(Handle& handle) {
@@ -159,6 +169,7 @@ NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);
   module.attr("version") = EXPERTD_VERSION;
   module.def("cuda_ordinal", CudaOrdinal);
+  module.def("synchronize", Synchronize);
 
   nb::class_<Daemon>(module, "Daemon")
       .def("__init__", Launch)
@@ -194,6 +205,8 @@ NB_MODULE(_native, module) {
 
   nb::class_<Block>(module, "Block")
       .def("__init__", Allocate, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
+      .def("note_last_use",
+           [](Block& self, uintptr_t stream) { self.NoteLastUse(StreamHandle(stream)); })
       .def("numpy", Bytes<nb::numpy>)
       .def("capsule", Bytes<nb::no_framework>);
 

@@ -26,6 +26,10 @@ class Session {
   // Whether a staging region starts at `address`.
   bool IsScratch(const void* address) const;
 
+  // Whether a stream may be waiting for the daemon, and so for as long as a call's timeout.
+  bool has_enqueued() const { return has_enqueued_; }
+  void NoteEnqueued() const { has_enqueued_ = true; }
+
   // Raises if the session is closed, or belongs to the parent of this process.
   void CheckOpen() const;
   void Close();
@@ -37,6 +41,7 @@ class Session {
   const bool local_;
   const ProcessMark owner_;
   bool closed_ = false;
+  mutable bool has_enqueued_ = false;
   std::map<const char*, Block*> blocks_;  // By first address.
 };
 
@@ -51,6 +56,8 @@ class Block {
   ~Block();
 
   const Region& region() const { return region_; }
+  // If it fails, the release waits for the whole device.
+  void NoteLastUse(void* stream) { region_.NoteLastUse(stream).IgnoreError(); }
 
  private:
   friend class Session;

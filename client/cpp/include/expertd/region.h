@@ -59,6 +59,9 @@ class Region {
   // Waits for a cudaStream_t of a mapped CUDA region's device, or for all its streams.
   // The daemon cannot see this process's streams, so wait before a call.
   absl::Status Synchronize(std::optional<void*> stream = std::nullopt) const;
+  // Says that a cudaStream_t's work so far is the last on a mapped CUDA region. Its release then
+  // waits for that work and not for the whole device, which would spoil any graph being captured.
+  absl::Status NoteLastUse(void* stream);
 
   // Puts a private copy of host memory at data(). Calls no longer see it, and once the
   // client is closed it does not count against the daemon's memory.
