@@ -11,6 +11,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
+#include "client/cpp/interrupt.h"
 #include "client/cpp/macros.h"
 
 namespace expertd {
@@ -131,6 +132,7 @@ absl::Status Lane::Enqueue(const OrderedCall& call, absl::Span<const DeviceFill>
                                                      kRequestBytes));
   }
   if (!entry && !AwaitSettled(posted_ - kEntries + 1, timeout) && !ended()) {
+    EXPERTD_CLIENT_TRY(CheckInterrupt());
     return absl::DeadlineExceededError(
         absl::StrCat("the stream has not got past the first of ", kEntries, " earlier calls"));
   }
@@ -167,12 +169,18 @@ bool Lane::AwaitSettled(uint32_t calls, absl::Duration timeout) const {
   if (settled()) return true;
   const absl::Time deadline = absl::Now() + timeout;
   for (Spinner spinner(ring_.spin); !ended() && !settled() && absl::Now() < deadline;) {
-    if (!spinner.Spin()) std::this_thread::sleep_for(std::chrono::microseconds(50));
+    if (spinner.Spin()) continue;
+    if (Interrupted()) break;
+    std::this_thread::sleep_for(std::chrono::microseconds(50));
   }
   return settled();
 }
 
-void Lane::Drain(absl::Duration timeout) const { AwaitSettled(posted_, timeout); }
+void Lane::Drain(absl::Duration timeout) const {
+  // A release follows, which would fail the calls that are left.
+  const InterruptScope uninterrupted([] { return false; });
+  AwaitSettled(posted_, timeout);
+}
 
 void Lane::Watch() {
   if (ring_.layout.header().client_gave_up != 0) return End();  // The daemon frees the ring.
@@ -201,7 +209,10 @@ absl::Status Lane::TakeFailure() {
   v1::RingHeader& header = ring_.layout.header();
   const bool poisoned = Doorbell::Poisoned(header).exchange(0) != 0;
   // The device releases the stream before the daemon has read the call's status.
-  AwaitSettled(header.taken, absl::InfiniteDuration());
+  if (!AwaitSettled(header.taken, absl::InfiniteDuration()) && !ended()) {
+    if (poisoned) Doorbell::Poisoned(header) = 1;
+    return CheckInterrupt();
+  }
   // After the end, the daemon's answer to the call that was given up is no news.
   const bool news = !std::exchange(end_reported_, end_reported_ || (poisoned && ended()));
   if (const uint32_t bytes = header.failure_bytes; bytes != 0 && news) {

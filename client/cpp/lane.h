@@ -95,7 +95,8 @@ class Lane {
 
   absl::StatusOr<uint64_t> Register(void* data, uint64_t bytes);
   absl::Status Reserve(const Client& client, uint64_t bytes, absl::Duration timeout);
-  // False if the lane ends or the time passes before the daemon has settled so many calls.
+  // False if the lane ends, the time passes or this thread is interrupted before the daemon has
+  // settled so many calls.
   bool AwaitSettled(uint32_t calls, absl::Duration timeout) const;
   absl::Status Lost(absl::StatusCode code, const char* cause) const;
 

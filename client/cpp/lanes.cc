@@ -14,6 +14,7 @@
 
 #include "absl/strings/cord.h"
 #include "absl/strings/str_cat.h"
+#include "client/cpp/interrupt.h"
 #include "client/cpp/lane.h"
 #include "client/cpp/macros.h"
 #include "client/cpp/poisoner.h"
@@ -132,7 +133,17 @@ class Lanes::State {
       const std::lock_guard lock(mutex_);
       for (const auto& [ordinal, doorbell] : doorbells_) doorbell->any_poisoned() = 0;
     }
-    for (const LaneUse& one : Uses()) failure.Update(one.lane->TakeFailure());
+    for (const LaneUse& one : Uses()) {
+      absl::Status taken = one.lane->TakeFailure();
+      if (absl::IsCancelled(taken) && Interrupted()) {
+        // What has been found is left for the next check, or the next op.
+        unreported_.Update(failure);
+        const std::lock_guard lock(mutex_);
+        for (const auto& [ordinal, doorbell] : doorbells_) doorbell->any_poisoned() = 1;
+        return taken;
+      }
+      failure.Update(taken);
+    }
     const std::lock_guard lock(mutex_);
     if (closed_) return ClosedError();
     for (auto& [thread, owed] : owed_) owed.Update(failure);
@@ -296,7 +307,8 @@ class Lanes::State {
   Connection& connection_;
   Poisoner poisoner_;
   std::atomic<bool> used_ = false;
-  std::mutex checking_;      // Taken before mutex_.
+  // Taken before mutex_. A signal handler may check while its thread waits in a check.
+  std::recursive_mutex checking_;
   absl::Status unreported_;  // Guarded by checking_, as are the next two.
   // A failure that an op has given to one thread. Another may be about to check those results.
   absl::Status raised_;

@@ -7,6 +7,7 @@
 #include <future>
 
 #include "absl/time/clock.h"
+#include "client/cpp/interrupt.h"
 #include "tests/service/ordered_fixture.h"
 
 namespace expertd::test {
@@ -51,10 +52,29 @@ TEST_P(Ordered, HostThatRunsAheadOverwritesNoRequest) {
   for (int i = 0; i < 512; ++i) ASSERT_OK(Scale(x, i == 0 ? 3 : -1, stream));
   EXPECT_THAT(Scale(x, 5, stream, absl::Milliseconds(20)),
               StatusIs(Code::kDeadlineExceeded, HasSubstr("512 earlier calls")));
+  {
+    const InterruptScope ctrl_c([] { return true; });
+    EXPECT_THAT(Scale(x, 5, stream), StatusIs(Code::kCancelled, HasSubstr("interrupted")));
+  }
   held.set_value();
   ASSERT_OK(Scale(x, 7, stream));
   EXPECT_OK(Finish());
   EXPECT_THAT(x, Each(-21));
+}
+
+TEST_P(Ordered, InterruptedCheckLosesNoFailure) {
+  if (!on_gpu()) GTEST_SKIP() << "only the mock GPU can hold a call";
+  modules.Set("fail_launch");
+  modules.Set("hold_launch");
+  const int launches = modules.Count("launch");
+  ASSERT_OK(Scale(x, 2, stream));
+  EXPECT_TRUE(modules.Await("launch", launches + 1));
+  {
+    const InterruptScope ctrl_c([] { return true; });
+    EXPECT_THAT(client.Check(), StatusIs(Code::kCancelled, HasSubstr("interrupted")));
+  }
+  modules.Clear("hold_launch");
+  EXPECT_THAT(Finish(), StatusIs(Code::kInternal, HasSubstr("the launch failed")));
 }
 
 TEST_P(Ordered, BufferGrowsUnderQueuedCalls) {
