@@ -13,16 +13,17 @@ include(cmake/foreign.cmake)
 include(cmake/hip.cmake)
 include(cmake/sycl.cmake)
 
-set(parts proto kernels/abi kernels/ops kernels/layer kernels/portable kernels/gpu kernels/cpu service client/cpp
-          client/cli client/python)
+set(parts proto kernels/abi kernels/ops kernels/layer kernels/reference kernels/cpu
+          kernels/gpu/runtime kernels/gpu/portable kernels/gpu/common service client/cpp client/cli
+          client/python)
 if(EXPERTD_CUDA)
-  list(APPEND parts kernels/cuda)
+  list(APPEND parts kernels/gpu/cuda)
 endif()
 if(EXPERTD_HIP OR EXPERTD_XPU)
-  list(APPEND parts kernels/hip)
+  list(APPEND parts kernels/gpu/hip)
 endif()
 if(EXPERTD_XPU)
-  list(APPEND parts kernels/xpu)
+  list(APPEND parts kernels/gpu/xpu)
 endif()
 if(EXPERTD_TESTS)
   enable_testing()

@@ -1,4 +1,4 @@
-# Finds a CUDA compiler, if there is one. kernels/cuda chooses each file's targets.
+# Finds a CUDA compiler, if there is one. kernels/gpu/cuda chooses each file's targets.
 
 set(EXPERTD_CUDA AUTO CACHE STRING "Build the CUDA module: AUTO, ON or OFF")
 set(EXPERTD_CUDA_ARCHITECTURES "80;90;100" CACHE STRING

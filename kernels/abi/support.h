@@ -80,9 +80,9 @@ ExpertdCode Fail(ExpertdError* error, ExpertdCode code, const char* format, Valu
 
 // Deals out a launch's scratch. Over a null base it only counts, so one function
 // can serve both `scratch_bytes` and `launch`.
-class ScratchCarver {
+class BumpAllocator {
  public:
-  explicit ScratchCarver(void* base) : base_(static_cast<char*>(base)) {}
+  explicit BumpAllocator(void* base) : base_(static_cast<char*>(base)) {}
 
   template <typename T>
   T* Take(int64_t count) {

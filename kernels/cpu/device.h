@@ -10,9 +10,9 @@
 #include "kernels/abi/module.h"
 #include "kernels/abi/support.h"
 #include "kernels/cpu/isa.h"
-#include "kernels/cpu/isa_choice.h"
-#include "kernels/cpu/stream.h"
-#include "kernels/cpu/thread_pool.h"
+#include "kernels/cpu/runtime/isa_choice.h"
+#include "kernels/cpu/runtime/stream.h"
+#include "kernels/cpu/runtime/thread_pool.h"
 
 namespace expertd::cpu {
 

@@ -11,8 +11,8 @@
 
 #include "kernels/abi/experts.h"
 #include "kernels/abi/fp8.h"
-#include "kernels/abi/project.h"
-#include "kernels/abi/route.h"
+#include "kernels/abi/ops/project.h"
+#include "kernels/abi/ops/route.h"
 #include "kernels/abi/support.h"
 #include "kernels/abi/types.h"
 

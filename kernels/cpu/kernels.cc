@@ -6,7 +6,7 @@
 #include <type_traits>
 #include <utility>
 
-#include "kernels/cpu/experts.h"
+#include "kernels/cpu/moe/experts.h"
 #include "kernels/cpu/ops.h"
 
 namespace expertd::cpu {

@@ -11,10 +11,10 @@
 
 #include "expertd_abi_hash.h"
 #include "kernels/cpu/device.h"
-#include "kernels/cpu/experts.h"
-#include "kernels/cpu/host.h"
+#include "kernels/cpu/moe/experts.h"
 #include "kernels/cpu/ops.h"
-#include "kernels/cpu/pages.h"
+#include "kernels/cpu/runtime/host.h"
+#include "kernels/cpu/runtime/pages.h"
 
 namespace expertd::cpu {
 namespace {

@@ -7,7 +7,7 @@
 #include <optional>
 #include <variant>
 
-#include "kernels/abi/router.h"
+#include "kernels/abi/ops/router.h"
 #include "kernels/ops/step.h"
 
 namespace expertd::layer {

@@ -91,7 +91,7 @@ void Batch::Reset(const Jobs& jobs) {
   members_.resize(jobs.size());
 }
 
-void Batch::Expand(const Job& job, Member& member, ScratchCarver& carver) {
+void Batch::Expand(const Job& job, Member& member, BumpAllocator& allocator) {
   member.stages.clear();
   member.placed = 0;
   member.kernels.clear();
@@ -103,10 +103,10 @@ void Batch::Expand(const Job& job, Member& member, ScratchCarver& carver) {
     for (const StagedTensor& tensor : staged) {
       const StagedLayout layout = LayOutCopy(tensor.host);
       *tensor.view = layout.view;
-      tensor.view->data = carver.Take<char>(layout.bytes);
+      tensor.view->data = allocator.Take<char>(layout.bytes);
     }
     if (!staged.empty()) member.stages.push_back({CopyIn{staged}});
-    part->AppendStages(carver, member.stages);
+    part->AppendStages(allocator, member.stages);
     if (!staged.empty()) member.stages.push_back({CopyOut{staged}});
   }
   const auto waits = [](const Stage& stage) { return stage.after.has_value(); };
@@ -180,8 +180,8 @@ auto Batch::WithArguments(const Instruction& instruction, Use use) {
 }
 
 absl::StatusOr<uint64_t> Batch::LayOut(char* workspace) {
-  ScratchCarver carver(workspace);
-  for (size_t i = 0; i < jobs_.size(); ++i) Expand(*jobs_[i].job, members_[i], carver);
+  BumpAllocator allocator(workspace);
+  for (size_t i = 0; i < jobs_.size(); ++i) Expand(*jobs_[i].job, members_[i], allocator);
   if (stage_count() > kMaxStages) {
     return absl::ResourceExhaustedError(
         absl::StrCat("a launch has at most ", kMaxStages, " stages"));
@@ -213,8 +213,8 @@ absl::StatusOr<uint64_t> Batch::LayOut(char* workspace) {
     }
     scratch_bytes = std::max(scratch_bytes, choice.scratch_bytes);
   }
-  scratch_ = carver.Take<char>(scratch_bytes);
-  return carver.bytes();
+  scratch_ = allocator.Take<char>(scratch_bytes);
+  return allocator.bytes();
 }
 
 size_t Batch::stage_count() const {

@@ -100,7 +100,7 @@ class Batch {
   Stage& StageOf(const Instruction::Share& share) {
     return members_[share.member].stages[share.stage];
   }
-  void Expand(const Job& job, Member& member, ScratchCarver& carver);
+  void Expand(const Job& job, Member& member, BumpAllocator& allocator);
   // The FusedMoe with tokens that is the member's next stage, or null.
   static const ops::FusedMoeCall* NextExperts(const Member& member);
   void PlaceAlone(size_t member);

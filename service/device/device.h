@@ -15,8 +15,8 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "kernels/abi/fused_moe.h"
 #include "kernels/abi/module.h"
+#include "kernels/abi/ops/fused_moe.h"
 
 namespace expertd::service {
 

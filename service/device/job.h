@@ -25,7 +25,7 @@ class Part {
 
   virtual absl::Span<const StagedTensor> staged() const = 0;
   // From the arguments as they are now. May be asked again, with other temporaries.
-  virtual void AppendStages(ScratchCarver& temporaries, Stages& stages) const = 0;
+  virtual void AppendStages(BumpAllocator& temporaries, Stages& stages) const = 0;
 };
 
 // The routed experts that a job runs.

@@ -65,7 +65,7 @@ using Stages = std::vector<Stage>;
 // Turns an op's steps into stages, according to where the weights are.
 class StagePolicy {
  public:
-  virtual void Append(const ops::Step& step, ScratchCarver& temporaries, Stages& stages) const = 0;
+  virtual void Append(const ops::Step& step, BumpAllocator& temporaries, Stages& stages) const = 0;
 
  protected:
   ~StagePolicy() = default;
@@ -74,7 +74,7 @@ class StagePolicy {
 // For weights that are on the device, and ops without any: each step is a stage.
 class ResidentPolicy final : public StagePolicy {
  public:
-  void Append(const ops::Step& step, ScratchCarver& /*temporaries*/,
+  void Append(const ops::Step& step, BumpAllocator& /*temporaries*/,
               Stages& stages) const override {
     Stage& stage = stages.emplace_back(Stage{step});
     if (const ops::FusedMoeCall* const call = stage.experts())

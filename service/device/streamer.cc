@@ -89,7 +89,7 @@ size_t StreamingPolicy::AppendFetch(const Chunk& chunk, Stages& stages) {
   return stages.size() - 1;
 }
 
-void StreamingPolicy::Append(const ops::Step& step, ScratchCarver& temporaries,
+void StreamingPolicy::Append(const ops::Step& step, BumpAllocator& temporaries,
                              Stages& stages) const {
   const auto* const whole = std::get_if<ops::FusedMoeCall>(&step.arguments());
   if (whole == nullptr || step.empty()) return kResident.Append(step, temporaries, stages);

@@ -63,7 +63,7 @@ class StreamingPolicy final : public StagePolicy {
   // In order of `index`.
   absl::Status Store(const Experts& resident, int64_t index, const ExpertdExpertSource& source);
 
-  void Append(const ops::Step& step, ScratchCarver& temporaries, Stages& stages) const override;
+  void Append(const ops::Step& step, BumpAllocator& temporaries, Stages& stages) const override;
 
  private:
   struct Chunk {

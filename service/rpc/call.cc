@@ -48,7 +48,7 @@ Demand Call::demand() const {
                    .tiny = weights_device_ == nullptr && staged_.empty() && !tensors_.has_cache() &&
                            tensors_.bytes() <= kTinyBytes,
                    .slowest = SlowestTime(tensors_.bytes(), !staged_.empty(), *device_)};
-  ScratchCarver counter(nullptr);
+  BumpAllocator counter(nullptr);
   for (const ops::Step& step : compose_(counter)) {
     demand.tokens = std::max(demand.tokens, step.tokens());
     demand.slowest += SlowestTime(step, *device_);
@@ -65,13 +65,13 @@ Demand Call::demand() const {
   return demand;
 }
 
-void Call::AppendStages(ScratchCarver& temporaries, Stages& stages) const {
+void Call::AppendStages(BumpAllocator& temporaries, Stages& stages) const {
   for (const ops::Step& step : compose_(temporaries)) policy_->Append(step, temporaries, stages);
 }
 
 uint64_t Call::scores() const {
   uint64_t scores = 0;
-  ScratchCarver counter(nullptr);
+  BumpAllocator counter(nullptr);
   for (const ops::Step& step : compose_(counter)) scores += step.tokens() * KeysPerQuery(step);
   return scores;
 }

@@ -20,7 +20,7 @@ namespace expertd::service {
 // An op's Decode function, in the file of the op's name, fills one in; a Submission does the rest.
 class Call final : public Part {
  public:
-  using Compose = std::function<std::vector<ops::Step>(ScratchCarver& temporaries)>;
+  using Compose = std::function<std::vector<ops::Step>(BumpAllocator& temporaries)>;
 
   Call(const Daemon& daemon, const Lease& lease, bool in_plan = false)
       : daemon_(daemon), lease_(lease), in_plan_(in_plan) {}
@@ -50,7 +50,7 @@ class Call final : public Part {
   template <typename Arguments>
   absl::Status SetStep(const Arguments& arguments) {
     if (!tensors_.check().ok()) return tensors_.check().status();
-    SetSteps([&arguments](ScratchCarver&) { return std::vector{ops::Step(arguments)}; });
+    SetSteps([&arguments](BumpAllocator&) { return std::vector{ops::Step(arguments)}; });
     return ops::Check(ops::Step(arguments));
   }
   // For arguments that the caller checks.
@@ -71,7 +71,7 @@ class Call final : public Part {
   absl::Status Hold();
 
   absl::Span<const StagedTensor> staged() const override { return staged_; }
-  void AppendStages(ScratchCarver& temporaries, Stages& stages) const override;
+  void AppendStages(BumpAllocator& temporaries, Stages& stages) const override;
 
  private:
   absl::Status ChooseDevice(const std::string& name);

@@ -1,4 +1,4 @@
-#include "kernels/ops/indexer_checks.h"
+#include "kernels/ops/indexer/indexer_checks.h"
 #include "service/rpc/handlers.h"
 
 namespace expertd::service {

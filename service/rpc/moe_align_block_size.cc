@@ -1,4 +1,4 @@
-#include "kernels/ops/moe_align_block_size.h"
+#include "kernels/ops/moe/moe_align_block_size.h"
 #include "service/device/status.h"
 #include "service/rpc/handlers.h"
 

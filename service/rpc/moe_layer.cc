@@ -1,4 +1,4 @@
-#include "kernels/ops/moe_layer.h"
+#include "kernels/layer/moe_layer.h"
 #include "service/device/status.h"
 #include "service/rpc/handlers.h"
 #include "service/rpc/layer_use.h"
@@ -37,7 +37,7 @@ absl::Status Decode(const v1::MoeLayerRequest& request, v1::MoeLayerResponse& re
   }
   EXPERTD_RETURN_IF_ERROR(tensors.check().status());
   const ops::Layer& view = call.streamed() ? layer->streamed->view : layer->view;
-  call.SetSteps([&view, &args](ScratchCarver& temporaries) {
+  call.SetSteps([&view, &args](BumpAllocator& temporaries) {
     return ops::LayerSteps(view, args, temporaries);
   });
   return ops::Check(view, args);

@@ -10,7 +10,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
-#include "kernels/ops/moe_layer.h"
+#include "kernels/layer/moe_layer.h"
 #include "service/weights/converter.h"
 #include "service/weights/mapped_file.h"
 #include "service/weights/settings.h"

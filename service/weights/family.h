@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "kernels/abi/route.h"
+#include "kernels/abi/ops/route.h"
 #include "kernels/ops/experts.h"
 
 namespace expertd::service {

@@ -24,16 +24,16 @@ absl::StatusOr<Buffer> UploadTensors(Device& device, ops::Layer& view) {
   const auto bytes = [](const ExpertdTensor* tensor) {
     return Present(*tensor) ? ops::ElementCount(*tensor) * ElementBytes(tensor->dtype) : 0;
   };
-  ScratchCarver counter(nullptr);
+  BumpAllocator counter(nullptr);
   for (const ExpertdTensor* tensor : tensors) counter.Take<char>(bytes(tensor));
   EXPERTD_ASSIGN_OR_RETURN(Buffer buffer, device.Allocate(counter.bytes()));
 
   EXPERTD_ASSIGN_OR_RETURN(Stream stream, device.CreateStream());
-  ScratchCarver carver(buffer.data());
+  BumpAllocator allocator(buffer.data());
   absl::Status status;
   for (ExpertdTensor* tensor : tensors) {
     if (!Present(*tensor)) continue;
-    const void* const host = std::exchange(tensor->data, carver.Take<char>(bytes(tensor)));
+    const void* const host = std::exchange(tensor->data, allocator.Take<char>(bytes(tensor)));
     status.Update(stream.Copy(tensor->data, host, bytes(tensor)));
   }
   status.Update(stream.Synchronize());  // Also after a failure: earlier copies may be under way.
@@ -60,7 +60,7 @@ absl::Status StoreExperts(const Checkpoint& checkpoint, absl::Span<const StoredE
 absl::StatusOr<uint64_t> CallBytes(const ops::Layer& layer, const StagePolicy& policy,
                                    Device& device, int64_t tokens) {
   const int64_t hidden = layer.router.shape[1];
-  ScratchCarver counter(nullptr);
+  BumpAllocator counter(nullptr);
   const auto staged = [&](ExpertdDType dtype, int64_t columns) {
     const ExpertdTensor view = ops::DenseView(nullptr, dtype, {tokens, columns});
     if (!device.is_host()) counter.Take<char>(LayOutCopy(view).bytes);

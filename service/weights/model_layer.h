@@ -9,7 +9,7 @@
 #include <optional>
 
 #include "absl/status/statusor.h"
-#include "kernels/ops/moe_layer.h"
+#include "kernels/layer/moe_layer.h"
 #include "service/device/device.h"
 #include "service/device/streamer.h"
 #include "service/weights/experts.h"

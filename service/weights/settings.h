@@ -10,7 +10,7 @@
 
 #include "absl/status/statusor.h"
 #include "kernels/abi/experts.h"
-#include "kernels/abi/route.h"
+#include "kernels/abi/ops/route.h"
 #include "service/weights/family.h"
 #include "service/weights/quantisation.h"
 

@@ -10,7 +10,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "kernels/ops/reference/route.h"
+#include "kernels/reference/route.h"
 #include "tests/conformance/arena.h"
 
 namespace expertd::conformance {

@@ -4,8 +4,8 @@
 #define EXPERTD_TESTS_CONFORMANCE_COMPARE_H_
 
 #include "absl/status/status.h"
-#include "kernels/abi/route.h"
-#include "kernels/ops/reference/rows.h"
+#include "kernels/abi/ops/route.h"
+#include "kernels/reference/rows.h"
 
 namespace expertd::conformance {
 

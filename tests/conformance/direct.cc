@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
-#include "kernels/abi/router.h"
+#include "kernels/abi/ops/router.h"
 #include "kernels/ops/status_record.h"
 #include "service/device/device.h"
 #include "service/device/status.h"
@@ -187,12 +187,12 @@ class Direct : public Backend {
     ops::Layer layer = call.layer;
     layer.routed.handle = placement.routed->handle();
     if (placement.shared) layer.shared.handle = placement.shared->handle();
-    ScratchCarver counter(nullptr);
+    BumpAllocator counter(nullptr);
     ops::LayerSteps(layer, call.args, counter);
     EXPERTD_ASSIGN_OR_RETURN(placement.temporaries,
                              device_->Allocate(counter.bytes() + kGuardBytes));
-    ScratchCarver carver(placement.temporaries.data());
-    placement.steps = ops::LayerSteps(layer, call.args, carver);
+    BumpAllocator allocator(placement.temporaries.data());
+    placement.steps = ops::LayerSteps(layer, call.args, allocator);
     return absl::OkStatus();
   }
 

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
-#include "kernels/ops/indexer_checks.h"
-#include "kernels/ops/reference/indexer_cache.h"
+#include "kernels/ops/indexer/indexer_checks.h"
+#include "kernels/reference/indexer/indexer_cache.h"
 
 namespace expertd::conformance {
 namespace {

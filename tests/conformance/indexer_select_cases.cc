@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
-#include "kernels/ops/reference/indexer_k_quant_and_cache.h"
-#include "kernels/ops/reference/indexer_select.h"
+#include "kernels/reference/indexer/indexer_k_quant_and_cache.h"
+#include "kernels/reference/indexer/indexer_select.h"
 #include "tests/conformance/indexer_inputs.h"
 #include "tests/conformance/table.h"
 

@@ -10,8 +10,8 @@
 
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
-#include "kernels/ops/reference/fused_moe.h"
-#include "kernels/ops/reference/route.h"
+#include "kernels/reference/fused_moe.h"
+#include "kernels/reference/route.h"
 #include "tests/conformance/compare.h"
 #include "tests/conformance/quantised_weights.h"
 

@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
-#include "kernels/ops/reference/fp8.h"
-#include "kernels/ops/reference/gather_indexer_k_quant_cache.h"
+#include "kernels/reference/fp8.h"
+#include "kernels/reference/indexer/gather_indexer_k_quant_cache.h"
 #include "tests/conformance/indexer_inputs.h"
 #include "tests/conformance/table.h"
 

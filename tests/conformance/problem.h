@@ -9,8 +9,8 @@
 #include <string_view>
 #include <vector>
 
+#include "kernels/layer/moe_layer.h"
 #include "kernels/ops/experts.h"
-#include "kernels/ops/moe_layer.h"
 #include "kernels/ops/step.h"
 #include "tests/conformance/arena.h"
 #include "tests/support/checkpoint.h"

@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "kernels/ops/reference/rows.h"
+#include "kernels/reference/rows.h"
 #include "tests/conformance/fused_moe_recipe.h"
 #include "tests/conformance/table.h"
 

@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "kernels/ops/moe_align_block_size.h"
+#include "kernels/ops/moe/moe_align_block_size.h"
 #include "tests/conformance/inputs.h"
 #include "tests/conformance/table.h"
 

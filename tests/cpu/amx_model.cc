@@ -11,7 +11,7 @@
 #include <cstdlib>
 #include <cstring>
 
-#include "kernels/cpu/amx_support.h"
+#include "kernels/cpu/runtime/amx_support.h"
 
 namespace expertd::test {
 namespace {

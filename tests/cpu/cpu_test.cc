@@ -16,9 +16,9 @@
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
 #include "kernels/abi/half.h"
-#include "kernels/cpu/experts.h"
-#include "kernels/cpu/host.h"
+#include "kernels/cpu/moe/experts.h"
 #include "kernels/cpu/ops.h"
+#include "kernels/cpu/runtime/host.h"
 #include "tests/support/files.h"
 
 #if defined(__x86_64__)

@@ -4,8 +4,8 @@
 #include <set>
 #include <vector>
 
-#include "kernels/ops/reference/moe_layer.h"
 #include "kernels/ops/tensor.h"
+#include "kernels/reference/moe_layer.h"
 
 namespace expertd::demo {
 namespace {

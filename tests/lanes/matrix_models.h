@@ -4,7 +4,7 @@
 #ifndef EXPERTD_TESTS_LANES_MATRIX_MODELS_H_
 #define EXPERTD_TESTS_LANES_MATRIX_MODELS_H_
 
-#include "kernels/hip/matrix_product.h"
+#include "kernels/gpu/hip/matrix_product.h"
 
 namespace expertd::lanes {
 

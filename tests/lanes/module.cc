@@ -4,8 +4,8 @@
 
 #include <iterator>
 
-#include "kernels/gpu/kernel_table.h"
-#include "kernels/xpu/launcher.h"
+#include "kernels/gpu/common/kernel_table.h"
+#include "kernels/gpu/xpu/launcher.h"
 #include "tests/lanes/matrix_models.h"
 
 namespace expertd::lanes {

@@ -6,10 +6,10 @@
 #include <vector>
 
 #include "gmock/gmock.h"
-#include "kernels/abi/fp8_mqa_logits.h"
-#include "kernels/abi/fp8_paged_mqa_logits.h"
-#include "kernels/abi/fused_moe.h"
-#include "kernels/abi/indexer_select.h"
+#include "kernels/abi/ops/fp8_mqa_logits.h"
+#include "kernels/abi/ops/fp8_paged_mqa_logits.h"
+#include "kernels/abi/ops/fused_moe.h"
+#include "kernels/abi/ops/indexer_select.h"
 #include "service/device/device.h"
 #include "spdlog/sinks/ostream_sink.h"
 #include "spdlog/spdlog.h"

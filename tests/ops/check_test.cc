@@ -5,10 +5,10 @@
 #include <vector>
 
 #include "gtest/gtest.h"
+#include "kernels/layer/moe_layer.h"
 #include "kernels/ops/experts.h"
-#include "kernels/ops/fused_moe.h"
-#include "kernels/ops/moe_align_block_size.h"
-#include "kernels/ops/moe_layer.h"
+#include "kernels/ops/moe/fused_moe.h"
+#include "kernels/ops/moe/moe_align_block_size.h"
 #include "kernels/ops/step.h"
 #include "kernels/ops/tensor.h"
 
@@ -285,7 +285,7 @@ TEST(LayerSteps, ExpertsNeverReadTheClientsPicks) {
                              .out = F32({5, 32}),
                              .topk_ids = DenseView(client_ids, EXPERTD_I32, {5, 2})};
   char memory[768];
-  ScratchCarver temporaries(memory);
+  BumpAllocator temporaries(memory);
   const std::vector<Step> steps = LayerSteps(GoodLayer(), args, temporaries);
   ASSERT_EQ(steps.size(), 4);
   EXPECT_EQ(temporaries.bytes(), sizeof memory);
@@ -296,7 +296,7 @@ TEST(LayerSteps, ExpertsNeverReadTheClientsPicks) {
 TEST(LayerSteps, SharedExpertsHoldOneSlabOfResults) {
   Layer layer = GoodLayer();
   const MoeLayerArgs args = {.x = Bf16({1024, 32}), .out = Bf16({1024, 32})};
-  ScratchCarver without(nullptr), with(nullptr);
+  BumpAllocator without(nullptr), with(nullptr);
   LayerSteps(layer, args, without);
   layer.shared.spec = Spec(1, 32);
   layer.slab_tokens = 400;

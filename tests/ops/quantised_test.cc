@@ -7,10 +7,10 @@
 
 #include "gtest/gtest.h"
 #include "kernels/ops/experts.h"
-#include "kernels/ops/reference/fused_moe.h"
-#include "kernels/ops/reference/weights.h"
 #include "kernels/ops/tensor.h"
 #include "kernels/ops/weight_format.h"
+#include "kernels/reference/fused_moe.h"
+#include "kernels/reference/weights.h"
 
 namespace expertd::ops {
 namespace {

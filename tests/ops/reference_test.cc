@@ -7,15 +7,15 @@
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
 #include "kernels/abi/half.h"
-#include "kernels/ops/reference/fused_moe.h"
-#include "kernels/ops/reference/moe_align_block_size.h"
-#include "kernels/ops/reference/moe_permute.h"
-#include "kernels/ops/reference/moe_sum.h"
-#include "kernels/ops/reference/moe_unpermute.h"
-#include "kernels/ops/reference/project.h"
-#include "kernels/ops/reference/route.h"
 #include "kernels/ops/status_record.h"
 #include "kernels/ops/tensor.h"
+#include "kernels/reference/fused_moe.h"
+#include "kernels/reference/moe_align_block_size.h"
+#include "kernels/reference/moe_permute.h"
+#include "kernels/reference/moe_sum.h"
+#include "kernels/reference/moe_unpermute.h"
+#include "kernels/reference/project.h"
+#include "kernels/reference/route.h"
 
 namespace expertd::ops {
 namespace {

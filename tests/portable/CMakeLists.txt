@@ -5,12 +5,12 @@ if(NOT EXPERTD_CUDA)
   return()
 endif()
 
-set(runtime device.cc memory.cc stream.cc)
-list(TRANSFORM runtime PREPEND ${PROJECT_SOURCE_DIR}/kernels/cuda/)
-add_library(expertd_portable_cuda MODULE EXCLUDE_FROM_ALL module.cu ${runtime})
+add_library(expertd_portable_cuda MODULE EXCLUDE_FROM_ALL module.cu
+            ${PROJECT_SOURCE_DIR}/kernels/gpu/cuda/device.cc)
 target_include_directories(expertd_portable_cuda PRIVATE
   $<TARGET_PROPERTY:expertd_cuda,INCLUDE_DIRECTORIES>)
-target_link_libraries(expertd_portable_cuda PRIVATE expertd_gpu CUDA::cudart_static ${CMAKE_DL_LIBS})
+target_link_libraries(expertd_portable_cuda PRIVATE expertd_gpu expertd_gpu_runtime
+                      CUDA::cudart_static ${CMAKE_DL_LIBS})
 set_target_properties(expertd_portable_cuda PROPERTIES
   OUTPUT_NAME expertd_portable
   CUDA_ARCHITECTURES "${EXPERTD_CUDA_ARCHITECTURES}"

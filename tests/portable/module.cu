@@ -3,8 +3,8 @@
 
 #include "expertd_abi_hash.h"
 #include "kernels/abi/module.h"
-#include "kernels/cuda/launcher.cuh"
-#include "kernels/gpu/kernel_table.h"
+#include "kernels/gpu/common/kernel_table.h"
+#include "kernels/gpu/cuda/launcher.cuh"
 
 namespace expertd::gpu {
 namespace {

@@ -32,10 +32,10 @@
 #include <utility>
 #include <vector>
 
-#include "kernels/abi/fused_moe.h"
 #include "kernels/abi/module.h"
-#include "kernels/abi/moe_sum.h"
-#include "kernels/abi/router.h"
+#include "kernels/abi/ops/fused_moe.h"
+#include "kernels/abi/ops/moe_sum.h"
+#include "kernels/abi/ops/router.h"
 #include "kernels/abi/support.h"
 #include "kernels/ops/step.h"
 

@@ -3,14 +3,14 @@
 #ifndef EXPERTD_KERNELS_CPU_SIMD_KERNELS_H_
 #define EXPERTD_KERNELS_CPU_SIMD_KERNELS_H_
 
-#include "kernels/cpu/simd/fp8.h"
-#include "kernels/cpu/simd/panels.h"
+#include "kernels/cpu/simd/indexer/fp8.h"
+#include "kernels/cpu/simd/indexer/score.h"
+#include "kernels/cpu/simd/indexer/top_k.h"
+#include "kernels/cpu/simd/moe/panels.h"
+#include "kernels/cpu/simd/moe/quantised_panels.h"
+#include "kernels/cpu/simd/moe/sum_rows.h"
 #include "kernels/cpu/simd/project.h"
-#include "kernels/cpu/simd/quantised_panels.h"
 #include "kernels/cpu/simd/route.h"
-#include "kernels/cpu/simd/score.h"
-#include "kernels/cpu/simd/sum_rows.h"
-#include "kernels/cpu/simd/top_k.h"
 
 namespace expertd::cpu {
 namespace {

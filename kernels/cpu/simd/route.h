@@ -3,7 +3,7 @@
 // Logits are transposed as they are loaded, so a vector holds one expert of several
 // tokens. No step then reduces across lanes or branches on data, the lanes are full
 // at any E, and all of a token's experts go through the very same instructions. The
-// steps are numbered as in kernels/abi/route.h.
+// steps are numbered as in kernels/abi/ops/route.h.
 
 #ifndef EXPERTD_KERNELS_CPU_SIMD_ROUTE_H_
 #define EXPERTD_KERNELS_CPU_SIMD_ROUTE_H_

@@ -1,0 +1,15 @@
+// Router: a Project, and then a Route whose logits are its result. A module need have no kernel
+// for it, and one that it has gives the same bits as those two ops do.
+
+#ifndef EXPERTD_KERNELS_ABI_OPS_ROUTER_H_
+#define EXPERTD_KERNELS_ABI_OPS_ROUTER_H_
+
+#include "kernels/abi/ops/project.h"
+#include "kernels/abi/ops/route.h"
+
+typedef struct ExpertdRouterArgs {
+  const ExpertdProjectArgs* project;
+  const ExpertdRouteArgs* route;
+} ExpertdRouterArgs;
+
+#endif  // EXPERTD_KERNELS_ABI_OPS_ROUTER_H_

@@ -1,0 +1,263 @@
+// The segments' tokens are taken in chunks that fit a bounded scratch. For each:
+//   1. Range-check the ids, and sort the slots by expert into rows.
+//   2. Convert x to operands, once per token, or once per row if the kernel cannot gather.
+//   3. h = activation(x * gate, x * up), for all experts in one parallel loop.
+//   4. y = h * down, likewise.
+//   5. Sum each token's rows of y in slot order.
+// Every value is summed by one thread in one order, so its bits depend neither on
+// the threads nor on the other tokens.
+
+#include <algorithm>
+#include <span>
+
+#include "kernels/abi/half.h"
+#include "kernels/cpu/moe/experts.h"
+#include "kernels/cpu/moe/panel_queue.h"
+#include "kernels/cpu/moe/sort.h"
+#include "kernels/cpu/ops.h"
+#include "kernels/cpu/tensor.h"
+
+namespace expertd::cpu {
+namespace {
+
+// Each chunk reads the weights again, so it should give an expert many rows.
+constexpr int64_t kChunkBytes = 256 << 20;
+
+struct Token {
+  const ExpertdMoeSegment* segment;
+  int64_t index;  // Within the segment.
+};
+
+struct Buffer {
+  char* Row(int64_t row) const { return data + row * pitch; }
+
+  char* data;
+  int64_t pitch;  // In bytes.
+};
+
+int64_t TopK(const FusedMoeCall& call) { return call.segments[0].topk_ids.shape[1]; }
+
+std::span<const ExpertdMoeSegment> Segments(const FusedMoeCall& call) {
+  return std::span(call.segments).first(call.args.segment_count);
+}
+
+float Round(float value, ExpertdDType dtype) {
+  if (dtype == EXPERTD_F32) return value;
+  return dtype == EXPERTD_BF16 ? Bf16ToFloat(FloatToBf16(value)) : F16ToFloat(FloatToF16(value));
+}
+
+int64_t Pitch(int64_t width, ExpertdDType dtype) {
+  return PaddedWidth(CeilDiv(width * ElementBytes(dtype), sizeof(float))) * sizeof(float);
+}
+
+struct Scratch {
+  Scratch(BumpAllocator& allocator, const ThreadPool& pool, const FusedMoeCall& call,
+          const Experts& experts)
+      : x{.pitch = Pitch(experts.gate_up().depth, call.kernel->operand)},
+        h{.pitch =
+              Pitch(experts.gate_up().panels * experts.gate_up().outputs, call.kernel->operand)},
+        y{.pitch = Pitch(experts.down().panels * experts.down().outputs, EXPERTD_F32)},
+        x_copies(call.kernel->evenly_spaced_rows ? TopK(call) : 1),
+        max_tokens(MaxTokens(call, x_copies * x.pitch + TopK(call) * (h.pitch + y.pitch))),
+        sort(allocator, max_tokens * TopK(call), experts.spec().experts),
+        queue(allocator, pool.nodes(), experts.spec().experts, max_tokens * TopK(call)) {
+    const int64_t rows = max_tokens * TopK(call);
+    tokens = allocator.Take<Token>(max_tokens);
+    token_of_row = allocator.Take<int32_t>(rows);
+    x.data = allocator.Take<char>((max_tokens * x_copies + kRowSlack) * x.pitch);
+    h.data = allocator.Take<char>((rows + kRowSlack) * h.pitch);
+    y.data = allocator.Take<char>(rows * y.pitch);
+  }
+
+  static int64_t MaxTokens(const FusedMoeCall& call, int64_t token_bytes) {
+    int64_t total = 0;
+    for (const ExpertdMoeSegment& segment : Segments(call)) total += segment.x.shape[0];
+    return std::min(total, CeilDiv(kChunkBytes, token_bytes));
+  }
+
+  Buffer x;          // [tokens or rows, H] operands
+  Buffer h;          // [rows, I] operands
+  Buffer y;          // [rows, H] f32
+  int64_t x_copies;  // Of a token, at most.
+  int64_t max_tokens;
+  SlotSort sort;
+  PanelQueue queue;
+  Token* tokens;
+  int32_t* token_of_row;
+};
+
+class Chunk {
+ public:
+  Chunk(Device& device, const FusedMoeCall& call, Scratch& scratch, int64_t tokens)
+      : device_(device),
+        args_(call.args),
+        experts_(Unwrap(call.args.experts)),
+        spec_(experts_.spec()),
+        kernel_(*call.kernel),
+        scratch_(scratch),
+        tokens_(tokens),
+        top_k_(TopK(call)) {}
+
+  void Run() {
+    SortSlots();
+    scratch_.queue.Fill(scratch_.sort);
+    ThreadPool& pool = device_.pool;
+    pool.ForEachRow(tokens_, scratch_.x_copies * scratch_.x.pitch,
+                    [this](int64_t token) { ConvertInput(token); });
+    Multiply(experts_.gate_up(), &Chunk::GateUp);
+    Multiply(experts_.down(), &Chunk::Down);
+    pool.ForEachRow(tokens_, top_k_ * scratch_.y.pitch, [this](int64_t token) { Sum(token); });
+  }
+
+ private:
+  // The stored expert of a slot, or -1.
+  int32_t ReadExpert(const Token& token, int64_t k) const {
+    const ExpertdMoeSegment& segment = *token.segment;
+    const bool mapped = Present(segment.expert_map);
+    const int64_t id = IndexAt(segment.topk_ids, token.index, k);
+    if (id == -1) return -1;
+    if (id < 0 || id >= (mapped ? segment.expert_map.shape[0] : args_.global_experts)) {
+      Report(segment.status, {EXPERTD_INDEX_TOPK_IDS, token.index * top_k_ + k, id});
+      return -1;
+    }
+    if (mapped) return MapExpert(segment.expert_map, id, spec_.experts, segment.status);
+    const int64_t stored = id - args_.first_expert;
+    return stored >= 0 && stored < spec_.experts ? stored : -1;
+  }
+
+  void SortSlots() const {
+    const SlotSort& sort = scratch_.sort;
+    for (int64_t token = 0; token < tokens_; ++token) {
+      for (int64_t k = 0; k < top_k_; ++k) {
+        sort.bucket[token * top_k_ + k] = ReadExpert(scratch_.tokens[token], k);
+      }
+    }
+    sort.Sort(tokens_ * top_k_);
+    for (int64_t slot = 0; slot < tokens_ * top_k_; ++slot) {
+      if (sort.row[slot] >= 0) scratch_.token_of_row[sort.row[slot]] = slot / top_k_;
+    }
+  }
+
+  void Convert(const void* from, float scale, void* to, ExpertdDType to_dtype) const {
+    RowSum row;
+    row.Add(from, scale);
+    device_.isa.sum_rows(row, spec_.dtype, {to, to_dtype, spec_.hidden});
+  }
+
+  void ConvertInput(int64_t token) const {
+    const auto [segment, index] = scratch_.tokens[token];
+    const char* x = Row(segment->x, index);
+    if (args_.weight_on_input) {
+      const float rounded = Round(*Row<float>(segment->topk_weights, index), spec_.dtype);
+      char* const weighted = scratch_.y.Row(token);  // y is not in use yet.
+      Convert(x, rounded, weighted, spec_.dtype);
+      x = weighted;
+    }
+    if (!kernel_.evenly_spaced_rows) return WriteOperands(x, scratch_.x.Row(token));
+    for (const int32_t row : std::span(scratch_.sort.row + token * top_k_, top_k_)) {
+      if (row >= 0) WriteOperands(x, scratch_.x.Row(row));
+    }
+  }
+
+  void WriteOperands(const char* x, char* operands) const {
+    const ExpertdDType operand = kernel_.operand;
+    Convert(x, 1, operands, operand);
+    std::fill(operands + spec_.hidden * ElementBytes(operand),
+              operands + experts_.gate_up().depth * ElementBytes(operand), 0);
+  }
+
+  // Calls `step` for every block with every run of the matrix's panels.
+  void Multiply(const PackedMatrix& matrix,
+                void (Chunk::*step)(const Block&, int64_t, PanelProduct) const) const {
+    scratch_.queue.ForEachRun(device_.pool, matrix, [&](const Block& block, Range panels) {
+      (this->*step)(block, panels.begin * matrix.outputs,
+                    {.panels = matrix.Panel(block.expert, panels.begin),
+                     .bias = matrix.Bias(block.expert, panels.begin),
+                     .panel_count = panels.size(),
+                     .depth = matrix.depth,
+                     .block_depth = matrix.block_depth,
+                     .dtype = spec_.dtype});
+    });
+  }
+
+  void GateUp(const Block& block, int64_t first_output, PanelProduct product) const {
+    const void* rows[kMaxPanelRows];
+    const bool in_order = kernel_.evenly_spaced_rows;
+    for (int i = 0, row = block.first_row; i < block.rows; ++i, ++row) {
+      rows[i] = scratch_.x.Row(in_order ? row : scratch_.token_of_row[row]);
+    }
+    product.rows = std::span(rows, block.rows);
+    product.row_pitch = scratch_.x.pitch;
+    product.activation = &spec_.activation;
+    product.gated = spec_.gated != 0;
+    product.out = scratch_.h.Row(block.first_row) + first_output * ElementBytes(kernel_.operand);
+    product.out_pitch = scratch_.h.pitch;
+    kernel_.multiply(product);
+  }
+
+  void Down(const Block& block, int64_t first_output, PanelProduct product) const {
+    const void* rows[kMaxPanelRows];
+    for (int i = 0; i < block.rows; ++i) rows[i] = scratch_.h.Row(block.first_row + i);
+    product.rows = std::span(rows, block.rows);
+    product.row_pitch = scratch_.h.pitch;
+    product.out = scratch_.y.Row(block.first_row) + first_output * sizeof(float);
+    product.out_pitch = scratch_.y.pitch;
+    kernel_.multiply(product);
+  }
+
+  void Sum(int64_t token) const {
+    const auto [segment, index] = scratch_.tokens[token];
+    const float* const weights = Row<float>(segment->topk_weights, index);
+    RowSum sum;
+    for (int64_t k = 0; k < top_k_; ++k) {
+      const int32_t row = scratch_.sort.row[token * top_k_ + k];
+      if (row >= 0) sum.Add(scratch_.y.Row(row), args_.weight_on_input ? 1 : weights[k]);
+    }
+    device_.isa.sum_rows(
+        sum, EXPERTD_F32,
+        {.data = Row(segment->out, index),
+         .dtype = segment->out.dtype,
+         .width = spec_.hidden,
+         .addend = Present(segment->addend) ? Row<float>(segment->addend, index) : nullptr});
+  }
+
+  Device& device_;
+  const ExpertdFusedMoeArgs& args_;
+  const Experts& experts_;
+  const ExpertdExpertsSpec& spec_;
+  const PanelKernel& kernel_;
+  Scratch& scratch_;
+  const int64_t tokens_;
+  const int64_t top_k_;
+};
+
+}  // namespace
+
+FusedMoeCall::FusedMoeCall(const ExpertdFusedMoeArgs& borrowed, const Isa& isa)
+    : kernel(FindKernel(isa, Unwrap(borrowed.experts).spec())), args(borrowed) {
+  for (int64_t i = 0; i < args.segment_count; ++i) segments[i] = *borrowed.segments[i];
+  args.segments = nullptr;
+}
+
+uint64_t ScratchBytes(const Device& device, const FusedMoeCall& call) {
+  BumpAllocator allocator(nullptr);
+  const Scratch counted(allocator, device.pool, call, Unwrap(call.args.experts));
+  return allocator.bytes();
+}
+
+void Run(Device& device, const FusedMoeCall& call, void* scratch) {
+  BumpAllocator allocator(scratch);
+  Scratch placed(allocator, device.pool, call, Unwrap(call.args.experts));
+  int64_t tokens = 0;
+  for (const ExpertdMoeSegment& segment : Segments(call)) {
+    for (int64_t index = 0; index < segment.x.shape[0]; ++index) {
+      placed.tokens[tokens++] = {&segment, index};
+      if (tokens < placed.max_tokens) continue;
+      Chunk(device, call, placed, tokens).Run();
+      tokens = 0;
+    }
+  }
+  if (tokens > 0) Chunk(device, call, placed, tokens).Run();
+}
+
+}  // namespace expertd::cpu

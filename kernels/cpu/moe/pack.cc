@@ -1,0 +1,124 @@
+#include "kernels/cpu/moe/pack.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "kernels/abi/support.h"
+#include "kernels/cpu/tensor.h"
+
+namespace expertd::cpu {
+namespace {
+
+// Inputs that are transposed at a time, so that their part of a panel stays in L1.
+constexpr int64_t kPackDepth = 128;
+
+// Copies `inputs` of a row to their places in a column, kGroup at a time.
+template <int kGroup, typename Weight>
+void Scatter(const Weight* row, Range inputs, int64_t columns, Weight* column) {
+  int64_t i = inputs.begin;
+  for (; i + kGroup <= inputs.end; i += kGroup) {
+    std::memcpy(column + i * columns, row + i, kGroup * sizeof *row);
+  }
+  if (i < inputs.end) column[i * columns] = row[i];
+}
+
+// Where the weight of a column's first input lies.
+int64_t Start(PanelLayout layout, int64_t column, int64_t columns) {
+  if (layout == PanelLayout::kPlain) return column;
+  if (layout == PanelLayout::kInputPairs) return 2 * column;
+  return 2 * column % columns + 2 * column / columns;
+}
+
+template <typename Weight>
+void PackPlain(PanelLayout layout, const ExpertdTensor& weights, Range rows,
+               const PanelPart& part) {
+  const int64_t columns = part.matrix.columns;
+  auto* const panel = reinterpret_cast<Weight*>(part.matrix.Panel(part.expert, part.panel) +
+                                                part.matrix.header_bytes);
+  const auto scatter = layout == PanelLayout::kInputPairs ? Scatter<2, Weight> : Scatter<1, Weight>;
+  for (int64_t input = 0; input < weights.shape[1]; input += kPackDepth) {
+    const Range inputs = {input, std::min(weights.shape[1], input + kPackDepth)};
+    for (int64_t i = 0; i < rows.size(); ++i) {
+      scatter(Row<Weight>(weights, rows.begin + i), inputs, columns,
+              panel + Start(layout, part.first_column + i, columns));
+    }
+  }
+}
+
+// Exchanges the bits of `mask` with those `distance` above them.
+uint32_t SwapBits(uint32_t word, uint32_t mask, int distance) {
+  const uint32_t differing = (word ^ word >> distance) & mask;
+  return word ^ differing ^ differing << distance;
+}
+
+// Copies `bytes` of a row to a column, a word at a time.
+template <typename Word, bool kEvenNibblesFirst = false>
+void ScatterWords(const char* row, int64_t bytes, int64_t columns, char* column) {
+  constexpr int64_t kWordBytes = sizeof(Word);
+  int64_t i = 0;
+  for (; i + kWordBytes <= bytes; i += kWordBytes) {
+    Word word;
+    std::memcpy(&word, row + i, sizeof word);
+    if constexpr (kEvenNibblesFirst) word = SwapBits(SwapBits(word, 0x00f000f0, 4), 0xff00, 8);
+    std::memcpy(column + i * columns, &word, sizeof word);
+  }
+  if (i < bytes) column[i * columns] = row[i];  // An odd number of FP8 values.
+}
+
+// Which of a step's words is that of `column`.
+int64_t WordOf(const Experts& experts, int64_t column) {
+  const bool turns = experts.spec().format == EXPERTD_WEIGHTS_FP8 &&
+                     experts.kernel().layout == PanelLayout::kInputPairs;
+  return turns ? column / 32 * 32 + column % 16 / 4 * 8 + column % 32 / 16 * 4 + column % 4
+               : column;
+}
+
+void PackQuantised(const Experts& experts, const SourceMatrix& source, Range rows,
+                   const PanelPart& part) {
+  const ExpertdExpertsSpec& spec = experts.spec();
+  const BlockLayout& layout = experts.kernel().block;
+  const int64_t columns = part.matrix.columns;
+  const int64_t block_depth = part.matrix.block_depth;
+  const auto scatter = spec.format == EXPERTD_WEIGHTS_FP8 ? ScatterWords<uint16_t>
+                       : experts.kernel().layout == PanelLayout::kInputPairs
+                           ? ScatterWords<uint32_t, true>
+                           : ScatterWords<uint32_t>;
+  const int64_t block_row_bytes = block_depth / layout.word_inputs * layout.word_bytes;
+  char* block = part.matrix.Panel(part.expert, part.panel);
+  for (int64_t input = 0, byte = 0; input < part.matrix.depth;
+       input += block_depth, byte += block_row_bytes) {
+    const int64_t group = spec.group_columns == 0 ? 0 : input / spec.group_columns;
+    const int64_t bytes = std::min(block_row_bytes, source.weights.shape[1] - byte);
+    char* const zeros = block + columns * layout.scale_bytes;
+    char* const words = block + layout.HeaderBytes(columns);
+    for (int64_t row = rows.begin, column = part.first_column; row < rows.end; ++row, ++column) {
+      const int64_t group_row = row / spec.group_rows;
+      std::memcpy(block + column * layout.scale_bytes,
+                  Row(source.scales, group_row) + group * layout.scale_bytes, layout.scale_bytes);
+      if (layout.zero_bytes > 0) zeros[column] = Row(source.zeros, group_row)[group];
+      scatter(Row(source.weights, row) + byte, bytes, columns,
+              words + WordOf(experts, column) * layout.word_bytes);
+    }
+    block = words + block_row_bytes * columns;
+  }
+}
+
+}  // namespace
+
+void Pack(const Experts& experts, const SourceMatrix& source, const PanelPart& part) {
+  const int64_t first_row = part.panel * part.matrix.outputs;
+  const Range rows = {first_row,
+                      std::min(source.weights.shape[0], first_row + part.matrix.outputs)};
+  if (experts.spec().format == EXPERTD_WEIGHTS_PLAIN) {
+    const auto pack = source.weights.dtype == EXPERTD_F32 ? PackPlain<float> : PackPlain<uint16_t>;
+    pack(experts.kernel().layout, source.weights, rows, part);
+  } else {
+    PackQuantised(experts, source, rows, part);
+  }
+  if (Present(source.bias)) {
+    std::copy_n(Data<float>(source.bias) + rows.begin, rows.size(),
+                part.matrix.Bias(part.expert, part.panel) + part.first_column);
+  }
+}
+
+}  // namespace expertd::cpu

@@ -1,0 +1,34 @@
+// Copies an expert's matrices into panels: see experts.h.
+
+#ifndef EXPERTD_KERNELS_CPU_MOE_PACK_H_
+#define EXPERTD_KERNELS_CPU_MOE_PACK_H_
+
+#include <cstdint>
+
+#include "kernels/abi/types.h"
+#include "kernels/cpu/moe/experts.h"
+
+namespace expertd::cpu {
+
+// One matrix of an ExpertdExpertSource.
+struct SourceMatrix {
+  const ExpertdTensor& weights;
+  const ExpertdTensor& bias;
+  const ExpertdTensor& scales;
+  const ExpertdTensor& zeros;
+};
+
+// `matrix.outputs` columns of one panel.
+struct PanelPart {
+  const PackedMatrix& matrix;
+  int64_t expert;
+  int64_t panel;
+  int64_t first_column;
+};
+
+// Fills `part` from the rows of `source` that belong to its panel.
+void Pack(const Experts& experts, const SourceMatrix& source, const PanelPart& part);
+
+}  // namespace expertd::cpu
+
+#endif  // EXPERTD_KERNELS_CPU_MOE_PACK_H_

@@ -1,0 +1,43 @@
+// Which instruction set does what on a device, and why each better one does not.
+
+#ifndef EXPERTD_KERNELS_CPU_RUNTIME_ISA_CHOICE_H_
+#define EXPERTD_KERNELS_CPU_RUNTIME_ISA_CHOICE_H_
+
+#include <array>
+#include <string>
+#include <string_view>
+
+#include "kernels/abi/experts.h"
+#include "kernels/cpu/isa.h"
+
+namespace expertd::cpu {
+
+// Null if `isa` has none for these experts.
+const PanelKernel* FindKernel(const Isa& isa, const ExpertdExpertsSpec& spec);
+
+// Whether `max_isa` is null or names an instruction set.
+ExpertdCode CheckIsaName(const char* max_isa, ExpertdError* error);
+
+class IsaChoice {
+ public:
+  // Among the sets that this processor has, up to `max_isa` unless that is null.
+  explicit IsaChoice(const char* max_isa);
+
+  const Isa& Best() const;
+  const Isa& ForOtherOps() const;
+  const Isa& ForExperts(const ExpertdExpertsSpec& spec) const;
+
+  // Why the device cannot use `isa` at all, or nothing.
+  const std::string& Refusal(const Isa& isa) const;
+
+  // Empty, unless the processor has a set that gave wrong results.
+  std::string_view fault() const { return fault_; }
+
+ private:
+  std::string_view fault_;
+  std::array<std::string, kIsas.size()> refusals_;
+};
+
+}  // namespace expertd::cpu
+
+#endif  // EXPERTD_KERNELS_CPU_RUNTIME_ISA_CHOICE_H_

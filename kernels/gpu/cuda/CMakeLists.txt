@@ -1,0 +1,64 @@
+# The CUDA module. Each source gets the least restrictive targets that it can: plain
+# machine code for every architecture asked for, and PTX for the newest so that later
+# GPUs run it too. Only a file that uses an "a" target's instructions is built for it.
+
+execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --list-gpu-code OUTPUT_VARIABLE known)
+set(architectures "")
+foreach(architecture IN LISTS EXPERTD_CUDA_ARCHITECTURES)
+  if(NOT architecture MATCHES "^[0-9]+$" OR architecture LESS 80)
+    message(FATAL_ERROR "EXPERTD_CUDA_ARCHITECTURES has '${architecture}', but it takes "
+                        "plain numbers from 80 up, such as 80;90;100")
+  elseif(known MATCHES "sm_${architecture}\n")
+    list(APPEND architectures ${architecture})
+  else()
+    message(STATUS "This nvcc does not know sm_${architecture}, which is left out")
+  endif()
+endforeach()
+if(NOT architectures)
+  message(FATAL_ERROR "This nvcc knows none of EXPERTD_CUDA_ARCHITECTURES")
+endif()
+list(SORT architectures COMPARE NATURAL)
+list(GET architectures -1 newest)
+list(TRANSFORM architectures REPLACE "(.+)" "-gencode=arch=compute_\\1,code=sm_\\1"
+     OUTPUT_VARIABLE plain_targets)
+list(APPEND plain_targets -gencode=arch=compute_${newest},code=compute_${newest})
+
+set(kernels
+    indexer/fp8_mqa_logits.cu
+    indexer/fp8_paged_mqa_logits.cu
+    indexer/gather_indexer_k_quant_cache.cu
+    indexer/indexer_k_quant_and_cache.cu
+    indexer/indexer_select.cu
+    indexer/per_token_group_quant.cu
+    indexer/top_k_per_row.cu
+    moe/fused_moe.cu
+    moe/gemm/grouped_gemm_mma_narrow.cu
+    moe/gemm/grouped_gemm_mma_thin.cu
+    moe/gemm/grouped_gemm_mma_wide.cu
+    moe/gemv_moe.cu
+    moe/moe_align_block_size.cu
+    moe/moe_permute.cu
+    moe/moe_sum.cu
+    moe/moe_unpermute.cu
+    replay.cu
+    routing/project.cu
+    routing/route.cu)
+set_source_files_properties(${kernels} PROPERTIES COMPILE_OPTIONS "${plain_targets}")
+
+expertd_module(cuda
+  SOURCES device.cc moe/experts.cc module.cc moe/panel_image.cc ${kernels}
+  PRIVATE expertd_gpu_runtime expertd_portable CUDA::cudart_static ${CMAKE_DL_LIBS})
+
+if(90 IN_LIST architectures)
+  set(hopper_kernels
+      indexer/logits_wgmma.cu
+      moe/gemm/grouped_gemm_wgmma.cu
+      moe/gemm/grouped_gemm_wgmma_fp8.cu
+      moe/gemm/grouped_gemm_wgmma_widening.cu
+      moe/sliced_moe.cu
+      routing/router.cu)
+  target_sources(expertd_cuda PRIVATE ${hopper_kernels})
+  set_source_files_properties(${hopper_kernels} PROPERTIES
+    COMPILE_OPTIONS -gencode=arch=compute_90a,code=sm_90a)
+  target_compile_definitions(expertd_cuda PRIVATE EXPERTD_HAS_SM90A)
+endif()

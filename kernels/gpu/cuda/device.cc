@@ -1,0 +1,140 @@
+// Finding, opening and describing GPUs.
+
+#include <algorithm>
+#include <charconv>
+#include <cstdio>
+#include <cstring>
+#include <memory>
+#include <string_view>
+#include <vector>
+
+#include "kernels/abi/support.h"
+#include "kernels/gpu/runtime/runtime.h"
+
+namespace expertd::cuda {
+namespace {
+
+constexpr int kOldestCapability = 80;
+constexpr size_t kLeastSharedBytes = 99 << 10;  // Of a block, on sm_86 and sm_89.
+
+std::vector<const void*>& Functions() {
+  static std::vector<const void*> functions;
+  return functions;
+}
+
+ExpertdCode CountDevices(int32_t* count, ExpertdError* error) {
+  const cudaError_t result = cudaGetDeviceCount(count);
+  if (result == cudaSuccess) return EXPERTD_OK;
+  *count = 0;
+  int driver = 0;
+  if (cudaDriverGetVersion(&driver) == cudaSuccess && driver == 0) {
+    return Fail(error, EXPERTD_UNAVAILABLE, "no NVIDIA driver is installed");
+  }
+  return Fail(error, EXPERTD_UNAVAILABLE, "%s", cudaGetErrorString(result));
+}
+
+ExpertdCode ApplyCap(const char* max_isa, ExpertdDevice& device, ExpertdError* error) {
+  if (max_isa == nullptr) return EXPERTD_OK;
+  const std::string_view name = max_isa;
+  int cap = 0;
+  if (!name.starts_with("sm_") ||
+      std::from_chars(name.begin() + 3, name.end(), cap).ptr != name.end() ||
+      cap < kOldestCapability) {
+    return Fail(error, EXPERTD_INVALID_ARGUMENT,
+                "'%s' is no CUDA instruction set; they are sm_80, sm_90 and so on", max_isa);
+  }
+  device.capability = std::min(device.capability, cap);
+  return EXPERTD_OK;
+}
+
+// CUDA otherwise loads each function at its first launch, which takes milliseconds.
+ExpertdCode LoadFunctions(ExpertdDevice& device, ExpertdError* error) {
+  bool any = false;
+  device.overlaps_grids = device.capability >= 90;
+  // A card that stands in for those before sm_90 is held to the smallest of them.
+  const size_t most = device.properties.sharedMemPerBlockOptin;
+  const size_t shared_bytes = device.capability < 90 ? std::min(most, kLeastSharedBytes) : most;
+  for (const void* function : Functions()) {
+    cudaFuncAttributes attributes;
+    const cudaError_t loaded = cudaFuncGetAttributes(&attributes, function);
+    if (loaded == cudaErrorNoKernelImageForDevice || loaded == cudaErrorInvalidDeviceFunction) {
+      cudaGetLastError();
+      continue;
+    }
+    EXPERTD_CUDA_TRY(loaded);
+    EXPERTD_CUDA_TRY(cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                          shared_bytes - attributes.sharedSizeBytes));
+    // Code that the driver compiled from older PTX does not wait for its predecessor.
+    if (attributes.ptxVersion < 90) device.overlaps_grids = false;
+    any = true;
+  }
+  if (any) return EXPERTD_OK;
+  return Fail(error, EXPERTD_UNAVAILABLE,
+              "this build has no code for sm_%d%d; add it to EXPERTD_CUDA_ARCHITECTURES",
+              device.properties.major, device.properties.minor);
+}
+
+ExpertdCode OpenDevice(int32_t index, const ExpertdDeviceOptions* options, ExpertdDevice** opened,
+                       ExpertdError* error) {
+  auto device = std::make_unique<ExpertdDevice>();
+  device->index = index;
+  EXPERTD_CUDA_TRY(cudaSetDevice(index));
+  EXPERTD_CUDA_TRY(cudaGetDeviceProperties(&device->properties, index));
+  device->capability = device->properties.major * 10 + device->properties.minor;
+  if (device->capability < kOldestCapability) {
+    return Fail(error, EXPERTD_UNAVAILABLE, "%.100s is sm_%d, but the oldest supported is sm_%d",
+                device->properties.name, device->capability, kOldestCapability);
+  }
+  if (!device->properties.canUseHostPointerForRegisteredMem) {
+    return Fail(error, EXPERTD_UNAVAILABLE, "%.100s cannot use pinned memory at its host address",
+                device->properties.name);
+  }
+  if (const ExpertdCode code = ApplyCap(options->max_isa, *device, error)) return code;
+  if (const ExpertdCode code = LoadFunctions(*device, error)) return code;
+  device->can_export = CanExport(index);
+  *opened = device.release();
+  return EXPERTD_OK;
+}
+
+// False also where the driver is older than 12.3, and cannot say.
+bool IsTimeSliced(int index) {
+  constexpr auto kMpsEnabled = static_cast<cudaDeviceAttr>(133);
+  int shared = 0;
+  return cudaDeviceGetAttribute(&shared, kMpsEnabled, index) == cudaSuccess && shared == 0;
+}
+
+ExpertdCode DescribeDevice(ExpertdDevice* device, ExpertdDeviceInfo* info, ExpertdError* error) {
+  EXPERTD_CUDA_TRY(cudaSetDevice(device->index));
+  EXPERTD_CUDA_TRY(cudaMemGetInfo(&info->free_bytes, &info->total_bytes));
+  std::snprintf(info->description, sizeof info->description, "%.127s", device->properties.name);
+  std::snprintf(info->isa, sizeof info->isa, "sm_%d", device->capability);
+  std::memcpy(info->uuid, device->properties.uuid.bytes, sizeof info->uuid);
+  info->compute_units = device->properties.multiProcessorCount;
+  info->host_memory = false;
+  info->can_export = device->can_export;
+  info->time_sliced = IsTimeSliced(device->index);
+  return EXPERTD_OK;
+}
+
+}  // namespace
+
+ExpertdCode Translate(cudaError_t result, const char* what, ExpertdError* error) {
+  if (result == cudaSuccess) return EXPERTD_OK;
+  return Fail(error,
+              result == cudaErrorMemoryAllocation ? EXPERTD_RESOURCE_EXHAUSTED : EXPERTD_INTERNAL,
+              "%s: %s (CUDA error %d)", what, cudaGetErrorString(result), static_cast<int>(result));
+}
+
+bool PreloadAtOpen(const void* function) {
+  Functions().push_back(function);
+  return true;
+}
+
+void AddDeviceFunctions(ExpertdModule& module) {
+  module.count_devices = CountDevices;
+  module.open_device = OpenDevice;
+  module.close_device = [](ExpertdDevice* device) { delete device; };
+  module.describe_device = DescribeDevice;
+}
+
+}  // namespace expertd::cuda

@@ -1,0 +1,157 @@
+// Grouped GEMM with mma.sync, for every GPU from sm_80 on.
+//
+// A block of four warps multiplies one panel by one tile, through a ring of
+// cp.async stages that fits the 99 KB of the smallest cards.
+
+#ifndef EXPERTD_KERNELS_GPU_CUDA_MOE_GEMM_GROUPED_GEMM_MMA_CUH_
+#define EXPERTD_KERNELS_GPU_CUDA_MOE_GEMM_GROUPED_GEMM_MMA_CUH_
+
+#include "kernels/gpu/cuda/moe/gemm/grouped_gemm.cuh"
+
+namespace expertd::cuda {
+
+inline constexpr int kMmaThreads = 128;
+
+// Each warp takes kQuadGroups of the panel's four q, and that share of the tile's tokens.
+template <typename Format, int kRows, int kQuadGroups, int kRingStages, int kResident>
+struct MmaShape {
+  using W = Format;
+  static constexpr int kTileRows = kRows, kGroups = kQuadGroups, kStages = kRingStages;
+  static constexpr int kResidentBlocks = kResident;
+  static constexpr int kTileUnit = kRows < portable::kTileUnit ? kRows : portable::kTileUnit;
+  static constexpr int kWarpTokens = kTileRows / kGroups;
+  static constexpr int kStageBytes = W::kStagedBytes + kTileRows * kRowBytes;
+  static constexpr int kSharedBytes = kStages * kStageBytes;
+  static_assert(kSharedBytes <= 99 << 10);
+};
+
+// The second GEMM reads the plan while the first still runs, so it goes past the
+// L1 cache, which nothing has invalidated for it.
+EXPERTD_DEVICE int32_t TileCount(const GroupedGemm& gemm) {
+  int32_t count;
+  asm volatile("ld.global.cg.s32 %0, [%1];" : "=r"(count) : "l"(&gemm.counts->tiles) : "memory");
+  return count;
+}
+
+EXPERTD_DEVICE portable::TileRun RunOf(const GroupedGemm& gemm, int32_t tile) {
+  portable::TileRun run;
+  asm volatile("ld.global.cg.v4.s32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(run.expert), "=r"(run.first_tile), "=r"(run.first_row), "=r"(run.rows)
+               : "l"(gemm.tiles + tile)
+               : "memory");
+  return run;
+}
+
+// A warp's part of the product.
+template <typename S>
+struct MmaWarp {
+  using W = typename S::W;
+
+  // `tokens` is how many of its own the tile has.
+  EXPERTD_DEVICE void MultiplyStep(const PackedMatrix& matrix, uint32_t stage, int step,
+                                   int tokens) {
+    const int lane = Wave{}.lane();
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      Fragments a[S::kGroups];
+#pragma unroll
+      for (int i = 0; i < S::kGroups; ++i) {
+        a[i] = W::FromStage(matrix, stage, half, first_q + i);
+        if (half == 0 && W::StartsUnit(matrix, step))
+          units[i].Change(W::UnitInStage(matrix, stage, first_q + i), sums[i][0], sums[i][1]);
+      }
+      const uint32_t b_at =
+          stage + W::kStagedBytes + SwizzledOffset(first_token + lane % 8, 4 * half + lane / 8);
+#pragma unroll
+      for (int n = 0; n < S::kWarpTokens / 8; ++n) {
+        if (S::kGroups == 1 && n > 0 && 8 * n >= tokens) break;
+        const uint4 b = LoadMatrices(b_at + n * 8 * kRowBytes);
+#pragma unroll
+        for (int i = 0; i < 2 * S::kGroups; ++i)
+          Mma<W::kDType>(sums[i / 2][i % 2][n], a[i / 2].Operand(0, i % 2), b.x, b.y);
+#pragma unroll
+        for (int i = 0; i < 2 * S::kGroups; ++i)
+          Mma<W::kDType>(sums[i / 2][i % 2][n], a[i / 2].Operand(1, i % 2), b.z, b.w);
+      }
+    }
+  }
+
+  EXPERTD_DEVICE void Store(const GroupedGemm& gemm, const portable::Work& work) {
+#pragma unroll
+    for (int i = 0; i < S::kGroups; ++i) {
+      if (W::kFormat == EXPERTD_WEIGHTS_FP8) units[i].Change({1, 1, 1, 1}, sums[i][0], sums[i][1]);
+      StoreQuads<W::kDType>(gemm, work, work.part, first_q + i, first_token, sums[i][0],
+                            sums[i][1]);
+    }
+  }
+
+  int first_q, first_token;
+  float sums[S::kGroups][2][S::kWarpTokens / 8][4] = {};  // [quad group, top or bottom, 8 tokens]
+  SumUnits units[S::kGroups] = {};
+};
+
+template <typename S>
+__global__ __launch_bounds__(kMmaThreads, S::kResidentBlocks) void GroupedGemmMma(
+    const __grid_constant__ GroupedGemm gemm) {
+  using W = typename S::W;
+  extern __shared__ __align__(128) char ring[];
+  const int thread = threadIdx.x, warp = thread / Wave::kWidth, steps = gemm.matrix.steps;
+  const auto stage = [&](int step) {
+    return SharedAddress(ring) + step % S::kStages * S::kStageBytes;
+  };
+
+  if (gemm.first) AwaitPredecessor();
+  // The grid is sized for the most tiles that there can be. Block 0 always waits,
+  // so that this grid cannot finish before its predecessor.
+  const int tile = blockIdx.x / gemm.matrix.panels;
+  const portable::TileRun run = RunOf(gemm, tile);
+  if (tile >= TileCount(gemm)) {
+    if (blockIdx.x == 0) AwaitPredecessor();
+    return;
+  }
+  const portable::Work work =
+      portable::WorkOf<S::kTileUnit>(run, blockIdx.x, gemm.matrix.panels, S::kTileRows);
+  const char* const panel = gemm.matrix.Panel(work.expert, work.part) + thread * 16;
+  const uint64_t policy = CachePolicy(work.alone);
+  const auto load_weights = [&](int step) {
+    const uint32_t to = Indivisible(stage(step) + thread * 16);
+#pragma unroll
+    for (int at = 0; at < W::kStepBytes; at += kMmaThreads * 16) {
+      CopyAsyncWithPolicy(to + at, panel + int64_t{step} * W::kStepBytes + at, policy);
+    }
+    W::StageScales(gemm.matrix, work.expert, work.part, step, stage(step), thread);
+  };
+
+  // The second GEMM's weights are on their way while the first one finishes.
+  for (int step = 0; step < min(S::kStages - 1, steps); ++step) load_weights(step);
+  if (!gemm.first) AwaitPredecessor();
+  const TokenLoader<S::kTileRows> tokens(gemm, work, thread);
+  for (int step = 0; step < S::kStages - 1; ++step) {
+    if (step < steps) tokens.Load(step, stage(step) + W::kStagedBytes);
+    CommitCopies();
+  }
+
+  MmaWarp<S> mine{warp / S::kGroups * S::kGroups, warp % S::kGroups * S::kWarpTokens};
+  for (int step = 0; step < steps; ++step) {
+    AwaitCopies<S::kStages - 2>();
+    __syncthreads();
+    if (const int next = step + S::kStages - 1; next < steps) {
+      load_weights(next);
+      tokens.Load(next, stage(next) + W::kStagedBytes);
+    }
+    CommitCopies();
+    if (mine.first_token < work.rows)
+      mine.MultiplyStep(gemm.matrix, stage(step), step, work.rows - mine.first_token);
+  }
+  mine.Store(gemm, work);
+}
+
+template <typename S>
+void LaunchMma(Launcher& launcher, const GroupedGemm& gemm) {
+  launcher.Launch<GroupedGemmMma<S>>(
+      {gemm.max_tiles * gemm.matrix.panels, kMmaThreads, S::kSharedBytes}, gemm);
+}
+
+}  // namespace expertd::cuda
+
+#endif  // EXPERTD_KERNELS_GPU_CUDA_MOE_GEMM_GROUPED_GEMM_MMA_CUH_

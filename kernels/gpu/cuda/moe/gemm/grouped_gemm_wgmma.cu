@@ -1,0 +1,50 @@
+// Hopper's grouped GEMM for plain weights, with both operands in shared memory. At 256 x 192
+// a step moves one byte from L2 for every 110 operations, which lets it do without clusters.
+
+#include "kernels/gpu/cuda/moe/gemm/grouped_gemm_wgmma.cuh"
+
+namespace expertd::cuda {
+namespace {
+
+template <typename W>
+struct Plain : WgmmaShape<W, kWgmmaRows, 16, 4> {
+  using Sums = float[kWgmmaRows / 8][4];
+
+  // One step's instructions stay in flight while the next step's are issued.
+  template <int kTokens>
+  EXPERTD_DEVICE static void Multiply(const PackedMatrix& matrix, int group,
+                                      typename Plain::Ring& ring, Sums& top, Sums& bottom) {
+    uint32_t previous = 0;
+#pragma unroll 1
+    for (int step = 0; step < matrix.steps; ++step, ring.Advance()) {
+      ring.AwaitFull();
+      FenceAsyncProxy();
+      const uint64_t weights = Descriptor(ring.stage() + group * W::kStepBytes);
+      const uint64_t tokens = Descriptor(ring.stage() + Plain::kTokensOffset);
+      BeginWgmmas();
+#pragma unroll
+      for (int piece = 0; piece < 8; piece += 2) {  // Descriptors count in pieces of 16 bytes.
+        const int add = step > 0 || piece > 0;
+        Wgmma<W::kDType, kTokens>(top, weights + piece, tokens + piece, add);
+        Wgmma<W::kDType, kTokens>(bottom, weights + W::kStepBytes / 32 + piece, tokens + piece,
+                                  add);
+      }
+      CommitWgmmas();
+      AwaitWgmmas<1>();
+      if (step > 0) Release(previous);
+      previous = ring.empty();
+    }
+    AwaitWgmmas<0>();
+    Release(previous);
+  }
+};
+
+}  // namespace
+
+void LaunchWgmma(Launcher& launcher, const GroupedGemm& gemm) {
+  WithWeights(gemm.dtype, gemm.matrix.format, [&]<typename W>(W) {
+    if constexpr (W::kPlain) LaunchPersistent<PanelEach<Plain<W>>>(launcher, gemm);
+  });
+}
+
+}  // namespace expertd::cuda

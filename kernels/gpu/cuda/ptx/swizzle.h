@@ -1,0 +1,19 @@
+// How a matrix operand lies in shared memory: rows of 128 bytes, with 16-byte piece p
+// of row r at place p ^ (r % 8). Both ldmatrix and wgmma read that without bank conflicts.
+
+#ifndef EXPERTD_KERNELS_GPU_CUDA_PTX_SWIZZLE_H_
+#define EXPERTD_KERNELS_GPU_CUDA_PTX_SWIZZLE_H_
+
+#include "kernels/abi/support.h"
+
+namespace expertd::cuda {
+
+inline constexpr int kRowBytes = 128;
+
+EXPERTD_HOST_DEVICE constexpr int SwizzledOffset(int row, int piece) {
+  return row * kRowBytes + (piece ^ (row & 7)) * 16;
+}
+
+}  // namespace expertd::cuda
+
+#endif  // EXPERTD_KERNELS_GPU_CUDA_PTX_SWIZZLE_H_

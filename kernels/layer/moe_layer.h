@@ -1,0 +1,75 @@
+// MoeLayer: router, routed experts and shared experts. No module implements it; it is
+// a list of the other ops.
+
+#ifndef EXPERTD_KERNELS_LAYER_MOE_LAYER_H_
+#define EXPERTD_KERNELS_LAYER_MOE_LAYER_H_
+
+#include <cstdint>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "kernels/abi/ops/route.h"
+#include "kernels/abi/support.h"
+#include "kernels/ops/experts.h"
+#include "kernels/ops/step.h"
+
+namespace expertd::ops {
+
+// Borrowed views of what is resident on one device. Start from `Layer{}`. Matrices
+// have the experts' dtype or f32, and vectors f32.
+struct Layer {
+  ExpertdTensor router;       // [E, H]
+  ExpertdTensor router_bias;  // [E], optional: added to the logits
+  // If above 0, the router reads `router_input`, which it normalises as Project does.
+  float rms_epsilon;
+  // Its options, `bias` and `expert_scale`; the other tensors stay absent.
+  ExpertdRouteArgs routing;
+  int64_t top_k;
+
+  StoredExperts routed;  // Experts first_expert, first_expert + 1, ... of E.
+  int64_t first_expert;
+  bool weight_on_input;
+
+  // One expert that every token takes; spec.experts is 0 if there is none.
+  StoredExperts shared;
+  ExpertdTensor shared_gate;  // [1, H], optional: weights it by sigmoid(shared_gate * x)
+  // An ungated shared expert's id and weight.
+  ExpertdTensor zero;  // [1] i32 holding 0
+  ExpertdTensor one;   // [1] f32 holding 1
+
+  // Around routed experts whose width L is not H; both or neither.
+  ExpertdTensor latent_in;   // [L, H]
+  ExpertdTensor latent_out;  // [H, L]
+
+  // If above 0, the shared expert's f32 results are held for no more tokens than this at once.
+  int64_t slab_tokens;
+};
+
+struct MoeLayerArgs {
+  ExpertdTensor x;             // [T, H] the experts' dtype
+  ExpertdTensor router_input;  // [T, H] optional: what the router reads in place of x
+  ExpertdTensor out;           // out [T, H] x's dtype or f32; absent with route_only
+  ExpertdTensor topk_weights;  // out [T, K] f32, optional
+  ExpertdTensor topk_ids;      // out [T, K] i32, u32 or i64, optional
+  bool route_only;
+  bool skip_shared;
+  // [T, K] f32 and [T, K] i32, u32 or i64, both or neither: they stand in for the router.
+  ExpertdTensor given_weights;
+  ExpertdTensor given_ids;
+  bool skip_routed;
+};
+
+// Neither reads a data pointer or a handle. The second takes a layer that has passed the first.
+absl::Status Check(const Layer& layer);
+absl::Status Check(const Layer& layer, const MoeLayerArgs& args);
+
+// The steps of a call that has passed its check, to run in order on one stream. They
+// need no check of their own, but each needs a status record; they can share one.
+// `temporaries` deals out device memory that no client can reach and no kernel is
+// given as scratch. Over a null base it only counts.
+std::vector<Step> LayerSteps(const Layer& layer, const MoeLayerArgs& args,
+                             BumpAllocator& temporaries);
+
+}  // namespace expertd::ops
+
+#endif  // EXPERTD_KERNELS_LAYER_MOE_LAYER_H_

@@ -1,0 +1,25 @@
+// An expert's matrices in float64, whatever format they are stored in.
+
+#ifndef EXPERTD_KERNELS_REFERENCE_WEIGHTS_H_
+#define EXPERTD_KERNELS_REFERENCE_WEIGHTS_H_
+
+#include <cstdint>
+
+#include "kernels/abi/experts.h"
+#include "kernels/reference/rows.h"
+
+namespace expertd::ops {
+
+// The gate, up or down part of an ExpertdExpertSource.
+struct StoredMatrix {
+  ExpertdTensor values;
+  ExpertdTensor scales;
+  ExpertdTensor zeros;
+};
+
+// What the matrix's row `n` stands for, exactly.
+Row LoadWeights(const ExpertdExpertsSpec& spec, const StoredMatrix& matrix, int64_t n);
+
+}  // namespace expertd::ops
+
+#endif  // EXPERTD_KERNELS_REFERENCE_WEIGHTS_H_
