@@ -27,8 +27,8 @@ target_link_libraries(expertd_proto PUBLIC protobuf::libprotobuf)
 add_library(expertd_grpc STATIC ${stubs}.cc)
 target_link_libraries(expertd_grpc PUBLIC expertd_proto gRPC::grpc++)
 
-# The headers that both sides use: the ring's layout, its wait, and bulk tensors and their copies.
-expertd_library(expertd_ring)
+# The ring's layout, with the headers that both of its ends use.
+expertd_library(expertd_ring PUBLIC expertd_common)
 
 set_target_properties(expertd_proto expertd_grpc PROPERTIES COMPILE_WARNING_AS_ERROR OFF)
 install(FILES ${protos} expertd/v1/ring.h

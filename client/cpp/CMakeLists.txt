@@ -1,22 +1,24 @@
-set(grpc buffer.cc bulk.cc channel.cc connection.cc rpc.cc)
-set(messages client.cc doors.cc experts.cc in_place.cc op_call.cc ops.cc plan.cc region.cc ring.cc
-             ring_pool.cc wire.cc)
-set(shards addresses.cc crew.cc fleet.cc sharded_layer.cc)
+set(grpc transport/buffer.cc transport/bulk.cc transport/connection.cc transport/grpc_channel.cc
+         transport/rpc.cc)
+set(messages client.cc ops/experts.cc ops/op_call.cc ops/ops.cc ops/plan.cc ops/region.cc ops/wire.cc
+             transport/doors.cc transport/in_place.cc transport/ring.cc transport/ring_pool.cc)
+set(shards shards/shard_set.cc shards/sharded_layer.cc shards/thread_pool.cc transport/addresses.cc)
+set(streams cuda/cuda_context.cc cuda/doorbell.cc cuda/pinned_words.cc cuda/poisoner.cc
+            cuda/stream_channel.cc cuda/stream_channels.cc)
 expertd_library(expertd_client
-  SOURCES cuda_driver.cc cuda_mapping.cc daemon.cc fork.cc host_tensor.cc interrupt.cc mapping.cc
-          scatter.cc stream_mark.cc tensor.cc ${grpc} ${messages} ${shards}
+  SOURCES daemon.cc fork.cc interrupt.cc cuda/cuda_driver.cc cuda/cuda_mapping.cc
+          cuda/stream_mark.cc ops/host_tensor.cc ops/tensor.cc shards/scatter.cc transport/mapping.cc
+          ${grpc} ${messages} ${shards} ${streams}
   PUBLIC absl::status absl::statusor absl::time
   PRIVATE expertd_proto $<BUILD_INTERFACE:expertd_ring> $<BUILD_INTERFACE:expertd_abi> gRPC::grpc++
           absl::cleanup absl::strings Threads::Threads ${CMAKE_DL_LIBS})
 # Most of a file's time goes to gRPC's or Protobuf's headers, so those that share them compile as one.
 set_target_properties(expertd_client PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
-set(lanes cuda_context.cc doorbell.cc lane.cc lanes.cc pinned_words.cc poisoner.cc)
-target_sources(expertd_client PRIVATE ${lanes})
-set_source_files_properties(${lanes} PROPERTIES UNITY_GROUP lanes)
+set_source_files_properties(${streams} PROPERTIES UNITY_GROUP streams)
 set_source_files_properties(${grpc} PROPERTIES UNITY_GROUP grpc)
 set_source_files_properties(${messages} PROPERTIES UNITY_GROUP messages)
 set_source_files_properties(${shards} PROPERTIES UNITY_GROUP shards)
-set_source_files_properties(scatter.cc PROPERTIES COMPILE_OPTIONS -O3)  # To vectorise the sum.
+set_source_files_properties(shards/scatter.cc PROPERTIES COMPILE_OPTIONS -O3)  # Vectorises the sum.
 target_include_directories(expertd_client PUBLIC
   $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>
   $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)

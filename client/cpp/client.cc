@@ -9,11 +9,11 @@
 #include <cstdlib>
 
 #include "absl/strings/str_cat.h"
-#include "client/cpp/addresses.h"
-#include "client/cpp/connection.h"
-#include "client/cpp/fleet.h"
 #include "client/cpp/macros.h"
-#include "client/cpp/wire.h"
+#include "client/cpp/ops/wire.h"
+#include "client/cpp/shards/shard_set.h"
+#include "client/cpp/transport/addresses.h"
+#include "client/cpp/transport/connection.h"
 #include "expertd/v1/device.pb.h"
 #include "expertd/v1/metrics.pb.h"
 
@@ -49,7 +49,7 @@ absl::StatusOr<Client> Client::Connect(const ClientOptions& options) {
     if (resolved.alone || !client.connection_->sharded()) return client;
     client = Client();
   }
-  EXPERTD_CLIENT_ASSIGN(client.fleet_, Fleet::Open(resolved, *addresses));
+  EXPERTD_CLIENT_ASSIGN(client.shard_set_, ShardSet::Open(resolved, *addresses));
   return client;
 }
 
@@ -57,7 +57,7 @@ Client& Client::operator=(Client&& other) noexcept {
   if (this != &other) {
     Close();
     connection_ = std::move(other.connection_);
-    fleet_ = std::move(other.fleet_);
+    shard_set_ = std::move(other.shard_set_);
   }
   return *this;
 }
@@ -66,17 +66,17 @@ Client::~Client() { Close(); }
 
 void Client::Close() {
   if (connection_) connection_->Close();
-  if (fleet_) fleet_->Close();
+  if (shard_set_) shard_set_->Close();
 }
 
 absl::Status Client::CheckSingle(const char* what) const {
-  if (!fleet_) return absl::OkStatus();
+  if (!shard_set_) return absl::OkStatus();
   return absl::FailedPreconditionError(absl::StrCat(
       what, " concerns one daemon, but this is a client of the shards at ", address()));
 }
 
 std::string Client::address() const {
-  if (fleet_) return fleet_->options().address;
+  if (shard_set_) return shard_set_->options().address;
   return connection_ ? connection_->options().address : "";
 }
 
@@ -87,12 +87,12 @@ bool Client::local() const { return connection_ && !connection_->socket_path().e
 bool Client::orders_streams() const { return connection_ && connection_->orders_streams(); }
 
 absl::Status Client::Check() const {
-  if (fleet_) return absl::OkStatus();
-  return connection_ ? connection_->lanes().Check() : ClosedError();
+  if (shard_set_) return absl::OkStatus();
+  return connection_ ? connection_->stream_channels().Check() : ClosedError();
 }
 
 absl::Status Client::CheckHealth(Timeout timeout) const {
-  if (fleet_) return fleet_->CheckHealth(timeout);
+  if (shard_set_) return shard_set_->CheckHealth(timeout);
   if (!connection_) return ClosedError();
   // On the wire these are grpc.health.v1's request for the whole server, and its response.
   const google::protobuf::Empty request;
@@ -106,7 +106,7 @@ absl::Status Client::CheckHealth(Timeout timeout) const {
 }
 
 absl::StatusOr<DeviceList> Client::ListDevices(Timeout timeout) const {
-  if (fleet_) return fleet_->devices();
+  if (shard_set_) return shard_set_->devices();
   v1::ListDevicesResponse response;
   EXPERTD_CLIENT_TRY(
       CallDaemon(connection_.get(), "ListDevices", v1::ListDevicesRequest(), &response, timeout));
@@ -125,7 +125,7 @@ absl::StatusOr<DeviceList> Client::ListDevices(Timeout timeout) const {
 }
 
 absl::StatusOr<std::vector<ModelInfo>> Client::ListModels(Timeout timeout) const {
-  if (fleet_) return std::vector{fleet_->model()};
+  if (shard_set_) return std::vector{shard_set_->model()};
   v1::ListModelsResponse response;
   EXPERTD_CLIENT_TRY(
       CallDaemon(connection_.get(), "ListModels", v1::ListModelsRequest(), &response, timeout));

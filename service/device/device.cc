@@ -7,7 +7,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "kernels/abi/support.h"
-#include "service/device/host_memory.h"
+#include "service/base/host_memory.h"
 #include "service/device/module.h"
 #include "spdlog/spdlog.h"
 

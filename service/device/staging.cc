@@ -4,7 +4,7 @@
 #include <limits>
 
 #include "kernels/ops/tensor.h"
-#include "service/device/status.h"
+#include "service/base/status.h"
 
 namespace expertd::service {
 namespace {

@@ -10,8 +10,8 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "kernels/ops/checker.h"
+#include "service/base/status.h"
 #include "service/device/module.h"
-#include "service/device/status.h"
 #include "service/observe/log.h"
 
 ABSL_FLAG(std::vector<std::string>, listen, {expertd::service::DefaultAddress()},
@@ -90,7 +90,7 @@ ABSL_FLAG(uint32_t, merge_max_tokens, 256,
 ABSL_FLAG(uint32_t, spin_us, 500, "How long the daemon and its clients poll before they sleep");
 ABSL_FLAG(uint32_t, stop_seconds, 10, "How long a stop waits for calls in flight");
 ABSL_FLAG(uint32_t, stuck_seconds, 300,
-          "The daemon fails if a device takes longer for a call; 0 for never");
+          "The daemon fails if a device makes no progress for so long; 0 for never");
 ABSL_FLAG(uint32_t, expert_sample, 32,
           "Tokens per expert are counted in one call of so many; 0 for none");
 ABSL_FLAG(std::string, log_format, "text", "text, or json for an object on each line");

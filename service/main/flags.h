@@ -10,7 +10,7 @@
 
 #include "absl/status/status.h"
 #include "service/main/devices.h"
-#include "service/rpc/server.h"
+#include "service/transport/grpc/server.h"
 
 namespace expertd::service {
 

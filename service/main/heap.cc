@@ -4,7 +4,7 @@
 
 #include <utility>
 
-#include "service/rpc/inline_memory.h"
+#include "service/handlers/inline_memory.h"
 
 namespace expertd::service {
 namespace {

@@ -9,7 +9,7 @@
 #include <thread>
 
 #include "absl/strings/str_replace.h"
-#include "service/memory/threads.h"
+#include "service/base/threads.h"
 #include "spdlog/spdlog.h"
 
 namespace expertd::service {

@@ -11,7 +11,7 @@
 #include <string>
 
 #include "absl/status/status.h"
-#include "service/device/file_descriptor.h"
+#include "service/base/file_descriptor.h"
 
 namespace expertd::service {
 

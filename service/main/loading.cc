@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <vector>
 
-#include "service/device/status.h"
-#include "service/rpc/readiness.h"
+#include "service/base/status.h"
+#include "service/handlers/readiness.h"
 #include "spdlog/spdlog.h"
 
 namespace expertd::service {

@@ -4,9 +4,9 @@
 #define EXPERTD_SERVICE_MAIN_LOADING_H_
 
 #include "absl/status/status.h"
+#include "service/handlers/daemon.h"
 #include "service/main/flags.h"
 #include "service/main/lifetime.h"
-#include "service/rpc/daemon.h"
 
 namespace expertd::service {
 

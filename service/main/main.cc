@@ -6,17 +6,18 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "service/device/host_memory.h"
-#include "service/device/status.h"
+#include "service/base/descriptors.h"
+#include "service/base/host_memory.h"
+#include "service/base/status.h"
+#include "service/base/threads.h"
+#include "service/handlers/readiness.h"
 #include "service/main/flags.h"
 #include "service/main/heap.h"
 #include "service/main/lifetime.h"
 #include "service/main/loading.h"
 #include "service/main/watchdog.h"
-#include "service/memory/descriptors.h"
-#include "service/memory/threads.h"
 #include "service/observe/log.h"
-#include "service/rpc/readiness.h"
+#include "service/transport/ring/rings.h"
 #include "spdlog/spdlog.h"
 
 namespace expertd::service {
@@ -43,13 +44,13 @@ uint64_t DefaultInlineBytes() {
 
 absl::Status StartDevices(Daemon& daemon, const Flags& flags, const OnFailure& on_lost) {
   EXPERTD_ASSIGN_OR_RETURN(daemon.devices, OpenDevices(flags.devices));
-  EXPERTD_RETURN_IF_ERROR(daemon.rings.Open());
+  EXPERTD_RETURN_IF_ERROR(daemon.rings->Open());
   // One queue's thread polls the rings: a GPU's if there is one, as the CPU's does the work itself.
   auto poller = std::ranges::find_if_not(daemon.devices, &Device::is_host);
   if (poller == daemon.devices.end()) poller = daemon.devices.begin();
   for (const std::unique_ptr<Device>& device : daemon.devices) {
     QueueOptions options = flags.queue;
-    options.inlet = device == *poller ? &daemon.rings : nullptr;
+    options.source = device == *poller ? daemon.rings : nullptr;
     options.on_lost = on_lost;
     EXPERTD_ASSIGN_OR_RETURN(daemon.queues.emplace_back(), DeviceQueue::Start(*device, options));
   }
@@ -81,7 +82,9 @@ absl::Status Serve(const Flags& flags, Lifetime& lifetime) {
     lifetime.Fail(cause);
   };
 
+  Rings rings;
   Daemon daemon(WithDescriptorLimits(flags.limits));
+  daemon.rings = &rings;
   daemon.spin = std::chrono::duration_cast<std::chrono::microseconds>(flags.queue.spin);
   daemon.max_request_bytes = flags.max_request_bytes;
   daemon.indexer_scratch_bytes = flags.indexer_scratch_bytes;

@@ -5,9 +5,9 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "service/device/spare_buffers.h"
+#include "service/base/spare_buffers.h"
+#include "service/base/threads.h"
 #include "service/main/heap.h"
-#include "service/memory/threads.h"
 
 namespace expertd::service {
 namespace {

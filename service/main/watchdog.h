@@ -9,7 +9,7 @@
 #include <thread>
 
 #include "absl/status/statusor.h"
-#include "service/rpc/daemon.h"
+#include "service/handlers/daemon.h"
 
 namespace expertd::service {
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
-#include "service/device/host_memory.h"
+#include "service/base/host_memory.h"
 
 namespace expertd::service {
 namespace {

@@ -5,7 +5,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
-#include "service/device/status.h"
+#include "service/base/status.h"
 
 namespace expertd::service {
 namespace {

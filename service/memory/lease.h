@@ -15,9 +15,9 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
+#include "service/base/workers.h"
 #include "service/memory/account.h"
 #include "service/memory/ledger.h"
-#include "service/memory/workers.h"
 
 namespace expertd::service {
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
-#include "service/device/status.h"
+#include "service/base/status.h"
 
 namespace expertd::service {
 

@@ -9,7 +9,7 @@
 #include <map>
 #include <mutex>
 
-#include "service/device/file_descriptor.h"
+#include "service/base/file_descriptor.h"
 #include "service/memory/lease.h"
 
 namespace expertd::service {

@@ -9,8 +9,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "kernels/abi/support.h"
-#include "service/device/host_memory.h"
-#include "service/device/status.h"
+#include "service/base/host_memory.h"
+#include "service/base/status.h"
 #include "spdlog/spdlog.h"
 
 namespace expertd::service {

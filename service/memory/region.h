@@ -11,8 +11,8 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
+#include "service/base/file_descriptor.h"
 #include "service/device/device.h"
-#include "service/device/file_descriptor.h"
 #include "service/memory/lingering_pages.h"
 
 namespace expertd::service {

@@ -8,10 +8,10 @@
 #include <cstring>
 #include <vector>
 
-#include "service/device/status.h"
-#include "service/memory/descriptors.h"
+#include "service/base/descriptors.h"
+#include "service/base/status.h"
+#include "service/base/threads.h"
 #include "service/memory/lease.h"
-#include "service/memory/threads.h"
 
 namespace expertd::service {
 namespace {

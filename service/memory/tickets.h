@@ -12,7 +12,7 @@
 #include <thread>
 
 #include "absl/status/status.h"
-#include "service/device/file_descriptor.h"
+#include "service/base/file_descriptor.h"
 #include "service/memory/region.h"
 
 namespace expertd::service {

@@ -113,7 +113,7 @@ void Metrics::CountCall(Op& op, absl::StatusCode code) {
   state_->errors.Add(labels).Increment();
 }
 
-void Metrics::CountRun(Op& op, const std::string& device, const Demand& demand,
+void Metrics::CountRun(Op& op, const std::string& device, const JobCost& cost,
                        const Outcome& outcome) {
   State& state = *state_;
   std::call_once(op.ran, [&] {
@@ -125,7 +125,7 @@ void Metrics::CountRun(Op& op, const std::string& device, const Demand& demand,
   op.queued->Observe(Seconds(outcome.queued));
   op.on_device->Observe(Seconds(outcome.on_device));
   op.batch->Observe(outcome.batch_jobs);
-  op.tokens->Increment(demand.tokens);
+  op.tokens->Increment(cost.tokens);
   {
     const std::lock_guard lock(state.mutex);
     Counter*& busy = state.devices[device];
@@ -135,7 +135,7 @@ void Metrics::CountRun(Op& op, const std::string& device, const Demand& demand,
 
   const ExpertSample& sample = outcome.experts;
   if (sample.ids.empty()) return;
-  const auto watched = state.layers.find(demand.experts.handle);
+  const auto watched = state.layers.find(cost.experts.handle);
   if (watched == state.layers.end()) return;
   const auto& [sampled_ids, experts] = watched->second;
   std::vector<int64_t> counts(experts.size());

@@ -13,7 +13,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
-#include "service/device/job.h"
+#include "service/scheduler/job.h"
 
 namespace expertd::service {
 
@@ -40,7 +40,7 @@ class Metrics {
   Op& Of(absl::string_view name);
   void CountCall(Op& op, absl::StatusCode code);
   // For a call that reached `device`.
-  void CountRun(Op& op, const std::string& device, const Demand& demand, const Outcome& outcome);
+  void CountRun(Op& op, const std::string& device, const JobCost& cost, const Outcome& outcome);
 
   void WatchExperts(const ExpertdExperts* experts, int64_t layer, int64_t count);
   // Gauges that are read at each collection. Those of one name come together.

@@ -9,9 +9,9 @@
 
 #include "kernels/ops/step.h"
 #include "kernels/ops/tensor.h"
+#include "service/base/status.h"
 #include "service/device/device.h"
 #include "service/device/module.h"
-#include "service/device/status.h"
 
 namespace expertd::service {
 namespace {

@@ -14,7 +14,7 @@
 #include <thread>
 
 #include "absl/time/clock.h"
-#include "client/cpp/connection.h"
+#include "client/cpp/transport/connection.h"
 #include "expertd/daemon.h"
 #include "expertd/v1/memory.pb.h"
 #include "kernels/abi/half.h"

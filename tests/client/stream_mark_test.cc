@@ -1,6 +1,6 @@
 // Waiting for one stream's work and no other's, on the mock CUDA driver.
 
-#include "client/cpp/stream_mark.h"
+#include "client/cpp/cuda/stream_mark.h"
 
 #include <future>
 

@@ -1,21 +1,23 @@
 # Optimised, unlike the table: it touches every element of every case.
-expertd_library(expertd_judge
-  SOURCES arena.cc compare.cc judge.cc quantised_weights.cc
+expertd_library(expertd_comparator
+  SOURCES arena.cc compare.cc comparator.cc quantised_weights.cc
   PUBLIC expertd_reference expertd_test_support)
 
 # The table and its client, which tests/selftest has too.
 expertd_library(expertd_cases
-  SOURCES batch_size_cases.cc fused_moe_cases.cc inputs.cc kernel_cases.cc moe_layer_cases.cc
-          project_cases.cc quantised_cases.cc remote.cc route_cases.cc sort_cases.cc sum_cases.cc
-          indexer_inputs.cc indexer_select_cases.cc keys_cases.cc logits_cases.cc top_k_cases.cc
-  PUBLIC expertd_client expertd_device expertd_judge)
+  SOURCES indexer_inputs.cc inputs.cc remote.cc
+          cases/batch_size_cases.cc cases/fused_moe_cases.cc cases/indexer_select_cases.cc
+          cases/kernel_cases.cc cases/keys_cases.cc cases/logits_cases.cc cases/moe_layer_cases.cc
+          cases/project_cases.cc cases/quantised_cases.cc cases/route_cases.cc cases/sort_cases.cc
+          cases/sum_cases.cc cases/top_k_cases.cc
+  PUBLIC expertd_client expertd_device expertd_comparator)
 target_compile_options(expertd_cases PRIVATE -O0)
 
 if(NOT EXPERTD_TESTS)
   return()
 endif()
 
-expertd_test(expertd_judge_test SOURCES judge_test.cc PRIVATE expertd_judge)
+expertd_test(expertd_comparator_test SOURCES comparator_test.cc PRIVATE expertd_comparator)
 
 expertd_test(kernel_coverage_test SOURCES coverage_test.cc PRIVATE expertd_cases)
 add_dependencies(kernel_coverage_test expertd_cpu)

@@ -9,7 +9,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "expertd/info.h"
-#include "tests/conformance/judge.h"
+#include "tests/conformance/comparator.h"
 
 namespace expertd::conformance {
 
@@ -17,8 +17,8 @@ class Backend {
  public:
   virtual ~Backend() = default;
 
-  // The judge's verdict, or CANCELLED and the reason why the problem does not apply.
-  virtual absl::Status Run(const Judge& judge) = 0;
+  // The comparator's verdict, or CANCELLED and the reason why the problem does not apply.
+  virtual absl::Status Run(const Comparator& comparator) = 0;
 };
 
 struct DirectOptions {

@@ -12,8 +12,8 @@
 #include "absl/strings/str_cat.h"
 #include "kernels/abi/ops/router.h"
 #include "kernels/ops/status_record.h"
+#include "service/base/status.h"
 #include "service/device/device.h"
-#include "service/device/status.h"
 #include "tests/conformance/backend.h"
 #include "tests/conformance/table.h"
 
@@ -82,8 +82,8 @@ class Direct : public Backend {
     return absl::OkStatus();
   }
 
-  absl::Status Run(const Judge& judge) override {
-    const Problem& problem = judge.problem();
+  absl::Status Run(const Comparator& comparator) override {
+    const Problem& problem = comparator.problem();
     const bool indexer = !problem.layer && problem.steps[0].op() > EXPERTD_OP_MOE_SUM;
     if ((!all_ops_ || indexer) && !Offers(problem))
       return absl::CancelledError("this module lacks the op");
@@ -107,7 +107,7 @@ class Direct : public Backend {
       absl::Status status = CheckScratch(problem, placement, kernel);
       std::vector<Rival> rivals(problem.rivals);
       for (Rival& rival : rivals) status.Update(StartRival(problem, kernel, rival));
-      if (status.ok()) status = judge.Try(attempt);
+      if (status.ok()) status = comparator.Try(attempt);
       if (status.ok() && image) {
         const auto& [first, bits] =
             first_of_class.try_emplace(kernel->merge_class, kernel, *image).first->second;

@@ -87,27 +87,28 @@ class Session {
       if (first) std::cout << suite.name << " is skipped: " << status.message() << "\n";
       GTEST_SKIP();
     }
-    const absl::StatusOr<Judge>& judge = JudgeOf(entry);
-    const absl::Status verdict = judge.ok() ? (*backend_)->Run(*judge) : judge.status();
-    if (IsLarge(entry)) judges_.erase(&entry);
+    const absl::StatusOr<Comparator>& comparator = ComparatorOf(entry);
+    const absl::Status verdict =
+        comparator.ok() ? (*backend_)->Run(*comparator) : comparator.status();
+    if (IsLarge(entry)) comparators_.erase(&entry);
     if (absl::IsCancelled(verdict)) GTEST_SKIP();
     if (!verdict.ok()) FAIL() << verdict.message();
   }
 
  private:
-  const absl::StatusOr<Judge>& JudgeOf(const Case& entry) {
-    if (!judges_.contains(&entry)) {
+  const absl::StatusOr<Comparator>& ComparatorOf(const Case& entry) {
+    if (!comparators_.contains(&entry)) {
       Problem problem(entry.name);
       entry.build(problem);
       problem.kernels = entry.kernels;
-      judges_.emplace(&entry, Judge::Create(std::move(problem)));
+      comparators_.emplace(&entry, Comparator::Create(std::move(problem)));
     }
-    return judges_.at(&entry);
+    return comparators_.at(&entry);
   }
 
   const Suite* suite_ = nullptr;
   Opened backend_;
-  std::map<const Case*, absl::StatusOr<Judge>> judges_;
+  std::map<const Case*, absl::StatusOr<Comparator>> comparators_;
 };
 
 class Conformance : public testing::Test {

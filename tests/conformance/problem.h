@@ -56,7 +56,7 @@ struct Problem {
 
   std::string error;            // The message of the one step that must fail, if any.
   bool exact_picks = false;     // No keys are near enough to excuse another order.
-  std::vector<int64_t> tokens;  // Those to judge; empty for all.
+  std::vector<int64_t> tokens;  // Those to compare; empty for all.
   std::vector<Twins> twins;
   std::vector<std::string> kernels;     // Patterns for those that a direct run must reach.
   int runs = 1;                         // All must give the same bits.

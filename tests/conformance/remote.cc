@@ -4,7 +4,7 @@
 #include <utility>
 #include <vector>
 
-#include "service/device/status.h"
+#include "service/base/status.h"
 
 namespace expertd::conformance {
 namespace {
@@ -344,11 +344,11 @@ absl::StatusOr<Annex> MakeAnnex(const Client& client, const std::string& device,
 
 }  // namespace
 
-absl::Status Remote::Run(const Judge& judge) {
-  const Problem& problem = judge.problem();
+absl::Status Remote::Run(const Comparator& comparator) {
+  const Problem& problem = comparator.problem();
   EXPERTD_ASSIGN_OR_RETURN(const Experts experts, Load(client_, device_, problem));
   EXPERTD_RETURN_IF_ERROR(Reserve(problem.memory.bytes()));
-  return judge.Try([&](int) { return Execute(problem, experts); });
+  return comparator.Try([&](int) { return Execute(problem, experts); });
 }
 
 absl::Status Remote::Reserve(uint64_t bytes) {

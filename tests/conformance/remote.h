@@ -25,7 +25,7 @@ class Remote : public Backend {
         transport_(transport),
         quantises_(std::move(quantises)) {}
 
-  absl::Status Run(const Judge& judge) override;
+  absl::Status Run(const Comparator& comparator) override;
 
   const Client& client() const { return client_; }
   // Between kInline and the one kind of region that it is used with.

@@ -6,8 +6,8 @@
 #include <utility>
 
 #include "expertd/daemon.h"
+#include "service/base/status.h"
 #include "service/device/device.h"
-#include "service/device/status.h"
 #include "tests/conformance/backend.h"
 #include "tests/conformance/remote.h"
 #include "tests/support/files.h"
@@ -24,10 +24,10 @@ class Served : public Backend {
     }
   }
 
-  absl::Status Run(const Judge& judge) override {
-    const Problem& problem = judge.problem();
+  absl::Status Run(const Comparator& comparator) override {
+    const Problem& problem = comparator.problem();
     EXPERTD_RETURN_IF_ERROR(Serve(problem.layer ? problem.layer->checkpoint : std::nullopt));
-    return remote_->Run(judge);
+    return remote_->Run(comparator);
   }
 
  private:

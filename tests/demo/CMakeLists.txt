@@ -1,7 +1,7 @@
 add_executable(expertd_demo main.cc oracle.cc)
 expertd_expose_headers(expertd_demo PRIVATE)
 target_link_libraries(expertd_demo PRIVATE expertd_client expertd_reference expertd_test_support
-                      expertd_weights absl::flags absl::flags_parse absl::str_format)
+                      expertd_models absl::flags absl::flags_parse absl::str_format)
 add_dependencies(expertd_demo expertd expertd_cpu)
 if(TARGET expertd_cuda)
   add_dependencies(expertd_demo expertd_cuda)

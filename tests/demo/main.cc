@@ -24,7 +24,7 @@
 #include "kernels/ops/limits.h"
 #include "kernels/ops/tensor.h"
 #include "kernels/ops/weight_format.h"
-#include "service/device/status.h"
+#include "service/base/status.h"
 #include "tests/demo/oracle.h"
 #include "tests/support/checkpoint.h"
 #include "tests/support/files.h"

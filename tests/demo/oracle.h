@@ -5,7 +5,7 @@
 
 #include <cstdint>
 
-#include "service/weights/checkpoint.h"
+#include "service/checkpoint/checkpoint.h"
 
 namespace expertd::demo {
 

@@ -13,7 +13,8 @@ elseif(EXPERTD_LIBFUZZER)
 endif()
 
 add_library(expertd_fuzz_daemon STATIC EXCLUDE_FROM_ALL daemon.cc)
-target_link_libraries(expertd_fuzz_daemon PUBLIC expertd_fuzz expertd_proto expertd_ring expertd_rpc)
+target_link_libraries(expertd_fuzz_daemon PUBLIC expertd_fuzz expertd_proto expertd_ring
+                      expertd_ring_transport)
 
 foreach(name config npy request ring safetensors)
   add_executable(fuzz_${name} ${name}.cc)

@@ -1,4 +1,4 @@
-#include "service/weights/settings.h"
+#include "service/checkpoint/settings.h"
 #include "tests/fuzz/target.h"
 #include "tests/support/checkpoint.h"
 #include "tests/support/files.h"

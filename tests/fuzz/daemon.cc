@@ -10,6 +10,7 @@ namespace expertd::fuzz {
 
 Served::Served() {
   google::protobuf::SetLogHandler(nullptr);
+  daemon.rings = &rings;
   daemon.max_request_bytes = daemon.indexer_scratch_bytes = 16 << 20;
   service::Device& cpu = *daemon.devices.emplace_back(
       service::Device::Open(test::ModuleDir(), "cpu", {.threads = 1}).value());

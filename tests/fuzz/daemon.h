@@ -5,7 +5,8 @@
 
 #include <memory>
 
-#include "service/rpc/daemon.h"
+#include "service/handlers/daemon.h"
+#include "service/transport/ring/rings.h"
 
 namespace expertd::fuzz {
 
@@ -13,6 +14,7 @@ namespace expertd::fuzz {
 struct Served {
   Served();
 
+  service::Rings rings;
   service::Daemon daemon{{}};
   std::shared_ptr<service::Lease> lease;
 };

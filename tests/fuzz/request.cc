@@ -4,7 +4,7 @@
 #include <future>
 
 #include "absl/strings/str_replace.h"
-#include "service/rpc/session.h"
+#include "service/handlers/session.h"
 #include "tests/fuzz/daemon.h"
 #include "tests/fuzz/target.h"
 

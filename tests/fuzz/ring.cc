@@ -1,6 +1,6 @@
 // The input is a byte whose lowest bit makes the ring stream-ordered, and then its whole memory.
 
-#include "service/rpc/ring.h"
+#include "service/transport/ring/ring.h"
 
 #include <thread>
 

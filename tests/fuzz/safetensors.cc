@@ -1,4 +1,4 @@
-#include "service/weights/model.h"
+#include "service/models/model.h"
 #include "tests/fuzz/target.h"
 #include "tests/support/checkpoint.h"
 #include "tests/support/files.h"

@@ -183,7 +183,8 @@ def test_adapters_wait_for_the_gpu_on_sigterm(python, client, handler, status):
     """With a stand-in for CUDA."""
     program = f"""
 import signal, sys, types, expertd, torch
-from expertd import _drain, _remote
+from expertd.integrations import _drain
+from expertd.integrations import _remote
 torch.cuda.is_available = lambda: True
 torch.cuda.synchronize = lambda gpu: print("waited for", gpu, flush=True)
 signal.signal(signal.SIGTERM, {handler})
@@ -199,7 +200,7 @@ def test_a_forked_worker_waits_for_the_gpu_on_sigterm(python):
     """As vLLM's engine is made, with a handler of its own."""
     program = """
 import multiprocessing, signal, sys, types, torch
-from expertd import _drain
+from expertd.integrations import _drain
 torch.cuda.synchronize = lambda gpu: print("waited for", gpu, flush=True)
 def work():
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(3))

@@ -12,8 +12,9 @@ import torch
 from reference import HIDDEN, assert_near, assert_routing, randn
 
 import expertd
-from expertd import _native, _vllm_settings
-from expertd._remote import Remote
+from expertd import _native
+from expertd.integrations._remote import Remote
+from expertd.integrations.vllm import _settings as _vllm_settings
 
 
 @pytest.fixture(params=["hip", "xpu"])

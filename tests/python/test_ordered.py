@@ -17,7 +17,7 @@ import torch
 from reference import HIDDEN, assert_near, assert_routing, randn
 
 import expertd
-from expertd._remote import Remote
+from expertd.integrations._remote import Remote
 
 TIMEOUT = 20.0  # It also bounds each wait on the GPU.
 not_under_mps = pytest.mark.skipif(mps.active(), reason="under MPS this could harm other processes")

@@ -16,7 +16,7 @@ from families import CASES, GRANITE, LARGE, make_model, moe_blocks, save_as_publ
 from sharing import Engine, Job, check_sharing, distance
 
 import expertd
-from expertd import _steps
+from expertd.integrations import _steps
 from expertd.transformers import from_pretrained
 
 TOKENS = torch.tensor(Job.random().texts)

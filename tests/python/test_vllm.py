@@ -170,7 +170,7 @@ def test_refusals(in_process, small, address, tmp_path):
 def test_the_plugin_is_off_without_the_variable_and_checks_the_release(vllm):
     script = """
 import os, sys, vllm, expertd
-from expertd._vllm_plugin import register
+from expertd.integrations.vllm._plugin import register
 vllm.__version__ = "0.33.0"
 register()
 os.environ["EXPERTD_ADDRESS"] = "unix:absent.sock"

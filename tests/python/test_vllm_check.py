@@ -11,7 +11,7 @@ from typing import Any
 import pytest
 
 import expertd
-from expertd import _steps
+from expertd.integrations import _steps
 
 
 class AsyncOutput:
@@ -42,9 +42,9 @@ def hooked(monkeypatch: pytest.MonkeyPatch) -> Iterator[tuple[Any, Failing]]:
     monkeypatch.setitem(sys.modules, "vllm.v1.outputs", outputs)
     monkeypatch.setitem(sys.modules, "vllm.v1.worker.gpu_worker", SimpleNamespace(Worker=Worker))
     client = Failing()
-    importlib.import_module("expertd._vllm_check").add_checks(client)
+    importlib.import_module("expertd.integrations.vllm._check").add_checks(client)
     yield Worker(), client
-    del sys.modules["expertd._vllm_check"]
+    del sys.modules["expertd.integrations.vllm._check"]
 
 
 @pytest.mark.parametrize("method", ["execute_model", "sample_tokens"])

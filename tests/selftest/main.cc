@@ -12,7 +12,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/time/clock.h"
-#include "service/device/status.h"
+#include "service/base/status.h"
 #include "tests/conformance/remote.h"
 #include "tests/conformance/table.h"
 #include "tests/selftest/report.h"
@@ -49,8 +49,9 @@ absl::StatusOr<Report> Describe(const Client& client, const std::string& device)
 absl::Status RunCase(const Case& entry, conformance::Remote& remote) {
   conformance::Problem problem(entry.name);
   entry.build(problem);
-  EXPERTD_ASSIGN_OR_RETURN(const auto judge, conformance::Judge::Create(std::move(problem)));
-  return remote.Run(judge);
+  EXPERTD_ASSIGN_OR_RETURN(const auto comparator,
+                           conformance::Comparator::Create(std::move(problem)));
+  return remote.Run(comparator);
 }
 
 absl::StatusOr<Report> Run() {

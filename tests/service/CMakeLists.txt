@@ -14,7 +14,7 @@ add_dependencies(expertd_service_harness expertd expertd_cpu expertd_mock)
 expertd_test(service_test
   SOURCES inline_test.cc lifetime_test.cc limits_test.cc log_test.cc memory_test.cc parse_test.cc
           requests_test.cc
-  PRIVATE expertd_device expertd_proto expertd_ring expertd_rpc expertd_service_harness ${CMAKE_DL_LIBS})
+  PRIVATE expertd_grpc_transport expertd_proto expertd_ring expertd_service_harness ${CMAKE_DL_LIBS})
 
 expertd_test(doors_test
   SOURCES doors_test.cc merge_test.cc plan_test.cc ring_test.cc
@@ -48,5 +48,5 @@ add_dependencies(ordered_test mock_frontend)
 expertd_test(doorbell_test SOURCES doorbell_test.cc
   PRIVATE expertd_client expertd_ring expertd_test_support)
 
-expertd_test(scheduler_test SOURCES scheduler_test.cc PRIVATE expertd_device)
+expertd_test(scheduler_test SOURCES scheduler_test.cc PRIVATE expertd_scheduler)
 target_compile_options(scheduler_test PRIVATE -O1)

@@ -1,7 +1,7 @@
 // The doorbell's kernel on a real GPU, with this thread in the daemon's place. The cell always
 // ends the stream's wait at once, so each test is bounded by the kernel's patience.
 
-#include "client/cpp/doorbell.h"
+#include "client/cpp/cuda/doorbell.h"
 
 #include <cstdlib>
 #include <cstring>

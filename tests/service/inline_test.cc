@@ -3,7 +3,7 @@
 #include <future>
 #include <numeric>
 
-#include "service/device/spare_buffers.h"
+#include "service/base/spare_buffers.h"
 #include "tests/service/harness.h"
 
 namespace expertd::test {

@@ -11,7 +11,7 @@
 #include <future>
 
 #include "service/memory/tickets.h"
-#include "service/rpc/endpoint.h"
+#include "service/transport/grpc/endpoint.h"
 #include "tests/service/harness.h"
 #include "tests/support/checkpoint.h"
 

@@ -6,8 +6,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "expertd/v1/execute.pb.h"
-#include "service/memory/workers.h"
-#include "service/rpc/survey.h"
+#include "service/base/workers.h"
+#include "service/handlers/precheck.h"
 #include "tests/service/harness.h"
 
 namespace expertd::test {

@@ -10,7 +10,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
-#include "service/device/host_memory.h"
+#include "service/base/host_memory.h"
 #include "tests/service/harness.h"
 
 namespace expertd::test {

@@ -228,9 +228,9 @@ TEST_F(Merging, ClientsThatWalkTheLayersGetTheirOwnResults) {
         merged += Must(members[member].BatchCalls(1 + call % 3)) > 1;
       }
     };
-    for (auto& walker : std::array{std::async(walk, 0), std::async(walk, 1), std::async(walk, 2),
-                                   std::async(walk, 3)}) {
-      walker.wait();
+    for (auto& predictor : std::array{std::async(walk, 0), std::async(walk, 1), std::async(walk, 2),
+                                      std::async(walk, 3)}) {
+      predictor.wait();
     }
     EXPECT_GE(merged, 500);
   }

@@ -13,8 +13,8 @@
 #include <utility>
 #include <vector>
 
-#include "client/cpp/cuda_driver.h"
-#include "client/cpp/doorbell_kernel.h"
+#include "client/cpp/cuda/cuda_driver.h"
+#include "client/cpp/cuda/doorbell_kernel.h"
 #include "proto/expertd/v1/ring.h"
 
 namespace expertd::test {

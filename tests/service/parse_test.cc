@@ -2,9 +2,9 @@
 
 #include <random>
 
+#include "common/bulk.h"
 #include "expertd/v1/sort.pb.h"
-#include "proto/bulk.h"
-#include "service/rpc/methods.h"
+#include "service/transport/grpc/methods.h"
 #include "tests/service/harness.h"
 
 namespace expertd::test {

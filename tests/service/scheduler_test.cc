@@ -1,6 +1,6 @@
 // The scheduler's policy, on a simulated GPU and a simulated clock.
 
-#include "service/device/scheduler.h"
+#include "service/scheduler/scheduler.h"
 
 #include <algorithm>
 #include <cmath>
@@ -39,13 +39,13 @@ struct Habit {
 };
 
 struct Frontend final : Job {
-  const Demand& demand() const override { return next; }
+  const JobCost& cost() const override { return next; }
   absl::Span<const Part* const> parts() const override { return {}; }
   absl::Status CheckWanted() const override { return absl::OkStatus(); }
   void Complete(const Outcome&) override {}
 
   Habit habit;
-  Demand next;
+  JobCost next;
   int layer = 0;
   Clock::time_point due;
   int64_t calls = 0;
@@ -81,14 +81,14 @@ class Simulation {
   Duration longest_hold() const { return longest_hold_; }
 
  private:
-  struct Flight {
+  struct BatchInFlight {
     Jobs jobs;
     Clock::time_point began;
     Clock::time_point ends;
   };
 
   void Step(Clock::time_point now) {
-    if (!flights_.empty() && flights_.front().ends <= now) Land(now);
+    if (!in_flight_.empty() && in_flight_.front().ends <= now) Land(now);
     for (const auto& frontend : frontends_) {
       if (frontend->due > now) continue;
       frontend->due = kNever;
@@ -96,24 +96,24 @@ class Simulation {
       frontend->next.experts = {reinterpret_cast<Place>(place), 128, 8, 1152 << 20};
       scheduler_.Add({frontend, now}, now);
     }
-    while (flights_.size() < 2) {
-      const Jobs jobs = scheduler_.Next(now, flights_.empty());
+    while (in_flight_.size() < 2) {
+      const Jobs jobs = scheduler_.Next(now, in_flight_.empty());
       if (jobs.empty()) break;
       int64_t tokens = 0;
       for (const QueuedJob& queued : jobs) {
-        tokens += queued.job->demand().tokens;
-        EXPECT_EQ(queued.job->demand().experts.handle, jobs[0].job->demand().experts.handle);
+        tokens += queued.job->cost().tokens;
+        EXPECT_EQ(queued.job->cost().experts.handle, jobs[0].job->cost().experts.handle);
       }
-      if (flights_.empty()) {
+      if (in_flight_.empty()) {
         longest_hold_ = std::max(longest_hold_, now - std::max(landed_, jobs[0].arrived));
       }
-      const Clock::time_point began = flights_.empty() ? now : flights_.back().ends;
-      flights_.push_back({jobs, began, began + BatchTime(jobs.size(), tokens)});
+      const Clock::time_point began = in_flight_.empty() ? now : in_flight_.back().ends;
+      in_flight_.push_back({jobs, began, began + BatchTime(jobs.size(), tokens)});
     }
   }
 
   void Land(Clock::time_point now) {
-    const Flight& flight = flights_.front();
+    const BatchInFlight& flight = in_flight_.front();
     scheduler_.Finish(flight.jobs, now - flight.began, now);
     for (const QueuedJob& queued : flight.jobs) {
       auto& frontend = static_cast<Frontend&>(*queued.job);
@@ -128,13 +128,13 @@ class Simulation {
       if (frontend.layer == 0) frontend.due += habit.between_passes;
     }
     landed_ = now;
-    flights_.pop_front();
+    in_flight_.pop_front();
   }
 
   Clock::time_point NextEvent() const {
-    Clock::time_point next = flights_.empty() ? kNever : flights_.front().ends;
+    Clock::time_point next = in_flight_.empty() ? kNever : in_flight_.front().ends;
     for (const auto& frontend : frontends_) next = std::min(next, frontend->due);
-    if (scheduler_.empty() || flights_.size() == 2) return next;
+    if (scheduler_.empty() || in_flight_.size() == 2) return next;
     return std::min(next, scheduler_.stands_until());
   }
 
@@ -142,7 +142,7 @@ class Simulation {
   std::mt19937 random_;
   char layers_[256] = {};
   std::vector<std::shared_ptr<Frontend>> frontends_;
-  std::deque<Flight> flights_;
+  std::deque<BatchInFlight> in_flight_;
   Clock::time_point landed_;
   Duration longest_hold_{};
 };

@@ -13,7 +13,7 @@
 #include <thread>
 
 #include "client/cli/npy.h"
-#include "service/weights/model.h"
+#include "service/models/model.h"
 #include "tests/support/status.h"
 #include "tests/weights/folder_test.h"
 

@@ -7,7 +7,7 @@
 #include <string>
 
 #include "gtest/gtest.h"
-#include "service/weights/checkpoint.h"
+#include "service/checkpoint/checkpoint.h"
 #include "tests/support/checkpoint.h"
 #include "tests/support/files.h"
 

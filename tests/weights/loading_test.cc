@@ -11,8 +11,8 @@
 #include "absl/strings/str_replace.h"
 #include "kernels/ops/tensor.h"
 #include "nlohmann/json.hpp"
-#include "service/device/host_memory.h"
-#include "service/weights/model.h"
+#include "service/base/host_memory.h"
+#include "service/models/model.h"
 #include "tests/support/status.h"
 #include "tests/weights/folder_test.h"
 

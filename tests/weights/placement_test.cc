@@ -1,4 +1,4 @@
-#include "service/weights/placement.h"
+#include "service/placement/placement.h"
 
 #include "tests/support/status.h"
 

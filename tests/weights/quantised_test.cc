@@ -6,7 +6,7 @@
 #include "absl/strings/str_replace.h"
 #include "gmock/gmock.h"
 #include "nlohmann/json.hpp"
-#include "service/weights/model.h"
+#include "service/models/model.h"
 #include "tests/weights/folder_test.h"
 
 namespace expertd::service {

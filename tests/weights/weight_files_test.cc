@@ -2,7 +2,7 @@
 // against transformers' own.
 
 #include "nlohmann/json.hpp"
-#include "service/weights/model.h"
+#include "service/models/model.h"
 #include "tests/support/status.h"
 #include "tests/weights/folder_test.h"
 

@@ -12,17 +12,18 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from expertd import _arrays, _native, _programs
-from expertd._arrays import Array, DType
-from expertd._experts import ExpertOps
-from expertd._indexer import IndexerOps
-from expertd._route import RouteOps
-from expertd._sglang_ops import SglangOps
-from expertd._sort import SortOps
-from expertd._staging import Stager
-from expertd._tracing import untraced
-from expertd._types import Device, Error, Model
-from expertd._vllm_ops import VllmOps
+from expertd import _native, _programs
+from expertd._core import _arrays
+from expertd._core._arrays import Array, DType
+from expertd._core._staging import Stager
+from expertd._core._types import Device, Error, Model
+from expertd._ops._experts import ExpertOps
+from expertd._ops._indexer import IndexerOps
+from expertd._ops._route import RouteOps
+from expertd._ops._sort import SortOps
+from expertd._torch._tracing import untraced
+from expertd.integrations.sglang._ops import SglangOps
+from expertd.integrations.vllm._ops import VllmOps
 
 if TYPE_CHECKING:
     from typing_extensions import Self

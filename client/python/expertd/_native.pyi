@@ -4,7 +4,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from expertd._types import CallOptions, Device, ExpertsInfo, Model
+from expertd._core._types import CallOptions, Device, ExpertsInfo, Model
 
 version: str
 

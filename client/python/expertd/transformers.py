@@ -19,13 +19,14 @@ from transformers.modeling_utils import _get_resolved_checkpoint_files
 from transformers.utils.hub import cached_file
 from transformers.utils.peft_utils import find_adapter_config_file
 
-from expertd import _checkpoint, _transformers_bypass
 from expertd._client import Client, connect
-from expertd._transformers_blocks import ExpertdLayer, StandIn, replace_blocks
-from expertd._transformers_check import add_checks
-from expertd._transformers_interface import experts_forward, set_client
-from expertd._transformers_quantised import check_local_scales, loading_options
-from expertd._types import Error
+from expertd._core._types import Error
+from expertd.integrations import _checkpoint
+from expertd.integrations.transformers import _bypass as _transformers_bypass
+from expertd.integrations.transformers._blocks import ExpertdLayer, StandIn, replace_blocks
+from expertd.integrations.transformers._check import add_checks
+from expertd.integrations.transformers._interface import experts_forward, set_client
+from expertd.integrations.transformers._quantised import check_local_scales, loading_options
 
 __all__ = ["from_pretrained", "set_client"]
 

@@ -4,8 +4,8 @@
 #include <string_view>
 
 #include "absl/strings/str_cat.h"
-#include "client/cpp/in_place.h"
-#include "client/cpp/stream_mark.h"
+#include "client/cpp/cuda/stream_mark.h"
+#include "client/cpp/transport/in_place.h"
 #include "client/python/native/signals.h"
 #include "client/python/native/support.h"
 

@@ -7,7 +7,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include "client/cpp/stream_mark.h"
+#include "client/cpp/cuda/stream_mark.h"
 #include "client/python/native/call.h"
 #include "client/python/native/session.h"
 #include "client/python/native/signals.h"
@@ -21,8 +21,10 @@ using namespace nb::literals;
 
 std::string Text(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
 
-// Makes one of the dataclasses in expertd._types.
-nb::object Record(const char* name) { return nb::module_::import_("expertd._types").attr(name); }
+// Makes one of the dataclasses in expertd._core._types.
+nb::object Record(const char* name) {
+  return nb::module_::import_("expertd._core._types").attr(name);
+}
 
 nb::object Describe(const ExpertsInfo& info) {
   static constexpr const char* kFormats[] = {"plain", "fp8", "mxfp4", "int4"};

@@ -36,7 +36,8 @@ auto ParkedAtShutdown(Work work) {
 // Raises expertd.Error unless `status` is OK.
 inline void Check(const absl::Status& status) {
   if (status.ok()) return;
-  const nb::object types = ParkedAtShutdown([] { return nb::module_::import_("expertd._types"); });
+  const nb::object types =
+      ParkedAtShutdown([] { return nb::module_::import_("expertd._core._types"); });
   const nb::object type = types.attr("Error");
   const nb::str code(absl::StatusCodeToString(status.code()).c_str());
   const nb::bytes bytes(status.message().data(), status.message().size());

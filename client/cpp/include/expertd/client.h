@@ -50,7 +50,7 @@ struct ClientOptions {
   bool alone = false;
 };
 
-class Fleet;
+class ShardSet;
 
 // Resident weights, made by Client::LoadExperts.
 class Experts {
@@ -161,7 +161,7 @@ class Client {
 
   // At most one is set.
   std::shared_ptr<Connection> connection_;
-  std::shared_ptr<Fleet> fleet_;
+  std::shared_ptr<ShardSet> shard_set_;
 };
 
 }  // namespace api

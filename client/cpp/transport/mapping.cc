@@ -1,0 +1,112 @@
+#include "client/cpp/transport/mapping.h"
+
+#include <sys/mman.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstring>
+
+#include "absl/strings/str_cat.h"
+
+namespace expertd {
+inline namespace api {
+namespace {
+
+class HostMapping final : public Mapping {
+ public:
+  HostMapping(void* data, uint64_t bytes) : data_(data), bytes_(bytes) {}
+  ~HostMapping() override { munmap(data_, bytes_); }
+
+  void* data() const override { return data_; }
+  std::optional<int> cuda_ordinal() const override { return std::nullopt; }
+  absl::Status Synchronize(std::optional<void*>) const override { return absl::OkStatus(); }
+
+  absl::Status Unshare() override {
+    void* const copy =
+        mmap(nullptr, bytes_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (copy == MAP_FAILED) return absl::ErrnoToStatus(errno, "cannot copy a region");
+    std::memcpy(copy, data_, bytes_);
+    if (mremap(copy, bytes_, bytes_, MREMAP_MAYMOVE | MREMAP_FIXED, data_) == MAP_FAILED) {
+      const int error = errno;
+      munmap(copy, bytes_);
+      return absl::ErrnoToStatus(error, "cannot replace a region with its copy");
+    }
+    return absl::OkStatus();
+  }
+
+ private:
+  void* data_;
+  uint64_t bytes_;
+};
+
+absl::Status SocketError(const std::string& path) {
+  const int error = errno;
+  const std::string message = absl::StrCat("cannot fetch a region's descriptor from ", path, ": ",
+                                           std::generic_category().message(error));
+  return error == EAGAIN ? absl::DeadlineExceededError(message) : absl::UnavailableError(message);
+}
+
+absl::StatusOr<int> ReceiveDescriptor(int socket, const std::string& path) {
+  char answer = 1;
+  iovec payload = {.iov_base = &answer, .iov_len = 1};
+  alignas(cmsghdr) char control[CMSG_SPACE(sizeof(int))] = {};
+  msghdr message = {.msg_iov = &payload,
+                    .msg_iovlen = 1,
+                    .msg_control = control,
+                    .msg_controllen = sizeof control};
+  if (TEMP_FAILURE_RETRY(recvmsg(socket, &message, MSG_CMSG_CLOEXEC)) < 0) return SocketError(path);
+  const cmsghdr* const header = CMSG_FIRSTHDR(&message);
+  if (header != nullptr && header->cmsg_type == SCM_RIGHTS) {
+    int fd = -1;
+    std::memcpy(&fd, CMSG_DATA(header), sizeof fd);
+    return fd;
+  }
+  if (answer == 0) {
+    return absl::ResourceExhaustedError("this process has no descriptor left to map a region");
+  }
+  return absl::UnavailableError(absl::StrCat(path, " did not honour the region's ticket"));
+}
+
+}  // namespace
+
+absl::StatusOr<Redeemed> RedeemTicket(const std::string& socket_path, const std::string& ticket,
+                                      absl::Duration timeout) {
+  const std::string path = socket_path + ".fd";
+  sockaddr_un address = {.sun_family = AF_UNIX};
+  if (path.size() >= sizeof address.sun_path) {
+    return absl::InvalidArgumentError(absl::StrCat(path, " is longer than the ",
+                                                   sizeof address.sun_path - 1,
+                                                   " bytes that a socket's path may have"));
+  }
+  path.copy(address.sun_path, path.size());
+
+  const int fd = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0);
+  if (fd < 0) return SocketError(path);
+  auto owned = std::make_unique<UnsharedFd>(fd);
+  // To the kernel, a limit of zero is no limit.
+  const timeval limit = absl::ToTimeval(std::max(timeout, absl::Milliseconds(1)));
+  if (setsockopt(fd, SOL_SOCKET, SO_SNDTIMEO, &limit, sizeof limit) != 0 ||
+      setsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &limit, sizeof limit) != 0 ||
+      TEMP_FAILURE_RETRY(connect(fd, reinterpret_cast<sockaddr*>(&address), sizeof address)) != 0 ||
+      TEMP_FAILURE_RETRY(send(fd, ticket.data(), ticket.size(), MSG_NOSIGNAL)) < 0) {
+    return SocketError(path);
+  }
+  const absl::StatusOr<int> memory = ReceiveDescriptor(fd, path);
+  if (!memory.ok()) return memory.status();
+  return Redeemed{std::make_unique<UnsharedFd>(*memory), std::move(owned)};
+}
+
+absl::StatusOr<std::unique_ptr<Mapping>> MapHost(int fd, uint64_t bytes) {
+  // The pages exist already; entering them now spares the first call its faults.
+  void* const data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_POPULATE, fd, 0);
+  if (data == MAP_FAILED) {
+    return absl::ErrnoToStatus(errno, absl::StrCat("cannot map a region of ", bytes, " bytes"));
+  }
+  return std::make_unique<HostMapping>(data, bytes);
+}
+
+}  // namespace api
+}  // namespace expertd

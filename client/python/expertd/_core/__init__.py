@@ -1,0 +1,1 @@
+"""What every op shares: arrays, staging, options and errors."""

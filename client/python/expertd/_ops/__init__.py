@@ -1,0 +1,1 @@
+"""The client's ops, one module for each group."""

@@ -1,0 +1,83 @@
+"""The indexer's paged key cache, which ops use in place."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+from expertd import _native
+from expertd._core._arrays import Array, DType, on_host
+from expertd._core._calls import choose, within
+from expertd._core._types import Error
+from expertd._torch._tracing import untraced
+
+KEY_GROUP = 128
+"""Values that share a scale."""
+KEY_GROUP_BYTES = KEY_GROUP + 4
+
+_FORMATS = {"float8_e4m3fn": 9, "float8_e4m3fnuz": 10}  # As in expertd.v1.DType.
+
+
+def format_code(name: str, dtype: DType) -> int:
+    code: int = choose(name, _FORMATS, str(dtype).removeprefix("torch."))
+    return code
+
+
+class RemoteBlocks:
+    """Cache blocks that only the daemon can address. They are freed with this object."""
+
+    def __init__(self, session: _native.Session, shape: tuple[int, int, int], device: str) -> None:
+        self.shape = shape
+        self.device = device
+        """In the daemon's numbering."""
+        self._remote = _native.Remote(session, shape, math.prod(shape), device)
+
+    @untraced
+    def read(self, first: int = 0, count: int | None = None) -> npt.NDArray[np.uint8]:
+        """A copy of `count` blocks, by default of all from `first` on."""
+        count = self.shape[0] - first if count is None else count
+        offset = self._locate(first, count)
+        blocks = np.empty((count, *self.shape[1:]), np.uint8)
+        self._remote.read(offset, blocks)
+        return blocks
+
+    @untraced
+    def write(self, blocks: Array, first: int = 0) -> None:
+        """Replaces the blocks from `first` on."""
+        source = np.ascontiguousarray(on_host("blocks", blocks))
+        if source.dtype != np.uint8 or source.shape[1:] != self.shape[1:]:
+            raise Error(
+                "INVALID_ARGUMENT",
+                f"blocks is {source.dtype} {list(source.shape)}, "
+                f"but must be uint8 [any, {self.shape[1]}, {self.shape[2]}]",
+            )
+        self._remote.write(self._locate(first, len(source)), source)
+
+    def _locate(self, first: int, count: int) -> int:
+        first = within("first", first, 0, self.shape[0])
+        within("the number of blocks", count, 0, self.shape[0] - first)
+        return first * math.prod(self.shape[1:])
+
+
+class IndexerCache(NamedTuple):
+    """A paged key cache. Its bare `blocks` stand for one with the defaults."""
+
+    blocks: RemoteBlocks | Array
+    """uint8 [blocks, P, 132], from `Client.indexer_cache` or `Client.empty`."""
+    format: DType = "float8_e4m3fn"
+    preshuffled: bool = False
+
+
+def as_cache(cache: IndexerCache | Array) -> IndexerCache:
+    return cache if isinstance(cache, IndexerCache) else IndexerCache(cache)
+
+
+def unpack(cache: IndexerCache | Array) -> tuple[Array, int, bool]:
+    """As the extension takes it."""
+    blocks, dtype, preshuffled = as_cache(cache)
+    if isinstance(blocks, RemoteBlocks):
+        blocks = blocks._remote
+    return blocks, format_code("format", dtype), preshuffled

@@ -1,0 +1,1 @@
+"""Calls under torch.compile."""

@@ -1,0 +1,135 @@
+"""Finds a frontend's checkpoint among the daemon's models."""
+
+from __future__ import annotations
+
+import json
+import os
+import subprocess
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from expertd import _programs
+from expertd._client import Client
+from expertd._core._types import Error, LayerRef
+from expertd.integrations._remote import Remote
+
+_MAX_HEADER_BYTES = 100_000_000  # The safetensors format's limit.
+_VIEW_INDEX = "frontend.safetensors.index.json"
+
+
+def _quantisation_of(config: dict[str, Any]) -> dict[str, Any] | None:
+    nested = config.get("text_config") or {}
+    return config.get("quantization_config") or nested.get("quantization_config") or None
+
+
+def quantisation(folder: Path) -> dict[str, Any] | None:
+    """The checkpoint's own quantization_config."""
+    return _quantisation_of(json.loads((folder / "config.json").read_bytes()))
+
+
+def _stamp(file: Path) -> tuple[int, ...] | None:
+    """Differs once the file has been written, replaced or removed."""
+    try:
+        with file.open("rb") as opened:  # NFS asks its server for the times at an open.
+            info = os.fstat(opened.fileno())
+    except FileNotFoundError:
+        return None
+    return info.st_dev, info.st_ino, info.st_size, info.st_mtime_ns, info.st_ctime_ns
+
+
+def _tensor_names(file: Path) -> list[str]:
+    try:
+        with file.open("rb") as opened:
+            length = int.from_bytes(opened.read(8), "little")
+            header = json.loads(opened.read(min(length, _MAX_HEADER_BYTES)))
+    except (OSError, ValueError) as error:
+        raise Error("INVALID_ARGUMENT", f"{file} has no safetensors header: {error}") from None
+    return [name for name in header if name != "__metadata__"]
+
+
+class Checkpoint:
+    """The files that a frontend is about to load.
+
+    Frontends pick a folder's files by rules of their own, so each is asked for its list. `files` is
+    in the order of loading, in which a later copy of a tensor replaces an earlier one.
+    """
+
+    def __init__(self, folder: Path, files: Iterable[str]) -> None:
+        self.folder = folder
+        self._names = [os.path.relpath(file, folder) for file in files]
+        for name in self._names:
+            if os.pardir in Path(name).parts:
+                raise Error("INVALID_ARGUMENT", f"the weights file {name} is outside {folder}")
+            if not name.endswith(".safetensors"):
+                raise Error(
+                    "UNIMPLEMENTED",
+                    f"this frontend would load {folder / name}, but the daemon reads only "
+                    "safetensors files",
+                )
+        self._stamps = {name: _stamp(folder / name) for name in ["config.json", *self._names]}
+        self.weight_map = {
+            tensor: name for name in self._names for tensor in _tensor_names(folder / name)
+        }
+
+    def check_unchanged(self) -> None:
+        """Once the frontend has read its part, which could else be of another model."""
+        for name, stamp in self._stamps.items():
+            if _stamp(self.folder / name) != stamp:
+                raise Error("ABORTED", f"{self.folder / name} was changed while it was read")
+
+    def bind(self, client: Client, config: str) -> dict[int, Remote]:
+        """The daemon's layers, by number, if they are those of this checkpoint.
+
+        `config` is the JSON of the settings that the frontend runs with. So an override that the
+        daemon would not follow, such as another activation, makes it another checkpoint.
+        """
+        folder = self.folder
+        fingerprint = self._fingerprint(_with_stored_quantisation(folder, config))
+        daemon = f"the daemon at {client.address}"
+        models = client.models()
+        if not models:
+            raise Error("NOT_FOUND", f"{daemon} has no model; start it with --model={folder}")
+        model = next((model for model in models if model.fingerprint == fingerprint), None)
+        if model is None:
+            served = ", ".join(f"{model.name} ({model.fingerprint[:12]})" for model in models)
+            others = f" and {len(self._names) - 1} more" if len(self._names) > 1 else ""
+            raise Error(
+                "FAILED_PRECONDITION",
+                f"{daemon} serves {served}, not {folder} ({fingerprint[:12]}): the weights differ, "
+                "or a setting of the MoE layers differs or was overridden. This frontend loads "
+                f"{self._names[0]}{others}",
+            )
+        return {
+            layer.layer: Remote(client, LayerRef(layer.layer, model.name), layer.experts)
+            for layer in model.layers
+        }
+
+    def _fingerprint(self, settings: dict[str, Any]) -> str:
+        """The daemon's program computes it, from a folder of links to these files and no others."""
+        settings = settings | {"transformers_weights": _VIEW_INDEX}
+        with tempfile.TemporaryDirectory(prefix="expertd-") as view:
+            for name in set(self._names):
+                link = Path(view, name)
+                link.parent.mkdir(parents=True, exist_ok=True)
+                link.symlink_to(self.folder.absolute() / name)
+            Path(view, _VIEW_INDEX).write_text(json.dumps({"weight_map": self.weight_map}))
+            Path(view, "config.json").write_text(json.dumps(settings))
+            command = [str(_programs.path("expertd")), f"--model={view}", "--describe"]
+            result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+        self.check_unchanged()
+        if result.returncode != 0:
+            cause = result.stderr.strip().removeprefix("expertd: ").replace(view, str(self.folder))
+            raise Error("INVALID_ARGUMENT", f"expertd cannot serve {self.folder}: {cause}")
+        return str(json.loads(result.stdout)["fingerprint"])
+
+
+def _with_stored_quantisation(folder: Path, config: str) -> dict[str, Any]:
+    """Frontends rename methods and fill in defaults, but the daemon follows the checkpoint."""
+    settings: dict[str, Any] = json.loads(config)
+    stored = quantisation(folder)
+    if (stored is None) != (_quantisation_of(settings) is None):
+        change = "added to" if stored is None else "removed from"
+        raise Error("UNIMPLEMENTED", f"a quantization_config was {change} the settings of {folder}")
+    return settings | {"quantization_config": stored}

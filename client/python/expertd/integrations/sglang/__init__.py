@@ -1,0 +1,1 @@
+"""The ops under SGLang's names."""

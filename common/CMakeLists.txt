@@ -1,0 +1,2 @@
+# Headers that the daemon and the client share: a spinning wait, and bulk tensors and their copies.
+expertd_library(expertd_common)

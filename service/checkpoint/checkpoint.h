@@ -1,0 +1,74 @@
+// A validated checkpoint, and its MoE layers in host memory. It knows nothing of devices.
+
+#ifndef EXPERTD_SERVICE_CHECKPOINT_CHECKPOINT_H_
+#define EXPERTD_SERVICE_CHECKPOINT_CHECKPOINT_H_
+
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "absl/types/span.h"
+#include "kernels/layer/moe_layer.h"
+#include "service/checkpoint/converter.h"
+#include "service/checkpoint/files/mapped_file.h"
+#include "service/checkpoint/settings.h"
+#include "service/checkpoint/shard.h"
+#include "service/checkpoint/stored_layer.h"
+
+namespace expertd::service {
+
+// What the Read functions return borrows from the checkpoint and from the converter, whose status
+// the caller checks. The files may change meanwhile, so the caller ends with CheckUnchanged.
+class Checkpoint {
+ public:
+  // Checks every MoE tensor's name, shape and dtype. `dtype` is as in ModelOptions.
+  static absl::StatusOr<Checkpoint> Open(const std::string& dir,
+                                         ExpertdDType dtype = EXPERTD_ABSENT, Shard shard = {});
+
+  const std::string& name() const { return name_; }
+  const MoeSettings& settings() const { return settings_; }
+  ExpertdDType dtype() const { return dtype_; }
+  const std::map<int64_t, StoredLayer>& layers() const { return layers_; }
+
+  // The shard's part of a layer's `routed`.
+  absl::Span<const StoredExpert> Routed(const StoredLayer& layer) const;
+  // What the shard's layers, or one, take on a device, before a module pads them.
+  uint64_t Bytes() const;
+  uint64_t LayerBytes(const StoredLayer& layer) const;
+  // Of a layer's `routed` or `shared`, or some of them.
+  ExpertdExpertsSpec Spec(absl::Span<const StoredExpert> experts) const;
+
+  // All but the experts, whose handles are null.
+  ops::Layer ReadLayer(const StoredLayer& layer, Converter& converter) const;
+  // One of a layer's `routed` or `shared`.
+  ExpertdExpertSource ReadExpert(const StoredExpert& stored, Converter& converter) const;
+
+  // These take what has been read out of the process's resident memory.
+  void Evict(const StoredLayer& layer) const;
+  void Evict(const StoredExpert& stored) const;
+
+  // Fails, naming the file, unless all that has been read so far is of the files as Open found
+  // them.
+  absl::Status CheckUnchanged() const { return files_.CheckUnchanged(); }
+
+  // 64 hexadecimal digits, as docs/models.md defines them. It ends with CheckUnchanged.
+  absl::StatusOr<std::string> Fingerprint() const;
+
+ private:
+  Checkpoint() = default;
+  absl::Status Validate(const std::filesystem::path& folder, ExpertdDType dtype);
+  ExpertdDType ExactDType(const ExpertdTensor& router) const;
+
+  std::string name_;
+  MoeSettings settings_ = {};
+  ExpertdDType dtype_ = EXPERTD_ABSENT;
+  Shard shard_;
+  MappedFiles files_;  // config.json, any index, and the weights.
+  std::map<int64_t, StoredLayer> layers_;
+};
+
+}  // namespace expertd::service
+
+#endif  // EXPERTD_SERVICE_CHECKPOINT_CHECKPOINT_H_

@@ -1,0 +1,25 @@
+// From a matrix as a checkpoint stores it to one as a module takes it.
+
+#ifndef EXPERTD_SERVICE_CHECKPOINT_SERVED_MATRIX_H_
+#define EXPERTD_SERVICE_CHECKPOINT_SERVED_MATRIX_H_
+
+#include "service/checkpoint/converter.h"
+#include "service/checkpoint/stored_matrix.h"
+
+namespace expertd::service {
+
+// As in ExpertdExpertSource.
+struct ServedMatrix {
+  ExpertdTensor values;
+  ExpertdTensor scales;
+  ExpertdTensor zeros;
+};
+
+// Quantised values are borrowed as they are. An FP8 NaN, or a scale that is not finite, fails the
+// converter.
+ServedMatrix ServeMatrix(const StoredMatrix& stored, const ExpertdExpertsSpec& spec,
+                         Converter& converter);
+
+}  // namespace expertd::service
+
+#endif  // EXPERTD_SERVICE_CHECKPOINT_SERVED_MATRIX_H_

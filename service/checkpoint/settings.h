@@ -1,0 +1,44 @@
+// What config.json says of a model's MoE layers, read by the rules of its family.
+
+#ifndef EXPERTD_SERVICE_CHECKPOINT_SETTINGS_H_
+#define EXPERTD_SERVICE_CHECKPOINT_SETTINGS_H_
+
+#include <cstdint>
+#include <filesystem>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "kernels/abi/experts.h"
+#include "kernels/abi/ops/route.h"
+#include "service/checkpoint/family.h"
+#include "service/checkpoint/quantisation.h"
+
+namespace expertd::service {
+
+struct MoeSettings {
+  std::string model_type;
+  const Family* family;
+  std::vector<bool> has_experts;  // For each layer; true for at least one.
+
+  int64_t hidden;
+  int64_t latent;  // The width that routed experts read and write; 0 if it is `hidden`.
+  int64_t intermediate;
+  int64_t shared_intermediate;  // Of all shared experts together; 0 if there is none.
+  int64_t experts;
+  int64_t top_k;
+
+  ExpertdActivation activation;
+  ExpertdRouteArgs routing;  // The options alone.
+  bool selection_bias;
+  float rms_epsilon;  // 0 unless the router normalises its input.
+
+  std::vector<Scheme> schemes;  // The quantised forms that experts may have.
+};
+
+// Refuses, by its key, a setting that changes the result and is not supported.
+absl::StatusOr<MoeSettings> ReadSettings(const std::filesystem::path& config_json);
+
+}  // namespace expertd::service
+
+#endif  // EXPERTD_SERVICE_CHECKPOINT_SETTINGS_H_

@@ -1,0 +1,53 @@
+// Finds a layer's tensors in a checkpoint, and checks them against its settings.
+
+#ifndef EXPERTD_SERVICE_CHECKPOINT_STORED_LAYER_H_
+#define EXPERTD_SERVICE_CHECKPOINT_STORED_LAYER_H_
+
+#include <cstdint>
+#include <map>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "service/checkpoint/files/safetensors.h"
+#include "service/checkpoint/settings.h"
+#include "service/checkpoint/stored_matrix.h"
+
+namespace expertd::service {
+
+struct StoredExpert {
+  StoredMatrix gate;  // Its views are absent if there is no gate.
+  StoredMatrix up;
+  StoredMatrix down;
+  ExpertdTensor gate_bias;
+  ExpertdTensor up_bias;
+  ExpertdTensor down_bias;
+};
+
+// Views of a layer where it lies in the files: in the shapes that the ops take, but of any float
+// dtype, with any strides and at any alignment.
+struct StoredLayer {
+  ExpertdTensor router;
+  ExpertdTensor router_bias;
+  ExpertdTensor router_norm;
+  ExpertdTensor selection_bias;
+  ExpertdTensor expert_scale;
+  ExpertdTensor shared_gate;
+  ExpertdTensor latent_in;
+  ExpertdTensor latent_out;
+  std::vector<StoredExpert> routed;  // All their matrices have one encoding.
+  std::vector<StoredExpert> shared;  // Likewise. One or none.
+
+  // All the bytes of the above, in the fingerprint's order. Stacked tensors are cut into their
+  // matrices, so the list is the same whether experts are saved stacked or one by one.
+  std::vector<std::string_view> pieces;
+};
+
+// By layer number. Refuses a tensor that is missing or has the wrong shape or dtype, and one in
+// an MoE block that the settings give no use: it would change the result. Reads no weights.
+absl::StatusOr<std::map<int64_t, StoredLayer>> FindLayers(const MoeSettings& settings,
+                                                          const StoredTensors& tensors);
+
+}  // namespace expertd::service
+
+#endif  // EXPERTD_SERVICE_CHECKPOINT_STORED_LAYER_H_

@@ -1,0 +1,332 @@
+#include "service/engine/batch.h"
+
+#include <algorithm>
+#include <atomic>
+#include <bit>
+#include <iterator>
+
+#include "absl/strings/str_cat.h"
+#include "kernels/layer/router.h"
+#include "kernels/ops/status_record.h"
+#include "kernels/ops/tensor.h"
+#include "service/base/status.h"
+#include "service/device/staging.h"
+
+namespace expertd::service {
+namespace {
+
+bool CanShareLaunch(const ops::FusedMoeCall& a, const ops::FusedMoeCall& b) {
+  return a.args.experts == b.args.experts && a.args.first_expert == b.args.first_expert &&
+         a.args.global_experts == b.args.global_experts &&
+         a.args.weight_on_input == b.args.weight_on_input &&
+         a.segment.topk_ids.shape[1] == b.segment.topk_ids.shape[1];
+}
+
+// 0 also if no kernel takes the call, which then fails alone.
+uint8_t MergeClass(Device& device, const ops::FusedMoeCall& call) {
+  const absl::StatusOr<KernelChoice> alone = device.ChooseKernel(EXPERTD_OP_FUSED_MOE, &call.args);
+  return alone.ok() ? alone->kernel->merge_class : 0;
+}
+
+Stream& StreamOf(const Stage& stage, const BatchStreams& streams) {
+  return std::holds_alternative<Fetch>(stage.work) ? *streams.fetches : streams.kernels;
+}
+
+// Each enqueues a stage that has no kernel.
+
+absl::Status EnqueueWork(Stream& stream, const CopyIn& copy) {
+  for (const StagedTensor& tensor : copy.tensors) {
+    if (tensor.start == StagedTensor::Start::kContents) {
+      EXPERTD_RETURN_IF_ERROR(CopyTensor(stream, *tensor.view, tensor.host));
+    } else if (tensor.start == StagedTensor::Start::kZeros) {
+      EXPERTD_RETURN_IF_ERROR(stream.Fill(tensor.view->data, 0, LayOutCopy(tensor.host).bytes));
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status EnqueueWork(Stream& stream, const CopyOut& copy) {
+  for (const StagedTensor& tensor : copy.tensors) {
+    if (tensor.output) EXPERTD_RETURN_IF_ERROR(CopyTensor(stream, tensor.host, *tensor.view));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status EnqueueWork(Stream& stream, const Fetch& fetch) {
+  return stream.Copy(fetch.to, fetch.from, fetch.bytes);
+}
+
+// A step without tokens may still have outputs to fill.
+absl::Status EnqueueWork(Stream& stream, ops::Step& step) {
+  for (const ops::Operand& operand : step.operands()) {
+    if (!operand.output || operand.partial) continue;
+    const ExpertdTensor& tensor = *operand.tensor;
+    EXPERTD_RETURN_IF_ERROR(stream.Fill(tensor.data, operand.empty_fill,
+                                        ops::ElementCount(tensor) * ElementBytes(tensor.dtype)));
+  }
+  return absl::OkStatus();
+}
+
+// A report to one of the records then also sets the job's failure flag.
+void ResetRecordsOf(Job& job, std::span<ExpertdStatusRecord> records) {
+  const CompletionFlag* const completion_flag = job.completion_flag();
+  for (ExpertdStatusRecord& record : records) {
+    ops::ResetStatus(record);
+    if (completion_flag != nullptr)
+      record.failure_flag = reinterpret_cast<uint64_t>(completion_flag->failure_flag);
+  }
+}
+
+}  // namespace
+
+absl::Status Batch::Pin() {
+  constexpr uint64_t kBytes = RoundUp(sizeof(Pinned), 64 << 10);  // Whole pages, at any page size.
+  EXPERTD_ASSIGN_OR_RETURN(pages_, AllocateHostPages("status records", kBytes));
+  EXPERTD_ASSIGN_OR_RETURN(pinning_, device_.Pin(pages_.get(), kBytes));
+  pinned_ = reinterpret_cast<Pinned*>(pages_.get());
+  return absl::OkStatus();
+}
+
+void Batch::Reset(const Jobs& jobs) {
+  jobs_ = jobs;
+  members_.resize(jobs.size());
+}
+
+void Batch::Expand(const Job& job, Member& member, BumpAllocator& allocator) {
+  member.stages.clear();
+  member.placed = 0;
+  member.kernels.clear();
+  member.tokens.clear();
+  member.sampler.Reset();
+  member.status = absl::OkStatus();
+  for (const Part* const part : job.parts()) {
+    const absl::Span<const StagedTensor> staged = part->staged();
+    for (const StagedTensor& tensor : staged) {
+      const StagedLayout layout = LayOutCopy(tensor.host);
+      *tensor.view = layout.view;
+      tensor.view->data = allocator.Take<char>(layout.bytes);
+    }
+    if (!staged.empty()) member.stages.push_back({CopyIn{staged}});
+    part->AppendStages(allocator, member.stages);
+    if (!staged.empty()) member.stages.push_back({CopyOut{staged}});
+  }
+  const auto waits = [](const Stage& stage) { return stage.after.has_value(); };
+  if (std::ranges::any_of(member.stages, waits)) member.tokens.resize(member.stages.size());
+}
+
+const ops::FusedMoeCall* Batch::NextExperts(const Member& member) {
+  if (member.placed == member.stages.size()) return nullptr;
+  const Stage& stage = member.stages[member.placed];
+  return stage.experts() == nullptr || stage.step()->empty() ? nullptr : stage.experts();
+}
+
+void Batch::PlaceAlone(size_t index) {
+  Member& member = members_[index];
+  Instruction& instruction = program_.emplace_back();
+  instruction.shares.push_back({index, member.placed});
+  const ops::Step* const step = member.stages[member.placed++].step();
+  if (step == nullptr || member.placed == member.stages.size()) return;
+  const ops::Step* const next = member.stages[member.placed].step();
+  const auto router = next == nullptr ? std::nullopt : layer::AsRouter(*step, *next);
+  instruction.routes = router && device_.ChooseKernel(EXPERTD_OP_ROUTER, &*router).ok();
+  member.placed += instruction.routes ? 1 : 0;
+}
+
+// Each round runs every member up to its next FusedMoe, and then launches one of those.
+void Batch::Interleave() {
+  program_.clear();
+  const auto experts_ahead = [](const Member& member) {
+    return std::count_if(member.stages.begin() + member.placed, member.stages.end(),
+                         [](const Stage& stage) { return stage.experts() != nullptr; });
+  };
+  while (true) {
+    for (size_t i = 0; i < members_.size(); ++i) {
+      while (members_[i].placed < members_[i].stages.size() && !NextExperts(members_[i]))
+        PlaceAlone(i);
+    }
+    // Shared experts come first, so a job that skips them waits at the routed ones.
+    const auto leader = std::ranges::max_element(members_, {}, experts_ahead);
+    const ops::FusedMoeCall* const experts = NextExperts(*leader);
+    if (experts == nullptr) return;
+    Instruction& launch = program_.emplace_back();
+    if (members_.size() > 1) launch.merge_class = MergeClass(device_, *experts);
+    for (size_t i = 0; i < members_.size(); ++i) {
+      const ops::FusedMoeCall* const own = NextExperts(members_[i]);
+      if (own == experts ||
+          (launch.merge_class != 0 && own != nullptr && CanShareLaunch(*own, *experts) &&
+           MergeClass(device_, *own) == launch.merge_class)) {
+        launch.shares.push_back({i, members_[i].placed++});
+      }
+    }
+  }
+}
+
+// Calls `use` with the op and the argument struct of an instruction of steps.
+template <typename Use>
+auto Batch::WithArguments(const Instruction& instruction, Use use) {
+  const Stage& first = StageOf(instruction.shares[0]);
+  if (instruction.routes) {
+    const ExpertdRouterArgs router = layer::RouterOf(*first.step(), *(&first)[1].step());
+    return use(EXPERTD_OP_ROUTER, &router);
+  }
+  if (instruction.shares.size() == 1) return use(first.step()->op(), first.step()->args());
+  const ExpertdMoeSegment* segments[EXPERTD_MAX_SEGMENTS];
+  ExpertdFusedMoeArgs merged = first.experts()->args;
+  merged.segments = segments;
+  merged.segment_count = 0;
+  for (const Instruction::Share& share : instruction.shares) {
+    segments[merged.segment_count++] = &StageOf(share).experts()->segment;
+  }
+  return use(EXPERTD_OP_FUSED_MOE, &merged);
+}
+
+absl::StatusOr<uint64_t> Batch::LayOut(char* workspace) {
+  BumpAllocator allocator(workspace);
+  for (size_t i = 0; i < jobs_.size(); ++i) Expand(*jobs_[i].job, members_[i], allocator);
+  if (stage_count() > kMaxStages) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat("a launch has at most ", kMaxStages, " stages"));
+  }
+  for (ExpertdStatusRecord* record = pinned_->records; Member & member : members_) {
+    member.records = record;
+    for (Stage& stage : member.stages) {
+      if (ops::Step* const step = stage.step()) step->set_status(record);
+      ++record;
+    }
+  }
+
+  Interleave();
+  uint64_t scratch_bytes = 0;
+  for (Instruction& instruction : program_) {
+    const ops::Step* const step = StageOf(instruction.shares[0]).step();
+    if (step == nullptr || step->empty()) continue;
+    const auto find_kernel = [&](ExpertdOp op, const void* args) {
+      if (instruction.shares.size() == 1) return device_.ChooseKernel(op, args);
+      return device_.ChooseMergedKernel(*static_cast<const ExpertdFusedMoeArgs*>(args),
+                                        instruction.merge_class);
+    };
+    EXPERTD_ASSIGN_OR_RETURN(const KernelChoice choice, WithArguments(instruction, find_kernel));
+    instruction.kernel = choice.kernel;
+    for (const Instruction::Share& share : instruction.shares) {
+      const char* const label = StageOf(share).reported_as;
+      const char* const name = label == nullptr ? choice.kernel->name : label;
+      if (name[0] != '\0') members_[share.member].kernels.push_back(name);
+    }
+    scratch_bytes = std::max(scratch_bytes, choice.scratch_bytes);
+  }
+  scratch_ = allocator.Take<char>(scratch_bytes);
+  return allocator.bytes();
+}
+
+size_t Batch::stage_count() const {
+  size_t count = 0;
+  for (const Member& member : members_) count += member.stages.size();
+  return count;
+}
+
+absl::Status Batch::Enqueue(const BatchStreams& streams, const Instruction& instruction) {
+  if (instruction.kernel != nullptr) {
+    return WithArguments(instruction, [&](ExpertdOp, const void* args) {
+      return streams.kernels.Launch(*instruction.kernel, args, scratch_);
+    });
+  }
+  Stage& stage = StageOf(instruction.shares[0]);
+  return std::visit([&](auto& work) { return EnqueueWork(StreamOf(stage, streams), work); },
+                    stage.work);
+}
+
+// The host waits for a stage's predecessor, since modules cannot order one stream after another.
+absl::Status Batch::Run(const BatchStreams& streams, const Instruction& instruction) {
+  if (streams.pause) EXPERTD_RETURN_IF_ERROR(streams.pause());
+  const auto [index, number] = instruction.shares[0];
+  Member& member = members_[index];
+  if (member.tokens.empty()) return Enqueue(streams, instruction);
+  const Stage& stage = member.stages[number];
+  if (const std::optional<size_t> after = stage.after) {
+    EXPERTD_RETURN_IF_ERROR(StreamOf(member.stages[*after], streams).Await(member.tokens[*after]));
+  }
+  EXPERTD_RETURN_IF_ERROR(Enqueue(streams, instruction));
+  EXPERTD_ASSIGN_OR_RETURN(member.tokens[number], StreamOf(stage, streams).Record());
+  return absl::OkStatus();
+}
+
+const ExpertdTensor* Batch::RoutedIds(size_t member, const Stage& stage) const {
+  if (stage.counts_for == nullptr || stage.counts_for != jobs_[member].job->cost().experts.handle)
+    return nullptr;
+  return &stage.experts()->segment.topk_ids;
+}
+
+void Batch::StartSampling() {
+  const uint64_t share = sizeof pinned_->samples / std::bit_ceil(members_.size());
+  for (size_t i = 0; i < members_.size(); ++i) {
+    uint64_t bytes = 0;
+    for (const Stage& stage : members_[i].stages) {
+      if (const ExpertdTensor* const ids = RoutedIds(i, stage)) bytes += IdSampler::Bytes(*ids);
+    }
+    members_[i].sampler.Reset({pinned_->samples + i * share, share}, bytes);
+  }
+}
+
+void Batch::ResetRecords(size_t stages) {
+  ResetRecordsOf(*jobs_[0].job, {pinned_->records, stages});
+}
+
+void Batch::Launch(const BatchStreams& streams, double sample_weight) {
+  for (size_t i = 0; i < members_.size(); ++i) {
+    ResetRecordsOf(*jobs_[i].job, {members_[i].records, members_[i].stages.size()});
+  }
+  sample_weight_ = sample_weight;
+  if (sample_weight > 0) StartSampling();
+  for (Instruction& instruction : program_) {
+    // What a failed job has not copied in is another client's data, so it goes no further.
+    auto& shares = instruction.shares;
+    shares.erase(
+        std::remove_if(shares.begin(), shares.end(),
+                       [&](const auto& share) { return !members_[share.member].status.ok(); }),
+        shares.end());
+    if (shares.empty()) continue;
+    const absl::Status status = Run(streams, instruction);
+    for (const Instruction::Share& share : shares) {
+      Member& member = members_[share.member];
+      member.status = status;
+      if (!status.ok()) {
+        if (const CompletionFlag* const completion_flag =
+                jobs_[share.member].job->completion_flag())
+          std::atomic_ref(*completion_flag->failure_flag) = 1;
+      } else if (sample_weight > 0) {
+        if (const ExpertdTensor* const ids = RoutedIds(share.member, StageOf(share)))
+          member.sampler.Copy(streams.kernels, *ids);
+      }
+    }
+  }
+}
+
+absl::Status Batch::Repeat(Stream& stream) {
+  for (const Member& member : members_) EXPERTD_RETURN_IF_ERROR(member.status);
+  for (const Instruction& instruction : program_)
+    EXPERTD_RETURN_IF_ERROR(Enqueue({stream}, instruction));
+  return absl::OkStatus();
+}
+
+void Batch::Complete(const absl::Status& failure, Clock::time_point began,
+                     Clock::time_point ended) {
+  for (size_t i = 0; i < jobs_.size(); ++i) {
+    const Member& member = members_[i];
+    Outcome outcome = {.status = failure.ok() ? member.status : failure,
+                       .kernels = member.kernels,
+                       .batch_jobs = std::ssize(jobs_),
+                       .queued = began - jobs_[i].arrived,
+                       .on_device = ended - began};
+    for (size_t stage = 0; stage < member.stages.size() && outcome.status.ok(); ++stage) {
+      if (const ops::Step* const step = member.stages[stage].step())
+        outcome.status = ops::ToStatus(member.records[stage], *step);
+    }
+    std::vector<int64_t> ids;
+    if (outcome.status.ok()) ids = member.sampler.Read();
+    outcome.experts = {ids, sample_weight_ * member.sampler.stride()};
+    jobs_[i].job->Complete(outcome);
+  }
+  jobs_.clear();
+}
+
+}  // namespace expertd::service

@@ -1,0 +1,129 @@
+// Jobs that are launched together.
+
+#ifndef EXPERTD_SERVICE_ENGINE_BATCH_H_
+#define EXPERTD_SERVICE_ENGINE_BATCH_H_
+
+#include <cstdint>
+#include <functional>
+#include <span>
+#include <vector>
+
+#include "absl/container/inlined_vector.h"
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "service/base/host_memory.h"
+#include "service/device/device.h"
+#include "service/engine/id_sampler.h"
+#include "service/engine/stage.h"
+#include "service/scheduler/job.h"
+
+namespace expertd::service {
+
+// Where a batch is launched.
+struct BatchStreams {
+  Stream& kernels;
+  Stream* fetches = nullptr;  // Needed if a job has any.
+  // Optional. It is called before each stage, and a failure is that stage's.
+  std::function<absl::Status()> pause;
+};
+
+// Each job's stages keep their order. Where several jobs have a FusedMoe on the same experts, one
+// launch takes them as its segments, so that the weights are read once. That never changes a job's
+// bits: see ExpertdKernel::merge_class.
+//
+// An object is reused, to spare its allocations: Reset, LayOut, Launch and Complete, in that order.
+class Batch {
+ public:
+  explicit Batch(Device& device) : device_(device) {}
+
+  // Once, before anything else: takes the pinned memory that the device reports to.
+  absl::Status Pin();
+
+  // Takes 1 to EXPERTD_MAX_SEGMENTS jobs.
+  void Reset(const Jobs& jobs);
+
+  // Places the jobs in `workspace`, and chooses kernels. Returns the size that this takes; if the
+  // workspace is smaller, lay out again in a larger one.
+  absl::StatusOr<uint64_t> LayOut(char* workspace);
+
+  // Enqueues the stages. With a `sample_weight`, the number of batches that this one stands for,
+  // each job gets an ExpertSample.
+  //
+  // A job whose launch fails half way has still enqueued work on its memory, so the failure waits
+  // for Complete. It does not stop the other jobs.
+  void Launch(const BatchStreams& streams, double sample_weight);
+  // After Launch, for a stream that is capturing: the same work again. No job learns of a failure.
+  absl::Status Repeat(Stream& stream);
+  // Before such a graph, of a lone job with so many stages, is launched in place of Launch.
+  void ResetRecords(size_t stages);
+
+  // Once the streams have passed the batch. Unless `failure` is OK, it is every job's status.
+  void Complete(const absl::Status& failure, Clock::time_point began, Clock::time_point ended);
+
+  const Jobs& jobs() const { return jobs_; }
+  size_t stage_count() const;
+  // A pinned word, for a signal to set when the batch is done.
+  uint32_t* done() const { return &pinned_->done; }
+
+ private:
+  static constexpr size_t kMaxStages = 1600;
+
+  struct Pinned {
+    ExpertdStatusRecord records[kMaxStages];
+    alignas(64) uint32_t done;
+    alignas(64) char samples[1 << 20];
+  };
+
+  // A job's share of the batch.
+  struct Member {
+    Stages stages;
+    size_t placed = 0;  // Stages that are in the program.
+    std::vector<const char*> kernels;
+    ExpertdStatusRecord* records = nullptr;  // One for each stage.
+    std::vector<uint64_t> tokens;            // Of the stages that others wait for, or 0.
+    absl::Status status;
+    IdSampler sampler;
+  };
+
+  // One stage, or the same FusedMoe of several members.
+  struct Instruction {
+    struct Share {
+      size_t member;
+      size_t stage;
+    };
+    absl::InlinedVector<Share, 1> shares;
+    bool routes = false;                    // A Project that also runs the next stage, as a Router.
+    uint8_t merge_class = 0;                // Of several shares.
+    const ExpertdKernel* kernel = nullptr;  // None for a copy, or a step without tokens.
+  };
+
+  Stage& StageOf(const Instruction::Share& share) {
+    return members_[share.member].stages[share.stage];
+  }
+  void Expand(const Job& job, Member& member, BumpAllocator& allocator);
+  // The FusedMoe with tokens that is the member's next stage, or null.
+  static const ops::FusedMoeCall* NextExperts(const Member& member);
+  void PlaceAlone(size_t member);
+  void Interleave();
+  template <typename Use>
+  auto WithArguments(const Instruction& instruction, Use use);
+  absl::Status Enqueue(const BatchStreams& streams, const Instruction& instruction);
+  absl::Status Run(const BatchStreams& streams, const Instruction& instruction);
+  // The ids, if the stage is a FusedMoe on the routed experts of the member's job.
+  const ExpertdTensor* RoutedIds(size_t member, const Stage& stage) const;
+  void StartSampling();
+
+  Device& device_;
+  HostPages pages_;
+  Pinning pinning_;
+  Pinned* pinned_ = nullptr;
+  Jobs jobs_;
+  std::vector<Member> members_;  // One for each job.
+  std::vector<Instruction> program_;
+  char* scratch_ = nullptr;
+  double sample_weight_ = 0;
+};
+
+}  // namespace expertd::service
+
+#endif  // EXPERTD_SERVICE_ENGINE_BATCH_H_

@@ -1,0 +1,68 @@
+#include "service/engine/cost.h"
+
+#include <algorithm>
+#include <variant>
+
+#include "kernels/ops/weight_format.h"
+
+namespace expertd::service {
+namespace {
+
+// For each thread of a CPU, or each multiprocessor of a GPU.
+constexpr double kCpuMultiplyAddsPerSecond = 4e9, kGpuMultiplyAddsPerSecond = 1e11;
+constexpr double kBytesPerSecond = 2e9;
+constexpr double kStagedBytesPerSecond = 1e10;
+
+double Columns(const ExpertdTensor& q) {
+  return static_cast<double>(q.shape[q.rank - 2]) * q.shape[q.rank - 1];
+}
+
+// For each token.
+double MultiplyAdds(const ops::Step& step) {
+  return std::visit(
+      [&]<typename Args>(const Args& args) -> double {
+        if constexpr (std::is_same_v<Args, ops::FusedMoeCall>) {
+          return static_cast<double>(args.segment.topk_ids.shape[1]) * args.spec.hidden *
+                 args.spec.intermediate * (args.spec.gated ? 3 : 2);
+        } else if constexpr (std::is_same_v<Args, ExpertdProjectArgs>) {
+          return static_cast<double>(args.weight.shape[0]) * args.weight.shape[1];
+        } else if constexpr (std::is_same_v<Args, ExpertdRouteArgs>) {
+          return static_cast<double>(args.logits.shape[1]) * (args.topk_ids.shape[1] + 32);
+        } else if constexpr (requires { args.q; }) {
+          return KeysPerQuery(step) * Columns(args.q);
+        } else {
+          return 0;
+        }
+      },
+      step.arguments());
+}
+
+}  // namespace
+
+int64_t KeysPerQuery(const ops::Step& step) {
+  const ops::Step::Arguments& any = step.arguments();
+  if (const auto* args = std::get_if<ExpertdFp8MqaLogitsArgs>(&any)) return args->logits.shape[1];
+  if (const auto* args = std::get_if<ExpertdFp8PagedMqaLogitsArgs>(&any))
+    return args->logits.shape[1];
+  if (const auto* args = std::get_if<ExpertdTopKPerRowArgs>(&any)) return args->logits.shape[1];
+  if (const auto* args = std::get_if<ExpertdIndexerSelectArgs>(&any)) return args->max_keys;
+  return 0;
+}
+
+Seconds SlowestTime(const ops::Step& step, const Device& device) {
+  const double rate = device.is_host() ? kCpuMultiplyAddsPerSecond : kGpuMultiplyAddsPerSecond;
+  const Seconds arithmetic(step.tokens() * MultiplyAdds(step) / rate / device.info().compute_units);
+  const auto* const moe = std::get_if<ops::FusedMoeCall>(&step.arguments());
+  if (moe == nullptr) return arithmetic;
+  const int64_t picked =
+      std::min(moe->spec.experts, step.tokens() * moe->segment.topk_ids.shape[1]);
+  const uint64_t weights = ops::ExpertsBytes(moe->spec) / moe->spec.experts * picked;
+  return std::max(arithmetic, SlowestTime(weights, /*staged=*/false, device));
+}
+
+Seconds SlowestTime(uint64_t bytes, bool staged, const Device& device) {
+  const double rate = kBytesPerSecond * device.info().compute_units;
+  return Seconds(bytes / (staged ? std::min(rate, kStagedBytesPerSecond) : rate));
+}
+
+}  // namespace expertd::service

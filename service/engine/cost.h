@@ -1,0 +1,28 @@
+// How long a step may take, judged by its shapes alone.
+
+#ifndef EXPERTD_SERVICE_ENGINE_COST_H_
+#define EXPERTD_SERVICE_ENGINE_COST_H_
+
+#include <chrono>
+#include <cstdint>
+
+#include "kernels/ops/step.h"
+#include "service/device/device.h"
+
+namespace expertd::service {
+
+using Seconds = std::chrono::duration<double>;
+
+// The most keys that one of the step's queries may score or rank. The true lengths lie in tensors,
+// which the client may still change.
+int64_t KeysPerQuery(const ops::Step& step);
+
+// Both assume the slowest kernels of a device of this size, so real times are mostly a tenth.
+// They only decide whether a call gets the means to pause, which costs it tens of microseconds.
+Seconds SlowestTime(const ops::Step& step, const Device& device);
+// Of tensors that are read or written once; `staged` ones cross to the device too.
+Seconds SlowestTime(uint64_t bytes, bool staged, const Device& device);
+
+}  // namespace expertd::service
+
+#endif  // EXPERTD_SERVICE_ENGINE_COST_H_

@@ -1,0 +1,94 @@
+#include "service/engine/workspace.h"
+
+#include <algorithm>
+#include <bit>
+#include <chrono>
+
+#include "absl/strings/str_cat.h"
+#include "service/base/status.h"
+#include "spdlog/spdlog.h"
+
+namespace expertd::service {
+namespace {
+
+// Up to this size the memory stays, as it serves calls that are too short to hide an allocation.
+constexpr uint64_t kKeptBytes = 32 << 20;
+constexpr std::chrono::seconds kShrinkAfter{3};
+
+// At most an eighth more, so that calls which grow a token at a time seldom reallocate.
+uint64_t WithHeadroom(uint64_t bytes) {
+  return RoundUp(bytes, std::max<uint64_t>(std::bit_floor(bytes) / 8, 1 << 20));
+}
+
+}  // namespace
+
+absl::Status Workspace::Replace(uint64_t bytes) {
+  EXPERTD_RETURN_IF_ERROR(vacate_());
+  buffer_ = {};
+  EXPERTD_ASSIGN_OR_RETURN(buffer_, device_.Allocate(bytes));
+  spdlog::debug("{}: the workspace is now {} bytes", device_.name(), buffer_.bytes());
+  return absl::OkStatus();
+}
+
+absl::Status Workspace::Reserve(uint64_t bytes, uint64_t limit) {
+  limit_ = limit;
+  EXPERTD_RETURN_IF_ERROR(Replace(bytes));
+  reserved_bytes_ = buffer_.bytes();
+  return absl::OkStatus();
+}
+
+absl::Status Workspace::Fit(uint64_t bytes) {
+  if (bytes > buffer_.bytes()) EXPERTD_RETURN_IF_ERROR(Grow(bytes));
+  NoteNeed(bytes);
+  return absl::OkStatus();
+}
+
+absl::Status Workspace::Grow(uint64_t bytes) {
+  if (bytes > limit_) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat("the call needs ", bytes, " bytes of workspace, but the budget of ",
+                     device_.name(), " leaves ", limit_, " (--budget_mib, --reserve_tokens)"));
+  }
+  EXPERTD_ASSIGN_OR_RETURN(const uint64_t free, device_.FreeBytes());
+  const uint64_t available = free + buffer_.bytes();
+  if (bytes > available + lent_bytes_) {
+    return absl::ResourceExhaustedError(absl::StrCat("the call needs ", bytes,
+                                                     " bytes of workspace, but ", device_.name(),
+                                                     " has ", available + lent_bytes_, " free"));
+  }
+  const uint64_t room = std::min(available, limit_ - std::min(limit_, lent_bytes_));
+  if (bytes > room) return absl::AbortedError("a paused call has the workspace");
+  return Replace(std::min(WithHeadroom(bytes), room));
+}
+
+// The wait for a shrink starts again with each batch that needs over a quarter of the peak.
+void Workspace::NoteNeed(uint64_t bytes) {
+  // The host's reserve takes memory only where it has been used.
+  const uint64_t kept = std::max(kKeptBytes, device_.is_host() ? 0 : reserved_bytes_);
+  if (bytes <= kept || bytes <= peak_bytes_ / 4) return;
+  peak_bytes_ = std::max(peak_bytes_, bytes);
+  shrinks_at_ = Clock::now() + kShrinkAfter;
+}
+
+void Workspace::ShrinkIfDue(Clock::time_point now) {
+  if (now < shrinks_at()) return;
+  shrinks_at_ = kNever;
+  peak_bytes_ = 0;
+  // If another process is quicker to the memory, the next batch asks for it again.
+  Replace(reserved_bytes_).IgnoreError();
+}
+
+Buffer Workspace::Lend() {
+  vacate_().IgnoreError();
+  lent_bytes_ += buffer_.bytes();
+  return std::exchange(buffer_, {});
+}
+
+void Workspace::TakeBack(Buffer buffer) {
+  lent_bytes_ -= buffer.bytes();
+  if (buffer.bytes() <= buffer_.bytes() || !vacate_().ok()) return;
+  buffer_ = std::move(buffer);
+  NoteNeed(buffer_.bytes());
+}
+
+}  // namespace expertd::service

@@ -1,0 +1,61 @@
+// The device memory for a batch's staged tensors, temporaries and scratch.
+
+#ifndef EXPERTD_SERVICE_ENGINE_WORKSPACE_H_
+#define EXPERTD_SERVICE_ENGINE_WORKSPACE_H_
+
+#include <cstdint>
+#include <functional>
+#include <utility>
+
+#include "absl/status/status.h"
+#include "service/device/device.h"
+#include "service/scheduler/job.h"
+
+namespace expertd::service {
+
+// The batches of one stream run in order, so they all use the same memory. It grows when a batch
+// needs more, and is given back when none has needed most of it for a few seconds. Not thread-safe.
+class Workspace {
+ public:
+  // `vacate` is called before the memory goes. It returns once nothing uses the memory.
+  Workspace(Device& device, std::function<absl::Status()> vacate)
+      : device_(device), vacate_(std::move(vacate)) {}
+
+  char* data() const { return buffer_.data(); }
+  uint64_t bytes() const { return buffer_.bytes(); }
+
+  // Takes `bytes` for good. With what is lent, it may then grow up to `limit`.
+  absl::Status Reserve(uint64_t bytes, uint64_t limit);
+
+  // For each batch. If this changes bytes(), the batch must be laid out again. ABORTED says that
+  // there will be room once what is lent is back.
+  absl::Status Fit(uint64_t bytes);
+
+  // When ShrinkIfDue next has something to do; the end of time if never.
+  Clock::time_point shrinks_at() const { return lent_bytes_ > 0 ? kNever : shrinks_at_; }
+  void ShrinkIfDue(Clock::time_point now);
+
+  // Gives the memory to a paused batch, which has its state there. Later batches get other memory.
+  Buffer Lend();
+  void TakeBack(Buffer buffer);
+
+ private:
+  static constexpr Clock::time_point kNever = Clock::time_point::max();
+
+  absl::Status Grow(uint64_t bytes);
+  absl::Status Replace(uint64_t bytes);
+  void NoteNeed(uint64_t bytes);
+
+  Device& device_;
+  const std::function<absl::Status()> vacate_;
+  Buffer buffer_;
+  uint64_t limit_ = UINT64_MAX;
+  uint64_t reserved_bytes_ = 0;
+  uint64_t lent_bytes_ = 0;
+  uint64_t peak_bytes_ = 0;  // The most that a batch has needed since the last shrink.
+  Clock::time_point shrinks_at_ = kNever;
+};
+
+}  // namespace expertd::service
+
+#endif  // EXPERTD_SERVICE_ENGINE_WORKSPACE_H_

@@ -1,0 +1,97 @@
+// One op of a request: decoded, checked, bound to its memory and given a device.
+
+#ifndef EXPERTD_SERVICE_HANDLERS_CALL_H_
+#define EXPERTD_SERVICE_HANDLERS_CALL_H_
+
+#include <functional>
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "expertd/v1/tensor.pb.h"
+#include "service/engine/stage.h"
+#include "service/handlers/daemon.h"
+#include "service/handlers/tensors.h"
+#include "service/placement/streaming.h"
+#include "service/scheduler/job.h"
+
+namespace expertd::service {
+
+// An op's Decode function, in the file of the op's name, fills one in; a Submission does the rest.
+class Call final : public Part {
+ public:
+  using Compose = std::function<std::vector<ops::Step>(BumpAllocator& temporaries)>;
+
+  Call(const Daemon& daemon, const Lease& lease, bool in_plan = false)
+      : daemon_(daemon), lease_(lease), in_plan_(in_plan) {}
+
+  const Daemon& daemon() const { return daemon_; }
+  // Its device must then not depend on its tokens.
+  bool in_plan() const { return in_plan_; }
+  Tensors& tensors() { return tensors_; }
+
+  // The op's argument struct. It lives as long as the call, which completes the views in it.
+  template <typename Arguments, typename... Values>
+  Arguments& NewArguments(const Values&... values) {
+    auto arguments = std::make_shared<Arguments>(values...);
+    arguments_ = arguments;
+    return *arguments;
+  }
+
+  // The call runs where its weights are: the model's, or the lease's, which it then holds.
+  void UseWeights(Device& device) { weights_device_ = &device; }
+  void UseStreamedWeights(const StreamingPolicy& policy) {
+    UseWeights(policy.device());
+    policy_ = &policy;
+  }
+  absl::StatusOr<const ResidentExperts*> UseExperts(uint64_t handle);
+
+  // Makes the call one step, and returns the request's first fault or the result of its check.
+  template <typename Arguments>
+  absl::Status SetStep(const Arguments& arguments) {
+    if (!tensors_.check().ok()) return tensors_.check().status();
+    SetSteps([&arguments](BumpAllocator&) { return std::vector{ops::Step(arguments)}; });
+    return ops::Check(ops::Step(arguments));
+  }
+  // For arguments that the caller checks.
+  void SetSteps(Compose compose) { compose_ = std::move(compose); }
+
+  // After Decode: holds the tensors' regions and chooses the device.
+  absl::Status Bind(const v1::CallOptions& options);
+  // These are for a call that is bound.
+  Device& device() const { return *device_; }
+  bool streamed() const { return policy_ != &kResident; }
+  JobCost cost() const;
+  // The most pairs of a query and a key that its indexer op may score or rank.
+  uint64_t scores() const;
+  absl::Status Prepare();
+
+  // Between two runs it keeps nothing of the lease's alive.
+  void LetGo();
+  absl::Status Hold();
+
+  absl::Span<const StagedTensor> staged() const override { return staged_; }
+  void AppendStages(BumpAllocator& temporaries, Stages& stages) const override;
+
+ private:
+  absl::Status ChooseDevice(const std::string& name);
+
+  const Daemon& daemon_;
+  const Lease& lease_;
+  const bool in_plan_;
+  const StagePolicy* policy_ = &kResident;
+  std::shared_ptr<void> arguments_;
+  Device* weights_device_ = nullptr;
+  uint64_t experts_handle_ = 0;
+  std::shared_ptr<const ResidentExperts> experts_;
+  Tensors tensors_;
+  Tensors::Staged staged_;
+  Compose compose_;
+  Device* device_ = nullptr;
+  bool mergeable_ = false;
+};
+
+}  // namespace expertd::service
+
+#endif  // EXPERTD_SERVICE_HANDLERS_CALL_H_

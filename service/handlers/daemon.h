@@ -1,0 +1,70 @@
+// What every call shares.
+
+#ifndef EXPERTD_SERVICE_HANDLERS_DAEMON_H_
+#define EXPERTD_SERVICE_HANDLERS_DAEMON_H_
+
+#include <atomic>
+#include <chrono>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/strings/string_view.h"
+#include "service/base/workers.h"
+#include "service/device/device.h"
+#include "service/engine/queue.h"
+#include "service/memory/leases.h"
+#include "service/memory/lingering_pages.h"
+#include "service/memory/tickets.h"
+#include "service/models/model.h"
+#include "service/observe/metrics.h"
+
+namespace expertd::service {
+
+class Rings;
+
+// Filled in before the first call. A member may use those above it until it is destroyed.
+struct Daemon {
+  explicit Daemon(const LeaseLimits& limits) : leases(limits, housekeeping) {}
+
+  // For a call that has been counted in `in_flight`.
+  absl::Status CheckServing() const;
+  absl::Status CheckMessageSize(uint64_t bytes) const;
+  absl::Status CheckTokens(int64_t tokens) const;
+  absl::Status CheckScores(uint64_t scores) const;
+  // An empty name is the first device's.
+  absl::StatusOr<Device*> FindDevice(absl::string_view name) const;
+  DeviceQueue& QueueOf(const Device& device, bool streaming) const;
+  // An empty name is the only model's.
+  absl::StatusOr<const ModelLayer*> FindLayer(absl::string_view name, int64_t layer) const;
+
+  uint64_t indexer_scratch_bytes = 0;
+  uint64_t max_request_bytes = 0;
+  int64_t max_call_tokens = 0;
+  uint64_t max_call_scores = 0;
+  std::chrono::microseconds spin{};
+  std::atomic<bool> stopping = false;
+  std::atomic<int64_t> in_flight = 0;  // Calls whose reply has not left.
+  Metrics metrics;
+  Rings* rings = nullptr;  // They outlive the daemon.
+  std::vector<std::unique_ptr<Device>> devices;
+  std::optional<Model> model;
+  Tickets tickets;
+  LingeringPages lingering_pages;
+  Workers housekeeping{{.threads = 32, .threads_per_client = 8}};
+  // Apart, so that loads cannot take every thread.
+  Workers loading{{.threads = 4, .threads_per_client = 3}};
+  Workers watching{{.threads = 1, .threads_per_client = 1}};
+  std::vector<std::unique_ptr<DeviceQueue>> queues;
+  Leases leases;
+};
+
+// A client's text as an error may repeat it: quoted, escaped and cut short.
+std::string Quoted(absl::string_view text);
+
+}  // namespace expertd::service
+
+#endif  // EXPERTD_SERVICE_HANDLERS_DAEMON_H_

@@ -1,0 +1,51 @@
+#include "service/handlers/layer_use.h"
+
+#include "absl/strings/str_cat.h"
+#include "service/base/status.h"
+
+namespace expertd::service {
+namespace {
+
+absl::Status CheckShard(const Model& model, const v1::LayerRef& named, LayerUse use) {
+  if (!named.fingerprint().empty() && named.fingerprint() != model.fingerprint) {
+    return absl::FailedPreconditionError(
+        absl::StrCat("the call is for the checkpoint ", Quoted(named.fingerprint()),
+                     ", but the daemon has ", Quoted(model.fingerprint)));
+  }
+  const Shard& own = model.shard;
+  const v1::Shard& asked = named.shard();
+  if (named.has_shard() && (asked.index() != own.index || asked.count() != own.count)) {
+    return absl::FailedPreconditionError(absl::StrCat("the call is for shard ", asked.index(), "/",
+                                                      asked.count(), ", but the daemon has ",
+                                                      own.index, "/", own.count));
+  }
+  if (named.has_shard() || !use.routed || own.count == 1) return absl::OkStatus();
+  return absl::FailedPreconditionError(absl::StrCat(
+      "the daemon has only shard ", own.index, "/", own.count,
+      " of the experts: connect to all the shards, or name this one to get its partial sum"));
+}
+
+}  // namespace
+
+absl::StatusOr<const ModelLayer*> UseLayer(const v1::LayerRef& named,
+                                           const v1::CallOptions& options, const v1::Tensor& x,
+                                           LayerUse use, Call& call) {
+  const Daemon& daemon = call.daemon();
+  EXPERTD_ASSIGN_OR_RETURN(const ModelLayer* const layer,
+                           daemon.FindLayer(named.model(), named.layer()));
+  const Model& model =
+      *daemon.model;  // NOLINT(bugprone-unchecked-optional-access): it has a layer.
+  EXPERTD_RETURN_IF_ERROR(CheckShard(model, named, use));
+  const StreamedLayer* const streamed =
+      use.streamable && !call.in_plan() ? layer->streamed.get() : nullptr;
+  const bool pays = use.routed && x.shape_size() > 0 && x.shape(0) >= model.stream_tokens;
+  if (streamed != nullptr &&
+      (options.device().empty() ? pays : options.device() == streamed->device().name())) {
+    call.UseStreamedWeights(streamed->policy);
+  } else {
+    call.UseWeights(layer->device());
+  }
+  return layer;
+}
+
+}  // namespace expertd::service

@@ -1,0 +1,23 @@
+// Finding the layer that a call names, and choosing whether it is streamed.
+
+#ifndef EXPERTD_SERVICE_HANDLERS_LAYER_USE_H_
+#define EXPERTD_SERVICE_HANDLERS_LAYER_USE_H_
+
+#include "expertd/v1/weights.pb.h"
+#include "service/handlers/call.h"
+
+namespace expertd::service {
+
+struct LayerUse {
+  bool routed = true;      // The call runs the routed experts.
+  bool streamable = true;  // It could on a streamer's.
+};
+
+// Also gives `call` its weights' device. `x` is unchecked.
+absl::StatusOr<const ModelLayer*> UseLayer(const v1::LayerRef& named,
+                                           const v1::CallOptions& options, const v1::Tensor& x,
+                                           LayerUse use, Call& call);
+
+}  // namespace expertd::service
+
+#endif  // EXPERTD_SERVICE_HANDLERS_LAYER_USE_H_

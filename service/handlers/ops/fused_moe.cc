@@ -1,0 +1,43 @@
+#include "service/base/status.h"
+#include "service/handlers/handlers.h"
+#include "service/handlers/layer_use.h"
+
+namespace expertd::service {
+namespace {
+
+absl::StatusOr<const ResidentExperts*> UseExperts(const v1::FusedMoeRequest& request, Call& call) {
+  if (request.has_layer()) {
+    const LayerUse use = {.streamable = !request.has_expert_map()};
+    EXPERTD_ASSIGN_OR_RETURN(const ModelLayer* const layer,
+                             UseLayer(request.layer(), request.options(), request.x(), use, call));
+    return &layer->routed;
+  }
+  if (!request.has_handle()) {
+    return absl::InvalidArgumentError("the experts are missing: give a handle or a layer");
+  }
+  return call.UseExperts(request.handle());
+}
+
+}  // namespace
+
+absl::Status Decode(const v1::FusedMoeRequest& request, v1::FusedMoeResponse& response,
+                    Call& call) {
+  EXPERTD_ASSIGN_OR_RETURN(const ResidentExperts* const experts, UseExperts(request, call));
+  const ExpertdFusedMoeArgs options = {.first_expert = experts->first_expert,
+                                       .global_experts = experts->global_experts,
+                                       .weight_on_input = request.apply_router_weight_on_input()};
+  auto& args =
+      call.NewArguments<ops::FusedMoeCall>(experts->stored(), options, ExpertdMoeSegment{});
+  ExpertdMoeSegment& segment = args.segment;
+  Tensors& tensors = call.tensors();
+  tensors.Input("x", request.x(), segment.x);
+  tensors.Input("topk_weights", request.topk_weights(), segment.topk_weights);
+  tensors.Input("topk_ids", request.topk_ids(), segment.topk_ids);
+  tensors.Input("expert_map", request.expert_map(), segment.expert_map);
+  tensors.Output("out", request.out(), segment.out,
+                 {args.spec.dtype, {segment.x.shape[0], args.spec.hidden}},
+                 [&] { return response.mutable_out(); });
+  return call.SetStep(args);
+}
+
+}  // namespace expertd::service

@@ -1,0 +1,62 @@
+#include "service/handlers/handlers.h"
+#include "service/handlers/readiness.h"
+
+namespace expertd::service {
+namespace {
+
+std::vector<Sample> ReadGauges(const Daemon& daemon) {
+  std::vector<Sample> gauges;
+  const auto add = [&](const char* name, Labels labels, uint64_t value, const char* help) {
+    gauges.push_back({name, std::move(labels), static_cast<double>(value), help});
+  };
+  add("expertd_info", {{"version", EXPERTD_VERSION}}, 1, "The daemon's version");
+  for (const std::unique_ptr<Device>& device : daemon.devices) {
+    const absl::StatusOr<uint64_t> free = device->FreeBytes();
+    if (!free.ok()) continue;
+    for (const auto& [state, bytes] :
+         {std::pair{"free", *free}, {"total", device->info().total_bytes}}) {
+      add("expertd_device_memory_bytes", {{"device", device->name()}, {"state", state}}, bytes,
+          "The device's memory, whoever uses it");
+    }
+  }
+  if (daemon.model) {
+    add("expertd_model_bytes", {{"model", daemon.model->name}}, daemon.model->bytes,
+        "Resident weights");
+  }
+  const Ledger& total = daemon.leases.total();
+  for (size_t i = 0; i < kResources; ++i) {
+    const auto resource = static_cast<Resource>(i);
+    add("expertd_resource_used", {{"resource", NameOf(resource)}}, total.used(resource),
+        "What all clients hold");
+  }
+  for (size_t i = 0; i < kResources; ++i) {
+    const auto resource = static_cast<Resource>(i);
+    if (total.limit(resource) == 0) continue;
+    add("expertd_resource_limit", {{"resource", NameOf(resource)}}, total.limit(resource),
+        "What all clients may hold");
+  }
+  return gauges;
+}
+
+}  // namespace
+
+void WatchDaemon(Daemon& daemon) {
+  daemon.metrics.Watch([&daemon] { return ReadGauges(daemon); });
+  if (!daemon.model) return;
+  for (const auto& [number, layer] : daemon.model->layers) {
+    daemon.metrics.WatchExperts(layer.routed.weights.handle(), number, layer.routed.global_experts);
+  }
+}
+
+absl::Status Handle(const v1::GetMetricsRequest&, v1::GetMetricsResponse& response, Daemon& daemon,
+                    Lease&) {
+  for (const Sample& sample : daemon.metrics.Collect()) {
+    v1::MetricSample& message = *response.add_samples();
+    message.set_name(sample.name);
+    message.mutable_labels()->insert(sample.labels.begin(), sample.labels.end());
+    message.set_value(sample.value);
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace expertd::service

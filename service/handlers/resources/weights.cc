@@ -1,0 +1,100 @@
+#include "kernels/ops/weight_format.h"
+#include "service/base/status.h"
+#include "service/handlers/handlers.h"
+
+namespace expertd::service {
+namespace {
+
+void Describe(const ResidentExperts& experts, v1::ExpertsInfo& info) {
+  const ExpertdExpertsSpec& spec = experts.weights.spec();
+  info.set_device(experts.weights.device().name());
+  info.set_dtype(static_cast<v1::DType>(spec.dtype));
+  info.set_experts(spec.experts);
+  info.set_hidden(spec.hidden);
+  info.set_intermediate(spec.intermediate);
+  info.set_first_expert(experts.first_expert);
+  info.set_global_experts(experts.global_experts);
+  info.set_bytes(experts.weights.bytes());
+  info.set_format(static_cast<v1::WeightFormat>(spec.format));
+}
+
+absl::StatusOr<ExpertdActivation> DecodeActivation(const v1::Activation& message) {
+  ops::ActivationOptions options = {.kind = static_cast<ExpertdActivationKind>(message.kind())};
+  if (message.has_limit()) options.limit = message.limit();
+  if (message.has_alpha()) options.alpha = message.alpha();
+  if (message.has_beta()) options.beta = message.beta();
+  if (message.has_linear_beta()) options.linear_beta = message.linear_beta();
+  return ops::MakeActivation(options);
+}
+
+}  // namespace
+
+absl::Status Handle(const v1::LoadExpertsRequest& request, v1::LoadExpertsResponse& response,
+                    Daemon& daemon, Lease& lease) {
+  ops::StackedExperts stacked = {.layout = static_cast<ops::GateLayout>(request.layout())};
+  Tensors tensors;
+  tensors.Input("w13", request.w13(), stacked.w13);
+  tensors.Input("w2", request.w2(), stacked.w2);
+  tensors.Input("b13", request.b13(), stacked.b13);
+  tensors.Input("b2", request.b2(), stacked.b2);
+  tensors.Input("w13_scale", request.w13_scale(), stacked.w13_scale);
+  tensors.Input("w2_scale", request.w2_scale(), stacked.w2_scale);
+  tensors.Input("w13_zeros", request.w13_zeros(), stacked.w13_zeros);
+  tensors.Input("w2_zeros", request.w2_zeros(), stacked.w2_zeros);
+  tensors.check().Range("format", request.format(), 0, v1::WeightFormat_MAX);
+  tensors.check().Range("dtype", request.dtype(), 0, v1::DType_MAX);
+  tensors.check().Range("layout", request.layout(), 0, v1::GateLayout_MAX);
+  tensors.check().Range("activation", request.activation().kind(), 0, v1::ActivationKind_MAX);
+  EXPERTD_RETURN_IF_ERROR(tensors.check().status());
+  stacked.format = static_cast<ExpertdWeightFormat>(request.format());
+  stacked.dtype = static_cast<ExpertdDType>(request.dtype());
+  stacked.group_size = request.group_size();
+  EXPERTD_ASSIGN_OR_RETURN(const auto activation, DecodeActivation(request.activation()));
+  EXPERTD_ASSIGN_OR_RETURN(const ExpertdExpertsSpec spec, ops::MakeSpec(stacked, activation));
+  EXPERTD_RETURN_IF_ERROR(tensors.Bind(lease));
+  EXPERTD_ASSIGN_OR_RETURN(Device* const device, daemon.FindDevice(request.device()));
+
+  EXPERTD_ASSIGN_OR_RETURN(Allowance allowance, lease.Reserve(device, ops::ExpertsBytes(spec)));
+  EXPERTD_RETURN_IF_ERROR(tensors.MoveToHost(nullptr));
+  const LoadExpertsOptions options = {activation, request.first_expert(), request.global_experts()};
+  EXPERTD_ASSIGN_OR_RETURN(ResidentExperts loaded, LoadExperts(*device, stacked, options));
+  EXPERTD_RETURN_IF_ERROR(lease.CheckLeavesRoom(device));
+  Describe(loaded, *response.mutable_info());
+  auto experts = std::make_unique<ResidentExperts>(std::move(loaded));
+  EXPERTD_ASSIGN_OR_RETURN(const uint64_t handle,
+                           lease.Add(std::move(experts), std::move(allowance)));
+  response.set_handle(handle);
+  return absl::OkStatus();
+}
+
+absl::Status Handle(const v1::ReleaseExpertsRequest& request, v1::ReleaseExpertsResponse&, Daemon&,
+                    Lease& lease) {
+  return lease.Release<ResidentExperts>("weights handle", request.handle());
+}
+
+absl::Status Handle(const v1::ListModelsRequest&, v1::ListModelsResponse& response, Daemon& daemon,
+                    Lease&) {
+  if (!daemon.model) return absl::OkStatus();
+  v1::Model& model = *response.add_models();
+  model.set_name(daemon.model->name);
+  model.set_family(daemon.model->family);
+  model.set_bytes(daemon.model->bytes);
+  model.set_fingerprint(daemon.model->fingerprint);
+  model.mutable_shard()->set_index(daemon.model->shard.index);
+  model.mutable_shard()->set_count(daemon.model->shard.count);
+  for (const auto& [number, layer] : daemon.model->layers) {
+    v1::LayerInfo& info = *model.add_layers();
+    info.set_layer(number);
+    Describe(layer.routed, *info.mutable_experts());
+    info.set_hidden(layer.hidden());
+    info.set_top_k(layer.view.top_k);
+    if (layer.shared) info.set_shared_intermediate(layer.shared->spec().intermediate);
+    info.set_bytes(layer.bytes());
+    if (layer.streamed == nullptr) continue;
+    info.set_stream_device(layer.streamed->device().name());
+    info.set_stream_tokens(daemon.model->stream_tokens);
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace expertd::service

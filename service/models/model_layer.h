@@ -1,0 +1,62 @@
+// One MoE layer of a checkpoint, on a device.
+
+#ifndef EXPERTD_SERVICE_MODELS_MODEL_LAYER_H_
+#define EXPERTD_SERVICE_MODELS_MODEL_LAYER_H_
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+
+#include "absl/status/statusor.h"
+#include "kernels/layer/moe_layer.h"
+#include "service/device/device.h"
+#include "service/models/experts.h"
+#include "service/placement/streaming.h"
+
+namespace expertd::service {
+
+class Checkpoint;
+struct StoredLayer;
+
+// A host layer's copy for a GPU.
+struct StreamedLayer {
+  ops::Layer view;  // With the host's experts, which `policy` stands in for.
+  Buffer tensors;
+  StreamingPolicy policy;
+
+  Device& device() const { return policy.device(); }
+};
+
+struct ModelLayer {
+  ops::Layer view;  // Has passed ops::Check. It borrows from the members below, moved or not.
+  ResidentExperts routed;
+  std::optional<Experts> shared;
+  Buffer tensors;                           // The router and everything else that is not an expert.
+  std::unique_ptr<StreamedLayer> streamed;  // Optional.
+
+  Device& device() const { return routed.weights.device(); }
+  int64_t hidden() const { return view.router.shape[1]; }
+  uint64_t shared_bytes() const { return shared ? shared->bytes() : 0; }
+  uint64_t bytes() const { return routed.weights.bytes() + shared_bytes() + tensors.bytes(); }
+};
+
+// Each with all its device memory, and everything in place but the experts.
+absl::StatusOr<ModelLayer> CreateLayer(const Checkpoint& checkpoint, const StoredLayer& stored,
+                                       Device& device);
+absl::StatusOr<std::unique_ptr<StreamedLayer>> CreateStreamedLayer(const Checkpoint& checkpoint,
+                                                                   const StoredLayer& stored,
+                                                                   const ModelLayer& on_host,
+                                                                   StreamingSlots& slots);
+
+// Stores the experts, and those of `layer.streamed`. `cancelled` is as in ModelOptions.
+absl::Status FillLayer(const Checkpoint& checkpoint, const StoredLayer& stored,
+                       const std::function<bool()>& cancelled, ModelLayer& layer);
+
+// Enough for any one call on the layer of up to `tokens`.
+absl::StatusOr<uint64_t> WorkspaceBytes(const ops::Layer& layer, const StagePolicy& policy,
+                                        Device& device, int64_t tokens);
+
+}  // namespace expertd::service
+
+#endif  // EXPERTD_SERVICE_MODELS_MODEL_LAYER_H_

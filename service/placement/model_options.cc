@@ -1,0 +1,82 @@
+#include "service/placement/model_options.h"
+
+#include <utility>
+
+#include "absl/strings/escaping.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
+
+namespace expertd::service {
+namespace {
+
+using Halves = std::pair<std::string, std::string>;
+
+Halves SplitAt(const std::string& text, char separator) {
+  return absl::StrSplit(text, absl::MaxSplits(separator, 1));
+}
+
+absl::Status BadItem(const char* flag, const std::string& item, const char* why) {
+  return absl::InvalidArgumentError(
+      absl::StrCat(flag, " has \"", absl::CHexEscape(item), "\", ", why));
+}
+
+}  // namespace
+
+absl::StatusOr<ExpertdDType> ParseModelDType(const std::string& text) {
+  if (text == "auto") return EXPERTD_ABSENT;
+  if (text == "bf16") return EXPERTD_BF16;
+  if (text == "f16") return EXPERTD_F16;
+  if (text == "f32") return EXPERTD_F32;
+  return absl::InvalidArgumentError(
+      absl::StrCat("the dtype is \"", text, "\", but must be auto, bf16, f16 or f32"));
+}
+
+absl::StatusOr<Shard> ParseShard(const std::string& text) {
+  const bool modulo = text.find('%') != std::string::npos;
+  const Halves halves = SplitAt(text, modulo ? '%' : '/');
+  uint32_t index = 0, count = 0;
+  if (!absl::SimpleAtoi(halves.first, &index) || !absl::SimpleAtoi(halves.second, &count) ||
+      count == 0 || (index >= count && !modulo)) {
+    return BadItem("--shard", text, "but must be I/N with I from 0 to N - 1, or I%N");
+  }
+  return Shard{index % count, count};
+}
+
+absl::StatusOr<Budgets> ParseBudgets(const std::vector<std::string>& items) {
+  Budgets budgets;
+  for (const std::string& item : items) {
+    const bool named = item.find('=') != std::string::npos;
+    const Halves halves = named ? SplitAt(item, '=') : Halves("", item);
+    uint32_t mib = 0;
+    if (!absl::SimpleAtoi(halves.second, &mib) || (named && halves.first.empty())) {
+      return BadItem("--budget_mib", item, "but takes items such as 20000 and cuda:0=20000");
+    }
+    if (!budgets.emplace(halves.first, uint64_t{mib} << 20).second) {
+      return BadItem("--budget_mib", item, "which is a second budget for the same devices");
+    }
+  }
+  return budgets;
+}
+
+absl::StatusOr<std::vector<Pin>> ParsePins(const std::vector<std::string>& items) {
+  std::vector<Pin> pins;
+  for (const std::string& item : items) {
+    const auto [device, layers] = SplitAt(item, '=');
+    const bool range = layers.find('-') != std::string::npos;
+    const Halves ends = range ? SplitAt(layers, '-') : Halves(layers, layers);
+    uint32_t first = 0, last = 0;
+    if (!absl::SimpleAtoi(ends.first, &first) || !absl::SimpleAtoi(ends.second, &last) ||
+        last < first) {
+      return BadItem("--placement", item, "but takes items such as cuda:0=0-11 and cpu=12");
+    }
+    for (const Pin& earlier : pins) {
+      if (first > earlier.last || last < earlier.first) continue;
+      return BadItem("--placement", item, "which overlaps an earlier item");
+    }
+    pins.push_back({first, last, device});
+  }
+  return pins;
+}
+
+}  // namespace expertd::service

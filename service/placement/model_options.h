@@ -1,0 +1,58 @@
+// How a model is loaded, and the flags' text for that. docs/placement.md has the syntax.
+
+#ifndef EXPERTD_SERVICE_PLACEMENT_MODEL_OPTIONS_H_
+#define EXPERTD_SERVICE_PLACEMENT_MODEL_OPTIONS_H_
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "kernels/abi/types.h"
+#include "service/checkpoint/shard.h"
+
+namespace expertd::service {
+
+struct LoadProgress {
+  int64_t layers_done;
+  int64_t layers;
+  uint64_t bytes_done;
+  uint64_t bytes;
+};
+
+// Bytes by device name. The empty name stands for every GPU that has none of its own.
+using Budgets = std::map<std::string, uint64_t>;
+
+// Layers `first` to `last`, inclusive, go on `device`.
+struct Pin {
+  int64_t first;
+  int64_t last;
+  std::string device;
+};
+
+struct ModelOptions {
+  std::string name;  // By default the folder's, or "org/name" for one in the Hub's cache.
+  // bf16, f16, or on a CPU f32. By default f16 checkpoints stay f16, and others become bf16.
+  ExpertdDType dtype = EXPERTD_ABSENT;
+  Shard shard;
+  Budgets budgets;
+  std::vector<Pin> pins;
+  int64_t reserve_tokens = 0;  // Each device that has layers keeps a workspace for so many.
+  bool spill = true;           // Host memory takes layers that are not pinned to it.
+  bool stream = false;         // Layers in host memory are streamed through a GPU, if they can be.
+  // Optional. Called once the checkpoint has been validated, and after each layer.
+  std::function<void(const LoadProgress&)> progress;
+  // Optional. Asked before each expert; true ends the load with CANCELLED.
+  std::function<bool()> cancelled;
+};
+
+absl::StatusOr<ExpertdDType> ParseModelDType(const std::string& text);
+absl::StatusOr<Shard> ParseShard(const std::string& text);
+absl::StatusOr<Budgets> ParseBudgets(const std::vector<std::string>& items);
+absl::StatusOr<std::vector<Pin>> ParsePins(const std::vector<std::string>& items);
+
+}  // namespace expertd::service
+
+#endif  // EXPERTD_SERVICE_PLACEMENT_MODEL_OPTIONS_H_

@@ -1,0 +1,105 @@
+#include "service/placement/placement.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "absl/strings/escaping.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "service/base/status.h"
+
+namespace expertd::service {
+namespace {
+
+Cost Plus(Cost a, Cost b) { return {a.weights + b.weights, std::max(a.workspace, b.workspace)}; }
+
+std::string Room(const Site& site) {
+  return absl::StrCat(site.name, " has ", site.bytes, site.budgeted ? " (--budget_mib)" : " free");
+}
+
+absl::Status PlacePinned(absl::Span<const int64_t> layers, absl::Span<const Site> sites,
+                         const Pin& pin, Placement& placement) {
+  const auto* const site = std::ranges::find(sites, pin.device, &Site::name);
+  if (site == sites.end()) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        "--placement names \"", absl::CHexEscape(pin.device), "\", which is not in --devices"));
+  }
+  const size_t index = site - sites.begin(), before = placement.site_of.size();
+  Cost& used = placement.used[index];
+  for (const int64_t layer : layers) {
+    if (layer < pin.first || layer > pin.last) continue;
+    EXPERTD_ASSIGN_OR_RETURN(const Cost cost, site->cost(layer));
+    used = Plus(used, cost);
+    placement.site_of[layer] = index;
+  }
+  if (placement.site_of.size() == before) {
+    return absl::InvalidArgumentError(absl::StrCat("--placement names layers ", pin.first, " to ",
+                                                   pin.last, ", but the MoE layers are among ",
+                                                   layers.front(), " to ", layers.back()));
+  }
+  if (used.weights + used.workspace <= site->bytes) return absl::OkStatus();
+  return absl::ResourceExhaustedError(
+      absl::StrCat("the layers that --placement puts on ", site->name, " need ", used.weights,
+                   " bytes and ", used.workspace, " of workspace, but ", Room(*site)));
+}
+
+absl::Status DoesNotFit(absl::Span<const Site> sites, const Placement& placement, Cost left_over,
+                        size_t layers) {
+  Cost all = left_over;
+  for (const Cost& used : placement.used) all = Plus(all, used);
+  std::vector<std::string> rooms;
+  std::string hint;
+  for (const Site& site : sites) {
+    if (site.open) rooms.push_back(Room(site));
+    if (!site.open) hint = absl::StrCat("; name ", site.name, " in --devices to put them there");
+  }
+  return absl::ResourceExhaustedError(absl::StrCat(
+      "the MoE layers need ", all.weights, " bytes",
+      all.workspace == 0
+          ? ""
+          : absl::StrCat(" and ", all.workspace, " of workspace on each device (--reserve_tokens)"),
+      ", but ", absl::StrJoin(rooms, " and "), ": ", layers - placement.site_of.size(), " of ",
+      layers, " layers are left over", hint));
+}
+
+}  // namespace
+
+absl::StatusOr<Placement> PlaceLayers(absl::Span<const int64_t> layers,
+                                      absl::Span<const Site> sites, absl::Span<const Pin> pins) {
+  Placement placement = {.used = std::vector<Cost>(sites.size())};
+  for (const Pin& pin : pins) EXPERTD_RETURN_IF_ERROR(PlacePinned(layers, sites, pin, placement));
+  Cost left_over;
+  for (const int64_t layer : layers) {
+    Cost cost;
+    for (size_t i = 0; i < sites.size() && !placement.site_of.contains(layer); ++i) {
+      if (!sites[i].open) continue;
+      EXPERTD_ASSIGN_OR_RETURN(cost, sites[i].cost(layer));
+      const Cost used = Plus(placement.used[i], cost);
+      if (used.weights + used.workspace > sites[i].bytes) continue;
+      placement.used[i] = used;
+      placement.site_of[layer] = i;
+    }
+    if (!placement.site_of.contains(layer)) left_over = Plus(left_over, cost);
+  }
+  if (placement.site_of.size() == layers.size()) return placement;
+  return DoesNotFit(sites, placement, left_over, layers.size());
+}
+
+absl::StatusOr<std::optional<int64_t>> FindCrossover(
+    int64_t most, absl::FunctionRef<absl::StatusOr<double>(int64_t tokens)> saving) {
+  constexpr int64_t kFewest = 16;
+  int64_t before = 0;
+  double loss = 0;
+  for (int64_t tokens = std::min(kFewest, most); before < most;
+       tokens = std::min(2 * tokens, most)) {
+    EXPERTD_ASSIGN_OR_RETURN(const double gain, saving(tokens));
+    if (gain > 0 && before == 0) return tokens;
+    if (gain > 0)
+      return before + static_cast<int64_t>(std::ceil((tokens - before) * loss / (loss + gain)));
+    before = tokens;
+    loss = -gain;
+  }
+  return std::nullopt;
+}
+
+}  // namespace expertd::service

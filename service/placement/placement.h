@@ -1,0 +1,52 @@
+// Which device each layer goes on, and from how many tokens streaming pays. It touches no device.
+
+#ifndef EXPERTD_SERVICE_PLACEMENT_PLACEMENT_H_
+#define EXPERTD_SERVICE_PLACEMENT_PLACEMENT_H_
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
+#include "absl/types/span.h"
+#include "service/placement/model_options.h"
+
+namespace expertd::service {
+
+// Layers on one device share a workspace, so their weights add up and their workspaces do not.
+struct Cost {
+  uint64_t weights = 0;
+  uint64_t workspace = 0;
+};
+
+struct Site {
+  std::string name;
+  uint64_t bytes = 0;
+  bool budgeted = false;  // `bytes` is a budget, and not what is free.
+  bool open = true;       // It takes layers that are not pinned to it.
+  std::function<absl::StatusOr<Cost>(int64_t layer)>
+      cost;  // Asked only if the layer is tried here.
+};
+
+struct Placement {
+  std::map<int64_t, size_t> site_of;  // By layer.
+  std::vector<Cost> used;             // By site.
+};
+
+// Pinned layers go first. Each of the others, in order, goes on the first open site with room.
+// RESOURCE_EXHAUSTED gives the bytes that are needed and found.
+absl::StatusOr<Placement> PlaceLayers(absl::Span<const int64_t> layers,
+                                      absl::Span<const Site> sites, absl::Span<const Pin> pins);
+
+// The fewest tokens, up to `most`, from which streaming is faster; none if it never is. `saving`
+// measures the time that it saves, which is negative at first and grows.
+absl::StatusOr<std::optional<int64_t>> FindCrossover(
+    int64_t most, absl::FunctionRef<absl::StatusOr<double>(int64_t tokens)> saving);
+
+}  // namespace expertd::service
+
+#endif  // EXPERTD_SERVICE_PLACEMENT_PLACEMENT_H_

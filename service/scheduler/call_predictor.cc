@@ -1,0 +1,63 @@
+#include "service/scheduler/call_predictor.h"
+
+#include <algorithm>
+
+namespace expertd::service {
+namespace {
+
+constexpr size_t kMaxPlaces = 1024;
+
+}  // namespace
+
+void CallPredictor::Arrive(const JobCost& cost, Clock::time_point earliest,
+                           Clock::time_point latest) {
+  if (hops_.size() > kMaxPlaces) hops_.clear();
+  const Place place = cost.experts.handle;
+  foreseen_ = calls_ == 0 && hop_.next == place ? foreseen_ + 1 : 0;
+  if (calls_ == 0 && cost_.experts.handle != nullptr) {
+    Hop& hop = hops_[cost_.experts.handle];
+    hop.next = place;
+    // An estimate that the interval allows stands. One that was too short at least doubles.
+    const Clock::duration least = earliest - finished_, most = latest - finished_;
+    const Clock::duration known = hop.think_time.value();
+    hop.think_time.Add(std::max({}, std::min(most, known >= least ? known : 2 * least)));
+    // Over about one pass, so that the long think time between two passes does not sway it.
+    const int64_t span = std::max<int64_t>(hops_.size(), 4);
+    mean_think_time_ += (std::min(hop.think_time.value(), span * alone_) - mean_think_time_) / span;
+  }
+  const auto onward = hops_.find(place);
+  hop_ = onward == hops_.end() ? Hop() : onward->second;
+  cost_ = cost;
+  ++calls_;
+  launched_ = false;
+}
+
+void CallPredictor::Finish(Clock::time_point now, Clock::duration alone) {
+  --calls_;
+  finished_ = now;
+  alone_ = alone;
+}
+
+std::optional<Clock::time_point> CallPredictor::AwaitedUntil(Clock::time_point now,
+                                                             Clock::time_point limit) const {
+  const Clock::duration think_time = hop_.think_time.value();
+  if (hop_.next == nullptr || (calls_ > 0 ? now : finished_) + think_time >= limit)
+    return std::nullopt;
+  if (calls_ > 0) return Clock::time_point::max();
+  // Lateness is worth bearing up to a part of the time that merging would save.
+  const Clock::time_point until = finished_ + 2 * think_time + alone_ / 2;
+  return now < until ? std::optional(until) : std::nullopt;
+}
+
+std::optional<int64_t> CallPredictor::DistanceTo(absl::Span<const Place> places) const {
+  Place at = place();
+  for (int64_t distance = 1; distance <= std::ssize(hops_); ++distance) {
+    const auto hop = hops_.find(at);
+    if (hop == hops_.end() || hop->second.next == place()) break;
+    at = hop->second.next;
+    if (std::ranges::count(places, at) > 0) return distance;
+  }
+  return std::nullopt;
+}
+
+}  // namespace expertd::service

@@ -1,0 +1,68 @@
+// Predicts which layer a frontend calls next and when, from its calls so far.
+
+#ifndef EXPERTD_SERVICE_SCHEDULER_CALL_PREDICTOR_H_
+#define EXPERTD_SERVICE_SCHEDULER_CALL_PREDICTOR_H_
+
+#include <cstdint>
+#include <optional>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/types/span.h"
+#include "service/scheduler/job.h"
+#include "service/scheduler/typical.h"
+
+namespace expertd::service {
+
+// A layer, known by its experts. It is compared and never followed, so it may have been freed.
+using Place = const ExpertdExperts*;
+
+// A frontend calls the same layers in the same order again and again, with work of its own, the
+// *think time*, between one call's end and the next one's arrival.
+class CallPredictor {
+ public:
+  // The call arrived at some time from `earliest` to `latest`: a busy device does not look.
+  void Arrive(const JobCost& cost, Clock::time_point earliest, Clock::time_point latest);
+  void Launch() { launched_ = true; }
+  // `alone` is what such a call takes the device by itself.
+  void Finish(Clock::time_point now, Clock::duration alone);
+
+  // Whether its latest calls came one at a time, and to the layers that were foreseen.
+  bool regular() const { return foreseen_ >= 2; }
+  const JobCost& cost() const { return cost_; }  // Its latest call's.
+  bool waiting() const { return calls_ > 0 && !launched_; }
+  bool IdleSince(Clock::time_point then) const { return calls_ == 0 && finished_ < then; }
+  Clock::duration mean_think_time() const { return mean_think_time_; }
+  Clock::duration alone() const { return alone_; }
+
+  // For a regular frontend: the layer that its call waits for, or else that it will call next.
+  Place place() const { return waiting() ? cost_.experts.handle : hop_.next; }
+
+  // For a frontend with no call waiting: the time until which its next call may be awaited, which
+  // is the end of time while one runs. None if that has passed, or if the call is not due by
+  // `limit`.
+  std::optional<Clock::time_point> AwaitedUntil(Clock::time_point now,
+                                                Clock::time_point limit) const;
+
+  // The number of layers from its place to the first of the other `places` on its way.
+  std::optional<int64_t> DistanceTo(absl::Span<const Place> places) const;
+
+ private:
+  struct Hop {
+    Place next = nullptr;
+    Typical<Clock::duration> think_time;
+  };
+
+  absl::flat_hash_map<Place, Hop> hops_;
+  Hop hop_;  // From its latest call's layer.
+  JobCost cost_;
+  int64_t calls_ = 0;  // That wait or run.
+  bool launched_ = false;
+  int64_t foreseen_ = 0;
+  Clock::time_point finished_;
+  Clock::duration mean_think_time_{};
+  Clock::duration alone_{};
+};
+
+}  // namespace expertd::service
+
+#endif  // EXPERTD_SERVICE_SCHEDULER_CALL_PREDICTOR_H_

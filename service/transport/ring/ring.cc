@@ -1,0 +1,196 @@
+#include "service/transport/ring/ring.h"
+
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "service/base/descriptors.h"
+#include "service/transport/ring/rings.h"
+
+namespace expertd::service {
+namespace {
+
+constexpr int64_t kMaxRingBytes = 4 << 20;
+constexpr int64_t kLeastMessageBytes = 1024;
+
+}  // namespace
+
+Ring::Ring(Daemon& daemon, Lease& lease, v1::RingLayout layout, std::shared_ptr<Region> memory)
+    : Session(daemon, lease.shared_from_this()), layout_(layout), memory_(std::move(memory)) {}
+
+Ring::~Ring() {
+  if (stream_ordered_) layout_.cell(0).withdrawn = 1;
+}
+
+void Ring::MakeStreamOrdered() {
+  static_assert(CompletionFlag::kDone == v1::RingCell::kAnswered &&
+                CompletionFlag::kEarly == v1::RingCell::kNotice);
+  stream_ordered_ = true;
+  completion_flag_.word = reinterpret_cast<uint32_t*>(&layout_.cell(0).state);
+  completion_flag_.failure_flag = reinterpret_cast<uint32_t*>(&layout_.cell(0).failed);
+  memory_->LeaveFirstPageToClient();
+  for (const std::unique_ptr<Device>& device : daemon().devices) {
+    if (!device->replays()) continue;
+    absl::StatusOr<Pinning> pinning = device->Pin(layout_.base, sysconf(_SC_PAGESIZE));
+    if (pinning.ok()) pinnings_[device.get()] = *std::move(pinning);
+  }
+}
+
+CompletionFlag* Ring::CompletionFlagFor(const Device& device) {
+  return pinnings_.contains(&device) ? &completion_flag_ : nullptr;
+}
+
+void Ring::Connect(uint64_t handle, FileDescriptor socket) {
+  handle_ = handle;
+  socket_ = std::move(socket);
+}
+
+bool Ring::Poll(const std::shared_ptr<Ring>& ring) {
+  Ring& self = *ring;
+  if (self.busy_) return false;
+  const v1::RingLayout& layout = self.layout_;
+  const uint32_t number = layout.cell(self.head_).state;
+  if (!v1::RingCell::IsCall(number)) return false;
+  // Its client learns from the cell that a call came after the end.
+  if (self.stream_ordered_ && self.Abandoned()) return false;
+  self.busy_.store(true, std::memory_order_relaxed);
+  self.self_ = ring;
+  ++self.daemon().in_flight;
+  const absl::Status read = self.Read(number - 1);
+  if (self.stream_ordered_) {
+    self.completion_flag_.handed_over = false;
+    ++layout.header().taken;
+    layout.cell(0).failed.store(0, std::memory_order_relaxed);
+    layout.cell(0).state.store(0, std::memory_order_release);
+  }
+  read.ok() ? self.Execute(self.request_) : self.Refuse(read.code(), std::string(read.message()));
+  return true;
+}
+
+absl::Status Ring::Read(uint32_t index) {
+  if (index >= layout_.entries) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("the cell names entry ", index, ", but the ring has ", layout_.entries));
+  }
+  v1::RingEntry& entry = layout_.entry(index);
+  const uint32_t bytes = entry.request_bytes.load(std::memory_order_relaxed);
+  if (bytes > layout_.message_bytes) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        "request_bytes is ", bytes, ", but an entry has room for ", layout_.message_bytes));
+  }
+  request_.assign(entry.request(), bytes);
+  return absl::OkStatus();
+}
+
+void Ring::DrainSocket() {
+  char bell = 0;
+  recv(socket_.get(), &bell, 1, MSG_DONTWAIT);
+}
+
+void Ring::HangUp() {
+  hung_up_ = true;
+  lease().Release<Ring>("ring", handle_).IgnoreError();
+}
+
+bool Ring::Abandoned() const { return hung_up_ || layout_.cell(head_).withdrawn != 0; }
+
+bool Ring::Begin() {
+  if (!stream_ordered_) layout_.header().running = 1;
+  return !Abandoned();
+}
+
+void Ring::Refuse(absl::StatusCode code, std::string message) {
+  v1::ExecuteResponse response;
+  response.set_code(static_cast<int>(code));
+  response.set_message(std::move(message));
+  Answer(response);
+}
+
+void Ring::Answer(const v1::ExecuteResponse& response) {
+  const size_t bytes = response.ByteSizeLong();
+  if (bytes > layout_.message_bytes && response.code() != 0) {
+    return Refuse(static_cast<absl::StatusCode>(response.code()),
+                  response.message().substr(0, kLeastMessageBytes / 2));
+  }
+  if (bytes > layout_.message_bytes) {
+    return Refuse(absl::StatusCode::kResourceExhausted,
+                  absl::StrCat("the reply has ", bytes, " bytes, but a cell has room for ",
+                               layout_.message_bytes));
+  }
+  const std::shared_ptr<Ring> self = std::move(self_);
+  stream_ordered_ ? Settle(response) : WriteAnswer(response);
+  head_ = (head_ + 1) % layout_.cells;
+  const v1::RingCell& next = layout_.cell(head_);
+  busy_ = false;
+  // Its bell may have come while the ring was busy.
+  if (daemon().rings->armed() && v1::RingCell::IsCall(next.state)) daemon().rings->Wake();
+  --daemon().in_flight;
+}
+
+void Ring::WriteAnswer(const v1::ExecuteResponse& response) {
+  v1::RingCell& cell = layout_.cell(head_);
+  response.SerializeWithCachedSizesToArray(reinterpret_cast<uint8_t*>(cell.reply()));
+  layout_.header().running.store(0, std::memory_order_release);
+  cell.state = v1::RingCell::kAnswered + response.GetCachedSize();
+  if (layout_.header().client_asleep != 0) send(socket_.get(), "", 1, MSG_DONTWAIT | MSG_NOSIGNAL);
+}
+
+void Ring::Settle(const v1::ExecuteResponse& response) {
+  v1::RingHeader& header = layout_.header();
+  v1::RingCell& cell = layout_.cell(0);
+  if (response.code() != 0 && header.failure_bytes == 0) {
+    response.SerializeWithCachedSizesToArray(reinterpret_cast<uint8_t*>(cell.reply()));
+    header.failure_bytes = response.GetCachedSize();
+  }
+  if (!completion_flag_.handed_over) {
+    if (response.code() != 0) cell.failed = 1;
+    cell.state = v1::RingCell::kAnswered;
+  } else if (response.code() == static_cast<int>(absl::StatusCode::kUnavailable)) {
+    cell.withdrawn = 1;  // The device has failed, before or after it set the completion flag.
+  }
+  ++header.settled;
+}
+
+absl::Status Handle(const v1::CreateRingRequest& request, v1::CreateRingResponse& response,
+                    Daemon& daemon, Lease& lease) {
+  v1::RingLayout layout = {request.cells(), request.entries(), request.message_bytes()};
+  ops::Checker check;
+  check.Range("cells", layout.cells, 1, kMaxRingBytes / kLeastMessageBytes);
+  check.Range("entries", layout.entries, 1, kMaxRingBytes / kLeastMessageBytes);
+  check.Range("message_bytes", layout.message_bytes, kLeastMessageBytes, kMaxRingBytes / 4);
+  check.Require(layout.message_bytes % 64 == 0, "message_bytes is ", layout.message_bytes,
+                ", but must be a multiple of 64");
+  check.Require(!request.stream_ordered() || layout.cells == 1, "cells is ", layout.cells,
+                ", but a stream-ordered ring has 1");
+  if (check.ok()) check.Range("the ring's size in bytes", layout.bytes(), 0, kMaxRingBytes);
+  EXPERTD_RETURN_IF_ERROR(check.status());
+
+  EXPERTD_ASSIGN_OR_RETURN(Allowance allowance, lease.ReserveRing(layout.bytes()));
+  EXPERTD_ASSIGN_OR_RETURN(const std::shared_ptr<Region> memory,
+                           Region::OnHost(layout.bytes(), "expertd-ring"));
+  EXPERTD_RETURN_IF_ERROR(CheckOutsideReserve(memory->fd()));
+  EXPERTD_ASSIGN_OR_RETURN(layout.base, memory->Locate("the ring", 0, layout.bytes()));
+  auto made = std::make_unique<Ring>(daemon, lease, layout, memory);
+  if (request.stream_ordered()) made->MakeStreamOrdered();
+  EXPERTD_ASSIGN_OR_RETURN(const uint64_t handle, lease.Add(std::move(made), std::move(allowance)));
+  EXPERTD_ASSIGN_OR_RETURN(const std::weak_ptr<Ring> owned, lease.Find<Ring>("ring", handle));
+  const auto adopt = [&rings = *daemon.rings, owned, handle](FileDescriptor socket) {
+    const std::shared_ptr<Ring> ring = owned.lock();
+    if (ring == nullptr) return;
+    const int fd = socket.get();
+    ring->Connect(handle, std::move(socket));
+    rings.Add(handle, ring, fd);
+  };
+  // A client that gave up on this call has no other way to free the ring.
+  const auto lapse = [owner = lease.weak_from_this(), handle] {
+    if (const auto alive = owner.lock()) alive->Release<Ring>("ring", handle).IgnoreError();
+  };
+  response.set_ticket(daemon.tickets.Issue({memory, adopt, lapse}));
+  response.set_mapped_bytes(memory->mapped_bytes());
+  response.set_spin_us(daemon.spin.count());
+  return absl::OkStatus();
+}
+
+}  // namespace expertd::service

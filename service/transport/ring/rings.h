@@ -1,0 +1,66 @@
+// Watching every ring for calls.
+
+#ifndef EXPERTD_SERVICE_TRANSPORT_RING_RINGS_H_
+#define EXPERTD_SERVICE_TRANSPORT_RING_RINGS_H_
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "service/base/file_descriptor.h"
+#include "service/engine/queue.h"
+
+namespace expertd::service {
+
+class Ring;
+
+// A device's own thread polls them, so that a call reaches the device with no hand-over.
+class Rings final : public PollSource {
+ public:
+  absl::Status Open();
+
+  // From any thread. `key` is unique, and `socket` closes with the ring.
+  void Add(uint64_t key, const std::shared_ptr<Ring>& ring, int socket);
+  bool armed() const { return armed_; }
+  void Wake() const;
+
+  bool Poll() override;
+  void Arm() override;
+  void Disarm() override;
+  int fd() const override { return epoll_.get(); }
+  std::optional<Clock::duration> Nap() const override;
+  bool silent() const override { return silent_; }
+
+ private:
+  struct Watched {
+    uint64_t key;
+    std::weak_ptr<Ring> ring;
+    int socket;
+    bool stream_ordered;
+  };
+
+  // Takes in new rings, empties the sockets, and drops the rings that have ended.
+  void Tend();
+  void SetAsleep(bool asleep);
+
+  FileDescriptor epoll_;
+  FileDescriptor bell_;
+  std::atomic<bool> armed_ = false;
+  std::vector<Watched> watched_;
+  Clock::time_point tended_;
+  bool silent_ = false;       // Some are stream-ordered.
+  bool roused_ = false;       // One of those has rung, so a call is on its way.
+  Clock::time_point called_;  // About when a call last came.
+
+  std::mutex mutex_;
+  std::vector<Watched> added_;  // Guarded by mutex_.
+  std::atomic<bool> any_added_ = false;
+};
+
+}  // namespace expertd::service
+
+#endif  // EXPERTD_SERVICE_TRANSPORT_RING_RINGS_H_
