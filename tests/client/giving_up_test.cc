@@ -90,6 +90,14 @@ TEST_P(GivingUp, RunningCallOutlastsItsClient) {
   ExpectOutputIsLeftAlone();
 }
 
+TEST_P(GivingUp, RunningCallOutlastsTheGraceOfAStop) {
+  StartHeld([&] { return Copy({}); });
+  kill(daemon.process.pid(), SIGTERM);
+  EXPECT_FALSE(ReturnsWithin(500ms));
+  EXPECT_OK(Resume());
+  EXPECT_EQ(values[1], 5);
+}
+
 TEST_P(GivingUp, WaitForTheDaemonEndsWithTheDaemon) {
   StartHeld([&] { return Copy({.timeout = kTimeout}); });
   EXPECT_FALSE(ReturnsWithin(1500ms));
