@@ -6,6 +6,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "kernels/ops/limits.h"
 #include "service/base/descriptors.h"
 #include "service/base/host_memory.h"
 #include "service/base/status.h"

@@ -177,7 +177,7 @@ absl::StatusOr<FileDescriptor> Endpoint::ListenAt(const std::string& path, int t
 
 absl::Status Endpoint::Listen() {
   if (!local()) {
-    const absl::Status status = ListenOnPort();
+    absl::Status status = ListenOnPort();
     if (status.ok()) return status;
     return absl::UnavailableError(
         absl::StrCat("cannot listen on ", Address(), ": ", status.message()));

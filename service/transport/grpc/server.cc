@@ -274,7 +274,7 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(Daemon& daemon, Health& he
                                                       std::vector<Endpoint>& endpoints,
                                                       const ServerOptions& options) {
   auto server = std::make_unique<GrpcServer>(daemon, health);
-  const absl::Status status = server->Listen(endpoints, options);
+  absl::Status status = server->Listen(endpoints, options);
   if (status.ok()) return server;
   server->Stop({});
   return status;
