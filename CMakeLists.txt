@@ -25,15 +25,13 @@ endif()
 if(EXPERTD_XPU)
   list(APPEND parts kernels/gpu/xpu)
 endif()
+# The HIP and XPU modules are untried on hardware, so they always come with the self-test.
+if(EXPERTD_TESTS OR EXPERTD_HIP OR EXPERTD_XPU)
+  list(APPEND parts conformance)
+endif()
 if(EXPERTD_TESTS)
   enable_testing()
-  find_package(GTest REQUIRED)
-  list(APPEND parts tests/support tests/ops tests/cpu tests/hip tests/lanes tests/portable
-       tests/conformance tests/weights tests/service tests/client tests/faults tests/fuzz
-       tests/demo tests/selftest tests/bench)
-elseif(EXPERTD_HIP OR EXPERTD_XPU)
-  # These modules are untried on hardware, so they always come with their self-test.
-  list(APPEND parts tests/support tests/conformance tests/selftest)
+  list(APPEND parts tests)
 endif()
 foreach(part IN LISTS parts)
   add_subdirectory(${part})

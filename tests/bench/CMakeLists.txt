@@ -1,7 +1,7 @@
-add_executable(bench_in_process EXCLUDE_FROM_ALL in_process.cc)
+add_executable(bench_in_process EXCLUDE_FROM_ALL native/in_process.cc)
 target_link_libraries(bench_in_process PRIVATE expertd_device)
 
-add_executable(bench_shards EXCLUDE_FROM_ALL echo.cc shards.cc)
+add_executable(bench_shards EXCLUDE_FROM_ALL native/echo.cc native/shards.cc)
 expertd_expose_headers(bench_shards PRIVATE)
 target_link_libraries(bench_shards PRIVATE expertd_abi expertd_client expertd_test_support
                       absl::flags absl::flags_parse absl::str_format absl::synchronization gRPC::grpc++)

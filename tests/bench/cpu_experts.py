@@ -17,9 +17,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
-from cpu_ceilings import Bandwidth, DenseRate
-from cpu_layers import SHAPES, Layer, Resident, make_calls
-from cpu_peers import Peer
+from cpu.ceilings import Bandwidth, DenseRate
+from cpu.layers import SHAPES, Layer, Resident, make_calls
+from cpu.peers import Peer
 from experts import FORMATS
 from harness import DEFAULT_MODULE_DIR, Device
 

@@ -13,13 +13,12 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-import moe_report
 import torch
-import vllm_kernels
 from experts import FORMATS, OAI_ALPHA, OAI_LIMIT, OP_FUSED_MOE, Args, Experts, Segment
 from harness import DEFAULT_MODULE_DIR, Device, time_in_graph, view
-from moe_cases import CASES, SHAPES, Call, Cell, cells
-from moe_peers import Matrices, all_peers
+from moe import report, vllm_kernels
+from moe.cases import CASES, SHAPES, Call, Cell, cells
+from moe.peers import Matrices, all_peers
 
 COPIES = 4
 MOST_PEER_TOKENS = 16384  # The peers are not cut into batches here.
@@ -177,8 +176,8 @@ def main():
     parser.add_argument(
         "--peers",
         nargs="*",
-        choices=moe_report.PEERS,
-        default=moe_report.PEERS,
+        choices=report.PEERS,
+        default=report.PEERS,
         help="those that can run here; DeepGEMM needs the torch that vLLM's package was built for",
     )
     parser.add_argument("--all-kernels", action="store_true", help="not only the daemon's choice")
@@ -208,14 +207,14 @@ def main():
     device = open_device(options.module_dir)
     title = f"FusedMoe, {torch.cuda.get_device_name()}, torch {torch.__version__}"
     print(f"{title}; microseconds, and scratch in MiB. torch always has bf16 weights and SiLU.")
-    print(moe_report.HEADING)
+    print(report.HEADING)
     rows = []
     for case in options.cases:
         for row in run_case(device, case, options):
-            print(moe_report.line(row), flush=True)
+            print(report.line(row), flush=True)
             rows.append(row)
         torch.cuda.empty_cache()
-    moe_report.save(options.out, title, rows)
+    report.save(options.out, title, rows)
     print(f"The JSON and the plot are in {options.out}")
 
 

@@ -5,8 +5,8 @@
 #include <future>
 
 #include "client/cpp/interrupt.h"
+#include "tests/ordered/mock_driver.h"
 #include "tests/service/harness.h"
-#include "tests/service/mock_driver.h"
 
 namespace expertd::test {
 namespace {

@@ -1,29 +1,11 @@
-# Optimised, unlike the table: it touches every element of every case.
-expertd_library(expertd_comparator
-  SOURCES arena.cc compare.cc comparator.cc quantised_weights.cc
-  PUBLIC expertd_reference expertd_test_support)
-
-# The table and its client, which tests/selftest has too.
-expertd_library(expertd_cases
-  SOURCES indexer_inputs.cc inputs.cc remote.cc
-          cases/batch_size_cases.cc cases/fused_moe_cases.cc cases/indexer_select_cases.cc
-          cases/kernel_cases.cc cases/keys_cases.cc cases/logits_cases.cc cases/moe_layer_cases.cc
-          cases/project_cases.cc cases/quantised_cases.cc cases/route_cases.cc cases/sort_cases.cc
-          cases/sum_cases.cc cases/top_k_cases.cc
-  PUBLIC expertd_client expertd_device expertd_comparator)
-target_compile_options(expertd_cases PRIVATE -O0)
-
-if(NOT EXPERTD_TESTS)
-  return()
-endif()
-
 expertd_test(expertd_comparator_test SOURCES comparator_test.cc PRIVATE expertd_comparator)
 
-expertd_test(kernel_coverage_test SOURCES coverage_test.cc PRIVATE expertd_cases)
+expertd_test(kernel_coverage_test SOURCES coverage_test.cc
+             PRIVATE expertd_cases expertd_test_support)
 add_dependencies(kernel_coverage_test expertd_cpu)
 
 expertd_test(expertd_conformance NO_MAIN NO_RUN SOURCES direct.cc main.cc served.cc
-             PRIVATE expertd_cases)
+             PRIVATE expertd_cases expertd_test_support)
 add_dependencies(expertd_conformance expertd expertd_cpu)
 
 function(expertd_conformance_test name filter)

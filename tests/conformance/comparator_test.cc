@@ -1,6 +1,6 @@
 // The comparator must notice each kind of fault, or the table's passes mean nothing.
 
-#include "tests/conformance/comparator.h"
+#include "conformance/comparator.h"
 
 #include <cmath>
 #include <functional>
@@ -8,12 +8,12 @@
 #include <utility>
 #include <vector>
 
+#include "conformance/compare.h"
+#include "conformance/quantised_weights.h"
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
 #include "kernels/reference/fused_moe.h"
 #include "kernels/reference/route.h"
-#include "tests/conformance/compare.h"
-#include "tests/conformance/quantised_weights.h"
 
 namespace expertd::conformance {
 namespace {

@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
+#include "conformance/table.h"
 #include "service/device/module.h"
-#include "tests/conformance/table.h"
 #include "tests/support/files.h"
 #include "tests/support/status.h"
 

@@ -10,12 +10,12 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "conformance/backend.h"
+#include "conformance/table.h"
 #include "kernels/abi/ops/router.h"
 #include "kernels/ops/status_record.h"
 #include "service/base/status.h"
 #include "service/device/device.h"
-#include "tests/conformance/backend.h"
-#include "tests/conformance/table.h"
 
 namespace expertd::conformance {
 namespace {

@@ -12,9 +12,9 @@
 #include "absl/algorithm/container.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_split.h"
+#include "conformance/backend.h"
+#include "conformance/table.h"
 #include "gtest/gtest.h"
-#include "tests/conformance/backend.h"
-#include "tests/conformance/table.h"
 #include "tests/support/files.h"
 
 namespace expertd::conformance {

@@ -5,11 +5,12 @@
 #include <set>
 #include <utility>
 
+#include "conformance/backend.h"
+#include "conformance/remote.h"
 #include "expertd/daemon.h"
 #include "service/base/status.h"
 #include "service/device/device.h"
-#include "tests/conformance/backend.h"
-#include "tests/conformance/remote.h"
+#include "tests/support/checkpoint.h"
 #include "tests/support/files.h"
 
 namespace expertd::conformance {

@@ -1,5 +1,5 @@
-// Good checkpoints, in the forms that people have them. tests/python/test_families.py checks each
-// family's arithmetic.
+// Good checkpoints, in the forms that people have them. tests/python/models/test_families.py checks
+// each family's arithmetic.
 
 #include <unistd.h>
 

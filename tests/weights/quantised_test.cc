@@ -1,5 +1,5 @@
 // Quantised checkpoints: their sizes, their fingerprints, and those that are refused. Their values
-// are checked in tests/python/test_quantised_checkpoints.py.
+// are checked in tests/python/models/test_quantised_checkpoints.py.
 
 #include <cmath>
 

@@ -1,5 +1,5 @@
-// Which of a folder's files are read. tests/python/test_transformers_files.py holds the choice
-// against transformers' own.
+// Which of a folder's files are read. tests/python/integrations/test_transformers_files.py holds
+// the choice against transformers' own.
 
 #include "nlohmann/json.hpp"
 #include "service/models/model.h"

@@ -17,13 +17,10 @@ from expertd._core import _arrays
 from expertd._core._arrays import Array, DType
 from expertd._core._staging import Stager
 from expertd._core._types import Device, Error, Model
-from expertd._ops._experts import ExpertOps
-from expertd._ops._indexer import IndexerOps
-from expertd._ops._route import RouteOps
-from expertd._ops._sort import SortOps
+from expertd._ops._all import Ops
+from expertd._ops._sglang import SglangOps
+from expertd._ops._vllm import VllmOps
 from expertd._torch._tracing import untraced
-from expertd.integrations.sglang._ops import SglangOps
-from expertd.integrations.vllm._ops import VllmOps
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -43,7 +40,7 @@ def _close(session: _native.Session, stager: Stager, daemon: _native.Daemon | No
             daemon.stop()
 
 
-class Client(RouteOps, SortOps, ExpertOps, IndexerOps):
+class Client(Ops):
     """Made by `connect` or `launch`. Threads may share one; a forked child may not use it."""
 
     def __init__(self, session: _native.Session, daemon: _native.Daemon | None = None) -> None:

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, Literal
 from expertd import _native
 from expertd._core import _arrays
 from expertd._core._arrays import Array, DType, adopt, empty_like
-from expertd._core._calls import Caller, choose, new_routing, pair
 from expertd._core._types import CallOptions, Error, LayerRef
+from expertd._ops._calls import Caller, choose, new_routing, pair
 from expertd._torch._tracing import untraced
 
 if TYPE_CHECKING:

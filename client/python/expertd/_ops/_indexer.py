@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from expertd._core._arrays import Array, DType, adopt, empty_like, is_torch
-from expertd._core._calls import Caller, choose, count, within
 from expertd._core._types import CallOptions, Error
+from expertd._ops._calls import Caller, choose, count, within
 from expertd._ops._indexer_cache import (
     KEY_GROUP,
     KEY_GROUP_BYTES,

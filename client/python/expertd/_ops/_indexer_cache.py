@@ -10,8 +10,8 @@ import numpy.typing as npt
 
 from expertd import _native
 from expertd._core._arrays import Array, DType, on_host
-from expertd._core._calls import choose, within
 from expertd._core._types import Error
+from expertd._ops._calls import choose, within
 from expertd._torch._tracing import untraced
 
 KEY_GROUP = 128

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Literal
 
 from expertd._core._arrays import Array
-from expertd._core._calls import Caller, choose, new_routing, pair
 from expertd._core._types import CallOptions
+from expertd._ops._calls import Caller, choose, new_routing, pair
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

@@ -10,8 +10,8 @@ import math
 from typing import TYPE_CHECKING
 
 from expertd._core._arrays import Array, adopt, empty_like
-from expertd._core._calls import Caller, count
 from expertd._core._types import CallOptions
+from expertd._ops._calls import Caller, count
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

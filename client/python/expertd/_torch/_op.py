@@ -13,9 +13,8 @@ from typing import Any
 import torch
 
 from expertd._core._arrays import Array, adopt
-from expertd._core._calls import CALLERS, Caller
 from expertd._core._types import CallOptions
-from expertd._torch._tracing import untraced
+from expertd._torch._tracing import RUNNERS, Runner, untraced
 
 _INPUT, _OUTPUT, _INTEGER, _FLOAT, _CONSTANT = range(5)
 
@@ -35,7 +34,7 @@ def _call(
         tuple(next(lists[kind]) for kind in group) for group in groups
     )
     options: Any = dict(zip(keywords, values, strict=True))
-    CALLERS[key]._run(name, given, results, options, *scalars, keep=keep)
+    RUNNERS[key]._run(name, given, results, options, *scalars, keep=keep)
 
 
 _ordered = torch.library.custom_op("expertd::call_ordered", _call, mutates_args=["outputs"])
@@ -43,7 +42,11 @@ _ordered = torch.library.custom_op("expertd::call_ordered", _call, mutates_args=
 _blocking = torch.library.custom_op(
     "expertd::call", _call, mutates_args=["outputs"], tags=[torch.Tag.cudagraph_unsafe]
 )
-_outside_the_graph = untraced(Caller._run)
+
+
+@untraced
+def _outside_the_graph(caller: Runner, *arguments: Any, keep: bool) -> None:
+    caller._run(*arguments, keep=keep)
 
 
 def _kind(value: object, tensor_kind: int) -> int | None:
@@ -57,7 +60,7 @@ def _kind(value: object, tensor_kind: int) -> int | None:
 
 
 def trace(
-    caller: Caller,
+    caller: Runner,
     name: str,
     inputs: tuple[Array, ...],
     outputs: tuple[Array, ...],

@@ -1,1 +1,1 @@
-"""The vLLM plugin, and the ops under vLLM's names."""
+"""The vLLM plugin."""

@@ -1,0 +1,46 @@
+// Random quantised matrices, whose scales are far enough apart that a wrong one shows.
+
+#ifndef EXPERTD_CONFORMANCE_QUANTISED_WEIGHTS_H_
+#define EXPERTD_CONFORMANCE_QUANTISED_WEIGHTS_H_
+
+#include <cstdint>
+
+#include "conformance/arena.h"
+#include "kernels/abi/experts.h"
+
+namespace expertd::conformance {
+
+enum class Fp8Values {
+  // A group's values shrink as its scale grows, by up to 2^12, so that all groups count.
+  kBalanced,
+  kSubnormal,
+  kEveryCode,
+};
+
+struct Quantisation {
+  static constexpr int64_t kTensor = 0;
+  static constexpr int64_t kProjection = -1;  // w13 has a scale for each half.
+
+  ExpertdWeightFormat format = EXPERTD_WEIGHTS_PLAIN;
+  int64_t group_rows = 1;     // Or one of the above.
+  int64_t group_columns = 0;  // 0 for whole rows.
+  bool zero_points = false;
+  bool packed = false;                // MXFP4 in blocks; INT4 and its zero points in i32.
+  ExpertdDType scales = EXPERTD_F32;  // MXFP4's are always u8.
+  Fp8Values values = Fp8Values::kBalanced;
+  bool zero_scales = false;  // One in four; the smallest there is for MXFP4.
+};
+
+struct QuantisedStack {
+  ExpertdTensor matrix;
+  ExpertdTensor scales;
+  ExpertdTensor zeros;
+};
+
+// Of [E, rows, columns] values that keep the variance of what they multiply, times gain^2.
+// 4-bit values are any nibble, under scales that span 2^7.
+QuantisedStack RandomStack(Arena& arena, const Quantisation& how, ops::Dims shape, double gain);
+
+}  // namespace expertd::conformance
+
+#endif  // EXPERTD_CONFORMANCE_QUANTISED_WEIGHTS_H_
