@@ -1,2 +1,3 @@
-# Headers that the daemon and the client share: a spinning wait, and bulk tensors and their copies.
+# Headers that the daemon and the client share: the table of the ops' operands, a spinning wait,
+# and bulk tensors and their copies.
 expertd_library(expertd_common)

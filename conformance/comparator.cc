@@ -7,20 +7,12 @@
 #include "conformance/compare.h"
 #include "kernels/ops/status_record.h"
 #include "kernels/reference/fused_moe.h"
-#include "kernels/reference/indexer/fp8_mqa_logits.h"
-#include "kernels/reference/indexer/fp8_paged_mqa_logits.h"
-#include "kernels/reference/indexer/gather_indexer_k_quant_cache.h"
-#include "kernels/reference/indexer/indexer_k_quant_and_cache.h"
+#include "kernels/reference/indexer/indexer.h"
 #include "kernels/reference/indexer/indexer_select.h"
-#include "kernels/reference/indexer/per_token_group_quant.h"
-#include "kernels/reference/indexer/top_k_per_row.h"
-#include "kernels/reference/moe_align_block_size.h"
 #include "kernels/reference/moe_layer.h"
-#include "kernels/reference/moe_permute.h"
-#include "kernels/reference/moe_sum.h"
-#include "kernels/reference/moe_unpermute.h"
 #include "kernels/reference/project.h"
 #include "kernels/reference/route.h"
+#include "kernels/reference/sort.h"
 
 namespace expertd::conformance {
 namespace {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "kernels/ops/indexer/indexer_checks.h"
+#include "kernels/ops/indexer.h"
 #include "kernels/reference/indexer/indexer_cache.h"
 
 namespace expertd::conformance {

@@ -10,7 +10,7 @@
 #include "absl/strings/str_cat.h"
 #include "conformance/indexer_inputs.h"
 #include "conformance/table.h"
-#include "kernels/reference/indexer/indexer_k_quant_and_cache.h"
+#include "kernels/reference/indexer/indexer.h"
 #include "kernels/reference/indexer/indexer_select.h"
 
 namespace expertd::conformance {

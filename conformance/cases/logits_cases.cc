@@ -9,7 +9,7 @@
 #include "conformance/indexer_inputs.h"
 #include "conformance/table.h"
 #include "kernels/reference/fp8.h"
-#include "kernels/reference/indexer/gather_indexer_k_quant_cache.h"
+#include "kernels/reference/indexer/indexer.h"
 
 namespace expertd::conformance {
 namespace {

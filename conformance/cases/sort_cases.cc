@@ -6,7 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "conformance/inputs.h"
 #include "conformance/table.h"
-#include "kernels/ops/moe/moe_align_block_size.h"
+#include "kernels/ops/sort.h"
 
 namespace expertd::conformance {
 namespace {

@@ -65,7 +65,7 @@ EXPERTD_INLINE float Fp8ToFloat(uint32_t byte, ExpertdDType format) {
   return FloatOfBits(nan ? 0x7fc00000 : size | (byte & 0x80) << 24);
 }
 
-// How a group is quantised; see per_token_group_quant.h.
+// How a group is quantised; see ExpertdPerTokenGroupQuantArgs.
 struct Fp8Rule {
   ExpertdDType format;
   float epsilon;

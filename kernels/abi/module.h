@@ -10,26 +10,27 @@
 #define EXPERTD_KERNELS_ABI_MODULE_H_
 
 #include "kernels/abi/experts.h"
+#include "kernels/abi/ops/fused_moe.h"
+#include "kernels/abi/ops/indexer.h"
+#include "kernels/abi/ops/project.h"
+#include "kernels/abi/ops/route.h"
+#include "kernels/abi/ops/sort.h"
 #include "kernels/abi/types.h"
 
-// Op X takes an ExpertdXArgs.
+// The ops that every module has, as X(enumerator, Name, name). Each takes an Expertd<Name>Args.
+#define EXPERTD_OPS(X)                         \
+  X(EXPERTD_OP_ROUTE, Route, route)            \
+  X(EXPERTD_OP_PROJECT, Project, project)      \
+  X(EXPERTD_OP_FUSED_MOE, FusedMoe, fused_moe) \
+  EXPERTD_SORT_OPS(X)                          \
+  EXPERTD_INDEXER_OPS(X)
+
+#define EXPERTD_ENUMERATOR(enumerator, Name, name) enumerator,
 typedef enum ExpertdOp {
-  EXPERTD_OP_ROUTE = 0,
-  EXPERTD_OP_PROJECT = 1,
-  EXPERTD_OP_FUSED_MOE = 2,
-  EXPERTD_OP_MOE_ALIGN_BLOCK_SIZE = 3,
-  EXPERTD_OP_MOE_PERMUTE = 4,
-  EXPERTD_OP_MOE_UNPERMUTE = 5,
-  EXPERTD_OP_MOE_SUM = 6,
-  EXPERTD_OP_PER_TOKEN_GROUP_QUANT = 7,
-  EXPERTD_OP_INDEXER_K_QUANT_AND_CACHE = 8,
-  EXPERTD_OP_GATHER_INDEXER_K_QUANT_CACHE = 9,
-  EXPERTD_OP_FP8_MQA_LOGITS = 10,
-  EXPERTD_OP_FP8_PAGED_MQA_LOGITS = 11,
-  EXPERTD_OP_TOP_K_PER_ROW = 12,
-  EXPERTD_OP_INDEXER_SELECT = 13,
-  EXPERTD_OP_ROUTER = 14,
+  EXPERTD_OPS(EXPERTD_ENUMERATOR)  // Numbered from 0.
+  EXPERTD_OP_ROUTER,               // Optional: see kernels/abi/ops/router.h.
 } ExpertdOp;
+#undef EXPERTD_ENUMERATOR
 
 typedef struct ExpertdDevice ExpertdDevice;
 typedef struct ExpertdStream ExpertdStream;

@@ -61,7 +61,6 @@ std::string Name(const char* op, const Isa& isa) {
   return std::string("cpu.") + op + "." + isa.name;
 }
 
-// A copy of the borrowed arguments, which outlives them.
 template <typename Args>
 Args Own(const Args& args, const Isa& /*isa*/) {
   return args;
@@ -122,39 +121,28 @@ struct Op {
   }
 };
 
+template <typename Args>
+const ExpertdKernel* const* KernelsOf(const char* op) {
+  // These only count and copy, so one kernel serves every instruction set.
+  if constexpr (std::is_same_v<Args, ExpertdMoeAlignBlockSizeArgs> ||
+                std::is_same_v<Args, ExpertdMoePermuteArgs> ||
+                std::is_same_v<Args, ExpertdGatherIndexerKQuantCacheArgs>) {
+    return Op<Args>::Scalar(op);
+  } else {
+    return Op<Args>::Vectorised(op);
+  }
+}
+
 }  // namespace
 
 const ExpertdKernel* const* Kernels(ExpertdOp op) {
   static const ExpertdKernel* const kNone[] = {nullptr};
   switch (op) {
-    case EXPERTD_OP_ROUTE:
-      return Op<ExpertdRouteArgs>::Vectorised("route");
-    case EXPERTD_OP_PROJECT:
-      return Op<ExpertdProjectArgs>::Vectorised("project");
-    case EXPERTD_OP_FUSED_MOE:
-      return Op<ExpertdFusedMoeArgs>::Vectorised("fused_moe");
-    case EXPERTD_OP_MOE_ALIGN_BLOCK_SIZE:
-      return Op<ExpertdMoeAlignBlockSizeArgs>::Scalar("moe_align_block_size");
-    case EXPERTD_OP_MOE_PERMUTE:
-      return Op<ExpertdMoePermuteArgs>::Scalar("moe_permute");
-    case EXPERTD_OP_MOE_UNPERMUTE:
-      return Op<ExpertdMoeUnpermuteArgs>::Vectorised("moe_unpermute");
-    case EXPERTD_OP_MOE_SUM:
-      return Op<ExpertdMoeSumArgs>::Vectorised("moe_sum");
-    case EXPERTD_OP_PER_TOKEN_GROUP_QUANT:
-      return Op<ExpertdPerTokenGroupQuantArgs>::Vectorised("per_token_group_quant");
-    case EXPERTD_OP_INDEXER_K_QUANT_AND_CACHE:
-      return Op<ExpertdIndexerKQuantAndCacheArgs>::Vectorised("indexer_k_quant_and_cache");
-    case EXPERTD_OP_GATHER_INDEXER_K_QUANT_CACHE:
-      return Op<ExpertdGatherIndexerKQuantCacheArgs>::Scalar("gather_indexer_k_quant_cache");
-    case EXPERTD_OP_FP8_MQA_LOGITS:
-      return Op<ExpertdFp8MqaLogitsArgs>::Vectorised("fp8_mqa_logits");
-    case EXPERTD_OP_FP8_PAGED_MQA_LOGITS:
-      return Op<ExpertdFp8PagedMqaLogitsArgs>::Vectorised("fp8_paged_mqa_logits");
-    case EXPERTD_OP_TOP_K_PER_ROW:
-      return Op<ExpertdTopKPerRowArgs>::Vectorised("top_k_per_row");
-    case EXPERTD_OP_INDEXER_SELECT:
-      return Op<ExpertdIndexerSelectArgs>::Vectorised("indexer_select");
+#define EXPERTD_CASE(enumerator, Name, name) \
+  case enumerator:                           \
+    return KernelsOf<Expertd##Name##Args>(#name);
+    EXPERTD_OPS(EXPERTD_CASE)
+#undef EXPERTD_CASE
     default:
       return kNone;
   }

@@ -5,21 +5,9 @@
 
 #include <array>
 #include <cstdint>
+#include <type_traits>
 
-#include "kernels/abi/ops/fp8_mqa_logits.h"
-#include "kernels/abi/ops/fp8_paged_mqa_logits.h"
-#include "kernels/abi/ops/fused_moe.h"
-#include "kernels/abi/ops/gather_indexer_k_quant_cache.h"
-#include "kernels/abi/ops/indexer_k_quant_and_cache.h"
-#include "kernels/abi/ops/indexer_select.h"
-#include "kernels/abi/ops/moe_align_block_size.h"
-#include "kernels/abi/ops/moe_permute.h"
-#include "kernels/abi/ops/moe_sum.h"
-#include "kernels/abi/ops/moe_unpermute.h"
-#include "kernels/abi/ops/per_token_group_quant.h"
-#include "kernels/abi/ops/project.h"
-#include "kernels/abi/ops/route.h"
-#include "kernels/abi/ops/top_k_per_row.h"
+#include "kernels/abi/module.h"
 #include "kernels/cpu/device.h"
 
 namespace expertd::cpu {
@@ -34,47 +22,16 @@ struct FusedMoeCall {
   std::array<ExpertdMoeSegment, EXPERTD_MAX_SEGMENTS> segments;
 };
 
-uint64_t ScratchBytes(const Device& device, const ExpertdRouteArgs& args);
-void Run(Device& device, const ExpertdRouteArgs& args, void* scratch);
+// A copy of borrowed arguments, which outlives them.
+template <typename Args>
+using Owned = std::conditional_t<std::is_same_v<Args, ExpertdFusedMoeArgs>, FusedMoeCall, Args>;
 
-uint64_t ScratchBytes(const Device& device, const ExpertdProjectArgs& args);
-void Run(Device& device, const ExpertdProjectArgs& args, void* scratch);
-
-uint64_t ScratchBytes(const Device& device, const FusedMoeCall& call);
-void Run(Device& device, const FusedMoeCall& call, void* scratch);
-
-uint64_t ScratchBytes(const Device& device, const ExpertdMoeAlignBlockSizeArgs& args);
-void Run(Device& device, const ExpertdMoeAlignBlockSizeArgs& args, void* scratch);
-
-uint64_t ScratchBytes(const Device& device, const ExpertdMoePermuteArgs& args);
-void Run(Device& device, const ExpertdMoePermuteArgs& args, void* scratch);
-
-inline uint64_t ScratchBytes(const Device&, const ExpertdMoeUnpermuteArgs&) { return 0; }
-void Run(Device& device, const ExpertdMoeUnpermuteArgs& args, void* scratch);
-
-inline uint64_t ScratchBytes(const Device&, const ExpertdMoeSumArgs&) { return 0; }
-void Run(Device& device, const ExpertdMoeSumArgs& args, void* scratch);
-
-inline uint64_t ScratchBytes(const Device&, const ExpertdPerTokenGroupQuantArgs&) { return 0; }
-void Run(Device& device, const ExpertdPerTokenGroupQuantArgs& args, void* scratch);
-
-inline uint64_t ScratchBytes(const Device&, const ExpertdIndexerKQuantAndCacheArgs&) { return 0; }
-void Run(Device& device, const ExpertdIndexerKQuantAndCacheArgs& args, void* scratch);
-
-uint64_t ScratchBytes(const Device& device, const ExpertdGatherIndexerKQuantCacheArgs& args);
-void Run(Device& device, const ExpertdGatherIndexerKQuantCacheArgs& args, void* scratch);
-
-inline uint64_t ScratchBytes(const Device&, const ExpertdFp8MqaLogitsArgs&) { return 0; }
-void Run(Device& device, const ExpertdFp8MqaLogitsArgs& args, void* scratch);
-
-inline uint64_t ScratchBytes(const Device&, const ExpertdFp8PagedMqaLogitsArgs&) { return 0; }
-void Run(Device& device, const ExpertdFp8PagedMqaLogitsArgs& args, void* scratch);
-
-uint64_t ScratchBytes(const Device& device, const ExpertdTopKPerRowArgs& args);
-void Run(Device& device, const ExpertdTopKPerRowArgs& args, void* scratch);
-
-uint64_t ScratchBytes(const Device& device, const ExpertdIndexerSelectArgs& args);
-void Run(Device& device, const ExpertdIndexerSelectArgs& args, void* scratch);
+// Each op defines these in the source of its name.
+#define EXPERTD_DECLARE(enumerator, Name, name)                                        \
+  uint64_t ScratchBytes(const Device& device, const Owned<Expertd##Name##Args>& args); \
+  void Run(Device& device, const Owned<Expertd##Name##Args>& args, void* scratch);
+EXPERTD_OPS(EXPERTD_DECLARE)
+#undef EXPERTD_DECLARE
 
 // The module table's `kernels`.
 const ExpertdKernel* const* Kernels(ExpertdOp op);

@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "kernels/ops/checker.h"
-#include "kernels/ops/routing/route.h"
 
 namespace expertd::ops {
 namespace {

@@ -4,26 +4,14 @@
 #define EXPERTD_KERNELS_OPS_STEP_H_
 
 #include <cstdint>
+#include <string>
+#include <type_traits>
 #include <variant>
 
 #include "absl/container/inlined_vector.h"
 #include "absl/status/status.h"
 #include "absl/strings/string_view.h"
 #include "kernels/abi/module.h"
-#include "kernels/abi/ops/fp8_mqa_logits.h"
-#include "kernels/abi/ops/fp8_paged_mqa_logits.h"
-#include "kernels/abi/ops/fused_moe.h"
-#include "kernels/abi/ops/gather_indexer_k_quant_cache.h"
-#include "kernels/abi/ops/indexer_k_quant_and_cache.h"
-#include "kernels/abi/ops/indexer_select.h"
-#include "kernels/abi/ops/moe_align_block_size.h"
-#include "kernels/abi/ops/moe_permute.h"
-#include "kernels/abi/ops/moe_sum.h"
-#include "kernels/abi/ops/moe_unpermute.h"
-#include "kernels/abi/ops/per_token_group_quant.h"
-#include "kernels/abi/ops/project.h"
-#include "kernels/abi/ops/route.h"
-#include "kernels/abi/ops/top_k_per_row.h"
 #include "kernels/ops/experts.h"
 
 namespace expertd::ops {
@@ -45,6 +33,20 @@ class FusedMoeCall {
   const ExpertdMoeSegment* const segments_[1] = {&segment};
 };
 
+// What a step holds for a kernel that takes `Args`.
+template <typename Args>
+using Held = std::conditional_t<std::is_same_v<Args, ExpertdFusedMoeArgs>, FusedMoeCall, Args>;
+
+// Each op has these, in the source of its family, such as sort.cc. Neither reads a data pointer.
+//   Check       Whether a kernel may be given the arguments.
+//   IndexLimit  Only if they have a status record: the limit that a bad index in `tensor` broke, as
+//               the end of a sentence, such as "num_experts is 8".
+#define EXPERTD_DECLARE(enumerator, Name, name)              \
+  absl::Status Check(const Held<Expertd##Name##Args>& args); \
+  std::string IndexLimit(const Held<Expertd##Name##Args>& args, ExpertdIndexTensor tensor);
+EXPERTD_OPS(EXPERTD_DECLARE)
+#undef EXPERTD_DECLARE
+
 // A tensor among an op's arguments.
 struct Operand {
   absl::string_view name;
@@ -60,14 +62,14 @@ struct Operand {
 using Operands = absl::InlinedVector<Operand, 9>;
 
 class Step {
+  template <typename Ignored, typename... Args>
+  using OneOf = std::variant<Held<Args>...>;
+
  public:
-  // In the order of ExpertdOp.
-  using Arguments =
-      std::variant<ExpertdRouteArgs, ExpertdProjectArgs, FusedMoeCall, ExpertdMoeAlignBlockSizeArgs,
-                   ExpertdMoePermuteArgs, ExpertdMoeUnpermuteArgs, ExpertdMoeSumArgs,
-                   ExpertdPerTokenGroupQuantArgs, ExpertdIndexerKQuantAndCacheArgs,
-                   ExpertdGatherIndexerKQuantCacheArgs, ExpertdFp8MqaLogitsArgs,
-                   ExpertdFp8PagedMqaLogitsArgs, ExpertdTopKPerRowArgs, ExpertdIndexerSelectArgs>;
+  // Its index is the ExpertdOp.
+#define EXPERTD_ALTERNATIVE(enumerator, Name, name) , Expertd##Name##Args
+  using Arguments = OneOf<void EXPERTD_OPS(EXPERTD_ALTERNATIVE)>;
+#undef EXPERTD_ALTERNATIVE
 
   explicit Step(const Arguments& arguments) : arguments_(arguments) {}
 

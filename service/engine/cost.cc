@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <variant>
 
+#include "kernels/ops/indexer.h"
 #include "kernels/ops/weight_format.h"
 
 namespace expertd::service {
@@ -29,7 +30,7 @@ double MultiplyAdds(const ops::Step& step) {
         } else if constexpr (std::is_same_v<Args, ExpertdRouteArgs>) {
           return static_cast<double>(args.logits.shape[1]) * (args.topk_ids.shape[1] + 32);
         } else if constexpr (requires { args.q; }) {
-          return KeysPerQuery(step) * Columns(args.q);
+          return ops::KeysPerQuery(step) * Columns(args.q);
         } else {
           return 0;
         }
@@ -38,16 +39,6 @@ double MultiplyAdds(const ops::Step& step) {
 }
 
 }  // namespace
-
-int64_t KeysPerQuery(const ops::Step& step) {
-  const ops::Step::Arguments& any = step.arguments();
-  if (const auto* args = std::get_if<ExpertdFp8MqaLogitsArgs>(&any)) return args->logits.shape[1];
-  if (const auto* args = std::get_if<ExpertdFp8PagedMqaLogitsArgs>(&any))
-    return args->logits.shape[1];
-  if (const auto* args = std::get_if<ExpertdTopKPerRowArgs>(&any)) return args->logits.shape[1];
-  if (const auto* args = std::get_if<ExpertdIndexerSelectArgs>(&any)) return args->max_keys;
-  return 0;
-}
 
 Seconds SlowestTime(const ops::Step& step, const Device& device) {
   const double rate = device.is_host() ? kCpuMultiplyAddsPerSecond : kGpuMultiplyAddsPerSecond;

@@ -13,10 +13,6 @@ namespace expertd::service {
 
 using Seconds = std::chrono::duration<double>;
 
-// The most keys that one of the step's queries may score or rank. The true lengths lie in tensors,
-// which the client may still change.
-int64_t KeysPerQuery(const ops::Step& step);
-
 // Both assume the slowest kernels of a device of this size, so real times are mostly a tenth.
 // They only decide whether a call gets the means to pause, which costs it tens of microseconds.
 Seconds SlowestTime(const ops::Step& step, const Device& device);

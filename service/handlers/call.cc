@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
+#include "kernels/ops/indexer.h"
 #include "kernels/ops/weight_format.h"
 #include "service/base/status.h"
 #include "service/engine/cost.h"

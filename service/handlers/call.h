@@ -18,7 +18,7 @@
 
 namespace expertd::service {
 
-// An op's Decode function, in the file of the op's name, fills one in; a Submission does the rest.
+// An op's Decode function, in ops/, fills one in; a Submission does the rest.
 class Call final : public Part {
  public:
   using Compose = std::function<std::vector<ops::Step>(BumpAllocator& temporaries)>;

@@ -4,6 +4,7 @@
 #define EXPERTD_SERVICE_HANDLERS_HANDLERS_H_
 
 #include "absl/status/status.h"
+#include "common/op_table.h"
 #include "expertd/v1/device.pb.h"
 #include "expertd/v1/execute.pb.h"
 #include "expertd/v1/experts.pb.h"
@@ -17,25 +18,11 @@
 
 namespace expertd::service {
 
-// Ops. Each names its tensors, fills in its arguments and checks them. None blocks.
-absl::Status Decode(const v1::TopkSoftmaxRequest&, v1::RouteResponse&, Call&);
-absl::Status Decode(const v1::RouteRequest&, v1::RouteResponse&, Call&);
-absl::Status Decode(const v1::MoeAlignBlockSizeRequest&, v1::MoeAlignBlockSizeResponse&, Call&);
-absl::Status Decode(const v1::MoePermuteRequest&, v1::MoePermuteResponse&, Call&);
-absl::Status Decode(const v1::MoeUnpermuteRequest&, v1::MoeUnpermuteResponse&, Call&);
-absl::Status Decode(const v1::MoeSumRequest&, v1::MoeSumResponse&, Call&);
-absl::Status Decode(const v1::FusedMoeRequest&, v1::FusedMoeResponse&, Call&);
-absl::Status Decode(const v1::MoeLayerRequest&, v1::MoeLayerResponse&, Call&);
-absl::Status Decode(const v1::PerTokenGroupQuantRequest&, v1::PerTokenGroupQuantResponse&, Call&);
-absl::Status Decode(const v1::IndexerKQuantAndCacheRequest&, v1::IndexerKQuantAndCacheResponse&,
-                    Call&);
-absl::Status Decode(const v1::GatherIndexerKQuantCacheRequest&,
-                    v1::GatherIndexerKQuantCacheResponse&, Call&);
-absl::Status Decode(const v1::Fp8MqaLogitsRequest&, v1::Fp8MqaLogitsResponse&, Call&);
-absl::Status Decode(const v1::Fp8PagedMqaLogitsRequest&, v1::Fp8MqaLogitsResponse&, Call&);
-absl::Status Decode(const v1::TopKPerRowPrefillRequest&, v1::TopKPerRowResponse&, Call&);
-absl::Status Decode(const v1::TopKPerRowDecodeRequest&, v1::TopKPerRowResponse&, Call&);
-absl::Status Decode(const v1::IndexerSelectRequest&, v1::IndexerSelectResponse&, Call&);
+// Ops, in ops/. Each fills in its arguments and checks them. None blocks.
+#define EXPERTD_DECLARE(Name, name, Response) \
+  absl::Status Decode(const v1::Name##Request&, v1::Response&, Call&);
+EXPERTD_OP_RPCS(EXPERTD_DECLARE)
+#undef EXPERTD_DECLARE
 
 // The other RPCs. Each is done when it returns, and may block.
 absl::Status Handle(const v1::ListDevicesRequest&, v1::ListDevicesResponse&, Daemon&, Lease&);

@@ -9,40 +9,11 @@ namespace expertd::service {
 
 absl::Status Submission::Add(const v1::OpRequest& request, v1::OpResponse& response) {
   switch (request.op_case()) {
-    case v1::OpRequest::kTopkSoftmax:
-      return Add(request.topk_softmax(), *response.mutable_topk_softmax());
-    case v1::OpRequest::kRoute:
-      return Add(request.route(), *response.mutable_route());
-    case v1::OpRequest::kMoeAlignBlockSize:
-      return Add(request.moe_align_block_size(), *response.mutable_moe_align_block_size());
-    case v1::OpRequest::kMoePermute:
-      return Add(request.moe_permute(), *response.mutable_moe_permute());
-    case v1::OpRequest::kMoeUnpermute:
-      return Add(request.moe_unpermute(), *response.mutable_moe_unpermute());
-    case v1::OpRequest::kMoeSum:
-      return Add(request.moe_sum(), *response.mutable_moe_sum());
-    case v1::OpRequest::kFusedMoe:
-      return Add(request.fused_moe(), *response.mutable_fused_moe());
-    case v1::OpRequest::kMoeLayer:
-      return Add(request.moe_layer(), *response.mutable_moe_layer());
-    case v1::OpRequest::kPerTokenGroupQuant:
-      return Add(request.per_token_group_quant(), *response.mutable_per_token_group_quant());
-    case v1::OpRequest::kIndexerKQuantAndCache:
-      return Add(request.indexer_k_quant_and_cache(),
-                 *response.mutable_indexer_k_quant_and_cache());
-    case v1::OpRequest::kGatherIndexerKQuantCache:
-      return Add(request.gather_indexer_k_quant_cache(),
-                 *response.mutable_gather_indexer_k_quant_cache());
-    case v1::OpRequest::kFp8MqaLogits:
-      return Add(request.fp8_mqa_logits(), *response.mutable_fp8_mqa_logits());
-    case v1::OpRequest::kFp8PagedMqaLogits:
-      return Add(request.fp8_paged_mqa_logits(), *response.mutable_fp8_paged_mqa_logits());
-    case v1::OpRequest::kTopKPerRowPrefill:
-      return Add(request.top_k_per_row_prefill(), *response.mutable_top_k_per_row_prefill());
-    case v1::OpRequest::kTopKPerRowDecode:
-      return Add(request.top_k_per_row_decode(), *response.mutable_top_k_per_row_decode());
-    case v1::OpRequest::kIndexerSelect:
-      return Add(request.indexer_select(), *response.mutable_indexer_select());
+#define EXPERTD_CASE(Name, name, Response) \
+  case v1::OpRequest::k##Name:             \
+    return Add(request.name(), *response.mutable_##name());
+    EXPERTD_OP_RPCS(EXPERTD_CASE)
+#undef EXPERTD_CASE
     case v1::OpRequest::OP_NOT_SET:
       break;
   }

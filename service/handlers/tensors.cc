@@ -68,7 +68,8 @@ void Tensors::Output(absl::string_view name, const v1::Tensor& message, ExpertdT
       {name, &message, &view, true, message.has_region() ? nullptr : reply(), written});
 }
 
-void Tensors::Cache(const v1::IndexerCache& message, ExpertdIndexerCache& cache, Access access) {
+void Tensors::Cache(const v1::IndexerCache& message, ExpertdIndexerCache& cache,
+                    op_table::Cache use) {
   const int format = message.format();
   check_.Require(v1::DType_IsValid(format), "the cache has the unknown format ", format);
   check_.Require(message.has_blocks(), "cache is missing");
@@ -78,7 +79,7 @@ void Tensors::Cache(const v1::IndexerCache& message, ExpertdIndexerCache& cache,
   if (!check_.ok()) return;
   cache.format = format == v1::DTYPE_UNSPECIFIED ? EXPERTD_F8_E4M3FN : ExpertdDType(format);
   cache.preshuffled = message.preshuffled();
-  entries_.back().output = access == Access::kWrite;
+  entries_.back().output = use == op_table::Cache::kStoresKeys;
   entries_.back().cache = true;
 }
 

@@ -10,6 +10,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/strings/string_view.h"
+#include "common/op_fields.h"
 #include "expertd/v1/indexer.pb.h"
 #include "expertd/v1/tensor.pb.h"
 #include "kernels/abi/indexer_cache.h"
@@ -25,10 +26,7 @@ namespace expertd::service {
 // A message's limit, less room for all but the tensors' data.
 inline constexpr uint64_t kMaxReplyData = ops::kMaxMessageBytes - 4096;
 
-// How much of an output its op writes.
-enum class Written { kWhole, kUnlessFailed, kInPart };
-
-enum class Access { kRead, kWrite };
+using op_table::Written;
 
 // Turns messages into views, in two steps. Input and Output give each view its dtype, shape and
 // strides, which is all that an op's check reads; once that has passed, Bind finds their memory.
@@ -46,11 +44,10 @@ class Tensors {
   };
   // `reply` adds the response's field, and is called only if the output has no region.
   void Output(absl::string_view name, const v1::Tensor& message, ExpertdTensor& view,
-              Defaults defaults, absl::FunctionRef<v1::Tensor*()> reply,
-              Written written = Written::kWhole);
+              Defaults defaults, absl::FunctionRef<v1::Tensor*()> reply, Written written);
 
   // A cache is never staged. It comes before the other tensors, so that it picks the device.
-  void Cache(const v1::IndexerCache& message, ExpertdIndexerCache& cache, Access access);
+  void Cache(const v1::IndexerCache& message, ExpertdIndexerCache& cache, op_table::Cache use);
 
   // Holds the first fault in the request. Those of its other fields go here too.
   ops::Checker& check() { return check_; }

@@ -6,7 +6,7 @@
 #include <filesystem>
 
 #include "kernels/abi/module.h"
-#include "kernels/abi/ops/moe_sum.h"
+#include "kernels/abi/ops/sort.h"
 
 namespace {
 

@@ -6,10 +6,8 @@
 #include <vector>
 
 #include "gmock/gmock.h"
-#include "kernels/abi/ops/fp8_mqa_logits.h"
-#include "kernels/abi/ops/fp8_paged_mqa_logits.h"
 #include "kernels/abi/ops/fused_moe.h"
-#include "kernels/abi/ops/indexer_select.h"
+#include "kernels/abi/ops/indexer.h"
 #include "service/device/device.h"
 #include "spdlog/sinks/ostream_sink.h"
 #include "spdlog/spdlog.h"

@@ -7,8 +7,8 @@
 #include "gtest/gtest.h"
 #include "kernels/layer/moe_layer.h"
 #include "kernels/ops/experts.h"
-#include "kernels/ops/moe/fused_moe.h"
-#include "kernels/ops/moe/moe_align_block_size.h"
+#include "kernels/ops/fused_moe.h"
+#include "kernels/ops/sort.h"
 #include "kernels/ops/step.h"
 #include "kernels/ops/tensor.h"
 

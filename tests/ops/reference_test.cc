@@ -10,12 +10,9 @@
 #include "kernels/ops/status_record.h"
 #include "kernels/ops/tensor.h"
 #include "kernels/reference/fused_moe.h"
-#include "kernels/reference/moe_align_block_size.h"
-#include "kernels/reference/moe_permute.h"
-#include "kernels/reference/moe_sum.h"
-#include "kernels/reference/moe_unpermute.h"
 #include "kernels/reference/project.h"
 #include "kernels/reference/route.h"
+#include "kernels/reference/sort.h"
 
 namespace expertd::ops {
 namespace {

@@ -34,8 +34,8 @@
 
 #include "kernels/abi/module.h"
 #include "kernels/abi/ops/fused_moe.h"
-#include "kernels/abi/ops/moe_sum.h"
 #include "kernels/abi/ops/router.h"
+#include "kernels/abi/ops/sort.h"
 #include "kernels/abi/support.h"
 #include "kernels/ops/step.h"
 

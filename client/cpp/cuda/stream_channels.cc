@@ -108,7 +108,7 @@ class StreamChannels::State {
       void* graph = nullptr;
       EXPERTD_CLIENT_TRY(Identify(doorbell->context().cuda(), call.stream, user, graph));
       Doorbell::Fills poisons;
-      for (const auto& [name, tensor] : call.outputs) {
+      for (const auto& [name, tensor, message] : call.outputs) {
         EXPERTD_CLIENT_TRY(poisoner_.Cover(name, tensor, doorbell->words(), poisons));
       }
       std::optional<Claim> claim;

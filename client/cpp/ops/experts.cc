@@ -8,6 +8,7 @@
 #include "client/cpp/ops/host_tensor.h"
 #include "client/cpp/ops/wire.h"
 #include "client/cpp/transport/connection.h"
+#include "common/op_table.h"
 #include "expertd/client.h"
 
 namespace expertd {
@@ -72,17 +73,10 @@ absl::StatusOr<Experts> Client::LoadExperts(const LoadExpertsArgs& args, Timeout
   EXPERTD_CLIENT_TRY(CheckSingle("LoadExperts"));
   v1::LoadExpertsRequest request;
   std::vector<Region> staged;
-  for (const auto& [name, given] : TensorFields{{"w13", args.w13},
-                                                {"w2", args.w2},
-                                                {"b13", args.b13},
-                                                {"b2", args.b2},
-                                                {"w13_scale", args.w13_scale},
-                                                {"w2_scale", args.w2_scale},
-                                                {"w13_zeros", args.w13_zeros},
-                                                {"w2_zeros", args.w2_zeros}}) {
+  for (const auto& [name, given, message] : AddTensors(op_table::ExpertTensors(), args, request)) {
     Tensor tensor = given;
     EXPERTD_CLIENT_TRY(Stage(*this, name, tensor, staged, timeout));
-    EXPERTD_CLIENT_TRY(EncodeInputs({{name, tensor}}, &request));
+    EXPERTD_CLIENT_TRY(EncodeInputs({{name, tensor, message}}));
   }
   Encode(args.activation, request.mutable_activation());
   request.set_layout(static_cast<v1::GateLayout>(args.layout));

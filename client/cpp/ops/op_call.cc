@@ -14,18 +14,11 @@ namespace expertd {
 inline namespace api {
 namespace {
 
-bool WritesOnlyParts(const v1::OpRequest& op) {
-  return op.has_gather_indexer_k_quant_cache() ||
-         (op.has_fp8_mqa_logits() && !op.fp8_mqa_logits().clean()) ||
-         (op.has_fp8_paged_mqa_logits() && !op.fp8_paged_mqa_logits().clean());
-}
-
 // `way` has the directions of the copies.
-absl::Status DescribeOrdered(TensorFields tensors, Carried way, google::protobuf::Message& request,
-                             OrderedCall& call) {
-  for (const auto& [name, tensor] : tensors) {
+absl::Status DescribeOrdered(TensorFields tensors, Carried way, OrderedCall& call) {
+  for (const auto& [name, tensor, message] : tensors) {
     if (!IsInline(tensor)) {
-      EXPERTD_CLIENT_TRY(Describe({{name, tensor}}, &request));
+      EXPERTD_CLIENT_TRY(Describe({{name, tensor, message}}));
       continue;
     }
     EXPERTD_CLIENT_ASSIGN(way.bytes, DenseBytesAnywhere(name, tensor));
@@ -34,11 +27,10 @@ absl::Status DescribeOrdered(TensorFields tensors, Carried way, google::protobuf
           absl::StrCat(name, tensor.cuda ? " has gaps" : " is in host memory",
                        ", but a stream-ordered call takes regions and dense CUDA memory"));
     }
-    v1::Tensor& message = *TensorIn(&request, name);
-    message.set_dtype(static_cast<v1::DType>(tensor.dtype));
-    message.mutable_shape()->Add(tensor.shape.begin(), tensor.shape.end());
+    message->set_dtype(static_cast<v1::DType>(tensor.dtype));
+    message->mutable_shape()->Add(tensor.shape.begin(), tensor.shape.end());
     if (way.bytes == 0) continue;
-    way.place = message.mutable_region();
+    way.place = message->mutable_region();
     way.data = tensor.data;
     call.carried.push_back(way);
   }
@@ -64,8 +56,7 @@ bool OpCall::MayBeUnary() const {
   return options_.record == nullptr && (door == Door::kAuto || door == Door::kUnary);
 }
 
-Client::Result OpCall::Enqueue(CudaStream stream, google::protobuf::Message& request,
-                               TensorFields inputs, TensorFields outputs) {
+Client::Result OpCall::Enqueue(CudaStream stream, const OpTensors& tensors) {
   EXPERTD_CLIENT_TRY(client_.CheckSingle("a stream-ordered call"));
   if (!client_.connection_) return ClosedError();
   if (options_.report || options_.record != nullptr ||
@@ -73,18 +64,18 @@ Client::Result OpCall::Enqueue(CudaStream stream, google::protobuf::Message& req
     return absl::InvalidArgumentError(
         "a stream-ordered call has no report, is not recorded, and takes no door but the ring");
   }
-  OrderedCall call = {request_, stream, options_.timeout, outputs, {}, &client_};
-  EXPERTD_CLIENT_TRY(DescribeOrdered(inputs, {.in = true}, request, call));
+  OrderedCall call = {request_, stream, options_.timeout, tensors.outputs, {}, &client_};
+  EXPERTD_CLIENT_TRY(DescribeOrdered(tensors.inputs, {.in = true}, call));
   EXPERTD_CLIENT_TRY(
-      DescribeOrdered(outputs, {.in = WritesOnlyParts(op()), .out = true}, request, call));
+      DescribeOrdered(tensors.outputs, {.in = tensors.written_in_part, .out = true}, call));
   EXPERTD_CLIENT_TRY(client_.connection_->stream_channels().Enqueue(call));
   return CallReport();
 }
 
-Client::Result OpCall::EncodeAndSend(google::protobuf::Message& request, TensorFields inputs,
-                                     TensorFields outputs) {
-  EXPERTD_CLIENT_TRY(Describe(outputs, &request));
-  EXPERTD_CLIENT_TRY(Describe(inputs, &request));
+Client::Result OpCall::EncodeAndSend(const OpTensors& tensors) {
+  const TensorFields inputs = tensors.inputs, outputs = tensors.outputs;
+  EXPERTD_CLIENT_TRY(Describe(outputs));
+  EXPERTD_CLIENT_TRY(Describe(inputs));
   Sending sending = {.door = options_.door, .inline_output_bytes = InlineBytes(outputs)};
   const BulkTensors bulk = {inputs, outputs};
   if (std::max(InlineBytes(inputs), sending.inline_output_bytes) >= v1::kBulkBytes &&
@@ -92,11 +83,11 @@ Client::Result OpCall::EncodeAndSend(google::protobuf::Message& request, TensorF
     sending.door = Door::kUnary;
     sending.bulk = &bulk;
   } else {
-    AddData(inputs, &request);
+    AddData(inputs);
   }
   if (options_.record != nullptr) {
     options_.record->ops_.push_back(op().SerializeAsString());
-    for (const auto& [name, tensor] : outputs) {
+    for (const auto& [name, tensor, message] : outputs) {
       if (tensor.region) options_.record->outputs_.emplace_back(name, tensor);
     }
     return CallReport();
@@ -115,10 +106,12 @@ Client::Result OpCall::EncodeAndSend(google::protobuf::Message& request, TensorF
           : shard_set->On(ShardSet::kAnyShard, shard_set->Deadline(options_.timeout), send));
   if (sending.inline_output_bytes == 0 && !options_.report) return CallReport();
 
-  const google::protobuf::Message& answer = ResponseTo(op(), response);
-  if (sending.bulk == nullptr) EXPERTD_CLIENT_TRY(DecodeOutputs(answer, outputs));
+  const OpReply reply = tensors.find_reply(response.op());
+  for (size_t i = 0; i < outputs.size() && sending.bulk == nullptr; ++i) {
+    EXPERTD_CLIENT_TRY(DecodeOutput(*reply.outputs[i], outputs[i]));
+  }
   if (!options_.report) return CallReport();
-  CallReport report = DecodeReport(answer);
+  CallReport report = Decode(*reply.report);
   report.door = door;
   return report;
 }

@@ -6,26 +6,11 @@
 
 namespace expertd {
 inline namespace api {
-namespace {
 
-using google::protobuf::Message;
-
-const google::protobuf::FieldDescriptor* FieldOf(const Message& message, const char* name) {
-  return message.GetDescriptor()->FindFieldByName(name);
-}
-
-}  // namespace
-
-v1::Tensor* TensorIn(Message* request, const char* name) {
-  return static_cast<v1::Tensor*>(
-      request->GetReflection()->MutableMessage(request, FieldOf(*request, name)));
-}
-
-absl::Status Describe(TensorFields tensors, Message* request) {
+absl::Status Describe(TensorFields tensors) {
   int64_t inline_bytes = 0;
-  for (const auto& [name, tensor] : tensors) {
+  for (const auto& [name, tensor, message] : tensors) {
     if (tensor.dtype == DType::kAbsent) continue;
-    v1::Tensor* const message = TensorIn(request, name);
     message->set_dtype(static_cast<v1::DType>(tensor.dtype));
     message->mutable_shape()->Add(tensor.shape.begin(), tensor.shape.end());
     if (tensor.region) {
@@ -48,44 +33,38 @@ absl::Status Describe(TensorFields tensors, Message* request) {
 
 int64_t InlineBytes(TensorFields tensors) {
   int64_t bytes = 0;
-  for (const auto& [name, tensor] : tensors)
+  for (const auto& [name, tensor, message] : tensors)
     bytes += IsInline(tensor) ? *DenseBytes(name, tensor) : 0;
   return bytes;
 }
 
-void AddData(TensorFields inputs, Message* request) {
-  for (const auto& [name, tensor] : inputs) {
+void AddData(TensorFields inputs) {
+  for (const auto& [name, tensor, message] : inputs) {
     if (!IsInline(tensor)) continue;
-    std::string& data = *TensorIn(request, name)->mutable_data();
+    std::string& data = *message->mutable_data();
     data.resize(*DenseBytes(name, tensor));
     Pack(tensor, data.data());
   }
 }
 
-absl::Status EncodeInputs(TensorFields inputs, Message* request) {
-  absl::Status status = Describe(inputs, request);
-  if (status.ok()) AddData(inputs, request);
+absl::Status EncodeInputs(TensorFields inputs) {
+  absl::Status status = Describe(inputs);
+  if (status.ok()) AddData(inputs);
   return status;
 }
 
-absl::Status DecodeOutputs(const Message& response, TensorFields outputs) {
-  for (const auto& [name, tensor] : outputs) {
-    if (!IsInline(tensor)) continue;
-    const auto& message = static_cast<const v1::Tensor&>(
-        response.GetReflection()->GetMessage(response, FieldOf(response, name)));
-    const int64_t bytes = *DenseBytes(name, tensor);
-    if (std::ssize(message.data()) != bytes) {
-      return absl::InternalError(absl::StrCat("the daemon sent ", message.data().size(),
-                                              " bytes for ", name, ", which has ", bytes));
-    }
-    Unpack(message.data().data(), tensor);
+absl::Status DecodeOutput(const v1::Tensor& message, const TensorField& output) {
+  if (!IsInline(output.tensor)) return absl::OkStatus();
+  const int64_t bytes = *DenseBytes(output.name, output.tensor);
+  if (std::ssize(message.data()) != bytes) {
+    return absl::InternalError(absl::StrCat("the daemon sent ", message.data().size(),
+                                            " bytes for ", output.name, ", which has ", bytes));
   }
+  Unpack(message.data().data(), output.tensor);
   return absl::OkStatus();
 }
 
-CallReport DecodeReport(const Message& response) {
-  const auto& report = static_cast<const v1::CallReport&>(
-      response.GetReflection()->GetMessage(response, FieldOf(response, "report")));
+CallReport Decode(const v1::CallReport& report) {
   return {.device = report.device(),
           .kernels = {report.kernels().begin(), report.kernels().end()},
           .batch_calls = report.batch_calls(),

@@ -3,9 +3,11 @@
 #ifndef EXPERTD_CLIENT_CPP_OPS_WIRE_H_
 #define EXPERTD_CLIENT_CPP_OPS_WIRE_H_
 
-#include <initializer_list>
+#include <array>
 
 #include "absl/status/status.h"
+#include "absl/types/span.h"
+#include "common/op_fields.h"
 #include "expertd/info.h"
 #include "expertd/ops.h"
 #include "expertd/v1/weights.pb.h"
@@ -13,25 +15,36 @@
 namespace expertd {
 inline namespace api {
 
-// A tensor, and the name of its field in the request and in the response.
+// A tensor, with the name of its field in the request and in the response.
 struct TensorField {
   const char* name;
   const Tensor& tensor;
+  v1::Tensor* message = nullptr;  // In the request. Null if the tensor is absent.
 };
-using TensorFields = std::initializer_list<TensorField>;
+using TensorFields = absl::Span<const TensorField>;
 
-v1::Tensor* TensorIn(google::protobuf::Message* request, const char* name);
+// The tensors in `args` that a list of common/op_table.h names. Adds to `request` an empty message
+// for each that is present.
+template <typename... Fields>
+std::array<TensorField, sizeof...(Fields)> AddTensors(op_table::List<Fields...>, const auto& args,
+                                                      auto& request) {
+  [[maybe_unused]] const auto add = [&](auto field) -> TensorField {
+    const Tensor& tensor = field.InClient(args);
+    return {field.kName, tensor, tensor.dtype == DType::kAbsent ? nullptr : field.Mutable(request)};
+  };
+  return {add(Fields())...};
+}
 
-// Each passes over absent tensors.
-absl::Status EncodeInputs(TensorFields inputs, google::protobuf::Message* request);
+// These fill in the messages, and pass over absent tensors.
+absl::Status EncodeInputs(TensorFields inputs);
 // All but the data.
-absl::Status Describe(TensorFields tensors, google::protobuf::Message* request);
-// Of those in host memory, which have been described.
+absl::Status Describe(TensorFields tensors);
+// These are for tensors that have been described, and concern those in host memory.
 int64_t InlineBytes(TensorFields tensors);
-void AddData(TensorFields inputs, google::protobuf::Message* request);
-absl::Status DecodeOutputs(const google::protobuf::Message& response, TensorFields outputs);
-CallReport DecodeReport(const google::protobuf::Message& response);
+void AddData(TensorFields inputs);
+absl::Status DecodeOutput(const v1::Tensor& message, const TensorField& output);
 
+CallReport Decode(const v1::CallReport& report);
 void Encode(RegionOffset place, v1::RegionOffset* message);
 void Encode(const LayerRef& layer, v1::LayerRef* message);
 ExpertsInfo Decode(const v1::ExpertsInfo& message);

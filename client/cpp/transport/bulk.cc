@@ -21,7 +21,7 @@ using google::protobuf::io::CodedInputStream;
 // The caller's memory cannot be lent to gRPC, which may still hold a piece after a timeout.
 grpc::ByteBuffer Serialise(const Connection::Message& request, TensorFields inputs) {
   std::vector<grpc::Slice> pieces = {grpc::Slice(request.SerializeAsString())};
-  for (const auto& [name, tensor] : inputs) {
+  for (const auto& [name, tensor, message] : inputs) {
     if (!IsInline(tensor)) continue;
     const int64_t bytes = *DenseBytes(name, tensor);
     pieces.emplace_back(

@@ -2,7 +2,8 @@
 
 #include <utility>
 
-#include "client/cpp/transport/doors.h"
+#include "common/op_table.h"
+#include "expertd/v1/execute.pb.h"
 
 namespace expertd {
 inline namespace api {
@@ -10,22 +11,15 @@ namespace {
 
 thread_local bool outputs_are_staged = false;
 
-bool WritesCache(const v1::OpRequest& op) {
-  return op.has_indexer_k_quant_and_cache() || op.indexer_select().has_k();
-}
-
-// An op's outputs are the tensors that its request and its response both name.
-bool HasOutputInRegion(const v1::OpRequest& op) {
-  const google::protobuf::Message& request = RequestOf(op);
-  const google::protobuf::Descriptor& response =
-      *v1::OpResponse::GetDescriptor()->FindFieldByNumber(op.op_case())->message_type();
-  for (int i = 0; i < response.field_count(); ++i) {
-    const auto* const field = request.GetDescriptor()->FindFieldByName(response.field(i)->name());
-    if (field == nullptr || field->message_type() != v1::Tensor::descriptor()) continue;
-    const auto& output = request.GetReflection()->GetMessage(request, field);
-    if (static_cast<const v1::Tensor&>(output).has_region()) return true;
+template <typename Op>
+bool OpWritesInPlace(const auto& request) {
+  if constexpr (Op::kCache == op_table::Cache::kStoresKeys) {
+    if (request.has_k()) return true;
   }
-  return false;
+  bool in_region = false;
+  ForEach(typename Op::Outputs(),
+          [&](auto field) { in_region |= field.Get(request).has_region(); });
+  return in_region && !outputs_are_staged;
 }
 
 }  // namespace
@@ -37,7 +31,15 @@ StagedOutputsScope::~StagedOutputsScope() { outputs_are_staged = outer_; }
 
 bool WritesInPlace(const v1::ExecuteRequest& request) {
   if (request.has_launch()) return true;  // All of a plan's tensors lie in regions.
-  return WritesCache(request.op()) || (!outputs_are_staged && HasOutputInRegion(request.op()));
+  switch (request.op().op_case()) {
+#define EXPERTD_CASE(Name, name, Response) \
+  case v1::OpRequest::k##Name:             \
+    return OpWritesInPlace<op_table::Name>(request.op().name());
+    EXPERTD_OP_RPCS(EXPERTD_CASE)
+#undef EXPERTD_CASE
+    default:
+      return false;
+  }
 }
 
 }  // namespace api

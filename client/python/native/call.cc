@@ -76,14 +76,14 @@ Call::Call(const Session& session, bool borrow_host)
   session.CheckOpen();
 }
 
-void Call::Bind(nb::handle objects, Access access, std::initializer_list<Field> fields) {
+void Call::Bind(nb::handle objects, Access access, std::span<const Field> fields) {
   if (!nb::isinstance<nb::tuple>(objects) || nb::len(objects) != fields.size()) {
     std::string names;
     for (const Field& field : fields)
       absl::StrAppend(&names, names.empty() ? "" : ", ", field.name);
     throw nb::type_error(absl::StrCat("expected a tuple of ", names).c_str());
   }
-  const Field* field = fields.begin();
+  const Field* field = fields.data();
   for (const nb::handle object : nb::borrow<nb::tuple>(objects)) {
     if (nb::isinstance<Remote>(object)) {
       field->tensor = nb::cast<const Remote&>(object).View(field->name, session_);

@@ -6,8 +6,8 @@
 #include <nanobind/nanobind.h>
 
 #include <cstdint>
-#include <initializer_list>
 #include <optional>
+#include <span>
 #include <utility>
 #include <vector>
 
@@ -32,7 +32,7 @@ class Call {
   Call(const Session& session, bool borrow_host);
 
   // Fills each field from the object at its position, which may be None or a Remote.
-  void Bind(nanobind::handle objects, Access access, std::initializer_list<Field> fields);
+  void Bind(nanobind::handle objects, Access access, std::span<const Field> fields);
 
   // Bit i is set if the i-th object bound has to be staged before the call can run.
   uint32_t unstaged() const { return unstaged_; }

@@ -40,6 +40,8 @@ Range Window(const ExpertdFp8MqaLogitsArgs& args, int64_t row) {
 
 }  // namespace
 
+uint64_t ScratchBytes(const Device&, const ExpertdFp8MqaLogitsArgs&) { return 0; }
+
 void Run(Device& device, const ExpertdFp8MqaLogitsArgs& args, void* /*scratch*/) {
   const DenseKeys keys(args);
   const Scoring scoring = {.q = args.q,

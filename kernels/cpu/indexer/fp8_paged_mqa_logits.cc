@@ -7,6 +7,8 @@
 
 namespace expertd::cpu {
 
+uint64_t ScratchBytes(const Device&, const ExpertdFp8PagedMqaLogitsArgs&) { return 0; }
+
 void Run(Device& device, const ExpertdFp8PagedMqaLogitsArgs& args, void* /*scratch*/) {
   const CachedKeys keys(args.cache, args.block_table, args.status);
   const int64_t next_n = args.q.shape[1];

@@ -44,6 +44,8 @@ void StoreKey(const Isa& isa, const ExpertdIndexerKQuantAndCacheArgs& args, int6
 
 }  // namespace
 
+uint64_t ScratchBytes(const Device&, const ExpertdIndexerKQuantAndCacheArgs&) { return 0; }
+
 void Run(Device& device, const ExpertdIndexerKQuantAndCacheArgs& args, void* /*scratch*/) {
   std::array<int64_t, kBatchTokens> slots;
   for (int64_t first = 0; first < args.k.shape[0]; first += kBatchTokens) {

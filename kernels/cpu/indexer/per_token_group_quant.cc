@@ -3,6 +3,8 @@
 
 namespace expertd::cpu {
 
+uint64_t ScratchBytes(const Device&, const ExpertdPerTokenGroupQuantArgs&) { return 0; }
+
 void Run(Device& device, const ExpertdPerTokenGroupQuantArgs& args, void* /*scratch*/) {
   const Fp8Rule rule = {args.values.dtype, args.epsilon, args.ue8m0 != 0};
   const int64_t groups = args.x.shape[1] / args.group_size;

@@ -18,6 +18,8 @@ bool IsSummed(const ExpertdMoeSumArgs& args, int64_t t, int64_t k) {
 
 }  // namespace
 
+uint64_t ScratchBytes(const Device&, const ExpertdMoeSumArgs&) { return 0; }
+
 void Run(Device& device, const ExpertdMoeSumArgs& args, void* /*scratch*/) {
   const int64_t top_k = args.x.shape[1];
   const int64_t hidden = args.x.shape[2];

@@ -18,6 +18,8 @@ int64_t ValidRows(const ExpertdMoeUnpermuteArgs& args) {
 
 }  // namespace
 
+uint64_t ScratchBytes(const Device&, const ExpertdMoeUnpermuteArgs&) { return 0; }
+
 void Run(Device& device, const ExpertdMoeUnpermuteArgs& args, void* /*scratch*/) {
   const int64_t tokens = args.topk_weights.shape[0];
   const int64_t top_k = args.topk_weights.shape[1];

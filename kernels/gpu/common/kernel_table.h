@@ -15,31 +15,16 @@
 #ifndef EXPERTD_KERNELS_GPU_COMMON_KERNEL_TABLE_H_
 #define EXPERTD_KERNELS_GPU_COMMON_KERNEL_TABLE_H_
 
-#include <array>
 #include <cstdint>
 #include <iterator>
-#include <string_view>
 #include <type_traits>
 
 #include "kernels/gpu/common/device.h"
 #include "kernels/gpu/common/fused_moe.h"
 #include "kernels/gpu/common/status_relay.h"
-#include "kernels/gpu/portable/indexer/fp8_mqa_logits.h"
-#include "kernels/gpu/portable/indexer/fp8_paged_mqa_logits.h"
-#include "kernels/gpu/portable/indexer/gather_indexer_k_quant_cache.h"
-#include "kernels/gpu/portable/indexer/indexer_k_quant_and_cache.h"
-#include "kernels/gpu/portable/indexer/indexer_select.h"
 #include "kernels/gpu/portable/indexer/logits_tiled.h"
-#include "kernels/gpu/portable/indexer/per_token_group_quant.h"
-#include "kernels/gpu/portable/indexer/top_k_per_row.h"
-#include "kernels/gpu/portable/moe/moe_align_block_size.h"
-#include "kernels/gpu/portable/moe/moe_permute.h"
-#include "kernels/gpu/portable/moe/moe_sum.h"
-#include "kernels/gpu/portable/moe/moe_unpermute.h"
+#include "kernels/gpu/portable/kernels.h"
 #include "kernels/gpu/portable/routing/project.h"
-#include "kernels/gpu/portable/routing/route_general.h"
-#include "kernels/gpu/portable/routing/route_serial.h"
-#include "kernels/gpu/portable/routing/route_threshold.h"
 #include "kernels/gpu/portable/tile_fma.h"
 
 namespace expertd::gpu {
@@ -48,20 +33,11 @@ struct FusedMoeKernel : FusedMoeWith<portable::FmaProduct> {
   static constexpr char kName[] = "portable.fused_moe";
 };
 
-// `Base` on a matrix unit. It takes the name of `Plain`, the kernel that it goes before,
-// so "portable.fused_moe" gives "hip.fused_moe.mfma".
+// `Base` on a matrix unit. It goes before the kernel `Plain`.
 template <typename Unit, typename Base, typename Plain>
 struct MatrixKernel : Base {
   using MatrixUnit = Unit;
-  static constexpr auto kName = [] {
-    const std::string_view plain = Plain::kName;
-    const std::string_view parts[] = {Unit::kModule, plain.substr(plain.find('.')), ".",
-                                      Unit::kName};
-    std::array<char, 64> name = {};
-    auto* next = name.begin();
-    for (const std::string_view part : parts) next = std::ranges::copy(part, next).out;
-    return name;
-  }();
+  static constexpr auto kName = portable::VariantName(Plain::kName, Unit::kModule, Unit::kName);
 };
 
 template <typename Target, typename Kernel>
@@ -129,53 +105,33 @@ class Wrapped {
 
 template <typename Target, typename... Units>
 class KernelTable {
-  template <typename... Kernels>
-  static constexpr const ExpertdKernel* kList[] = {&Wrapped<Target, Kernels>::kEntry..., nullptr};
-
-  template <template <typename> class With, typename Plain>
-  static constexpr const ExpertdKernel* const* kScorers =
-      kList<MatrixKernel<Units, With<portable::TiledScorer<typename Units::Product>>, Plain>...,
-            Plain>;
-
-  static constexpr const ExpertdKernel* kNone[] = {nullptr};
-
  public:
   static const ExpertdKernel* const* Of(ExpertdOp op) {
-    switch (op) {
-      case EXPERTD_OP_ROUTE:
-        return kList<portable::RouteSerialKernel, portable::RouteThreshold16Kernel,
-                     portable::RouteThreshold32Kernel, portable::RouteGeneralKernel>;
-      case EXPERTD_OP_PROJECT:
-        return kList<portable::ProjectKernel>;
-      case EXPERTD_OP_FUSED_MOE:
-        return kList<MatrixKernel<Units, FusedMoeWith<typename Units::Product>, FusedMoeKernel>...,
-                     FusedMoeKernel>;
-      case EXPERTD_OP_MOE_ALIGN_BLOCK_SIZE:
-        return kList<portable::MoeAlignBlockSizeKernel>;
-      case EXPERTD_OP_MOE_PERMUTE:
-        return kList<portable::MoePermuteKernel>;
-      case EXPERTD_OP_MOE_UNPERMUTE:
-        return kList<portable::MoeUnpermuteKernel>;
-      case EXPERTD_OP_MOE_SUM:
-        return kList<portable::MoeSumKernel>;
-      case EXPERTD_OP_PER_TOKEN_GROUP_QUANT:
-        return kList<portable::PerTokenGroupQuantKernel>;
-      case EXPERTD_OP_INDEXER_K_QUANT_AND_CACHE:
-        return kList<portable::IndexerKQuantAndCacheKernel>;
-      case EXPERTD_OP_GATHER_INDEXER_K_QUANT_CACHE:
-        return kList<portable::GatherIndexerKQuantCacheKernel>;
-      case EXPERTD_OP_FP8_MQA_LOGITS:
-        return kScorers<portable::Fp8MqaLogitsWith, portable::Fp8MqaLogitsKernel>;
-      case EXPERTD_OP_FP8_PAGED_MQA_LOGITS:
-        return kScorers<portable::Fp8PagedMqaLogitsWith, portable::Fp8PagedMqaLogitsKernel>;
-      case EXPERTD_OP_INDEXER_SELECT:
-        return kScorers<portable::IndexerSelectWith, portable::IndexerSelectKernel>;
-      case EXPERTD_OP_TOP_K_PER_ROW:
-        return kList<portable::TopKPerRowKernel>;
-      default:
-        return kNone;
+    if (op == EXPERTD_OP_PROJECT) return List<portable::ProjectKernel>();
+    if (op == EXPERTD_OP_FUSED_MOE) {
+      return List<MatrixKernel<Units, FusedMoeWith<typename Units::Product>, FusedMoeKernel>...,
+                  FusedMoeKernel>();
     }
+    if (const auto* kernels = portable::PlainKernels<KernelTable>(op)) return kernels;
+    if (const auto* kernels = portable::ScoringKernels<KernelTable>(op)) return kernels;
+    return kNone;
   }
+
+  // As kernels/gpu/portable/kernels.h asks.
+  template <typename... Kernels>
+  static const ExpertdKernel* const* List() {
+    return kList<Kernels...>;
+  }
+  template <template <typename> class With, typename Plain>
+  static const ExpertdKernel* const* ScoringList() {
+    return List<MatrixKernel<Units, With<portable::TiledScorer<typename Units::Product>>, Plain>...,
+                Plain>();
+  }
+
+ private:
+  template <typename... Kernels>
+  static constexpr const ExpertdKernel* kList[] = {&Wrapped<Target, Kernels>::kEntry..., nullptr};
+  static constexpr const ExpertdKernel* kNone[] = {nullptr};
 };
 
 }  // namespace expertd::gpu

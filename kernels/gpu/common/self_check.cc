@@ -10,8 +10,8 @@
 
 #include "kernels/abi/fp8.h"
 #include "kernels/abi/half.h"
-#include "kernels/abi/ops/fp8_mqa_logits.h"
 #include "kernels/abi/ops/fused_moe.h"
+#include "kernels/abi/ops/indexer.h"
 #include "kernels/gpu/common/transfer.h"
 
 namespace expertd::gpu {

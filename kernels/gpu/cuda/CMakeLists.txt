@@ -24,25 +24,15 @@ list(TRANSFORM architectures REPLACE "(.+)" "-gencode=arch=compute_\\1,code=sm_\
 list(APPEND plain_targets -gencode=arch=compute_${newest},code=compute_${newest})
 
 set(kernels
-    indexer/fp8_mqa_logits.cu
-    indexer/fp8_paged_mqa_logits.cu
-    indexer/gather_indexer_k_quant_cache.cu
-    indexer/indexer_k_quant_and_cache.cu
-    indexer/indexer_select.cu
-    indexer/per_token_group_quant.cu
-    indexer/top_k_per_row.cu
+    indexer/scoring.cu
     moe/fused_moe.cu
     moe/gemm/grouped_gemm_mma_narrow.cu
     moe/gemm/grouped_gemm_mma_thin.cu
     moe/gemm/grouped_gemm_mma_wide.cu
     moe/gemv_moe.cu
-    moe/moe_align_block_size.cu
-    moe/moe_permute.cu
-    moe/moe_sum.cu
-    moe/moe_unpermute.cu
+    portable.cu
     replay.cu
-    routing/project.cu
-    routing/route.cu)
+    routing/project.cu)
 set_source_files_properties(${kernels} PROPERTIES COMPILE_OPTIONS "${plain_targets}")
 
 expertd_module(cuda

@@ -1,4 +1,4 @@
-// Each op's kernels, best first and ending in null, from the file of the op's name.
+// Each op's kernels, best first and ending in null.
 
 #ifndef EXPERTD_KERNELS_GPU_CUDA_KERNELS_H_
 #define EXPERTD_KERNELS_GPU_CUDA_KERNELS_H_
@@ -7,21 +7,14 @@
 
 namespace expertd::cuda {
 
-const ExpertdKernel* const* RouteKernels();
+// From the source of the op's name.
 const ExpertdKernel* const* ProjectKernels();
 const ExpertdKernel* const* RouterKernels();  // With sm_90a alone.
 const ExpertdKernel* const* FusedMoeKernels();
-const ExpertdKernel* const* MoeAlignBlockSizeKernels();
-const ExpertdKernel* const* MoePermuteKernels();
-const ExpertdKernel* const* MoeUnpermuteKernels();
-const ExpertdKernel* const* MoeSumKernels();
-const ExpertdKernel* const* PerTokenGroupQuantKernels();
-const ExpertdKernel* const* IndexerKQuantAndCacheKernels();
-const ExpertdKernel* const* GatherIndexerKQuantCacheKernels();
-const ExpertdKernel* const* Fp8MqaLogitsKernels();
-const ExpertdKernel* const* Fp8PagedMqaLogitsKernels();
-const ExpertdKernel* const* IndexerSelectKernels();
-const ExpertdKernel* const* TopKPerRowKernels();
+
+// As their namesakes in kernels/gpu/portable/kernels.h: null for any other op.
+const ExpertdKernel* const* PlainKernels(ExpertdOp op);
+const ExpertdKernel* const* ScoringKernels(ExpertdOp op);
 
 }  // namespace expertd::cuda
 

@@ -1,4 +1,4 @@
-#include "kernels/reference/indexer/fp8_paged_mqa_logits.h"
+#include "kernels/reference/indexer/indexer.h"
 
 #include <algorithm>
 #include <cmath>

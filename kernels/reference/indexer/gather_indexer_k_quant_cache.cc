@@ -1,4 +1,4 @@
-#include "kernels/reference/indexer/gather_indexer_k_quant_cache.h"
+#include "kernels/reference/indexer/indexer.h"
 
 #include <cstring>
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "kernels/ops/indexer/indexer_checks.h"
+#include "kernels/ops/indexer.h"
 
 namespace expertd::ops {
 namespace {

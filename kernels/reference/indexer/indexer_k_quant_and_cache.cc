@@ -1,4 +1,4 @@
-#include "kernels/reference/indexer/indexer_k_quant_and_cache.h"
+#include "kernels/reference/indexer/indexer.h"
 
 #include <cstring>
 

@@ -4,9 +4,8 @@
 #include <cmath>
 
 #include "kernels/ops/tensor.h"
+#include "kernels/reference/indexer/indexer.h"
 #include "kernels/reference/indexer/indexer_cache.h"
-#include "kernels/reference/indexer/indexer_k_quant_and_cache.h"
-#include "kernels/reference/indexer/top_k_per_row.h"
 
 namespace expertd::ops {
 namespace {
@@ -46,6 +45,8 @@ void QuantizeQuery(const ExpertdIndexerSelectArgs& args, int64_t t, const Expert
     StoreFloat(weights, {h}, static_cast<float>(LoadFloat(args.weights, {t, h})) * scale * a * b);
   }
 }
+
+void Reference(const ExpertdIndexerSelectArgs& args) { Reference(args, {}); }
 
 void Reference(const ExpertdIndexerSelectArgs& args, TokenSubset tokens) {
   Reference(ExpertdIndexerKQuantAndCacheArgs{.k = args.k,

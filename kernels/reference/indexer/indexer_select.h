@@ -3,12 +3,13 @@
 #ifndef EXPERTD_KERNELS_REFERENCE_INDEXER_INDEXER_SELECT_H_
 #define EXPERTD_KERNELS_REFERENCE_INDEXER_INDEXER_SELECT_H_
 
-#include "kernels/abi/ops/indexer_select.h"
+#include "kernels/reference/indexer/indexer.h"
 #include "kernels/reference/rows.h"
 
 namespace expertd::ops {
 
-void Reference(const ExpertdIndexerSelectArgs& args, TokenSubset tokens = {});
+// Selects only for `tokens`.
+void Reference(const ExpertdIndexerSelectArgs& args, TokenSubset tokens);
 
 // Token t of a 16-bit q, as the logits ops take it: q is [H, 128] FP8, and weights [H] f32.
 void QuantizeQuery(const ExpertdIndexerSelectArgs& args, int64_t t, const ExpertdTensor& q,

@@ -1,4 +1,4 @@
-#include "kernels/reference/indexer/per_token_group_quant.h"
+#include "kernels/reference/indexer/indexer.h"
 
 #include "kernels/ops/tensor.h"
 #include "kernels/reference/fp8.h"

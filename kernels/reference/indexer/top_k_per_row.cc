@@ -1,4 +1,4 @@
-#include "kernels/reference/indexer/top_k_per_row.h"
+#include "kernels/reference/indexer/indexer.h"
 
 #include <algorithm>
 #include <cmath>

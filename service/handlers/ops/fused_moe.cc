@@ -1,6 +1,6 @@
 #include "service/base/status.h"
-#include "service/handlers/handlers.h"
 #include "service/handlers/layer_use.h"
+#include "service/handlers/ops/decoder.h"
 
 namespace expertd::service {
 namespace {
@@ -29,14 +29,8 @@ absl::Status Decode(const v1::FusedMoeRequest& request, v1::FusedMoeResponse& re
   auto& args =
       call.NewArguments<ops::FusedMoeCall>(experts->stored(), options, ExpertdMoeSegment{});
   ExpertdMoeSegment& segment = args.segment;
-  Tensors& tensors = call.tensors();
-  tensors.Input("x", request.x(), segment.x);
-  tensors.Input("topk_weights", request.topk_weights(), segment.topk_weights);
-  tensors.Input("topk_ids", request.topk_ids(), segment.topk_ids);
-  tensors.Input("expert_map", request.expert_map(), segment.expert_map);
-  tensors.Output("out", request.out(), segment.out,
-                 {args.spec.dtype, {segment.x.shape[0], args.spec.hidden}},
-                 [&] { return response.mutable_out(); });
+  Decoder decoder(request, response, segment, call);
+  decoder.Output(segment.out, {args.spec.dtype, {segment.x.shape[0], args.spec.hidden}});
   return call.SetStep(args);
 }
 

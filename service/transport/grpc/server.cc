@@ -52,22 +52,9 @@ void AcceptOneOfEach(Door& door) {
   Daemon& daemon = door.daemon;
   AcceptLease(door);
   AcceptExecute(door);
-  Accept(door, &Service::RequestTopkSoftmax);
-  Accept(door, &Service::RequestRoute);
-  Accept(door, &Service::RequestMoeAlignBlockSize);
-  Accept(door, &Service::RequestMoePermute);
-  Accept(door, &Service::RequestMoeUnpermute);
-  Accept(door, &Service::RequestMoeSum);
-  Accept(door, &Service::RequestFusedMoe);
-  Accept(door, &Service::RequestMoeLayer);
-  Accept(door, &Service::RequestPerTokenGroupQuant);
-  Accept(door, &Service::RequestIndexerKQuantAndCache);
-  Accept(door, &Service::RequestGatherIndexerKQuantCache);
-  Accept(door, &Service::RequestFp8MqaLogits);
-  Accept(door, &Service::RequestFp8PagedMqaLogits);
-  Accept(door, &Service::RequestTopKPerRowPrefill);
-  Accept(door, &Service::RequestTopKPerRowDecode);
-  Accept(door, &Service::RequestIndexerSelect);
+#define EXPERTD_ACCEPT(Name, name, Response) Accept(door, &Service::Request##Name);
+  EXPERTD_OP_RPCS(EXPERTD_ACCEPT)
+#undef EXPERTD_ACCEPT
   Accept(door, &Service::RequestListDevices, {&daemon.housekeeping});
   Accept(door, &Service::RequestListModels, {&daemon.housekeeping});
   Accept(door, &Service::RequestCreateRegion, {&daemon.housekeeping});

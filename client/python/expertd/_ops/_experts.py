@@ -190,8 +190,8 @@ class ExpertOps(Caller):
             outputs = (out, *new_routing("x", x, self._top_k_of(LayerRef(number, model))))
         else:
             outputs = (out, None, None)
-        skip = bool(skip_shared_experts)
-        self._run("moe_layer", (x, router_input), outputs, options, model, number, False, skip)
+        scalars = (model, number, False, bool(skip_shared_experts), False)
+        self._run("moe_layer", (x, router_input, None, None), outputs, options, *scalars)
         return outputs if return_routing else out
 
     def route_layer(
@@ -206,9 +206,8 @@ class ExpertOps(Caller):
         """Runs a layer's router alone on x [T, H]: weights [T, K] and ids [T, K]."""
         ref = layer if isinstance(layer, LayerRef) else LayerRef(layer)
         out = new_routing("x", x, self._top_k_of(ref)) if out is None else pair(out)
-        self._run(
-            "moe_layer", (x, router_input), (None, *out), options, ref.model, ref.layer, True, False
-        )
+        scalars = (ref.model, ref.layer, True, False, False)
+        self._run("moe_layer", (x, router_input, None, None), (None, *out), options, *scalars)
         return out
 
     @untraced

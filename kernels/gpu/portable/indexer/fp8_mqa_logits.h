@@ -5,7 +5,7 @@
 
 #include <cstdint>
 
-#include "kernels/abi/ops/fp8_mqa_logits.h"
+#include "kernels/abi/ops/indexer.h"
 #include "kernels/gpu/portable/indexer/logits.h"
 
 namespace expertd::portable {

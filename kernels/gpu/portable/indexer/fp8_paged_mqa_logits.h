@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "kernels/abi/ops/fp8_paged_mqa_logits.h"
+#include "kernels/abi/ops/indexer.h"
 #include "kernels/gpu/portable/indexer/logits.h"
 
 namespace expertd::portable {

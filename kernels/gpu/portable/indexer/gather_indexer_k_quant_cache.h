@@ -6,7 +6,7 @@
 #include <cstdint>
 
 #include "kernels/abi/key_cache.h"
-#include "kernels/abi/ops/gather_indexer_k_quant_cache.h"
+#include "kernels/abi/ops/indexer.h"
 #include "kernels/abi/support.h"
 #include "kernels/gpu/portable/fp8.h"
 #include "kernels/gpu/portable/indexer/cu_seq_lens.h"

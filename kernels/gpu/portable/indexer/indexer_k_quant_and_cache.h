@@ -9,7 +9,7 @@
 #include <cstdint>
 
 #include "kernels/abi/key_cache.h"
-#include "kernels/abi/ops/indexer_k_quant_and_cache.h"
+#include "kernels/abi/ops/indexer.h"
 #include "kernels/abi/support.h"
 #include "kernels/gpu/portable/fp8.h"
 #include "kernels/gpu/portable/wave.h"

@@ -8,7 +8,7 @@
 #include <cmath>
 #include <cstdint>
 
-#include "kernels/abi/ops/indexer_select.h"
+#include "kernels/abi/ops/indexer.h"
 #include "kernels/gpu/portable/fp8.h"
 #include "kernels/gpu/portable/indexer/cu_seq_lens.h"
 #include "kernels/gpu/portable/indexer/indexer_k_quant_and_cache.h"

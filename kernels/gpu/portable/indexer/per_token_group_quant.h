@@ -6,7 +6,7 @@
 
 #include <cstdint>
 
-#include "kernels/abi/ops/per_token_group_quant.h"
+#include "kernels/abi/ops/indexer.h"
 #include "kernels/gpu/portable/element.h"
 #include "kernels/gpu/portable/fp8.h"
 #include "kernels/gpu/portable/wave.h"

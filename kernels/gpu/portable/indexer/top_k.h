@@ -19,7 +19,7 @@ namespace expertd::portable {
 // Of a tournament, each round of which at least halves a long row.
 inline constexpr int kTopKSegment = 2 * kMaxSelected;
 
-// Where winners go, and as what; see kernels/abi/ops/top_k_per_row.h.
+// Where winners go, and as what; see ExpertdTopKPerRowArgs.
 struct TopKOutput {
   ExpertdTensor indices;      // out [rows, K]
   ExpertdTensor raw_indices;  // out [rows, K], optional

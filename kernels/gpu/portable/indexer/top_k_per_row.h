@@ -7,7 +7,7 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "kernels/abi/ops/top_k_per_row.h"
+#include "kernels/abi/ops/indexer.h"
 #include "kernels/gpu/portable/indexer/cu_seq_lens.h"
 #include "kernels/gpu/portable/indexer/top_k.h"
 

@@ -7,7 +7,7 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "kernels/abi/ops/moe_align_block_size.h"
+#include "kernels/abi/ops/sort.h"
 #include "kernels/abi/support.h"
 #include "kernels/gpu/portable/moe/slots.h"
 #include "kernels/gpu/portable/moe/sort.h"

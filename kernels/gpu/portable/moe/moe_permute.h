@@ -6,7 +6,7 @@
 
 #include <cstdint>
 
-#include "kernels/abi/ops/moe_permute.h"
+#include "kernels/abi/ops/sort.h"
 #include "kernels/abi/support.h"
 #include "kernels/gpu/portable/element.h"
 #include "kernels/gpu/portable/moe/slots.h"

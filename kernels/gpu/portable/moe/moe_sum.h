@@ -5,7 +5,7 @@
 
 #include <cstdint>
 
-#include "kernels/abi/ops/moe_sum.h"
+#include "kernels/abi/ops/sort.h"
 #include "kernels/abi/support.h"
 #include "kernels/gpu/portable/element.h"
 #include "kernels/gpu/portable/moe/slots.h"

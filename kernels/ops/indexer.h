@@ -1,0 +1,34 @@
+// What callers of the indexer's ops share with their checks, which step.h declares.
+
+#ifndef EXPERTD_KERNELS_OPS_INDEXER_H_
+#define EXPERTD_KERNELS_OPS_INDEXER_H_
+
+#include <cstdint>
+
+#include "kernels/abi/indexer_cache.h"
+#include "kernels/ops/checker.h"
+#include "kernels/ops/step.h"
+
+namespace expertd::ops {
+
+// The bytes that a key takes, with its scales, for each group of its values.
+inline constexpr int64_t kKeyGroupBytes = EXPERTD_KEY_GROUP + sizeof(float);
+
+// The values of a key: D.
+inline int64_t KeySize(const ExpertdIndexerCache& cache) {
+  return cache.blocks.shape[2] / kKeyGroupBytes * EXPERTD_KEY_GROUP;
+}
+
+// The keys that a row of `table` can name, up to kMaxKeys. Neither need have been checked.
+int64_t TableKeys(const ExpertdTensor& table, const ExpertdIndexerCache& cache);
+
+// Checks a request's top_k, which kernels know only as the width of `indices`.
+void CheckTopK(int64_t top_k, const ExpertdTensor& indices, Checker& check);
+
+// The most keys that one of the step's queries may score or rank; 0 if it has no queries. The true
+// lengths lie in tensors, which the client may still change.
+int64_t KeysPerQuery(const Step& step);
+
+}  // namespace expertd::ops
+
+#endif  // EXPERTD_KERNELS_OPS_INDEXER_H_
