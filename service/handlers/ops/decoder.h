@@ -26,7 +26,7 @@ class Decoder {
   // Decodes the scalars, the cache and the inputs.
   Decoder(const Request& request, Response& response, Args& args, Call& call)
       : request_(request), response_(response), args_(args), tensors_(call.tensors()) {
-    ForEach(typename Op::Scalars(), [this](auto field) { Scalar(field); });
+    ForEach(typename Op::Scalars(), [&](auto field) { Scalar(field); });
     if constexpr (Op::kCache != op_table::Cache::kNone) {
       tensors_.Cache(request.cache(), args.cache, Op::kCache);
     }
