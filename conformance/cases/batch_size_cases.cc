@@ -74,7 +74,7 @@ void AddBatchSizeCases(Table& table) {
       {"int4", {.format = EXPERTD_WEIGHTS_INT4, .group_columns = 32, .zero_points = true}}};
   for (const auto& [name, quantisation] : formats) {
     AddOptions(table, absl::StrCat("few_tokens_", name),
-               {.weights = {.experts = 36,
+               {.weights = {.experts = 72,
                             .hidden = 160,
                             .intermediate = 32,
                             .quantisation = quantisation},
