@@ -21,7 +21,7 @@ const ExpertdModule& Cuda() {
 const ExpertdKernel* const* Kernels(ExpertdOp op) {
   static const ExpertdKernel sum = *Cuda().kernels(EXPERTD_OP_MOE_SUM)[0];
   static const ExpertdKernel stray = {
-      sizeof stray, "stray", sum.supports, sum.scratch_bytes,
+      "stray", sum.supports, sum.scratch_bytes,
       [](ExpertdStream* stream, const void* args, void* scratch, ExpertdError* error) {
         ExpertdMoeSumArgs spoilt = *static_cast<const ExpertdMoeSumArgs*>(args);
         spoilt.out.data = reinterpret_cast<void*>(4096);  // NOLINT(performance-no-int-to-ptr)

@@ -239,14 +239,24 @@ TEST_F(LoadTest, NameIsOneThatProtobufCanCarry) {
 
 TEST_F(LoadTest, WorkspaceCoversAKernelThatNeedsMoreForFewerTokens) {
   Write(test::Qwen3Moe());
-  ASSERT_OK_AND_ASSIGN(const Model model, LoadModel(dir_, *cpu_));
-  const auto choose = [](ExpertdOp op, const void* args) {
-    const bool greedy = op == EXPERTD_OP_FUSED_MOE &&
-                        static_cast<const ExpertdFusedMoeArgs*>(args)->segments[0]->x.shape[0] == 4;
-    return KernelChoice{nullptr, greedy ? 1u << 30 : 0};
+  static const ExpertdModule real = cpu_->module();
+  static const ExpertdKernel greedy = {
+      .name = "greedy",
+      .supports = [](const ExpertdDevice*, const void*, ExpertdError*) { return EXPERTD_OK; },
+      .scratch_bytes = [](const ExpertdDevice*, const void* args) -> uint64_t {
+        return static_cast<const ExpertdFusedMoeArgs*>(args)->segments[0]->x.shape[0] == 4 ? 1 << 30
+                                                                                           : 0;
+      }};
+  ExpertdModule module = real;
+  module.kernels = [](ExpertdOp op) {
+    static const ExpertdKernel* const list[] = {&greedy, nullptr};
+    return op == EXPERTD_OP_FUSED_MOE ? list : real.kernels(op);
   };
-  EXPECT_LT(WorkspaceBytes(model.layers.at(0), 3, choose).value(), 1 << 20);
-  EXPECT_GT(WorkspaceBytes(model.layers.at(0), 64, choose).value(), 1 << 30);
+  ASSERT_OK_AND_ASSIGN(const std::unique_ptr<Device> device, Device::Open(module, 0));
+  ASSERT_OK_AND_ASSIGN(const Model model, LoadModel(dir_, *device));
+  const ops::Layer& layer = model.layers.at(0).view;
+  EXPECT_LT(WorkspaceBytes(layer, kResident, *device, 3).value(), 1 << 20);
+  EXPECT_GT(WorkspaceBytes(layer, kResident, *device, 64).value(), 1 << 30);
 }
 
 TEST_F(LoadTest, StopsWhenAsked) {
