@@ -22,6 +22,8 @@ constexpr uint32_t kRequestBytes = 1024;
 constexpr uint64_t kAlignment = 256;
 constexpr uint64_t kSmallestBuffer = 2 << 20;  // A GPU shares no less.
 constexpr absl::Duration kLongestWait = absl::Hours(1);
+// How long the daemon is given to stop a call that is overdue, before the stream goes on anyway.
+constexpr std::chrono::seconds kTimeToStop{1};
 
 uint64_t Padded(uint64_t bytes) { return (bytes + kAlignment - 1) / kAlignment * kAlignment; }
 
@@ -186,8 +188,12 @@ void StreamChannel::Drain(absl::Duration timeout) const {
 void StreamChannel::Watch() {
   if (ring_.layout.header().client_gave_up != 0) return End();  // The daemon frees the ring.
   if (ended()) return;
-  if (pollfd end = {ring_.socket->get(), POLLRDHUP}; poll(&end, 1, 0) > 0) return End();
   const v1::RingHeader& header = ring_.layout.header();
+  if (overdue_) {
+    if (header.taken == header.settled || Clock::now() - busy_since_ > kTimeToStop) End();
+    return;
+  }
+  if (pollfd end = {ring_.socket->get(), POLLRDHUP}; poll(&end, 1, 0) > 0) return End();
   const uint32_t state = ring_.layout.cell(0).state;
   const uint32_t settled = header.settled;
   const Clock::time_point now = Clock::now();
@@ -196,8 +202,10 @@ void StreamChannel::Watch() {
   } else if (std::exchange(settled_seen_, settled) != settled || now < busy_since_) {
     busy_since_ = now;
   } else if (now - busy_since_ > timeout_.load()) {
+    // The daemon is told first, or it could write the outputs after the stream has filled them.
     overdue_ = true;
-    End();
+    busy_since_ = now;
+    shutdown(ring_.socket->get(), SHUT_RDWR);
   }
 }
 
@@ -214,6 +222,7 @@ absl::Status StreamChannel::TakeFailure() {
     if (poisoned) Doorbell::Poisoned(header) = 1;
     return CheckInterrupt();
   }
+  if (overdue_ && poisoned) End();
   // After the end, the daemon's answer to the call that was given up is no news.
   const bool news = !std::exchange(end_reported_, end_reported_ || (poisoned && ended()));
   if (const uint32_t bytes = header.failure_bytes; bytes != 0 && news) {
@@ -222,7 +231,8 @@ absl::Status StreamChannel::TakeFailure() {
         bytes <= kRequestBytes && reply.ParseFromArray(ring_.layout.cell(0).reply(), bytes);
     header.failure_bytes = 0;
     if (!parsed || reply.code() == 0) return absl::InternalError("a failure cannot be parsed");
-    return {static_cast<absl::StatusCode>(reply.code()), reply.message()};
+    absl::Status failure(static_cast<absl::StatusCode>(reply.code()), reply.message());
+    if (!overdue_ || !absl::IsDeadlineExceeded(failure)) return failure;
   }
   // On a ring that has not ended, the poison was for a failure that has been taken already.
   if (!poisoned || !ended()) return absl::OkStatus();

@@ -8,6 +8,7 @@
 #include "client/cpp/ops/host_tensor.h"
 #include "client/cpp/ops/wire.h"
 #include "client/cpp/transport/connection.h"
+#include "client/cpp/transport/in_place.h"
 #include "common/op_table.h"
 #include "expertd/client.h"
 
@@ -21,6 +22,7 @@ constexpr int64_t kInlineWeightBytes = 16 << 20;
 // Copies a host tensor of `bytes` to a region, a few experts at a time, so that an interrupt is
 // noticed and no second copy of the whole is needed.
 absl::Status Upload(const Tensor& tensor, int64_t bytes, const Region& region) {
+  const StagedOutputsScope staged(true);
   const int64_t experts = tensor.shape[0], expert_bytes = bytes / experts;
   const int64_t pitch =
       tensor.strides.empty() ? expert_bytes : tensor.strides[0] * DTypeBytes(tensor.dtype);

@@ -16,6 +16,7 @@
 #include "client/cpp/fork.h"
 #include "client/cpp/macros.h"
 #include "client/cpp/transport/grpc_channel.h"
+#include "client/cpp/transport/in_place.h"
 #include "client/cpp/transport/rpc.h"
 #include "expertd/v1/memory.pb.h"
 
@@ -244,8 +245,8 @@ absl::Status CallDaemon(Connection* connection, const char* method,
   if (connection == nullptr) return ClosedError();
   const std::string_view name = method;
   const bool frees = name.starts_with("Release");
-  const Writes writes =
-      name == "WriteRegion" || name == "CopyRegion" ? Writes::kInPlace : Writes::kReplyOnly;
+  const bool in_place = (name == "WriteRegion" || name == "CopyRegion") && !OutputsAreStaged();
+  const Writes writes = in_place ? Writes::kInPlace : Writes::kReplyOnly;
   return connection->Reconnecting(timeout, [&](absl::Duration left) {
     if (frees) return connection->Release(PathOf(method), request, left);
     return connection->Call(PathOf(method), request, response, left, writes);

@@ -29,6 +29,8 @@ StagedOutputsScope::StagedOutputsScope(bool staged)
 
 StagedOutputsScope::~StagedOutputsScope() { outputs_are_staged = outer_; }
 
+bool OutputsAreStaged() { return outputs_are_staged; }
+
 bool WritesInPlace(const v1::ExecuteRequest& request) {
   if (request.has_launch()) return true;  // All of a plan's tensors lie in regions.
   switch (request.op().op_case()) {

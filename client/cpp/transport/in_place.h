@@ -24,6 +24,7 @@ class StagedOutputsScope {
   const bool outer_;
 };
 
+bool OutputsAreStaged();
 bool WritesInPlace(const v1::ExecuteRequest& request);
 
 }  // namespace api

@@ -5,11 +5,13 @@
 #include <sys/un.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <cerrno>
 #include <cstring>
 
 #include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
+#include "client/cpp/interrupt.h"
+#include "client/cpp/macros.h"
 
 namespace expertd {
 inline namespace api {
@@ -49,7 +51,17 @@ absl::Status SocketError(const std::string& path) {
   return error == EAGAIN ? absl::DeadlineExceededError(message) : absl::UnavailableError(message);
 }
 
-absl::StatusOr<int> ReceiveDescriptor(int socket, const std::string& path) {
+// Repeats a call on a socket whose waits last one slice, until it succeeds.
+template <typename SystemCall>
+absl::Status Persist(const std::string& path, absl::Time deadline, SystemCall call) {
+  while (call() < 0) {
+    if (errno != EINTR && (errno != EAGAIN || absl::Now() >= deadline)) return SocketError(path);
+    EXPERTD_CLIENT_TRY(CheckInterrupt());
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<int> ReceiveDescriptor(int socket, const std::string& path, absl::Time deadline) {
   char answer = 1;
   iovec payload = {.iov_base = &answer, .iov_len = 1};
   alignas(cmsghdr) char control[CMSG_SPACE(sizeof(int))] = {};
@@ -57,7 +69,8 @@ absl::StatusOr<int> ReceiveDescriptor(int socket, const std::string& path) {
                     .msg_iovlen = 1,
                     .msg_control = control,
                     .msg_controllen = sizeof control};
-  if (TEMP_FAILURE_RETRY(recvmsg(socket, &message, MSG_CMSG_CLOEXEC)) < 0) return SocketError(path);
+  EXPERTD_CLIENT_TRY(
+      Persist(path, deadline, [&] { return recvmsg(socket, &message, MSG_CMSG_CLOEXEC); }));
   const cmsghdr* const header = CMSG_FIRSTHDR(&message);
   if (header != nullptr && header->cmsg_type == SCM_RIGHTS) {
     int fd = -1;
@@ -86,15 +99,18 @@ absl::StatusOr<Redeemed> RedeemTicket(const std::string& socket_path, const std:
   const int fd = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0);
   if (fd < 0) return SocketError(path);
   auto owned = std::make_unique<UnsharedFd>(fd);
-  // To the kernel, a limit of zero is no limit.
-  const timeval limit = absl::ToTimeval(std::max(timeout, absl::Milliseconds(1)));
-  if (setsockopt(fd, SOL_SOCKET, SO_SNDTIMEO, &limit, sizeof limit) != 0 ||
-      setsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &limit, sizeof limit) != 0 ||
-      TEMP_FAILURE_RETRY(connect(fd, reinterpret_cast<sockaddr*>(&address), sizeof address)) != 0 ||
-      TEMP_FAILURE_RETRY(send(fd, ticket.data(), ticket.size(), MSG_NOSIGNAL)) < 0) {
+  const timeval slice = absl::ToTimeval(absl::FromChrono(kWaitSlice));
+  if (setsockopt(fd, SOL_SOCKET, SO_SNDTIMEO, &slice, sizeof slice) != 0 ||
+      setsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &slice, sizeof slice) != 0) {
     return SocketError(path);
   }
-  const absl::StatusOr<int> memory = ReceiveDescriptor(fd, path);
+  const absl::Time deadline = absl::Now() + timeout;
+  EXPERTD_CLIENT_TRY(Persist(path, deadline, [&] {
+    return connect(fd, reinterpret_cast<sockaddr*>(&address), sizeof address);
+  }));
+  EXPERTD_CLIENT_TRY(Persist(path, deadline,
+                             [&] { return send(fd, ticket.data(), ticket.size(), MSG_NOSIGNAL); }));
+  const absl::StatusOr<int> memory = ReceiveDescriptor(fd, path, deadline);
   if (!memory.ok()) return memory.status();
   return Redeemed{std::make_unique<UnsharedFd>(*memory), std::move(owned)};
 }

@@ -100,6 +100,19 @@ def test_weights_are_copied_once_and_again_when_they_change(device, daemon, monk
     assert len(copies) == 3
 
 
+@torch.no_grad()
+def test_a_cuda_graph_captures_it(device):
+    if device == "cpu":
+        pytest.skip("only a GPU has graphs")
+    experts = experts_of("mixtral", device)
+    inputs = X.to(experts.down_proj), IDS.to(device), WEIGHTS.to(experts.down_proj)
+    expected = experts(*inputs)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = experts(*inputs)
+    graph.replay()
+    assert torch.equal(out, expected)
+
+
 @pytest.mark.parametrize("inference", [False, True], ids=["through data", "in inference mode"])
 def test_writes_that_torch_does_not_count(inference, device):
     with torch.inference_mode(inference):

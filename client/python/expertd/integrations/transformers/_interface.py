@@ -145,8 +145,12 @@ def _remote(module: Any) -> Remote:
     sources = list(tensors.values())
     stamp: list[object] = [client, _activation(module)]
     stamp += [(t.data_ptr(), 0 if t.is_inference() else t._version) for t in sources]
-    samples = _samples(sources)
     copy = _copies.get(module)
+    # Comparing the samples waits for the stream, which a capture forbids.
+    capturing = sources[0].is_cuda and torch.cuda.is_current_stream_capturing()
+    if capturing and copy is not None and copy.stamp == stamp:
+        return copy.remote
+    samples = _samples(sources)
     if copy is None or copy.stamp != stamp or not torch.equal(copy.samples, samples):
         # The old copy goes first, so that the daemon needs room for one only.
         del copy
