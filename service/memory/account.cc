@@ -24,16 +24,24 @@ bool HasRoom(const Device* device, uint64_t bytes) {
 }  // namespace
 
 Limits ConnectionLimits(const Limits& lease, const Limits& total) {
-  const auto share = [&](uint64_t Limits::* resource) {
-    return lease.*resource == 0 ? 0 : std::max(lease.*resource, total.*resource / 4);
+  // Bytes run out even where no flag gives them a total, so there one lease's limit still holds.
+  const auto bytes = [&](uint64_t Limits::* resource) {
+    const uint64_t most = total.*resource - total.*resource / 16;
+    if (lease.*resource == 0) return most;
+    const uint64_t share = std::max(lease.*resource, total.*resource / 4);
+    return most == 0 ? share : std::min(share, most);
   };
-  return {.bytes = share(&Limits::bytes),
+  const auto share = [&](uint64_t Limits::* resource) {
+    const bool lifted = lease.*resource == 0 || total.*resource == 0;
+    return lifted ? 0 : std::max(lease.*resource, total.*resource / 4);
+  };
+  return {.bytes = bytes(&Limits::bytes),
           .regions = share(&Limits::regions),
           .calls = share(&Limits::calls),
           .rings = share(&Limits::rings),
           .plans = share(&Limits::plans),
           .leases = (total.leases + 3) / 4,
-          .inline_bytes = share(&Limits::inline_bytes),
+          .inline_bytes = bytes(&Limits::inline_bytes),
           .descriptors = share(&Limits::descriptors)};
 }
 

@@ -14,7 +14,8 @@
 
 namespace expertd::service {
 
-// Of each resource a quarter of the total, or one lease's limit if that is more.
+// Of each resource a quarter of the total, or one lease's limit if that is more; but of bytes at
+// most 15/16 of the total.
 Limits ConnectionLimits(const Limits& lease, const Limits& total);
 
 // Safe to use from several threads. A null device stands for host memory.

@@ -30,8 +30,7 @@ std::string SourceOfLimit(Ledger::Scope scope, Resource resource) {
   if (scope == Ledger::Scope::kLease) return absl::StrCat("--max_lease_", flag);
   if (scope == Ledger::Scope::kTotal) return absl::StrCat("--max_total_", flag);
   if (resource == Resource::kLeases) return "a quarter of --max_total_leases";
-  return absl::StrCat("--max_lease_", flag, ", or a quarter of --max_total_", flag,
-                      " if that is more");
+  return absl::StrCat("--max_lease_", flag, ", or a connection's share of --max_total_", flag);
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 #include <optional>
 #include <utility>
 
+#include "service/handlers/precheck.h"
 #include "service/handlers/session.h"
 #include "service/transport/grpc/inflate.h"
 #include "service/transport/grpc/methods.h"
@@ -43,7 +44,7 @@ class LeaseRpc final : Rpc {
   absl::StatusOr<std::string> Attach() {
     EXPERTD_RETURN_IF_ERROR(door_.daemon.CheckServing());
     v1::OpenLeaseRequest request;
-    EXPERTD_RETURN_IF_ERROR(Inflate(received_, door_.daemon.max_request_bytes));
+    EXPERTD_RETURN_IF_ERROR(Inflate(received_, kMaxRequestFields));
     EXPERTD_RETURN_IF_ERROR(ParseRequest(received_, request, 0));
     return door_.daemon.leases.Attach(
         request.resume(), std::chrono::seconds(request.grace_seconds()), context_.peer());
@@ -172,7 +173,7 @@ class WithdrawRpc final : Rpc {
   }
 
   absl::Status Parse(v1::WithdrawRequest& request) {
-    EXPERTD_RETURN_IF_ERROR(Inflate(received_, door_.daemon.max_request_bytes));
+    EXPERTD_RETURN_IF_ERROR(Inflate(received_, kMaxRequestFields));
     EXPERTD_RETURN_IF_ERROR(door_.daemon.CheckMessageSize(received_.Length()));
     return ParseRequest(received_, request, 0);
   }

@@ -135,6 +135,16 @@ def test_a_connection_leaves_some_of_a_memory_to_others(mock_modules: str) -> No
         assert taken >= 50 and "free for other clients" in refusal
 
 
+def test_a_connection_leaves_some_of_a_total_of_bytes_to_others() -> None:
+    with (
+        expertd.launch(devices="cpu", flags=["--max_total_mib=32"]) as daemon,
+        Connection(daemon.address) as greedy,
+    ):
+        lease = greedy.open_lease()
+        assert until_refused(lambda: TAKERS["mib"](greedy, lease), 32)[0] == 30
+        daemon.empty(1, np.float32)
+
+
 def test_a_connection_cannot_take_threads_without_end_for_reflection() -> None:
     with (
         expertd.launch(devices="cpu") as daemon,
