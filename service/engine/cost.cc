@@ -11,7 +11,7 @@ namespace {
 
 // For each thread of a CPU, or each multiprocessor of a GPU.
 constexpr double kCpuMultiplyAddsPerSecond = 4e9, kGpuMultiplyAddsPerSecond = 1e11;
-constexpr double kBytesPerSecond = 2e9;
+constexpr double kCpuBytesPerSecond = 2e9, kGpuBytesPerSecond = 4e9;
 constexpr double kStagedBytesPerSecond = 1e10;
 
 double Columns(const ExpertdTensor& q) {
@@ -40,20 +40,29 @@ double MultiplyAdds(const ops::Step& step) {
 
 }  // namespace
 
-Seconds SlowestTime(const ops::Step& step, const Device& device) {
+SlowestTime TimeOf(const ops::Step& step, const Device& device) {
   const double rate = device.is_host() ? kCpuMultiplyAddsPerSecond : kGpuMultiplyAddsPerSecond;
   const Seconds arithmetic(step.tokens() * MultiplyAdds(step) / rate / device.info().compute_units);
   const auto* const moe = std::get_if<ops::FusedMoeCall>(&step.arguments());
-  if (moe == nullptr) return arithmetic;
+  if (moe == nullptr) return {arithmetic};
   const int64_t picked =
       std::min(moe->spec.experts, step.tokens() * moe->segment.topk_ids.shape[1]);
   const uint64_t weights = ops::ExpertsBytes(moe->spec) / moe->spec.experts * picked;
-  return std::max(arithmetic, SlowestTime(weights, /*staged=*/false, device));
+  return {arithmetic, TimeToMove(weights, /*staged=*/false, device)};
 }
 
-Seconds SlowestTime(uint64_t bytes, bool staged, const Device& device) {
-  const double rate = kBytesPerSecond * device.info().compute_units;
+Seconds TimeToMove(uint64_t bytes, bool staged, const Device& device) {
+  const double rate =
+      (device.is_host() ? kCpuBytesPerSecond : kGpuBytesPerSecond) * device.info().compute_units;
   return Seconds(bytes / (staged ? std::min(rate, kStagedBytesPerSecond) : rate));
+}
+
+Seconds TimeOf(const Jobs& jobs, const Device& device) {
+  const JobCost& first = jobs[0].job->cost();
+  if (jobs.size() == 1) return first.slowest.own + first.slowest.experts;
+  SlowestTime sum;
+  for (const QueuedJob& queued : jobs) sum += queued.job->cost().slowest;
+  return sum.own + std::min(sum.experts, TimeToMove(first.experts.bytes, /*staged=*/false, device));
 }
 
 }  // namespace expertd::service

@@ -8,16 +8,19 @@
 
 #include "kernels/ops/step.h"
 #include "service/device/device.h"
+#include "service/scheduler/job.h"
 
 namespace expertd::service {
 
 using Seconds = std::chrono::duration<double>;
 
-// Both assume the slowest kernels of a device of this size, so real times are mostly a tenth.
+// All assume the slowest kernels of a device of this size, so real times are mostly a tenth.
 // They only decide whether a call gets the means to pause, which costs it tens of microseconds.
-Seconds SlowestTime(const ops::Step& step, const Device& device);
+SlowestTime TimeOf(const ops::Step& step, const Device& device);
 // Of tensors that are read or written once; `staged` ones cross to the device too.
-Seconds SlowestTime(uint64_t bytes, bool staged, const Device& device);
+Seconds TimeToMove(uint64_t bytes, bool staged, const Device& device);
+// Of jobs that run as one batch.
+Seconds TimeOf(const Jobs& jobs, const Device& device);
 
 }  // namespace expertd::service
 

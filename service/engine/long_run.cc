@@ -14,6 +14,8 @@ namespace {
 // Enough grids to keep a GPU busy, and few enough that a piece ends soon after its time.
 constexpr size_t kGridsAhead = 3;
 
+constexpr std::chrono::microseconds kMeanwhileEvery{100};
+
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<LongRun>> LongRun::Create(Device& device,
@@ -75,12 +77,12 @@ absl::Status LongRun::CheckWanted() const {
   return status;
 }
 
-bool LongRun::RunPiece(const absl::Status& cause) {
+bool LongRun::RunPiece(const absl::Status& cause, const std::function<void()>& meanwhile) {
   stop_.Update(cause);
   stop_.Update(CheckWanted());
   const Clock::time_point now = Clock::now();
   piece_end_ = now + kPiece;
-  PassTurn(Turn::kRun);
+  PassTurn(Turn::kRun, meanwhile);
   on_device_ += Clock::now() - now;
   return finished_;
 }
@@ -90,11 +92,13 @@ void LongRun::CompleteJobs(const absl::Status& lost) {
 }
 
 // Returns when the turn has come back.
-void LongRun::PassTurn(Turn to) {
+void LongRun::PassTurn(Turn to, const std::function<void()>& meanwhile) {
   std::unique_lock lock(mutex_);
   turn_ = to;
   turn_changed_.notify_one();
-  turn_changed_.wait(lock, [&] { return turn_ != to; });
+  const auto back = [&] { return turn_ != to; };
+  if (!meanwhile) return turn_changed_.wait(lock, back);
+  while (!turn_changed_.wait_for(lock, kMeanwhileEvery, back)) meanwhile();
 }
 
 void LongRun::Serve() {

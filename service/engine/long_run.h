@@ -7,6 +7,7 @@
 #include <chrono>
 #include <condition_variable>
 #include <deque>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <thread>
@@ -39,8 +40,9 @@ class LongRun final : public Job {
   // For a batch that has been laid out. `sample_weight` is as for Batch::Launch.
   void Begin(double sample_weight);
   // Returns when the device has run another piece, and says whether that was the last. If no job is
-  // wanted any more, or if `cause` is not OK, it runs no further.
-  bool RunPiece(const absl::Status& cause);
+  // wanted any more, or if `cause` is not OK, it runs no further. `meanwhile` is optional, and is
+  // called every so often during the wait. It may touch neither the device nor the batch.
+  bool RunPiece(const absl::Status& cause, const std::function<void()>& meanwhile);
   // After the last piece: whether the device has failed, and then the jobs' outcomes.
   const absl::Status& device_status() const { return device_status_; }
   void CompleteJobs(const absl::Status& lost);
@@ -61,7 +63,7 @@ class LongRun final : public Job {
   void Serve();
   absl::Status Pause();
   absl::Status KeepUpWithDevice(size_t tokens);
-  void PassTurn(Turn to);
+  void PassTurn(Turn to, const std::function<void()>& meanwhile = nullptr);
 
   Device& device_;
   std::atomic<Clock::time_point>& progress_;

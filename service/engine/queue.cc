@@ -210,18 +210,17 @@ void DeviceQueue::Launch(Jobs jobs) {
   for (const std::shared_ptr<LongRun>& run : paused_) {
     if (run == jobs[0].job) return RunPiece(run, jobs);
   }
-  std::chrono::duration<double> slowest{};
   for (auto queued = jobs.begin(); queued != jobs.end();) {
     if (const absl::Status wanted = queued->job->CheckWanted(); !wanted.ok()) {
       Refuse(*queued, wanted);
       queued = jobs.erase(queued);
     } else {
-      slowest += queued->job->cost().slowest;
       ++queued;
     }
   }
   if (jobs.empty()) return;
-  if ((options_.streaming || slowest > LongRun::kPiece) && LaunchLong(jobs)) return;
+  const Seconds slowest = TimeOf(jobs, device_);
+  if ((options_.streaming || slowest > LongRun::kPiece) && LaunchLong(jobs, slowest)) return;
 
   DrainTo(kMaxInFlight - 1);
   const bool idle = launched_ == completed_;
@@ -296,8 +295,17 @@ void DeviceQueue::CountForReplay(BatchInFlight& current, const ExpertdSignal& si
   });
 }
 
-bool DeviceQueue::LaunchLong(Jobs& jobs) {
-  if (paused_.size() == (options_.streaming ? 1 : kMaxPausedRuns)) {
+bool DeviceQueue::MayPause(uint64_t client) const {
+  if (options_.streaming) return paused_.empty();
+  const auto its_own = [&](const auto& run) { return run->cost().client == client; };
+  return paused_.size() < kMaxPausedRuns &&
+         std::ranges::count_if(paused_, its_own) < kMaxPausedRunsPerClient;
+}
+
+bool DeviceQueue::LaunchLong(Jobs& jobs, Seconds slowest) {
+  if (!MayPause(jobs[0].job->cost().client)) {
+    // It most likely ends within one piece, and should not wait for calls that take hours.
+    if (!options_.streaming && slowest < 10 * LongRun::kPiece) return false;
     Defer(jobs);
     return true;
   }
@@ -323,8 +331,11 @@ void DeviceQueue::RunPiece(std::shared_ptr<LongRun> run, const Jobs& turn) {
   const bool resumed = turn[0].job == run;
   const Clock::time_point began = Clock::now();
   busy_since_ = began;
+  // This thread may be the one that polls the rings, also for other devices' calls.
+  const bool polls = options_.source != nullptr && !device_.is_host();
   const bool finished =
-      run->RunPiece(stopping_ ? absl::UnavailableError("the daemon is stopping") : lost_);
+      run->RunPiece(stopping_ ? absl::UnavailableError("the daemon is stopping") : lost_,
+                    polls ? std::function<void()>([this] { Collect(); }) : nullptr);
   last_completion_ = Clock::now();
   if (lost_.ok() && !run->device_status().ok()) Lose(run->device_status());
   scheduler_.Finish(turn, last_completion_ - began, last_completion_);

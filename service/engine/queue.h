@@ -20,6 +20,7 @@
 #include "service/base/file_descriptor.h"
 #include "service/device/device.h"
 #include "service/engine/batch.h"
+#include "service/engine/cost.h"
 #include "service/engine/long_run.h"
 #include "service/engine/replays.h"
 #include "service/engine/workspace.h"
@@ -79,7 +80,8 @@ class DeviceQueue {
   static constexpr size_t kMaxInFlight = 2;
 
   // Each has a thread and a workspace. Further long batches wait until one has ended.
-  static constexpr size_t kMaxPausedRuns = 4;
+  static constexpr size_t kMaxPausedRuns = 8;
+  static constexpr ptrdiff_t kMaxPausedRunsPerClient = 2;
 
   struct BatchInFlight {
     Batch batch;
@@ -107,7 +109,8 @@ class DeviceQueue {
   void Enqueue(BatchInFlight& current, const ExpertdSignal& signal, double sample_weight);
   void CountForReplay(BatchInFlight& current, const ExpertdSignal& signal);
   // False if the jobs should run the usual way after all.
-  bool LaunchLong(Jobs& jobs);
+  bool LaunchLong(Jobs& jobs, Seconds slowest);
+  bool MayPause(uint64_t client) const;
   // `turn` is what the scheduler gave for this piece: the run's jobs at first, and later itself.
   void RunPiece(std::shared_ptr<LongRun> run, const Jobs& turn);
   double SampleWeight();

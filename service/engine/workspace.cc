@@ -56,7 +56,10 @@ absl::Status Workspace::Grow(uint64_t bytes) {
                                                      " bytes of workspace, but ", device_.name(),
                                                      " has ", available + lent_bytes_, " free"));
   }
-  const uint64_t room = std::min(available, limit_ - std::min(limit_, lent_bytes_));
+  // A paused call may hold the whole budget, and must not keep short calls waiting even so.
+  const uint64_t left =
+      std::max(limit_ - std::min(limit_, lent_bytes_), std::min(limit_, kKeptBytes));
+  const uint64_t room = std::min(available, left);
   if (bytes > room) return absl::AbortedError("a paused call has the workspace");
   return Replace(std::min(WithHeadroom(bytes), room));
 }
@@ -71,11 +74,11 @@ void Workspace::NoteNeed(uint64_t bytes) {
 }
 
 void Workspace::ShrinkIfDue(Clock::time_point now) {
-  if (now < shrinks_at()) return;
+  if (now < shrinks_at_) return;
   shrinks_at_ = kNever;
   peak_bytes_ = 0;
   // If another process is quicker to the memory, the next batch asks for it again.
-  Replace(reserved_bytes_).IgnoreError();
+  Replace(lent_bytes_ > 0 ? 0 : reserved_bytes_).IgnoreError();
 }
 
 Buffer Workspace::Lend() {

@@ -24,7 +24,7 @@ class Workspace {
   char* data() const { return buffer_.data(); }
   uint64_t bytes() const { return buffer_.bytes(); }
 
-  // Takes `bytes` for good. With what is lent, it may then grow up to `limit`.
+  // Takes `bytes` for good. With what is lent, it may then grow up to `limit`, or 32 MiB past it.
   absl::Status Reserve(uint64_t bytes, uint64_t limit);
 
   // For each batch. If this changes bytes(), the batch must be laid out again. ABORTED says that
@@ -32,7 +32,7 @@ class Workspace {
   absl::Status Fit(uint64_t bytes);
 
   // When ShrinkIfDue next has something to do; the end of time if never.
-  Clock::time_point shrinks_at() const { return lent_bytes_ > 0 ? kNever : shrinks_at_; }
+  Clock::time_point shrinks_at() const { return shrinks_at_; }
   void ShrinkIfDue(Clock::time_point now);
 
   // Gives the memory to a paused batch, which has its state there. Later batches get other memory.

@@ -48,11 +48,11 @@ JobCost Call::cost() const {
                   .mergeable = mergeable_,
                   .tiny = weights_device_ == nullptr && staged_.empty() && !tensors_.has_cache() &&
                           tensors_.bytes() <= kTinyBytes,
-                  .slowest = SlowestTime(tensors_.bytes(), !staged_.empty(), *device_)};
+                  .slowest = {TimeToMove(tensors_.bytes(), !staged_.empty(), *device_)}};
   BumpAllocator counter(nullptr);
   for (const ops::Step& step : compose_(counter)) {
     cost.tokens = std::max(cost.tokens, step.tokens());
-    cost.slowest += SlowestTime(step, *device_);
+    cost.slowest += TimeOf(step, *device_);
     const auto* const moe = std::get_if<ops::FusedMoeCall>(&step.arguments());
     if (moe == nullptr || step.empty()) continue;
     // A layer's routed experts come after its shared ones.

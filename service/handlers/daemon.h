@@ -47,7 +47,8 @@ struct Daemon {
   uint64_t max_call_scores = 0;
   std::chrono::microseconds spin{};
   std::atomic<bool> stopping = false;
-  std::atomic<int64_t> in_flight = 0;  // Calls whose reply has not left.
+  std::atomic<bool> out_of_patience = false;  // The stop waits no longer for calls in flight.
+  std::atomic<int64_t> in_flight = 0;         // Calls whose reply has not left.
   Metrics metrics;
   Rings* rings = nullptr;  // They outlive the daemon.
   std::vector<std::unique_ptr<Device>> devices;

@@ -81,7 +81,7 @@ void Submission::PrepareAndSubmit() {
 }
 
 absl::Status Submission::CheckWanted() const {
-  if (!lease_.ended() && caller_->Begin()) return absl::OkStatus();
+  if (!daemon_.out_of_patience && !lease_.ended() && caller_->Begin()) return absl::OkStatus();
   EXPERTD_RETURN_IF_ERROR(daemon_.CheckServing());
   if (lease_.ended()) return NoSuchLease();
   return absl::DeadlineExceededError("the caller gave up");

@@ -30,6 +30,17 @@ struct ExpertsUse {
   uint8_t merge_class = 0;  // Of the kernel that the job has for them alone.
 };
 
+// How long work may take on the slowest kernels: see service/engine/cost.h.
+struct SlowestTime {
+  std::chrono::duration<double> own{};      // Of arithmetic, and of moving its tensors.
+  std::chrono::duration<double> experts{};  // Of reading experts, which merged jobs share.
+
+  void operator+=(const SlowestTime& other) {
+    own += other.own;
+    experts += other.experts;
+  }
+};
+
 // All that the order of jobs depends on.
 struct JobCost {
   uint64_t client = 0;  // 0 if it is not known.
@@ -38,7 +49,7 @@ struct JobCost {
   bool mergeable = false;
   // It is over in microseconds and nothing in its launch can block.
   bool tiny = false;
-  std::chrono::duration<double> slowest{};  // See cost.h.
+  SlowestTime slowest;
 };
 
 // Some of the ids that a job gave its routed experts. They are unchecked.

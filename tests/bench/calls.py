@@ -1,7 +1,7 @@
-"""What a call costs by each door, and what merging gains.
+"""What a call costs by each door and beside a long call, and what merging gains.
 
-Every figure but the in-process one is `expertctl bench`'s, the median over alternating rounds. The
-model has random weights in Qwen3-30B's layer shape.
+The doors' and merging's figures, but for the in-process one, are `expertctl bench`'s, the median
+over alternating rounds. The model has random weights in Qwen3-30B's layer shape.
 """
 
 import argparse
@@ -12,9 +12,11 @@ import subprocess
 import tempfile
 import time
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from random_model import write_model
 
 import expertd
@@ -90,9 +92,35 @@ def merging(options: argparse.Namespace) -> None:
             print(f"{clients:8}{tokens:8}{gap:>8}{off:10.1f}{on:10.1f}{on / off:7.2f}{batch:7.1f}")
 
 
+def beside(options: argparse.Namespace) -> None:
+    """A one-token call every 10 ms, while another client selects for 16,384 tokens on 2M keys."""
+    tokens, keys, heads, blocks = 16384, 1 << 21, 64, 2048
+    q, weights = np.ones((tokens, heads, 128), np.float16), np.ones((tokens, heads), np.float32)
+    table = np.arange(keys // 64, dtype=np.int32)[None] % blocks
+    starts, lengths = np.array([0, tokens], np.int32), np.array([keys], np.int32)
+    logits, times = np.ones((1, 128), np.float32), []
+    with expertd.launch(devices=options.device) as client, expertd.connect(client.address) as other:
+        cache = other.indexer_cache(blocks)
+        random = np.random.default_rng(0).standard_normal((blocks * 64, 128), np.float32)
+        other.indexer_k_quant_and_cache(random, cache, np.arange(len(random)))
+        client.topk_softmax(logits, 8)
+        with ThreadPoolExecutor() as pool:
+            arguments = (q, weights, cache, table, starts, lengths, 2048)
+            long = pool.submit(other.indexer_select, *arguments, timeout=10)
+            while not long.done():
+                began = time.perf_counter()
+                client.topk_softmax(logits, 8)
+                times.append(time.perf_counter() - began)
+                time.sleep(0.01)
+    print(
+        f"Beside a long call ({long.exception() or 'finished'}), {len(times)} one-token calls took "
+        f"{statistics.median(times) * 1e3:.1f} ms at the median, and {max(times) * 1e3:.1f} at most."
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--part", choices=["doors", "merging"], help="by default both")
+    parser.add_argument("--part", choices=["doors", "beside", "merging"], help="by default all")
     parser.add_argument("--device", help="by default the daemon's first")
     parser.add_argument("--layers", type=int, help="of 1152 MiB: 24 on a GPU, and 4 on the CPU")
     parser.add_argument("--rounds", type=int, default=3)
@@ -103,7 +131,7 @@ def main() -> None:
         with expertd.launch() as client:
             options.device = client.devices()[0].name
     options.layers = options.layers or (4 if options.device == "cpu" else 24)
-    for part in (doors, merging):
+    for part in (doors, beside, merging):
         if options.part in (None, part.__name__):
             part(options)
 

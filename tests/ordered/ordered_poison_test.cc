@@ -5,6 +5,7 @@
 #include <csignal>
 #include <cstdlib>
 
+#include "absl/time/clock.h"
 #include "tests/ordered/ordered_fixture.h"
 
 namespace expertd::test {
@@ -95,6 +96,22 @@ TEST_P(Poison, OutputInARegionKeepsItsGaps) {
       Refused(region.View(DType::kF32, {2, 2, 1}, 4, {6, 2, 1}), {.stream = stream.handle()}));
   EXPECT_THAT(Finish(), StatusIs(Code::kNotFound, HasSubstr("model")));
   EXPECT_THAT(Contents<int32_t>(region, 0, 11), ElementsAre(0, -1, 0, -1, 0, 0, 0, -1, 0, -1, 0));
+}
+
+TEST_P(Poison, OverdueCallDoesNotWriteOverItsPoison) {
+  if (!on_gpu()) GTEST_SKIP() << "only the mock GPU can be held up";
+  const Region region = Must(client.CreateRegion({.bytes = 64, .device = GetParam()}));
+  const MoeSumArgs sum = {.x = region.View(DType::kF32, {1, 1, 2}),
+                          .out = region.View(DType::kF32, {1, 2}, 32)};
+  modules.Set("hold_launch");
+  ASSERT_OK(client.MoeSum(sum, {.timeout = absl::Milliseconds(50), .stream = stream.handle()}));
+  ASSERT_TRUE(modules.Await("launch"));
+  absl::SleepFor(absl::Milliseconds(150));
+  modules.Clear("hold_launch");
+  const absl::Status status = Finish();
+  ASSERT_OK(client.MoeSum({.x = sum.x, .out = region.View(DType::kF32, {1, 2}, 48)}));
+  // The call may still succeed, but an error never comes with numbers.
+  EXPECT_THAT(Contents<int32_t>(region, 32, 2), Each(status.ok() ? 0 : -1)) << status;
 }
 
 TEST_P(Poison, GraphLeavesAReleasedRegionAlone) {

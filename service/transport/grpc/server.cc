@@ -110,13 +110,15 @@ class TransportServer {
   TransportServer(Daemon& daemon, Transport transport) : door_{daemon}, transport_(transport) {}
 
   // Stop must follow, even after a failure.
-  absl::Status Start(Health& health, const grpc::ResourceQuota& quota,
-                     const ServerOptions& options) {
+  //
+  // A request can be admitted only once it has arrived. Until then, `quota_bytes` bounds it. That
+  // is a last resort before the kernel kills the daemon: gRPC cancels any of this server's streams.
+  absl::Status Start(Health& health, uint64_t quota_bytes, const ServerOptions& options) {
     EXPERTD_RETURN_IF_ERROR(CheckThreadsCanStart("reflection", kReflectionThreads));
     reflection_ = NewReflectionRelay();
     grpc::ServerBuilder builder;
     Configure(builder, options);
-    builder.SetResourceQuota(quota);
+    builder.SetResourceQuota(grpc::ResourceQuota().Resize(quota_bytes));
     health.AddTo(builder);
     LeaveOutReflection(builder);
     builder.RegisterService(reflection_.get());
@@ -203,15 +205,11 @@ class GrpcServer final : public Server {
   // Stop must follow, even after a failure.
   absl::Status Listen(std::vector<Endpoint>& endpoints, const ServerOptions& options) {
     EXPERTD_RETURN_IF_ERROR(StartGrpc());
-    // A request can be admitted only once it has arrived. Until then, this bounds it. It is a last
-    // resort before the kernel kills the daemon: gRPC cancels any client's streams, leases too.
-    grpc::ResourceQuota quota;
-    quota.Resize(std::max(AvailableHostBytes() / 4 * 3, kLeastQuota));
-    for (const Endpoint& endpoint : endpoints) {
-      const Transport transport = TransportOf(endpoint);
-      const auto [entry, added] = servers_.try_emplace(transport, daemon_, transport);
-      if (added) EXPERTD_RETURN_IF_ERROR(entry->second.Start(health_, quota, options));
-    }
+    for (const Endpoint& endpoint : endpoints)
+      servers_.try_emplace(TransportOf(endpoint), daemon_, TransportOf(endpoint));
+    const uint64_t quota = std::max(AvailableHostBytes() / 4 * 3 / servers_.size(), kLeastQuota);
+    for (auto& [transport, server] : servers_)
+      EXPERTD_RETURN_IF_ERROR(server.Start(health_, quota, options));
     for (const Endpoint& endpoint : endpoints) {
       if (!endpoint.local()) continue;
       EXPERTD_RETURN_IF_ERROR(
@@ -239,6 +237,7 @@ class GrpcServer final : public Server {
     while (daemon_.in_flight > 0 && std::chrono::steady_clock::now() < deadline) {
       std::this_thread::sleep_for(1ms);
     }
+    daemon_.out_of_patience = true;
     // A client whose call is cancelled takes the daemon for gone, and the writes for finished.
     while (Withdrawable::WithdrawAll()) std::this_thread::sleep_for(1ms);
     listener_.reset();

@@ -35,8 +35,9 @@ def longest(client, device, **options):
 
 
 @contextlib.contextmanager
-def long_frontend(address, device):
-    code = f"from test_long_calls import *; longest(expertd.connect({address!r}), {device!r})"
+def long_frontend(address, device, grace=0):
+    connect = f"expertd.connect({address!r}, grace={grace})"
+    code = f"from test_long_calls import *; longest({connect}, {device!r})"
     path = os.pathsep.join(sys.path)
     command = [sys.executable, "-c", code]
     with subprocess.Popen(command, env=os.environ | {"PYTHONPATH": path}) as frontend:
@@ -78,6 +79,19 @@ def test_a_deadline_stops_it(daemon, device):
     eventually(lambda: "a long call ends" in log.read_text())
 
 
+def test_one_lease_cannot_take_every_turn(tmp_path):
+    log = tmp_path / "log"
+    with (
+        ThreadPoolExecutor(9) as pool,
+        expertd.launch(devices="cpu", flags=["--log_level=debug"], log_file=log) as client,
+        expertd.connect(client.address) as other,
+    ):
+        greedy = [pool.submit(select, client, 1024, 1 << 21, 8) for _ in range(9)]
+        eventually(lambda: paused(log) >= 2)
+        assert select(other, 4, 1 << 20, timeout=60).shape == (4, 16)
+        assert not any(call.done() for call in greedy) and paused(log) <= 3
+
+
 def test_calls_that_take_turns_keep_their_bits(daemon, device):
     client, log = daemon
     sizes = (
@@ -114,7 +128,7 @@ def test_sigterm_during_it_exits_cleanly(device, tmp_path):
     with log.open("w") as errors, subprocess.Popen(command, stderr=errors) as process:
         try:
             eventually(lambda: "serving on" in log.read_text())
-            with long_frontend(address, device):
+            with long_frontend(address, device, grace=60):  # Its lease outlasts its connection.
                 eventually(lambda: paused(log))
                 process.send_signal(signal.SIGTERM)
                 assert process.wait(60) == 0, log.read_text()
