@@ -24,7 +24,8 @@ nanobind_add_module(expertd_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS NB_
   native/call.cc native/dlpack.cc native/module.cc native/ops.cc native/session.cc
   native/signals.cc)
 expertd_expose_headers(expertd_native PRIVATE)
-target_link_libraries(expertd_native PRIVATE expertd_client expertd_common absl::function_ref absl::strings)
+target_link_libraries(expertd_native PRIVATE expertd_abi expertd_client expertd_common
+                      absl::function_ref absl::strings)
 target_compile_definitions(expertd_native PRIVATE EXPERTD_VERSION="${PROJECT_VERSION}")
 # torch and grpcio bring their own Protobuf and Abseil.
 target_link_options(expertd_native PRIVATE LINKER:--exclude-libs,ALL)

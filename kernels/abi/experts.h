@@ -28,41 +28,35 @@ typedef struct ExpertdActivation {
   float lambda;
 } ExpertdActivation;
 
-// How a matrix's values are stored, and what each stands for. The 4-bit formats
-// have column 2j in the low half of byte j. The values are those of
-// expertd.v1.WeightFormat.
+// How a matrix's values are stored. Each has a row of traits in weight_formats.h. The values are
+// those of expertd.v1.WeightFormat.
 typedef enum ExpertdWeightFormat {
-  EXPERTD_WEIGHTS_PLAIN = 0,  // The spec's dtype.
-  EXPERTD_WEIGHTS_FP8 = 1,    // An e4m3fn that is not NaN, times an f32 scale.
-  // A sign bit and one of 0, 0.5, 1, 1.5, 2, 3, 4 and 6, times 2^(s - 127) for a
-  // u8 scale s. Activations are not f16.
+  EXPERTD_WEIGHTS_PLAIN = 0,
+  EXPERTD_WEIGHTS_FP8 = 1,
   EXPERTD_WEIGHTS_MXFP4 = 2,
-  // (nibble - zero) times a scale of the spec's dtype. Zero is 8 unless the spec
-  // has zero points.
   EXPERTD_WEIGHTS_INT4 = 3,
 } ExpertdWeightFormat;
 
 typedef struct ExpertdExpertsSpec {
   int64_t experts;       // How many are stored.
-  int64_t hidden;        // H; a multiple of 32 with 4-bit weights.
-  int64_t intermediate;  // I; likewise.
+  int64_t hidden;        // H
+  int64_t intermediate;  // I
   ExpertdDType dtype;    // Of activations and plain weights: bf16, f16, or on a CPU f32.
   int32_t gated;
   int32_t biased;
   ExpertdActivation activation;
   ExpertdWeightFormat format;
   // A scale serves this many rows by columns of a matrix, counted from its first,
-  // or whole rows if group_columns is 0. Plain: 0 x 0. FP8: 128 x 128, 1 x 128 or
-  // 1 x 0. MXFP4: 1 x 32. INT4: 1 x 0, or 1 x a multiple of 32.
+  // or whole rows if group_columns is 0. It is 0 x 0 without scales.
   int32_t group_rows;
   int32_t group_columns;
-  int32_t zero_points;  // INT4 alone may have them.
+  int32_t zero_points;
 } ExpertdExpertsSpec;
 
-// One expert in host memory, borrowed for the length of the call. Matrices are in
-// the spec's format: of its dtype, of e4m3fn, or of u8 with half the columns. They,
-// their scales and their zero points have dense rows of any stride. Biases are dense
-// f32, and present exactly when the spec is biased and their matrix is.
+// One expert in host memory, borrowed for the length of the call. Matrices and scales
+// have the dtypes that the format's traits give; 4-bit values come two to a u8. They and
+// the zero points have dense rows of any stride. Biases are dense f32, and present
+// exactly when the spec is biased and their matrix is.
 typedef struct ExpertdExpertSource {
   ExpertdTensor gate;       // [I, H], absent without a gate
   ExpertdTensor up;         // [I, H]

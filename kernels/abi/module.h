@@ -103,8 +103,9 @@ typedef struct ExpertdPacer {
 // answers hold for any data pointers, which may still be null.
 typedef struct ExpertdKernel {
   const char* name;
-  // EXPERTD_OK, or the reason and a code: EXPERTD_UNAVAILABLE if the device, as it was opened,
-  // does not run this kernel, and EXPERTD_UNIMPLEMENTED if the arguments do not suit it.
+  // EXPERTD_OK if it gives the right result, however slowly. Otherwise the reason and a code:
+  // EXPERTD_UNAVAILABLE if the device, as it was opened, does not run this kernel, and
+  // EXPERTD_UNIMPLEMENTED if it cannot take the arguments.
   ExpertdCode (*supports)(const ExpertdDevice* device, const void* args, ExpertdError* reason);
   // Enough for these arguments, and for the same with fewer tokens.
   uint64_t (*scratch_bytes)(const ExpertdDevice* device, const void* args);
@@ -121,6 +122,9 @@ typedef struct ExpertdKernel {
   // whatever else is in the launch. So calls whose own kernels have the same class may be merged
   // into a launch of any kernel of that class. 0 for a kernel whose calls are never merged.
   uint8_t merge_class;
+  // Optional, for arguments that it supports: 0 if a kernel later in the op's list is faster at
+  // this size. Like `supports`, it reads no tensor.
+  int (*preferred)(const ExpertdDevice* device, const void* args);
 } ExpertdKernel;
 
 typedef struct ExpertdModule {
@@ -172,7 +176,8 @@ typedef struct ExpertdModule {
                               const ExpertdExpertSource* source, ExpertdError* error);
   void (*destroy_experts)(ExpertdExperts* experts);
 
-  // The op's kernels, best first, ending in null; an unknown op has none. Static.
+  // The op's kernels, ending in null; an unknown op has none. Static. A call takes the first that
+  // supports it and is preferred, or if none is preferred, the first that supports it.
   const ExpertdKernel* const* (*kernels)(ExpertdOp op);
 
   // Optional. The device memory that holds the weights, of the size that create_experts gave. Its

@@ -9,12 +9,12 @@
 #include <cstdint>
 #include <span>
 
-#include "kernels/abi/experts.h"
 #include "kernels/abi/fp8.h"
 #include "kernels/abi/ops/project.h"
 #include "kernels/abi/ops/route.h"
 #include "kernels/abi/support.h"
 #include "kernels/abi/types.h"
+#include "kernels/abi/weight_formats.h"
 
 namespace expertd::cpu {
 
@@ -160,7 +160,7 @@ struct TileQuery {
 struct Isa {
   const char* name;
   bool only_experts;  // It has none of the functions below.
-  // If not null, a set that reads the same panels of quantised weights, and is sooner for few rows.
+  // If not null, a set that reads the same panels of quantised weights, and is faster for few rows.
   const Isa* for_few_rows;
   int lanes;
   int panel_columns;

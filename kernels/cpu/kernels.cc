@@ -1,7 +1,6 @@
 // Presents each op as one kernel for each instruction set.
 
 #include <array>
-#include <span>
 #include <string>
 #include <type_traits>
 #include <utility>
@@ -27,21 +26,8 @@ ExpertdCode Supports(const Device& device, const Isa& isa, const Args&, ExpertdE
   return Explain(device, isa, device.isa, reason);
 }
 
-// Quantised weights must be widened in memory for AMX, which a few rows do not repay. AVX-512 reads
-// the same panels. It rounds differently, so a whole launch takes one or the other.
-ExpertdCode SupportsQuantisedOnAmx(const Isa& isa, const ExpertdFusedMoeArgs& args,
-                                   ExpertdError* reason) {
-  constexpr int kMeanRows = 6;
-  int64_t slots = 0;
-  for (const ExpertdMoeSegment* segment : std::span(args.segments, args.segment_count)) {
-    slots += segment->topk_ids.shape[0] * segment->topk_ids.shape[1];
-  }
-  if (isa.for_few_rows == nullptr || slots >= kMeanRows * args.global_experts) return EXPERTD_OK;
-  return Fail(reason, EXPERTD_UNIMPLEMENTED,
-              "it takes quantised experts from %d tokens an expert on", kMeanRows);
-}
-
-// Experts keep to the instruction set that they were packed for.
+// Experts run on the instruction set that they were packed for, or on one that reads the same
+// panels.
 ExpertdCode Supports(const Device& device, const Isa& isa, const ExpertdFusedMoeArgs& args,
                      ExpertdError* reason) {
   const Experts& experts = Unwrap(args.experts);
@@ -49,12 +35,17 @@ ExpertdCode Supports(const Device& device, const Isa& isa, const ExpertdFusedMoe
     return Fail(reason, EXPERTD_UNIMPLEMENTED, "the activations are %s, but it multiplies bf16",
                 experts.spec().dtype == EXPERTD_F16 ? "f16" : "f32");
   }
-  const Isa& packed = experts.isa();
-  if (packed.for_few_rows != nullptr && experts.spec().format != EXPERTD_WEIGHTS_PLAIN &&
-      (&isa == &packed || &isa == packed.for_few_rows)) {
-    return SupportsQuantisedOnAmx(isa, args, reason);
-  }
-  return Explain(device, isa, packed, reason);
+  if (&isa == experts.isa_for_few_rows()) return EXPERTD_OK;
+  return Explain(device, isa, experts.isa(), reason);
+}
+
+template <typename Args>
+bool Preferred(const Isa&, const Args&) {
+  return true;
+}
+
+bool Preferred(const Isa& isa, const ExpertdFusedMoeArgs& args) {
+  return &isa == &PreferredIsa(args);
 }
 
 std::string Name(const char* op, const Isa& isa) {
@@ -90,12 +81,16 @@ struct Op {
     const auto supports = [](const ExpertdDevice* device, const void* args, ExpertdError* reason) {
       return Supports(Unwrap(device), *kIsas[kRank], *static_cast<const Args*>(args), reason);
     };
+    const auto preferred = [](const ExpertdDevice*, const void* args) -> int {
+      return Preferred(*kIsas[kRank], *static_cast<const Args*>(args));
+    };
     static const std::string name = Name(op, *kIsas[kRank]);
     static const ExpertdKernel kernel = {.name = name.c_str(),
                                          .supports = supports,
                                          .scratch_bytes = Scratch<kRank>,
                                          .launch = Launch<kRank>,
-                                         .merge_class = kRank + 1};
+                                         .merge_class = kRank + 1,
+                                         .preferred = preferred};
     return &kernel;
   }
 

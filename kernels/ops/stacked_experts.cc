@@ -11,9 +11,7 @@
 namespace expertd::ops {
 namespace {
 
-constexpr int64_t kBlockBytes = kNibbleGroup / 2;
-constexpr int64_t kNibblesPerWord = 8;
-constexpr uint8_t kSymmetricZero = 8;
+constexpr int64_t kNibblesPerWord = 8;  // Of packed zero points.
 
 // w13 or w2, with what belongs to it.
 struct Stack {
@@ -23,13 +21,15 @@ struct Stack {
   ExpertdTensor scales;
   ExpertdTensor zeros;
   GateLayout layout;  // kNoGate for w2.
-  bool four_bit;
+  const FormatTraits& format;
 
   int64_t rows() const { return matrix.shape[1]; }
+  // Whether an element holds several values.
+  bool packed() const { return format.values_per_element() > 1; }
   // The columns that one step along the matrix's third dimension covers.
   int64_t packing() const {
-    if (!four_bit) return 1;
-    return matrix.rank == 4 ? kNibbleGroup : 2 * ElementBytes(matrix.dtype);
+    if (!packed()) return 1;
+    return matrix.rank == 4 ? format.groups.columns : 8 * ElementBytes(matrix.dtype) / format.bits;
   }
   int64_t columns() const { return matrix.shape[2] * packing(); }
   bool gated() const { return layout != GateLayout::kNoGate; }
@@ -38,72 +38,80 @@ struct Stack {
   int64_t scale_rows() const { return scales.rank > 1 ? scales.shape[1] : 1; }
   int64_t scale_columns() const { return scales.rank > 2 ? scales.shape[2] : 1; }
   bool has_blocks() const {
-    return scales.rank == 3 && scale_rows() == GroupCount(rows(), kFp8Block) &&
-           scale_columns() == GroupCount(columns(), kFp8Block);
+    const int64_t side = format.groups.columns;
+    return format.groups.blocks && scales.rank == 3 && scale_rows() == GroupCount(rows(), side) &&
+           scale_columns() == GroupCount(columns(), side);
   }
 
   // Which of the scales' rows serves `row` of the matrix.
   int64_t ScaleRow(int64_t row) const {
     if (scale_rows() == rows()) return row;
-    if (has_blocks()) return row / kFp8Block;
+    if (has_blocks()) return row / format.groups.columns;
     return layout == GateLayout::kInterleaved ? row % scale_rows() : row * scale_rows() / rows();
   }
 };
 
 Stack W13(const StackedExperts& s) {
-  return {"w13", s.w13, s.b13, s.w13_scale, s.w13_zeros, s.layout, IsFourBit(s.format)};
+  return {"w13", s.w13, s.b13, s.w13_scale, s.w13_zeros, s.layout, FormatTraitsOf(s.format)};
 }
 
 Stack W2(const StackedExperts& s) {
-  return {"w2", s.w2, s.b2, s.w2_scale, s.w2_zeros, GateLayout::kNoGate, IsFourBit(s.format)};
+  return {"w2", s.w2, s.b2, s.w2_scale, s.w2_zeros, GateLayout::kNoGate, FormatTraitsOf(s.format)};
 }
 
-void CheckMatrix(const Stack& stack, ExpertdWeightFormat format, DTypes plain, Checker& check) {
+void CheckMatrix(const Stack& stack, DTypes plain, Checker& check) {
+  const FormatTraits& format = stack.format;
   const ExpertdTensor& matrix = stack.matrix;
-  if (format == EXPERTD_WEIGHTS_PLAIN) {
-    check.Input(stack.name, matrix, plain, {kAny, kAny, kAny});
-  } else if (format == EXPERTD_WEIGHTS_FP8) {
-    check.Input(stack.name, matrix, {EXPERTD_F8_E4M3FN, EXPERTD_U8}, {kAny, kAny, kAny});
-  } else if (format == EXPERTD_WEIGHTS_INT4) {
-    check.Input(stack.name, matrix, {EXPERTD_I32, EXPERTD_U8}, {kAny, kAny, kAny});
-  } else if (matrix.rank != 4) {
-    check.Input(stack.name, matrix, {EXPERTD_U8}, {kAny, kAny, kAny});
+  if (!format.quantised()) return check.Input(stack.name, matrix, plain, {kAny, kAny, kAny});
+  if (matrix.rank == 4 && stack.packed() && format.groups.fixed()) {
+    // The last dimension holds the bytes of one group.
+    const int64_t bytes = format.groups.columns * format.bits / 8;
+    check.Input(stack.name, matrix, {EXPERTD_U8}, {kAny, kAny, kAny, bytes});
+    check.Require(matrix.strides[2] == bytes || matrix.shape[2] <= 1, stack.name, "'s blocks are ",
+                  matrix.strides[2], " bytes apart, but must be ", bytes);
   } else {
-    check.Input(stack.name, matrix, {EXPERTD_U8}, {kAny, kAny, kAny, kBlockBytes});
-    check.Require(matrix.strides[2] == kBlockBytes || matrix.shape[2] <= 1, stack.name,
-                  "'s blocks are ", matrix.strides[2], " bytes apart, but must be 16");
+    const ExpertdDType dtypes[] = {format.packing, EXPERTD_U8};
+    check.Input(stack.name, matrix, DTypes(dtypes, format.packing == EXPERTD_U8 ? 1 : 2),
+                {kAny, kAny, kAny});
   }
-  if (stack.four_bit) check.Size(stack.name, matrix.shape[2], "packed columns", 1, kMaxWidth);
+  if (stack.packed()) check.Size(stack.name, matrix.shape[2], "packed columns", 1, kMaxWidth);
 }
 
-void CheckScalesType(const Stack& stack, ExpertdWeightFormat format, Checker& check) {
+void CheckScalesType(const Stack& stack, Checker& check) {
   const std::string name = absl::StrCat(stack.name, "_scale");
-  if (format == EXPERTD_WEIGHTS_PLAIN) {
-    return check.Require(!Present(stack.scales), "plain weights take no ", name);
-  }
-  static constexpr ExpertdDType kBytes[] = {EXPERTD_U8};
   const int64_t shape[] = {stack.matrix.shape[0], kAny, kAny};
-  const int least_rank = stack.four_bit ? 2 : 1;
-  check.Input(name, stack.scales, format == EXPERTD_WEIGHTS_MXFP4 ? DTypes(kBytes) : kFloats,
-              Dims(shape, std::clamp<int>(stack.scales.rank, least_rank, 3)));
+  const Dims dims(shape, std::clamp<int>(stack.scales.rank, stack.format.groups.blocks ? 1 : 2, 3));
+  switch (stack.format.scales) {
+    case ScaleEncoding::kNone:
+      return check.Require(!Present(stack.scales), stack.format.name, " weights take no ", name);
+    case ScaleEncoding::kActivation:
+    case ScaleEncoding::kF32:
+      return check.Input(name, stack.scales, kFloats, dims);
+    case ScaleEncoding::kE8m0:
+      return check.Input(name, stack.scales, {EXPERTD_U8}, dims);
+  }
 }
 
-void CheckFp8Scales(const Stack& stack, Checker& check) {
+// Of a format with blocks, whose scales may also serve a row's group, a row, a projection or the
+// whole matrix.
+void CheckBlockScales(const Stack& stack, Checker& check) {
+  const int64_t side = stack.format.groups.columns;
   const int64_t experts = stack.matrix.shape[0];
   const int64_t rows = stack.scale_rows();
-  const int64_t across = GroupCount(stack.columns(), kFp8Block);
+  const int64_t across = GroupCount(stack.columns(), side);
   const bool halves = stack.gated() && stack.scales.rank == 2 && rows == 2;
   const bool whole_rows = stack.scale_columns() == 1 && (rows == 1 || rows == stack.rows());
   const bool row_groups = stack.scale_columns() == across && rows == stack.rows();
   check.Require(stack.has_blocks() || halves || whole_rows || row_groups, stack.name,
                 "_scale has shape ", ShapeText(Shape(stack.scales)), ", but needs ",
-                ShapeText({experts, GroupCount(stack.rows(), kFp8Block), across}), " by block, ",
+                ShapeText({experts, GroupCount(stack.rows(), side), across}), " by block, ",
                 ShapeText({experts, stack.rows(), across}), " by group, ",
                 ShapeText({experts, stack.rows()}), " by row or ", ShapeText({experts}),
                 " by tensor");
 }
 
-void CheckNibbleScales(const Stack& stack, int64_t group, Checker& check) {
+// Of a format in which each row has its own scales.
+void CheckRowScales(const Stack& stack, int64_t group, Checker& check) {
   const int64_t experts = stack.matrix.shape[0];
   const int64_t across = GroupCount(stack.columns(), group);
   check.Require(stack.scale_rows() == stack.rows() && stack.scale_columns() == across, stack.name,
@@ -118,13 +126,14 @@ void CheckNibbleScales(const Stack& stack, int64_t group, Checker& check) {
 
 // Groups of equal size, as the first matrix that has several shows them. The shapes must not also
 // fit a power of two with a partial last group: 192 columns may be 96 + 96, or 128 + 64.
-int64_t InferInt4Group(const Stack& w13, const Stack& w2, Checker& check) {
+int64_t InferGroup(const Stack& w13, const Stack& w2, Checker& check) {
   const Stack& stack = w13.scale_columns() > 1 ? w13 : w2;
   const int64_t groups = stack.scale_columns();
   if (groups <= 1) return 0;
-  check.Require(stack.columns() / kNibbleGroup % groups == 0, stack.name, "_scale has ", groups,
+  const int64_t unit = stack.format.groups.columns;
+  check.Require(stack.columns() / unit % groups == 0, stack.name, "_scale has ", groups,
                 " groups a row, which do not split ", stack.columns(),
-                " columns into equal multiples of 32: give group_size");
+                " columns into equal multiples of ", unit, ": give group_size");
   const int64_t size = stack.columns() / groups;
   const auto larger = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(size)));
   const auto fits = [&](const Stack& s) {
@@ -138,8 +147,10 @@ int64_t InferInt4Group(const Stack& w13, const Stack& w2, Checker& check) {
 
 ExpertdDType ActivationsDType(const StackedExperts& stacked) {
   if (stacked.dtype != EXPERTD_ABSENT) return stacked.dtype;
-  if (stacked.format == EXPERTD_WEIGHTS_PLAIN) return stacked.w13.dtype;
-  const bool f16 = stacked.format == EXPERTD_WEIGHTS_INT4 && stacked.w13_scale.dtype == EXPERTD_F16;
+  const FormatTraits& format = FormatTraitsOf(stacked.format);
+  if (!format.quantised()) return stacked.w13.dtype;
+  const bool f16 =
+      format.scales == ScaleEncoding::kActivation && stacked.w13_scale.dtype == EXPERTD_F16;
   return f16 ? EXPERTD_F16 : EXPERTD_BF16;
 }
 
@@ -154,19 +165,20 @@ ExpertdExpertsSpec Describe(const StackedExperts& stacked, Checker& check) {
                              .gated = w13.gated(),
                              .biased = Present(stacked.b13) || Present(stacked.b2),
                              .format = stacked.format,
-                             .group_rows = stacked.format == EXPERTD_WEIGHTS_PLAIN ? 0 : 1,
+                             .group_rows = w13.format.quantised() ? 1 : 0,
                              .zero_points = Present(w13.zeros) || Present(w2.zeros)};
-  if (spec.format == EXPERTD_WEIGHTS_FP8) {
+  const ScaleGroups& groups = w13.format.groups;
+  if (groups.blocks) {
     const bool lined_up = !spec.gated || (stacked.layout != GateLayout::kInterleaved &&
-                                          spec.intermediate % kFp8Block == 0);
+                                          spec.intermediate % groups.columns == 0);
     const auto grouped = [](const Stack& s) { return s.has_blocks() || s.scale_columns() > 1; };
-    if (lined_up && w13.has_blocks() && w2.has_blocks()) spec.group_rows = kFp8Block;
-    if (grouped(w13) || grouped(w2)) spec.group_columns = kFp8Block;
-  } else if (spec.format == EXPERTD_WEIGHTS_MXFP4) {
-    spec.group_columns = kNibbleGroup;
-  } else if (spec.format == EXPERTD_WEIGHTS_INT4) {
-    spec.group_columns = static_cast<int32_t>(
-        stacked.group_size > 0 ? stacked.group_size : InferInt4Group(w13, w2, check));
+    if (lined_up && w13.has_blocks() && w2.has_blocks()) spec.group_rows = groups.columns;
+    if (grouped(w13) || grouped(w2)) spec.group_columns = groups.columns;
+  } else if (groups.multiples) {
+    spec.group_columns = static_cast<int32_t>(stacked.group_size > 0 ? stacked.group_size
+                                                                     : InferGroup(w13, w2, check));
+  } else {
+    spec.group_columns = groups.columns;
   }
   return spec;
 }
@@ -210,7 +222,7 @@ class Projection {
             ExpertdTensor& zeros) {
     matrix = Matrix();
     if (spec_.biased) bias = Bias();
-    if (spec_.format != EXPERTD_WEIGHTS_PLAIN) scales = Scales();
+    if (stack_.format.quantised()) scales = Scales();
     if (spec_.zero_points) zeros = Zeros();
   }
 
@@ -224,12 +236,14 @@ class Projection {
 
   ExpertdTensor Matrix() const {
     ExpertdTensor matrix = rows_.Of(Select(stack_.matrix, expert_));
-    if (spec_.format == EXPERTD_WEIGHTS_FP8) matrix.dtype = EXPERTD_F8_E4M3FN;
-    if (!stack_.four_bit) return matrix;
-    // A little-endian word of eight nibbles is four bytes of two.
-    ExpertdTensor bytes = DenseView(matrix.data, EXPERTD_U8, {rows_.count, stack_.columns() / 2});
-    bytes.strides[0] = matrix.strides[0] * ElementBytes(matrix.dtype);
-    return bytes;
+    const FormatTraits& format = stack_.format;
+    if (!format.quantised()) return matrix;
+    // Only the dtype changes: a little-endian word of eight nibbles is four bytes of two.
+    ExpertdTensor stored = DenseView(matrix.data, format.storage,
+                                     {rows_.count, stack_.columns() / format.values_per_element()});
+    stored.strides[0] =
+        matrix.strides[0] * ElementBytes(matrix.dtype) / ElementBytes(format.storage);
+    return stored;
   }
 
   ExpertdTensor Bias() {
@@ -241,7 +255,7 @@ class Projection {
 
   ExpertdTensor Scales() {
     const ExpertdTensor given = Grid(stack_.scales, expert_);
-    if (stack_.four_bit && given.dtype == ScaleDType(spec_)) return rows_.Of(given);
+    if (!stack_.format.groups.blocks && given.dtype == ScaleDType(spec_)) return rows_.Of(given);
     const ExpertdTensor scales =
         Allocate(ScaleDType(spec_), ScalesShape(spec_, rows_.count, stack_.columns()));
     for (int64_t i = 0; i < scales.shape[0]; ++i) {
@@ -258,7 +272,7 @@ class Projection {
     if (given.dtype == EXPERTD_U8) return rows_.Of(given);
     const ExpertdTensor zeros =
         Allocate(EXPERTD_U8, ScalesShape(spec_, rows_.count, stack_.columns()));
-    std::memset(zeros.data, kSymmetricZero, ElementCount(zeros));
+    std::memset(zeros.data, stack_.format.default_zero, ElementCount(zeros));
     if (!Present(given)) return zeros;
     for (int64_t i = 0; i < zeros.shape[0]; ++i) {
       for (int64_t j = 0; j < zeros.shape[1]; ++j) {
@@ -280,22 +294,23 @@ class Projection {
 
 absl::StatusOr<ExpertdExpertsSpec> MakeSpec(const StackedExperts& stacked,
                                             const ExpertdActivation& activation) {
-  const Stack w13 = W13(stacked);
-  const Stack w2 = W2(stacked);
-  const ExpertdWeightFormat format = stacked.format;
   Checker check;
   check.Range("layout", static_cast<int>(stacked.layout), 0, static_cast<int>(GateLayout::kNoGate));
-  check.Range("the weights' format", format, 0, EXPERTD_WEIGHTS_INT4);
+  check.Add(CheckFormat(stacked.format));
+  if (!check.ok()) return check.status();
+
+  const Stack w13 = W13(stacked);
+  const Stack w2 = W2(stacked);
+  const FormatTraits& format = w13.format;
   check.Range("group_size", stacked.group_size, 0, kMaxWidth);
-  check.Require(stacked.group_size == 0 || format == EXPERTD_WEIGHTS_INT4, FormatName(format),
+  check.Require(stacked.group_size == 0 || format.groups.multiples, format.name,
                 " weights take no group_size");
-  CheckMatrix(w13, format, stacked.dtype == EXPERTD_ABSENT ? kFloats : DTypes(&stacked.dtype, 1),
-              check);
+  CheckMatrix(w13, stacked.dtype == EXPERTD_ABSENT ? kFloats : DTypes(&stacked.dtype, 1), check);
   check.Require(!w13.gated() || w13.rows() % 2 == 0, "w13 has ", w13.rows(),
                 " rows an expert, but a gate and an up projection need an even number");
-  CheckScalesType(w13, format, check);
-  CheckMatrix(w2, format, {stacked.w13.dtype}, check);
-  CheckScalesType(w2, format, check);
+  CheckScalesType(w13, check);
+  CheckMatrix(w2, {stacked.w13.dtype}, check);
+  CheckScalesType(w2, check);
   if (!check.ok()) return check.status();
 
   ExpertdExpertsSpec spec = Describe(stacked, check);
@@ -314,8 +329,11 @@ absl::StatusOr<ExpertdExpertsSpec> MakeSpec(const StackedExperts& stacked,
   if (!check.ok()) return check.status();
 
   for (const Stack& stack : {w13, w2}) {
-    if (format == EXPERTD_WEIGHTS_FP8) CheckFp8Scales(stack, check);
-    if (stack.four_bit) CheckNibbleScales(stack, spec.group_columns, check);
+    if (format.groups.blocks) {
+      CheckBlockScales(stack, check);
+    } else if (format.quantised()) {
+      CheckRowScales(stack, spec.group_columns, check);
+    }
   }
   if (!check.ok()) return check.status();
   return spec;
@@ -324,7 +342,7 @@ absl::StatusOr<ExpertdExpertsSpec> MakeSpec(const StackedExperts& stacked,
 absl::Status CheckValues(const StackedExperts& stacked, const ExpertdExpertsSpec& spec) {
   absl::Status status;
   for (const Stack& stack : {W13(stacked), W2(stacked)}) {
-    if (spec.format == EXPERTD_WEIGHTS_FP8) status.Update(CheckFp8Values(stack.name, stack.matrix));
+    status.Update(CheckWeightValues(stack.name, stack.matrix, spec));
     status.Update(CheckScaleValues(absl::StrCat(stack.name, "_scale"), stack.scales, spec));
     if (stack.zeros.dtype == EXPERTD_U8) {
       status.Update(CheckZeroValues(absl::StrCat(stack.name, "_zeros"), stack.zeros));

@@ -3,25 +3,33 @@
 #include <algorithm>
 #include <cmath>
 #include <optional>
+#include <string>
 
 #include "kernels/ops/checker.h"
 
 namespace expertd::ops {
 namespace {
 
-bool GroupFits(const ExpertdExpertsSpec& spec) {
-  const int32_t rows = spec.group_rows;
-  const int32_t columns = spec.group_columns;
-  switch (spec.format) {
-    case EXPERTD_WEIGHTS_FP8:
-      return columns == kFp8Block ? rows == 1 || rows == kFp8Block : rows == 1 && columns == 0;
-    case EXPERTD_WEIGHTS_MXFP4:
-      return rows == 1 && columns == kNibbleGroup;
-    case EXPERTD_WEIGHTS_INT4:
-      return rows == 1 && columns >= 0 && columns <= kMaxWidth && columns % kNibbleGroup == 0;
-    default:
-      return rows == 0 && columns == 0;
+bool GroupFits(const FormatTraits& traits, int32_t rows, int32_t columns) {
+  const ScaleGroups& groups = traits.groups;
+  if (!traits.quantised()) return rows == 0 && columns == 0;
+  if (rows != 1) return groups.blocks && rows == groups.columns && columns == groups.columns;
+  if (columns == 0) return groups.whole_rows;
+  if (!groups.multiples) return columns == groups.columns;
+  return columns > 0 && columns <= kMaxWidth && columns % groups.columns == 0;
+}
+
+// "128 x 128, 1 x 128 or 1 x 0"
+std::string GroupsText(const FormatTraits& traits) {
+  const ScaleGroups& groups = traits.groups;
+  if (!traits.quantised()) return "0 x 0";
+  const std::string blocks =
+      groups.blocks ? absl::StrCat(groups.columns, " x ", groups.columns, ", ") : "";
+  if (groups.multiples) {
+    return absl::StrCat(blocks, groups.whole_rows ? "1 x 0 or " : "", "1 x a multiple of ",
+                        groups.columns, ", up to ", kMaxWidth);
   }
+  return absl::StrCat(blocks, "1 x ", groups.columns, groups.whole_rows ? " or 1 x 0" : "");
 }
 
 struct Found {
@@ -65,79 +73,7 @@ absl::Status Refuse(absl::string_view name, const ExpertdTensor& tensor,
       absl::StrCat(name, PositionText(tensor, found->position), " is ", found->value, reason));
 }
 
-}  // namespace
-
-absl::Status CheckFormat(const ExpertdExpertsSpec& spec) {
-  static constexpr absl::string_view kGroups[] = {"0 x 0", "128 x 128, 1 x 128 or 1 x 0", "1 x 32",
-                                                  "1 x 0 or 1 x a multiple of 32, up to 65536"};
-  Checker check;
-  check.Range("the weights' format", spec.format, 0, EXPERTD_WEIGHTS_INT4);
-  if (!check.ok()) return check.status();
-  const absl::string_view name = FormatName(spec.format);
-  if (IsFourBit(spec.format)) {
-    check.Require(spec.hidden % kNibbleGroup == 0, "the hidden width is ", spec.hidden, ", but ",
-                  name, " weights need a multiple of 32");
-    check.Require(spec.intermediate % kNibbleGroup == 0, "the intermediate width is ",
-                  spec.intermediate, ", but ", name, " weights need a multiple of 32");
-  }
-  check.Require(GroupFits(spec), "a scale serves ", spec.group_rows, " x ", spec.group_columns,
-                " weights, but ", name, " weights need ", kGroups[spec.format]);
-  check.Require(spec.format != EXPERTD_WEIGHTS_MXFP4 || spec.dtype != EXPERTD_F16,
-                "the activations are f16, but MXFP4 weights need bf16 or f32");
-  check.Require(!spec.zero_points || spec.format == EXPERTD_WEIGHTS_INT4, name,
-                " weights take no zero points");
-  return check.status();
-}
-
-absl::string_view FormatName(ExpertdWeightFormat format) {
-  static constexpr absl::string_view kNames[] = {"plain", "FP8", "MXFP4", "INT4"};
-  const auto index = static_cast<size_t>(format);
-  return index < std::size(kNames) ? kNames[index] : "unknown";
-}
-
-ExpertdDType ScaleDType(const ExpertdExpertsSpec& spec) {
-  switch (spec.format) {
-    case EXPERTD_WEIGHTS_FP8:
-      return EXPERTD_F32;
-    case EXPERTD_WEIGHTS_MXFP4:
-      return EXPERTD_U8;
-    case EXPERTD_WEIGHTS_INT4:
-      return spec.dtype;
-    default:
-      return EXPERTD_ABSENT;
-  }
-}
-
-std::array<int64_t, 2> ScalesShape(const ExpertdExpertsSpec& spec, int64_t rows, int64_t columns) {
-  return {GroupCount(rows, spec.group_rows), GroupCount(columns, spec.group_columns)};
-}
-
-uint64_t ExpertsBytes(const ExpertdExpertsSpec& spec) {
-  const int64_t bits = spec.format == EXPERTD_WEIGHTS_PLAIN ? 8 * ElementBytes(spec.dtype)
-                       : IsFourBit(spec.format)             ? 4
-                                                            : 8;
-  const int64_t group_bytes = ElementBytes(ScaleDType(spec)) + (spec.zero_points ? 1 : 0);
-  const int64_t bias_bytes = spec.biased ? ElementBytes(EXPERTD_F32) : 0;
-  const auto matrix = [&](int64_t rows, int64_t columns) {
-    const auto [down, across] = ScalesShape(spec, rows, columns);
-    return rows * columns * bits / 8 + down * across * group_bytes + rows * bias_bytes;
-  };
-  return spec.experts * ((spec.gated ? 2 : 1) * matrix(spec.intermediate, spec.hidden) +
-                         matrix(spec.hidden, spec.intermediate));
-}
-
-absl::Status CheckFp8Values(absl::string_view name, const ExpertdTensor& bytes) {
-  std::optional<Found> found = FindByte(bytes, 0x7f, 0x7f);
-  if (found) found->value = NAN;
-  return Refuse(name, bytes, found, ", but FP8 weights must be finite");
-}
-
-absl::Status CheckScaleValues(absl::string_view name, const ExpertdTensor& scales,
-                              const ExpertdExpertsSpec& spec) {
-  if (spec.format == EXPERTD_WEIGHTS_MXFP4) {
-    return Refuse(name, scales, FindByte(scales, 0xff, 0xff), ", which is MXFP4's NaN");
-  }
-  const ExpertdDType dtype = ScaleDType(spec);
+absl::Status CheckFinite(absl::string_view name, const ExpertdTensor& scales, ExpertdDType dtype) {
   const auto search = [dtype](const ExpertdTensor& row) -> std::optional<Found> {
     for (int64_t i = 0; i < row.shape[0]; ++i) {
       const double value = LoadFloat(row, {i});
@@ -148,6 +84,83 @@ absl::Status CheckScaleValues(absl::string_view name, const ExpertdTensor& scale
   };
   return Refuse(name, scales, Find(scales, search),
                 absl::StrCat(", but a scale must be finite in ", DTypeName(dtype)));
+}
+
+}  // namespace
+
+absl::Status CheckFormat(ExpertdWeightFormat format) {
+  Checker check;
+  check.Range("the weights' format", format, 0, kWeightFormatCount - 1);
+  return check.status();
+}
+
+absl::Status CheckFormat(const ExpertdExpertsSpec& spec) {
+  if (absl::Status known = CheckFormat(spec.format); !known.ok()) return known;
+  const FormatTraits& traits = FormatTraitsOf(spec.format);
+  Checker check;
+  check.Require(spec.hidden % traits.width_multiple == 0, "the hidden width is ", spec.hidden,
+                ", but ", traits.name, " weights need a multiple of ", traits.width_multiple);
+  check.Require(spec.intermediate % traits.width_multiple == 0, "the intermediate width is ",
+                spec.intermediate, ", but ", traits.name, " weights need a multiple of ",
+                traits.width_multiple);
+  if (!GroupFits(traits, spec.group_rows, spec.group_columns)) {
+    check.Require(false, "a scale serves ", spec.group_rows, " x ", spec.group_columns,
+                  " weights, but ", traits.name, " weights need ", GroupsText(traits));
+  }
+  check.Require(traits.takes_f16 || spec.dtype != EXPERTD_F16, "the activations are f16, but ",
+                traits.name, " weights need bf16 or f32");
+  check.Require(traits.zero_points || !spec.zero_points, traits.name,
+                " weights take no zero points");
+  return check.status();
+}
+
+std::array<int64_t, 2> ScalesShape(const ExpertdExpertsSpec& spec, int64_t rows, int64_t columns) {
+  return {GroupCount(rows, spec.group_rows), GroupCount(columns, spec.group_columns)};
+}
+
+uint64_t ExpertsBytes(const ExpertdExpertsSpec& spec) {
+  const int64_t bits = FormatTraitsOf(spec.format).ValueBits(spec.dtype);
+  const int64_t group_bytes = ElementBytes(ScaleDType(spec)) + (spec.zero_points ? 1 : 0);
+  const int64_t bias_bytes = spec.biased ? ElementBytes(EXPERTD_F32) : 0;
+  const auto matrix = [&](int64_t rows, int64_t columns) {
+    const auto [down, across] = ScalesShape(spec, rows, columns);
+    return rows * columns * bits / 8 + down * across * group_bytes + rows * bias_bytes;
+  };
+  return spec.experts * ((spec.gated ? 2 : 1) * matrix(spec.intermediate, spec.hidden) +
+                         matrix(spec.hidden, spec.intermediate));
+}
+
+absl::Status CheckWeightValues(absl::string_view name, const ExpertdTensor& values,
+                               const ExpertdExpertsSpec& spec) {
+  const FormatTraits& traits = FormatTraitsOf(spec.format);
+  switch (traits.values) {
+    case ValueEncoding::kActivation:
+    case ValueEncoding::kE2m1:
+    case ValueEncoding::kUint4:
+      break;
+    case ValueEncoding::kE4m3:
+      std::optional<Found> found = FindByte(values, 0x7f, 0x7f);
+      if (found) found->value = NAN;
+      return Refuse(name, values, found,
+                    absl::StrCat(", but ", traits.name, " weights must be finite"));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckScaleValues(absl::string_view name, const ExpertdTensor& scales,
+                              const ExpertdExpertsSpec& spec) {
+  const FormatTraits& traits = FormatTraitsOf(spec.format);
+  switch (traits.scales) {
+    case ScaleEncoding::kNone:
+      break;
+    case ScaleEncoding::kActivation:
+    case ScaleEncoding::kF32:
+      return CheckFinite(name, scales, ScaleDType(spec));
+    case ScaleEncoding::kE8m0:
+      return Refuse(name, scales, FindByte(scales, 0xff, 0xff),
+                    absl::StrCat(", which is ", traits.name, "'s NaN"));
+  }
+  return absl::OkStatus();
 }
 
 absl::Status CheckZeroValues(absl::string_view name, const ExpertdTensor& zeros) {

@@ -8,29 +8,20 @@
 
 #include "absl/status/status.h"
 #include "absl/strings/string_view.h"
-#include "kernels/abi/experts.h"
+#include "kernels/abi/weight_formats.h"
 
 namespace expertd::ops {
 
-inline constexpr int32_t kFp8Block = 128;
-inline constexpr int32_t kNibbleGroup = 32;  // MXFP4's group, and the unit of INT4's.
+// That a number names a format.
+absl::Status CheckFormat(ExpertdWeightFormat format);
 
 // The part of Check(spec) that concerns the format and its groups.
 absl::Status CheckFormat(const ExpertdExpertsSpec& spec);
-
-absl::string_view FormatName(ExpertdWeightFormat format);  // "MXFP4"
-
-inline bool IsFourBit(ExpertdWeightFormat format) {
-  return format == EXPERTD_WEIGHTS_MXFP4 || format == EXPERTD_WEIGHTS_INT4;
-}
 
 // How many groups of `group` cover `size`. A group of 0 takes all of it.
 inline int64_t GroupCount(int64_t size, int64_t group) {
   return group == 0 ? 1 : (size + group - 1) / group;
 }
-
-// Of the scales that a module is given; absent for plain weights.
-ExpertdDType ScaleDType(const ExpertdExpertsSpec& spec);
 
 // Of the scales and zero points of a quantised matrix of `rows` by `columns` values.
 std::array<int64_t, 2> ScalesShape(const ExpertdExpertsSpec& spec, int64_t rows, int64_t columns);
@@ -41,9 +32,10 @@ uint64_t ExpertsBytes(const ExpertdExpertsSpec& spec);
 
 // These read a tensor in host memory, of any rank, and name its first bad element.
 
-// Refuses e4m3fn's NaNs.
-absl::Status CheckFp8Values(absl::string_view name, const ExpertdTensor& bytes);
-// Refuses a float that is not finite in the spec's ScaleDType, and MXFP4's NaN, 255.
+// Refuses a quantised value that is no number: e4m3fn's NaNs.
+absl::Status CheckWeightValues(absl::string_view name, const ExpertdTensor& values,
+                               const ExpertdExpertsSpec& spec);
+// Refuses a float that is not finite in the spec's ScaleDType, and E8M0's NaN, 255.
 absl::Status CheckScaleValues(absl::string_view name, const ExpertdTensor& scales,
                               const ExpertdExpertsSpec& spec);
 // Refuses a u8 above 15.

@@ -7,8 +7,8 @@
 #include <utility>
 
 #include "kernels/abi/fp8.h"
+#include "kernels/abi/weight_formats.h"
 #include "kernels/ops/tensor.h"
-#include "kernels/ops/weight_format.h"
 #include "kernels/reference/fp8.h"
 #include "kernels/reference/weights.h"
 
@@ -50,16 +50,17 @@ double Gated(const ExpertdActivation& activation, double gate, double up) {
   }
 }
 
-// Leaves what the row's FP8 form stands for.
-void Quantise(ExpertdDType dtype, Row& row) {
-  constexpr Quantizer kQuantizer = {EXPERTD_F8_E4M3FN, kQueryEpsilon, /*ue8m0=*/false};
+// Rounds the row to `dtype`, quantises it to `fp8`, and leaves the values that this stands for.
+void Quantise(ExpertdDType dtype, ExpertdDType fp8, Row& row) {
+  constexpr int64_t kGroup = 128;
+  const Quantizer quantizer = {fp8, kQueryEpsilon, /*ue8m0=*/false};
   for (double& value : row) value = RoundTo(dtype, value);
-  for (int64_t first = 0; first < std::ssize(row); first += kFp8Block) {
-    const int64_t count = std::min<int64_t>(kFp8Block, std::ssize(row) - first);
-    uint8_t bytes[kFp8Block];
-    const double scale = kQuantizer.Quantize(&row[first], count, bytes);
+  for (int64_t first = 0; first < std::ssize(row); first += kGroup) {
+    const int64_t count = std::min<int64_t>(kGroup, std::ssize(row) - first);
+    uint8_t bytes[kGroup];
+    const double scale = quantizer.Quantize(&row[first], count, bytes);
     for (int64_t i = 0; i < count; ++i)
-      row[first + i] = DecodeFp8(kQuantizer.format, bytes[i]) * scale;
+      row[first + i] = DecodeFp8(quantizer.format, bytes[i]) * scale;
   }
 }
 
@@ -78,8 +79,9 @@ std::vector<Row> RunExpert(const HostExperts& experts, int64_t expert, std::vect
   const ExpertdExpertsSpec& spec = experts.spec;
   const ExpertdExpertSource& s = experts.sources[expert];
   const auto quantise = [&](std::vector<Row>& rows) {
-    if (!experts.quantises_activations || spec.format != EXPERTD_WEIGHTS_FP8) return;
-    for (Row& row : rows) Quantise(spec.dtype, row);
+    const ExpertdDType fp8 = FormatTraitsOf(spec.format).quantised_activations;
+    if (!experts.quantises_activations || fp8 == EXPERTD_ABSENT) return;
+    for (Row& row : rows) Quantise(spec.dtype, fp8, row);
   };
   quantise(x);
   std::vector<Row> h = Multiply(spec, {s.up, s.up_scales, s.up_zeros}, s.up_bias, x);

@@ -38,8 +38,10 @@ ExpertdTensor FoldNorm(const StoredLayer& layer, Converter& converter) {
 // The dtype that tells what the checkpoint's activations are.
 ExpertdDType StoredDType(const StoredLayer& layer) {
   const StoredMatrix& up = layer.routed.front().up;
-  if (up.encoding.format == EXPERTD_WEIGHTS_FP8) return layer.router.dtype;
-  return up.encoding.format == EXPERTD_WEIGHTS_INT4 ? up.scales.dtype : up.values.dtype;
+  const FormatTraits& format = up.encoding.traits();
+  if (!format.quantised()) return up.values.dtype;
+  if (format.scales == ScaleEncoding::kActivation) return up.scales.dtype;
+  return format.takes_f16 ? layer.router.dtype : EXPERTD_BF16;
 }
 
 }  // namespace

@@ -54,8 +54,11 @@ Scheme Int4Scheme(Config& weights) {
                        .zero_points = !weights.Flag("symmetric", true)};
   const std::string strategy = Strategy(weights);
   if (strategy == "group") {
-    encoding.group_columns = weights.Integer("group_size", 0, 32, ops::kMaxWidth);
-    if (encoding.group_columns % 32 != 0) weights.Refuse("group_size", "must be a multiple of 32");
+    const int32_t unit = encoding.traits().groups.columns;
+    encoding.group_columns = weights.Integer("group_size", 0, unit, ops::kMaxWidth);
+    if (encoding.group_columns % unit != 0) {
+      weights.Refuse("group_size", absl::StrCat("must be a multiple of ", unit));
+    }
   } else if (strategy != "channel") {
     weights.Refuse("strategy", "INT4 is supported per group or channel");
   }
@@ -85,9 +88,10 @@ std::vector<Scheme> CompressedTensorsSchemes(Config& config) {
 }  // namespace
 
 std::string EncodingText(const Encoding& encoding) {
-  if (encoding.format == EXPERTD_WEIGHTS_PLAIN) return "unquantised";
-  if (encoding.format == EXPERTD_WEIGHTS_MXFP4) return "mxfp4";
-  return absl::StrCat(encoding.format == EXPERTD_WEIGHTS_FP8 ? "fp8 " : "int4 ",
+  const FormatTraits& traits = encoding.traits();
+  if (!traits.quantised()) return "unquantised";
+  if (traits.groups.fixed()) return traits.keyword;
+  return absl::StrCat(traits.keyword, " ",
                       encoding.group_columns == 0
                           ? "per row"
                           : absl::StrCat(encoding.group_rows, "x", encoding.group_columns),

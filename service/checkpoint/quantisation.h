@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "kernels/abi/experts.h"
+#include "kernels/abi/weight_formats.h"
 #include "service/checkpoint/config.h"
 
 namespace expertd::service {
@@ -19,6 +19,7 @@ struct Encoding {
   int32_t group_columns = 0;
   bool zero_points = false;
 
+  const FormatTraits& traits() const { return FormatTraitsOf(format); }
   bool operator==(const Encoding&) const = default;
 };
 

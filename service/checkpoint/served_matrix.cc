@@ -46,11 +46,9 @@ ExpertdTensor UnpackZeros(const StoredMatrix& stored, Converter& converter) {
 
 ServedMatrix ServeMatrix(const StoredMatrix& stored, const ExpertdExpertsSpec& spec,
                          Converter& converter) {
-  if (stored.encoding.format == EXPERTD_WEIGHTS_PLAIN)
-    return {converter.As(stored.values, spec.dtype)};
-  if (spec.format == EXPERTD_WEIGHTS_FP8)
-    converter.Add(ops::CheckFp8Values(stored.name, stored.values));
-  const ExpertdTensor scales = ServeScales(stored, ops::ScaleDType(spec), converter);
+  if (!stored.encoding.traits().quantised()) return {converter.As(stored.values, spec.dtype)};
+  converter.Add(ops::CheckWeightValues(stored.name, stored.values, spec));
+  const ExpertdTensor scales = ServeScales(stored, ScaleDType(spec), converter);
   converter.Add(ops::CheckScaleValues(stored.name + "'s scale", scales, spec));
   return {stored.values, scales,
           spec.zero_points ? UnpackZeros(stored, converter) : ExpertdTensor{}};

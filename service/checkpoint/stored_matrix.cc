@@ -46,7 +46,7 @@ class MatrixFinder {
     }
     std::vector<StoredMatrix> matrices(stack_ * layout_.parts);
     if (!block_.status().ok()) return matrices;
-    if (all_.encoding.format != EXPERTD_WEIGHTS_PLAIN) SkipActivationScales();
+    if (all_.encoding.traits().quantised()) SkipActivationScales();
     for (int64_t i = 0; i < std::ssize(matrices); ++i) matrices[i] = Part(i);
     return matrices;
   }
@@ -190,8 +190,9 @@ class MatrixFinder {
   void TakeScales(ExpertdWeightFormat format, const std::string& name) {
     const StoredTensor* const tensor = block_.Find(name);
     const Scheme* const scheme = FindScheme(format, tensor);
+    const FormatTraits& traits = FormatTraitsOf(format);
     if (scheme == nullptr) {
-      block_.Refuse(all_.name, " is ", ops::FormatName(format),
+      block_.Refuse(all_.name, " is ", traits.name,
                     ", but config.json has no quantization_config for that");
       return;
     }
@@ -199,10 +200,16 @@ class MatrixFinder {
     per_tensor_ = scheme->per_tensor;
 
     std::vector<std::string_view> dtypes;
-    if (format != EXPERTD_WEIGHTS_MXFP4)
-      dtypes = {std::begin(kFloatDTypes), std::end(kFloatDTypes)};
-    if (format == EXPERTD_WEIGHTS_MXFP4 || scheme->exponent_scales) {
-      dtypes.insert(dtypes.end(), {"U8", "F8_E8M0"});
+    switch (traits.scales) {
+      case ScaleEncoding::kNone:
+        break;
+      case ScaleEncoding::kActivation:
+      case ScaleEncoding::kF32:
+        dtypes = {std::begin(kFloatDTypes), std::end(kFloatDTypes)};
+        if (!scheme->exponent_scales) break;
+        [[fallthrough]];
+      case ScaleEncoding::kE8m0:
+        dtypes.insert(dtypes.end(), {"U8", "F8_E8M0"});
     }
     const Shape grid = Grid(*scheme);
     const bool fits = tensor != nullptr && Fits(*scheme, tensor->shape);

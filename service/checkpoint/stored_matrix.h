@@ -21,7 +21,7 @@ struct StoredMatrix {
   ExpertdTensor zeros;   // [rows / 8, groups of columns] i32: row 8i + j is in nibble j of word i
 
   int64_t rows() const { return values.shape[0]; }
-  int64_t columns() const { return values.shape[1] * (values.dtype == EXPERTD_U8 ? 2 : 1); }
+  int64_t columns() const { return values.shape[1] * encoding.traits().values_per_element(); }
 };
 
 // How matrices of rows by columns lie in one tensor.

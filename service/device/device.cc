@@ -12,6 +12,23 @@
 #include "spdlog/spdlog.h"
 
 namespace expertd::service {
+namespace {
+
+// Of the kernels that are `eligible`, the first that is preferred for `args`, or else the first.
+template <typename Eligible>
+const ExpertdKernel* Pick(const ExpertdKernel* const* kernels, const ExpertdDevice* device,
+                          const void* args, const Eligible& eligible) {
+  const ExpertdKernel* first = nullptr;
+  for (; kernels != nullptr && *kernels != nullptr; ++kernels) {
+    const ExpertdKernel& kernel = **kernels;
+    if (!eligible(kernel)) continue;
+    if (kernel.preferred == nullptr || kernel.preferred(device, args)) return &kernel;
+    if (first == nullptr) first = &kernel;
+  }
+  return first;
+}
+
+}  // namespace
 
 absl::Status Stream::Launch(const ExpertdKernel& kernel, const void* args, void* scratch) {
   return CallModule(kernel.launch, handle(), args, scratch);
@@ -188,13 +205,12 @@ absl::StatusOr<Experts> Device::CreateExperts(ExpertdExpertsSpec spec) {
 absl::StatusOr<KernelChoice> Device::ChooseKernel(ExpertdOp op, const void* args) {
   const ExpertdKernel* const* const kernels = module_->kernels(op);
   ExpertdError reason;
-  for (const ExpertdKernel* const* next = kernels; next != nullptr && *next != nullptr; ++next) {
-    const ExpertdKernel& kernel = **next;
-    if (kernel.supports(handle(), args, &reason) == EXPERTD_OK) {
-      return KernelChoice{&kernel, kernel.scratch_bytes(handle(), args)};
-    }
-    LogFallback(kernel, reason.message);
-  }
+  const ExpertdKernel* const kernel = Pick(kernels, handle(), args, [&](const ExpertdKernel& each) {
+    if (each.supports(handle(), args, &reason) == EXPERTD_OK) return true;
+    LogFallback(each, reason.message);
+    return false;
+  });
+  if (kernel != nullptr) return KernelChoice{kernel, kernel->scratch_bytes(handle(), args)};
   // Asked again, so that the calls which do find a kernel build no text.
   std::string message = absl::StrCat(name_, " has no kernel for this call");
   for (const ExpertdKernel* const* next = kernels; next != nullptr && *next != nullptr; ++next) {
@@ -207,12 +223,12 @@ absl::StatusOr<KernelChoice> Device::ChooseKernel(ExpertdOp op, const void* args
 absl::StatusOr<KernelChoice> Device::ChooseMergedKernel(const ExpertdFusedMoeArgs& args,
                                                         uint8_t merge_class) const {
   ExpertdError reason;
-  for (auto* next = module_->kernels(EXPERTD_OP_FUSED_MOE); *next != nullptr; ++next) {
-    const ExpertdKernel& kernel = **next;
-    if (kernel.merge_class == merge_class &&
-        kernel.supports(handle(), &args, &reason) == EXPERTD_OK)
-      return KernelChoice{&kernel, kernel.scratch_bytes(handle(), &args)};
-  }
+  const ExpertdKernel* const kernel =
+      Pick(module_->kernels(EXPERTD_OP_FUSED_MOE), handle(), &args, [&](const ExpertdKernel& each) {
+        return each.merge_class == merge_class &&
+               each.supports(handle(), &args, &reason) == EXPERTD_OK;
+      });
+  if (kernel != nullptr) return KernelChoice{kernel, kernel->scratch_bytes(handle(), &args)};
   return absl::UnimplementedError(absl::StrCat(name_, " has no kernel for these calls together"));
 }
 

@@ -146,8 +146,9 @@ class Device {
   absl::StatusOr<Stream> CreateStream();
   absl::StatusOr<Experts> CreateExperts(ExpertdExpertsSpec spec);
 
-  // The first of the op's kernels that accepts `args`. Each kernel that is passed over is logged
-  // once, with its reason. UNIMPLEMENTED and all the reasons if none accepts.
+  // Of the op's kernels that support `args`, the first that is preferred, or else the first. A
+  // kernel that is passed over for lack of support is logged once, with its reason. UNIMPLEMENTED
+  // and all the reasons if none supports them.
   absl::StatusOr<KernelChoice> ChooseKernel(ExpertdOp op, const void* args);
   // The same for merged calls of FusedMoe, among the kernels of one merge class.
   absl::StatusOr<KernelChoice> ChooseMergedKernel(const ExpertdFusedMoeArgs& args,

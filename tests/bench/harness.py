@@ -4,6 +4,7 @@ The structures mirror kernels/abi; each benchmark adds its op's arguments.
 """
 
 import ctypes as c
+import itertools
 import statistics
 from pathlib import Path
 
@@ -58,6 +59,7 @@ class _Kernel(c.Structure):
         ("scratch_bytes", c.CFUNCTYPE(c.c_uint64, *[c.c_void_p] * 2)),
         ("launch", c.CFUNCTYPE(c.c_int, *[c.c_void_p] * 4)),
         *fields(c.c_uint8, "quantises_activations merge_class"),
+        ("preferred", c.CFUNCTYPE(c.c_int, *[c.c_void_p] * 2)),
     ]
 
 
@@ -115,13 +117,15 @@ class Device:
     def kernels(self, op, args):
         """The kernels that accept `args`, by name. The daemon would take the first."""
         listed = self.function("kernels", c.POINTER(c.POINTER(_Kernel)))(op)
-        accepted = {}
-        for pointer in listed:
-            if not pointer:
-                break
-            if pointer.contents.supports(self.handle, c.byref(args), self._error) == 0:
-                accepted[pointer.contents.name.decode()] = pointer.contents
-        return accepted
+        accepted = [
+            pointer.contents
+            for pointer in itertools.takewhile(bool, listed)
+            if pointer.contents.supports(self.handle, c.byref(args), self._error) == 0
+        ]
+        accepted.sort(
+            key=lambda each: bool(each.preferred) and not each.preferred(self.handle, c.byref(args))
+        )
+        return {kernel.name.decode(): kernel for kernel in accepted}
 
     def scratch(self, kernel, args):
         size = kernel.scratch_bytes(self.handle, c.byref(args))

@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <deque>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -195,6 +196,24 @@ TEST_F(Quantised, Fp8Refusals) {
   ExpectRefusal(s, "FP8 weights take no group_size");
   ExpectRefusal({.w13 = Counting({1, 2, 1}, EXPERTD_BF16), .w13_scale = Counting({1})},
                 "plain weights take no w13_scale");
+}
+
+TEST_F(Quantised, ASpecKeepsToItsFormatsGroups) {
+  const auto check = [](ExpertdWeightFormat format, int32_t rows, int32_t columns) {
+    return std::string(
+        CheckFormat(
+            ExpertdExpertsSpec{.format = format, .group_rows = rows, .group_columns = columns})
+            .message());
+  };
+  EXPECT_EQ(check(EXPERTD_WEIGHTS_PLAIN, 1, 0),
+            "a scale serves 1 x 0 weights, but plain weights need 0 x 0");
+  EXPECT_EQ(check(EXPERTD_WEIGHTS_FP8, 128, 0),
+            "a scale serves 128 x 0 weights, but FP8 weights need 128 x 128, 1 x 128 or 1 x 0");
+  EXPECT_EQ(check(EXPERTD_WEIGHTS_MXFP4, 1, 64),
+            "a scale serves 1 x 64 weights, but MXFP4 weights need 1 x 32");
+  EXPECT_NE(check(EXPERTD_WEIGHTS_MXFP4, 1, 0), "");
+  EXPECT_NE(check(EXPERTD_WEIGHTS_INT4, 32, 32), "");
+  EXPECT_NE(check(EXPERTD_WEIGHTS_INT4, 1, -32), "");
 }
 
 TEST_F(Quantised, Mxfp4Refusals) {

@@ -7,6 +7,7 @@ import numpy.typing as npt
 from expertd._core._types import CallOptions, Device, ExpertsInfo, Model
 
 version: str
+weight_formats: dict[str, int]
 
 def cuda_ordinal(name: str, uuid: bytes, /) -> int | None: ...
 def synchronize(ordinal: int, stream: int, /) -> None: ...

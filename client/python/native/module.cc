@@ -13,6 +13,7 @@
 #include "client/python/native/signals.h"
 #include "client/python/native/support.h"
 #include "expertd/daemon.h"
+#include "kernels/abi/weight_formats.h"
 
 namespace expertd::python {
 namespace {
@@ -27,14 +28,15 @@ nb::object Record(const char* name) {
 }
 
 nb::object Describe(const ExpertsInfo& info) {
-  static constexpr const char* kFormats[] = {"plain", "fp8", "mxfp4", "int4"};
+  // A newer daemon may have more formats.
   const auto format = static_cast<size_t>(info.format);
   const char* const dtype = info.dtype == DType::kF32   ? "float32"
                             : info.dtype == DType::kF16 ? "float16"
                                                         : "bfloat16";
-  return Record("ExpertsInfo")(info.device, dtype, info.experts, info.hidden, info.intermediate,
-                               info.first_expert, info.global_experts, info.bytes,
-                               format < std::size(kFormats) ? kFormats[format] : "unknown");
+  return Record("ExpertsInfo")(
+      info.device, dtype, info.experts, info.hidden, info.intermediate, info.first_expert,
+      info.global_experts, info.bytes,
+      format < std::size(kWeightFormats) ? kWeightFormats[format].keyword : "unknown");
 }
 
 nb::list Devices(const Session& session, nb::handle seconds) {
@@ -170,6 +172,9 @@ NB_MODULE(_native, module) {
   // Tensors that outlive the module at exit are no fault of the user's.
   nb::set_leak_warnings(false);
   module.attr("version") = EXPERTD_VERSION;
+  nb::dict formats;
+  for (const FormatTraits& traits : kWeightFormats) formats[traits.keyword] = int{traits.format};
+  module.attr("weight_formats") = formats;
   module.def("cuda_ordinal", CudaOrdinal);
   module.def("synchronize", Synchronize);
 

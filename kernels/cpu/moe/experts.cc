@@ -45,9 +45,9 @@ PackedMatrix Experts::Shape(int64_t inputs, int64_t outputs, bool gated) const {
           .outputs = panel_outputs,
           .panels = panels,
           .header_bytes = header_bytes,
-          .panel_bytes = spec_.format == EXPERTD_WEIGHTS_PLAIN
-                             ? header_bytes + depth * columns * ElementBytes(spec_.dtype)
-                             : kernel_.block.Bytes(depth, block_depth, columns),
+          .panel_bytes = FormatTraitsOf(spec_.format).quantised()
+                             ? kernel_.block.Bytes(depth, block_depth, columns)
+                             : header_bytes + depth * columns * ElementBytes(spec_.dtype),
           .shares = Divide(panels, pool_)};
 }
 
@@ -118,6 +118,20 @@ void Experts::Append(PackedMatrix& matrix, int64_t expert,
       room = room.subspan(sizes[panel]);
     }
   }
+}
+
+// AMX needs quantised weights widened in memory, which a few rows do not repay. AVX-512 rounds
+// differently, so a whole launch takes one or the other.
+const Isa& PreferredIsa(const ExpertdFusedMoeArgs& args) {
+  constexpr int kLeastMeanRows = 6;
+  const Experts& experts = Unwrap(args.experts);
+  const Isa* const for_few_rows = experts.isa_for_few_rows();
+  if (for_few_rows == nullptr) return experts.isa();
+  int64_t slots = 0;
+  for (const ExpertdMoeSegment* segment : std::span(args.segments, args.segment_count)) {
+    slots += segment->topk_ids.shape[0] * segment->topk_ids.shape[1];
+  }
+  return slots < kLeastMeanRows * args.global_experts ? *for_few_rows : experts.isa();
 }
 
 }  // namespace expertd::cpu

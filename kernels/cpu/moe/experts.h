@@ -19,6 +19,7 @@
 #include <vector>
 
 #include "kernels/abi/experts.h"
+#include "kernels/abi/ops/fused_moe.h"
 #include "kernels/cpu/device.h"
 #include "kernels/cpu/isa.h"
 #include "kernels/cpu/runtime/pages.h"
@@ -62,6 +63,10 @@ class Experts {
 
   const ExpertdExpertsSpec& spec() const { return spec_; }
   const Isa& isa() const { return isa_; }
+  // Null, or another instruction set that reads these panels, and is faster for few rows.
+  const Isa* isa_for_few_rows() const {
+    return FormatTraitsOf(spec_.format).quantised() ? isa_.for_few_rows : nullptr;
+  }
   const PanelKernel& kernel() const { return kernel_; }
   const PackedMatrix& gate_up() const { return gate_up_; }
   const PackedMatrix& down() const { return down_; }
@@ -88,6 +93,9 @@ inline Experts& Unwrap(ExpertdExperts* experts) { return *reinterpret_cast<Exper
 inline const Experts& Unwrap(const ExpertdExperts* experts) {
   return *reinterpret_cast<const Experts*>(experts);
 }
+
+// Which of the instruction sets that can run this call is the fastest.
+const Isa& PreferredIsa(const ExpertdFusedMoeArgs& args);
 
 }  // namespace expertd::cpu
 

@@ -65,24 +65,24 @@ void ScatterWords(const char* row, int64_t bytes, int64_t columns, char* column)
   if (i < bytes) column[i * columns] = row[i];  // An odd number of FP8 values.
 }
 
-// Which of a step's words is that of `column`.
-int64_t WordOf(const Experts& experts, int64_t column) {
-  const bool turns = experts.spec().format == EXPERTD_WEIGHTS_FP8 &&
-                     experts.kernel().layout == PanelLayout::kInputPairs;
-  return turns ? column / 32 * 32 + column % 16 / 4 * 8 + column % 32 / 16 * 4 + column % 4
-               : column;
-}
+// How a row's quantised values become the words of its column.
+struct WordOrder {
+  // Where, among the words of a step, the word of `column` lies.
+  int64_t Place(int64_t column) const {
+    if (!interleaves_columns) return column;
+    return column / 32 * 32 + column % 16 / 4 * 8 + column % 32 / 16 * 4 + column % 4;
+  }
 
-void PackQuantised(const Experts& experts, const SourceMatrix& source, Range rows,
-                   const PanelPart& part) {
+  void (*scatter)(const char* row, int64_t bytes, int64_t columns, char* column);
+  bool interleaves_columns = false;  // See PanelLayout.
+};
+
+void PackQuantised(const Experts& experts, const WordOrder& order, const SourceMatrix& source,
+                   Range rows, const PanelPart& part) {
   const ExpertdExpertsSpec& spec = experts.spec();
   const BlockLayout& layout = experts.kernel().block;
   const int64_t columns = part.matrix.columns;
   const int64_t block_depth = part.matrix.block_depth;
-  const auto scatter = spec.format == EXPERTD_WEIGHTS_FP8 ? ScatterWords<uint16_t>
-                       : experts.kernel().layout == PanelLayout::kInputPairs
-                           ? ScatterWords<uint32_t, true>
-                           : ScatterWords<uint32_t>;
   const int64_t block_row_bytes = block_depth / layout.word_inputs * layout.word_bytes;
   char* block = part.matrix.Panel(part.expert, part.panel);
   for (int64_t input = 0, byte = 0; input < part.matrix.depth;
@@ -96,8 +96,8 @@ void PackQuantised(const Experts& experts, const SourceMatrix& source, Range row
       std::memcpy(block + column * layout.scale_bytes,
                   Row(source.scales, group_row) + group * layout.scale_bytes, layout.scale_bytes);
       if (layout.zero_bytes > 0) zeros[column] = Row(source.zeros, group_row)[group];
-      scatter(Row(source.weights, row) + byte, bytes, columns,
-              words + WordOf(experts, column) * layout.word_bytes);
+      order.scatter(Row(source.weights, row) + byte, bytes, columns,
+                    words + order.Place(column) * layout.word_bytes);
     }
     block = words + block_row_bytes * columns;
   }
@@ -109,11 +109,25 @@ void Pack(const Experts& experts, const SourceMatrix& source, const PanelPart& p
   const int64_t first_row = part.panel * part.matrix.outputs;
   const Range rows = {first_row,
                       std::min(source.weights.shape[0], first_row + part.matrix.outputs)};
-  if (experts.spec().format == EXPERTD_WEIGHTS_PLAIN) {
-    const auto pack = source.weights.dtype == EXPERTD_F32 ? PackPlain<float> : PackPlain<uint16_t>;
-    pack(experts.kernel().layout, source.weights, rows, part);
-  } else {
-    PackQuantised(experts, source, rows, part);
+  const PanelLayout layout = experts.kernel().layout;
+  const bool pairs = layout == PanelLayout::kInputPairs;
+  switch (FormatTraitsOf(experts.spec().format).values) {
+    case ValueEncoding::kActivation:
+      if (source.weights.dtype == EXPERTD_F32) {
+        PackPlain<float>(layout, source.weights, rows, part);
+      } else {
+        PackPlain<uint16_t>(layout, source.weights, rows, part);
+      }
+      break;
+    case ValueEncoding::kE4m3:
+      PackQuantised(experts, {.scatter = ScatterWords<uint16_t>, .interleaves_columns = pairs},
+                    source, rows, part);
+      break;
+    case ValueEncoding::kE2m1:
+    case ValueEncoding::kUint4:
+      PackQuantised(experts, {pairs ? ScatterWords<uint32_t, true> : ScatterWords<uint32_t>},
+                    source, rows, part);
+      break;
   }
   if (Present(source.bias)) {
     std::copy_n(Data<float>(source.bias) + rows.begin, rows.size(),

@@ -45,15 +45,16 @@ const PanelKernel* FindKernel(const Isa& isa, const ExpertdExpertsSpec& spec) {
                                                                   : isa.f32;
   if (kernels == nullptr) return nullptr;
   switch (spec.format) {
+    case EXPERTD_WEIGHTS_PLAIN:
+      return &kernels->plain;
     case EXPERTD_WEIGHTS_FP8:
       return &kernels->fp8;
     case EXPERTD_WEIGHTS_MXFP4:
       return &kernels->mxfp4;
     case EXPERTD_WEIGHTS_INT4:
       return spec.zero_points ? &kernels->int4_with_zeros : &kernels->int4;
-    default:
-      return &kernels->plain;
   }
+  return nullptr;
 }
 
 ExpertdCode CheckIsaName(const char* max_isa, ExpertdError* error) {

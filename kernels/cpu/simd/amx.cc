@@ -187,14 +187,12 @@ constexpr PanelKernel Kernel(void (*multiply)(const PanelProduct&), BlockLayout 
 }
 
 template <typename Codec>
-constexpr PanelKernel kQuantised = Kernel(MultiplyQuantised<Codec>, Codec::kBlock);
+struct QuantisedTiles {
+  static constexpr PanelKernel kKernel = Kernel(MultiplyQuantised<Codec>, Codec::kBlock);
+};
 
-constexpr PanelKernels kKernels = {
-    .plain = Kernel(MultiplyPlain),
-    .fp8 = kQuantised<Fp8Codec<Bf16PairDecoder>>,
-    .mxfp4 = kQuantised<Mxfp4Codec<Bf16PairDecoder>>,
-    .int4 = kQuantised<Int4Codec<Bf16PairDecoder, 2, false>>,
-    .int4_with_zeros = kQuantised<Int4Codec<Bf16PairDecoder, 2, true>>};
+constexpr PanelKernels kKernels =
+    MakePanelKernels<QuantisedTiles, Bf16PairDecoder>(Kernel(MultiplyPlain));
 
 }  // namespace
 }  // namespace expertd::cpu

@@ -16,19 +16,17 @@ namespace expertd::cpu {
 namespace {
 
 template <typename Codec>
-constexpr PanelKernel kQuantisedKernel = {Codec::kOperand, Codec::kLayout,
+struct QuantisedPanels {
+  static constexpr PanelKernel kKernel = {Codec::kOperand, Codec::kLayout,
                                           MultiplyQuantisedPanels<Codec>, Codec::kBlock};
+};
 
 template <typename Format>
 constexpr PanelKernel kPlainKernel = {Format::kOperand, Format::kLayout, MultiplyPanels<Format>};
 
-template <const PanelKernel& kPlain, typename Decoder, int kInt4ScaleBytes = 2>
-constexpr PanelKernels kPanelKernels = {
-    .plain = kPlain,
-    .fp8 = kQuantisedKernel<Fp8Codec<Decoder>>,
-    .mxfp4 = kQuantisedKernel<Mxfp4Codec<Decoder>>,
-    .int4 = kQuantisedKernel<Int4Codec<Decoder, kInt4ScaleBytes, false>>,
-    .int4_with_zeros = kQuantisedKernel<Int4Codec<Decoder, kInt4ScaleBytes, true>>};
+template <const PanelKernel& kPlain, typename Decoder, int kActivationBytes = 2>
+constexpr PanelKernels kPanelKernels =
+    MakePanelKernels<QuantisedPanels, Decoder, kActivationBytes>(kPlain);
 
 // An instruction set whose products are f32. It is a template so that a file which does not
 // call it compiles none of this.

@@ -14,16 +14,18 @@ using portable::RowWeights;
 
 RowWeights Carve(const ExpertdExpertsSpec& spec, int32_t matrices, int32_t rows, int32_t columns,
                  BumpAllocator& memory) {
-  const bool plain = spec.format == EXPERTD_WEIGHTS_PLAIN, fp8 = spec.format == EXPERTD_WEIGHTS_FP8;
+  const FormatTraits& format = FormatTraitsOf(spec.format);
   RowWeights weights{
       .matrices = matrices,
       .rows = rows,
       .columns = columns,
-      .run_bytes = plain ? 2 * kTileRun : (fp8 ? kTileRun : kTileRun / 2),
+      .run_bytes = kTileRun * format.ValueBits(spec.dtype) / 8,
       .runs = static_cast<int32_t>(CeilDiv(columns, kTileRun)),
       .group_rows = spec.group_rows,
       .group_columns = spec.group_columns > 0 ? spec.group_columns : columns,
-      .format = spec.format,
+      .values = format.values,
+      .scales = format.scales,
+      .default_zero = format.default_zero,
       .dtype = spec.dtype,
   };
   weights.groups = CeilDiv(columns, weights.group_columns);
@@ -33,9 +35,9 @@ RowWeights Carve(const ExpertdExpertsSpec& spec, int32_t matrices, int32_t rows,
     return at;
   };
   append(int64_t{rows} * weights.runs * weights.run_bytes);
-  if (!plain) {
+  if (format.quantised()) {
     const int64_t scales = CeilDiv(rows, spec.group_rows) * weights.groups;
-    weights.scales_at = append(scales * (fp8 ? 4 : (spec.format == EXPERTD_WEIGHTS_INT4 ? 2 : 1)));
+    weights.scales_at = append(scales * ElementBytes(ScaleDType(spec)));
     if (spec.zero_points) weights.zeros_at = append(scales);
   }
   if (spec.biased) weights.bias_at = append(rows * sizeof(float));

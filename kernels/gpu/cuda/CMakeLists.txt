@@ -26,9 +26,10 @@ list(APPEND plain_targets -gencode=arch=compute_${newest},code=compute_${newest}
 set(kernels
     indexer/scoring.cu
     moe/fused_moe.cu
-    moe/gemm/grouped_gemm_mma_narrow.cu
-    moe/gemm/grouped_gemm_mma_thin.cu
-    moe/gemm/grouped_gemm_mma_wide.cu
+    moe/gemm/mma_fp8.cu
+    moe/gemm/mma_int4.cu
+    moe/gemm/mma_mxfp4.cu
+    moe/gemm/mma_plain.cu
     moe/gemv_moe.cu
     portable.cu
     replay.cu
@@ -42,9 +43,10 @@ expertd_module(cuda
 if(90 IN_LIST architectures)
   set(hopper_kernels
       indexer/logits_wgmma.cu
-      moe/gemm/grouped_gemm_wgmma.cu
-      moe/gemm/grouped_gemm_wgmma_fp8.cu
-      moe/gemm/grouped_gemm_wgmma_widening.cu
+      moe/gemm/wgmma_fp8.cu
+      moe/gemm/wgmma_int4.cu
+      moe/gemm/wgmma_mxfp4.cu
+      moe/gemm/wgmma_plain.cu
       moe/sliced_moe.cu
       routing/router.cu)
   target_sources(expertd_cuda PRIVATE ${hopper_kernels})

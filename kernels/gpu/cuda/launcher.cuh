@@ -142,12 +142,18 @@ struct Wrapped {
     if (std::is_base_of_v<HopperOnly, Kernel> && !RunsHopperKernels(*device)) {
       return Fail(reason, EXPERTD_UNAVAILABLE, "it runs on sm_90 alone");
     }
-    if constexpr (requires { &Kernel::SupportsOn; }) {
-      return Kernel::SupportsOn(*device, *static_cast<const Args*>(args), reason);
-    } else if constexpr (requires { &Kernel::Supports; }) {
+    if constexpr (requires { &Kernel::Supports; }) {
       return Kernel::Supports(*static_cast<const Args*>(args), reason);
     } else {
       return EXPERTD_OK;
+    }
+  }
+
+  static int Preferred(const ExpertdDevice* device, const void* args) {
+    if constexpr (requires { &Kernel::Preferred; }) {
+      return Kernel::Preferred(*device, *static_cast<const Args*>(args));
+    } else {
+      return true;
     }
   }
 
@@ -171,7 +177,8 @@ struct Wrapped {
                                         .scratch_bytes = ScratchBytes,
                                         .launch = Launch,
                                         .quantises_activations = QuantisesActivations<Kernel>(),
-                                        .merge_class = MergeClass<Kernel>()};
+                                        .merge_class = MergeClass<Kernel>(),
+                                        .preferred = Preferred};
 };
 
 template <typename Kernel>

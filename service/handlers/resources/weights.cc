@@ -5,6 +5,8 @@
 namespace expertd::service {
 namespace {
 
+static_assert(v1::WeightFormat_ARRAYSIZE == kWeightFormatCount);
+
 void Describe(const ResidentExperts& experts, v1::ExpertsInfo& info) {
   const ExpertdExpertsSpec& spec = experts.weights.spec();
   info.set_device(experts.weights.device().name());

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 # The values are those of the enumerations in expertd.v1.
 _LAYOUTS = {"gate_first": 0, "up_first": 1, "interleaved": 2, "no_gate": 3}
-_FORMATS = {"plain": 0, "fp8": 1, "mxfp4": 2, "int4": 3}
+_FORMATS = _native.weight_formats
 _FLOATS = {"float32": 1, "float16": 2, "bfloat16": 3}
 _ACTIVATIONS = {
     "silu": 0,

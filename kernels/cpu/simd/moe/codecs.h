@@ -77,6 +77,16 @@ struct Int4Codec : Decoder {
   }
 };
 
+// An instruction set's kernels. `Quantised<Codec>::kKernel` multiplies the blocks of one codec.
+template <template <typename> class Quantised, typename Decoder, int kActivationBytes = 2>
+constexpr PanelKernels MakePanelKernels(const PanelKernel& plain) {
+  return {.plain = plain,
+          .fp8 = Quantised<Fp8Codec<Decoder>>::kKernel,
+          .mxfp4 = Quantised<Mxfp4Codec<Decoder>>::kKernel,
+          .int4 = Quantised<Int4Codec<Decoder, kActivationBytes, false>>::kKernel,
+          .int4_with_zeros = Quantised<Int4Codec<Decoder, kActivationBytes, true>>::kKernel};
+}
+
 // Blocks whose weights and scales another codec has widened.
 template <typename Product>
 struct WideCodec : Product {

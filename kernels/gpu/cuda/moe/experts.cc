@@ -11,15 +11,17 @@ namespace expertd::cuda {
 namespace {
 
 int RecordBytes(const ExpertdExpertsSpec& spec) {
-  // A panel's gate rows lie in one block, as do its up rows.
-  if (spec.format == EXPERTD_WEIGHTS_FP8) return spec.group_rows > 1 ? 16 : kMaxRecordBytes;
-  return kPanelRows * (spec.format == EXPERTD_WEIGHTS_MXFP4 ? 1 : spec.zero_points ? 3 : 2);
+  const int row_bytes = ElementBytes(ScaleDType(spec)) + (spec.zero_points ? 1 : 0);
+  // With blocks, all quads share one entry: a panel's gate rows lie in one block, as do its up
+  // rows.
+  return (spec.group_rows > 1 ? 4 : kPanelRows) * row_bytes;
 }
 
 PackedMatrix Carve(const ExpertdExpertsSpec& spec, int64_t outputs, int64_t columns, bool gated,
                    BumpAllocator& memory) {
+  const FormatTraits& format = FormatTraitsOf(spec.format);
   PackedMatrix matrix{
-      .format = spec.format,
+      .layout = *LayoutOf(format),
       .panels = static_cast<int32_t>(CeilDiv(gated ? 2 * outputs : outputs, kPanelRows)),
       .steps = static_cast<int32_t>(CeilDiv(columns, kStepColumns)),
       .columns = static_cast<int32_t>(columns),
@@ -27,8 +29,8 @@ PackedMatrix Carve(const ExpertdExpertsSpec& spec, int64_t outputs, int64_t colu
       .zero_points = spec.zero_points != 0,
   };
   const int64_t panels = spec.experts * matrix.panels;
-  matrix.weights = memory.Take<char>(panels * matrix.steps * StepBytes(spec.format));
-  if (spec.format != EXPERTD_WEIGHTS_PLAIN) {
+  matrix.weights = memory.Take<char>(panels * matrix.steps * StepBytes(matrix.layout));
+  if (format.quantised()) {
     const int64_t width = spec.group_columns;
     matrix.groups = width > 0 ? CeilDiv(matrix.steps * kStepColumns, width) : 1;
     matrix.group_inverse = width > 0 ? CeilDiv(int64_t{1} << 31, width / (kStepColumns / 2)) : 0;

@@ -28,9 +28,9 @@
 #define EXPERTD_KERNELS_GPU_CUDA_MOE_EXPERTS_H_
 
 #include <cstdint>
+#include <optional>
 
-#include "kernels/abi/experts.h"
-#include "kernels/abi/support.h"
+#include "kernels/abi/weight_formats.h"
 #include "kernels/gpu/cuda/ptx/swizzle.h"
 
 namespace expertd::cuda {
@@ -39,22 +39,35 @@ inline constexpr int kPanelRows = 128;
 inline constexpr int kStepColumns = kRowBytes / 2;
 inline constexpr int kMaxRecordBytes = kPanelRows * sizeof(float);
 
-EXPERTD_HOST_DEVICE constexpr int UnitsOf(ExpertdWeightFormat format) {
-  return format == EXPERTD_WEIGHTS_PLAIN ? 4 : format == EXPERTD_WEIGHTS_FP8 ? 2 : 1;
+// The three layouts of a step above, for values of 16, 8 and 4 bits.
+enum class StepLayout { kSwizzled, kPieces, kNibbles };
+
+// A width that has no layout does not compile: see Weights.
+constexpr std::optional<StepLayout> LayoutOf(const FormatTraits& format) {
+  const int bits = format.ValueBits(EXPERTD_BF16);
+  if (bits == 16) return StepLayout::kSwizzled;
+  if (bits == 8) return StepLayout::kPieces;
+  if (bits == 4) return StepLayout::kNibbles;
+  return std::nullopt;
 }
-EXPERTD_HOST_DEVICE constexpr int StepBytes(ExpertdWeightFormat format) {
-  return 2 * UnitsOf(format) * kPanelRows * 16;
+
+// How many units a lane has of half a step.
+EXPERTD_HOST_DEVICE constexpr int UnitsOf(StepLayout layout) {
+  return layout == StepLayout::kSwizzled ? 4 : layout == StepLayout::kPieces ? 2 : 1;
 }
+EXPERTD_HOST_DEVICE constexpr int StepBytes(StepLayout layout) {
+  return 2 * UnitsOf(layout) * kPanelRows * 16;
+}
+
 EXPERTD_HOST_DEVICE constexpr int QuadRow(int quad, int member) {
   return quad / 8 * 16 + quad % 8 + member % 2 * 8 + member / 2 * 64;
 }
-// Of quantised weights. `lane` counts through all four q.
-EXPERTD_HOST_DEVICE constexpr int UnitOffset(ExpertdWeightFormat format, int half, int unit,
-                                             int lane) {
-  return ((half * UnitsOf(format) + unit) * kPanelRows + lane) * 16;
+// In a step of quantised weights. `lane` counts through all four q.
+EXPERTD_HOST_DEVICE constexpr int UnitOffset(StepLayout layout, int half, int unit, int lane) {
+  return ((half * UnitsOf(layout) + unit) * kPanelRows + lane) * 16;
 }
 
-// Of FP8 weights. `piece` counts through the step.
+// In a step of 8-bit weights. `piece` counts through the step.
 EXPERTD_HOST_DEVICE constexpr int PieceOffset(int row, int piece) {
   return (((piece / 2 * (kPanelRows / 8) + row / 8) * 2 + piece % 2) * 8 + row % 8) * 16;
 }
@@ -63,10 +76,10 @@ EXPERTD_HOST_DEVICE constexpr int PairOffset(int pair) { return pair % 4 * 4 + p
 
 // One matrix of every expert, in device memory.
 struct PackedMatrix {
-  char* weights;  // [experts, panels, steps, StepBytes(format)]
+  char* weights;  // [experts, panels, steps, StepBytes(layout)]
   char* scales;   // [experts, panels, groups, record_bytes], or null
   float* bias;    // [experts, panels, 32 quads, 4], or null
-  ExpertdWeightFormat format;
+  StepLayout layout;
   int32_t panels;
   int32_t steps;
   int32_t columns;
@@ -85,9 +98,9 @@ struct PackedMatrix {
     return int64_t{expert} * panels + panel;
   }
   EXPERTD_HOST_DEVICE char* Panel(int expert, int panel) const {
-    return weights + PanelIndex(expert, panel) * steps * StepBytes(format);
+    return weights + PanelIndex(expert, panel) * steps * StepBytes(layout);
   }
-  // That of a panel's half-th half.
+  // The scales that serve a half of a step. `half` counts through all of the panel's steps.
   EXPERTD_HOST_DEVICE char* Record(int expert, int panel, uint32_t half) const {
     const uint32_t group = uint64_t{2 * half + 1} * group_inverse >> 32;
     return scales + (PanelIndex(expert, panel) * groups + group) * record_bytes;

@@ -3,6 +3,8 @@
 // Nothing comes back to the host in between; the GEMMs read their tiles from the
 // plan. A few tokens skip the plan (gemv_moe.cu). A long call runs as several batches, so that
 // its scratch stays bounded.
+//
+// A kernel's Supports says only what it can run. preference.h chooses among those that can.
 
 #include "kernels/abi/ops/fused_moe.h"
 
@@ -11,6 +13,7 @@
 #include "kernels/gpu/cuda/kernels.h"
 #include "kernels/gpu/cuda/moe/gemm/grouped_gemm.cuh"
 #include "kernels/gpu/cuda/moe/gemv_moe.cuh"
+#include "kernels/gpu/cuda/moe/preference.h"
 #include "kernels/gpu/cuda/moe/quantise_rows.cuh"
 #include "kernels/gpu/portable/moe/fused_moe_batch.h"
 
@@ -27,7 +30,7 @@ using portable::moe::TopK;
 // A slot's share of a quantised x.
 int64_t QuantisedBytes(const Args& args) {
   const ExpertdExpertsSpec& spec = args.experts->spec;
-  if (spec.format != EXPERTD_WEIGHTS_FP8) return 0;
+  if (FormatTraitsOf(spec.format).quantised_activations == EXPERTD_ABSENT) return 0;
   return CeilDiv(QuantisedPitch(spec.hidden), TopK(args));
 }
 
@@ -103,13 +106,38 @@ void RunBatch(Launcher& launcher, const Batch& batch, int tile_rows, LaunchGemm 
   });
 }
 
-template <int kTileRows, LaunchGemm kLaunchGemm, bool kQuantises = false>
-struct FusedMoeKernel {
+int64_t Slots(const Args& args) { return Tokens(args) * TopK(args); }
+
+// See sliced_moe.cu.
+int64_t Slices(const Args& args) { return Slots(args) * args.experts->gate_up.panels; }
+
+template <MoeKernel kKernel>
+struct Listed {
   using Args = ExpertdFusedMoeArgs;
+
+  static bool Preferred(const ExpertdDevice& device, const Args& args) {
+    return IsPreferred(kKernel, {.format = FormatTraitsOf(args.experts->spec.format),
+                                 .tokens = Tokens(args),
+                                 .slots = Slots(args),
+                                 .experts = args.global_experts,
+                                 .slices = Slices(args),
+                                 .multiprocessors = device.properties.multiProcessorCount});
+  }
+};
+
+// `Gemm` is one of grouped_gemm.cuh.
+template <MoeKernel kKernel, typename Gemm, bool kQuantises = false>
+struct GemmKernel : Listed<kKernel> {
   static constexpr bool kQuantisesActivations = kQuantises;
   // The GEMMs with 16-bit operands all add 16 columns at a time, in order, to one f32 sum, and
   // mma.sync and wgmma round that sum alike.
   static constexpr uint8_t kMergeClass = kQuantises ? 2 : 1;
+
+  static ExpertdCode Supports(const Args& args, ExpertdError* reason) {
+    const FormatTraits& format = FormatTraitsOf(args.experts->spec.format);
+    if (Gemm::Takes(format)) return EXPERTD_OK;
+    return Fail(reason, EXPERTD_UNIMPLEMENTED, "it takes no %s weights", format.name);
+  }
 
   static uint64_t ScratchBytes(const Args& args) {
     BumpAllocator counter(nullptr);
@@ -118,12 +146,17 @@ struct FusedMoeKernel {
   }
 
   static void Launch(Launcher& launcher, const Args& args, void* scratch) {
+    LaunchGemm* launch_gemm = nullptr;
+    WithFormat(args.experts->spec.format, [&]<ExpertdWeightFormat kFormat>() {
+      if constexpr (Gemm::Takes(FormatTraitsOf(kFormat)))
+        launch_gemm = Gemm::template Launch<kFormat>;
+    });
     // Equal batches: a short last one would read all the weights for few tokens.
     const int64_t tokens = Tokens(args),
                   size = CeilDiv(tokens, CeilDiv(tokens, MaxBatchTokens(args)));
     for (int64_t begin = 0; begin < tokens; begin += size) {
-      RunBatch(launcher, {args, begin, std::min(begin + size, tokens)}, kTileRows, kLaunchGemm,
-               kQuantises, scratch);
+      RunBatch(launcher, {args, begin, std::min(begin + size, tokens)}, Gemm::kTileRows,
+               launch_gemm, kQuantises, scratch);
     }
   }
 };
@@ -131,17 +164,10 @@ struct FusedMoeKernel {
 // What the kernels without a plan share. They split a sum among warps, so their bits differ from
 // the GEMMs', and their calls are never merged.
 struct FewTokens {
-  using Args = ExpertdFusedMoeArgs;
-
-  // Slots that pick the same expert each read it, so that must be rare, and the more so
-  // the larger the weights.
   static ExpertdCode Supports(const Args& args, ExpertdError* reason) {
-    const int64_t slots = Tokens(args) * TopK(args);
-    const int sparsity = UnitsOf(args.experts->spec.format) == 1 ? 4 : 8;
-    if (args.segment_count > 1 || slots > GemvMoe::kMaxSlots ||
-        (Tokens(args) > 1 && sparsity * slots > args.global_experts)) {
-      return Fail(reason, EXPERTD_UNIMPLEMENTED,
-                  "it is for a few tokens that seldom share an expert");
+    if (args.segment_count > 1 || Slots(args) > GemvMoe::kMaxSlots) {
+      return Fail(reason, EXPERTD_UNIMPLEMENTED, "it takes one call of up to %d slots",
+                  GemvMoe::kMaxSlots);
     }
     if (args.experts->spec.hidden % 32 != 0 || args.experts->spec.intermediate % 32 != 0) {
       return Fail(reason, EXPERTD_UNIMPLEMENTED, "a width is not a multiple of 32");
@@ -169,12 +195,8 @@ struct FewTokens {
   }
 };
 
-struct SlicedKernel : FewTokens, HopperOnly {
+struct SlicedKernel : Listed<MoeKernel::kSliced>, FewTokens, HopperOnly {
   static constexpr char kName[] = "cuda.fused_moe.sliced";
-
-  static int64_t Slices(const Args& args) {
-    return Tokens(args) * TopK(args) * args.experts->gate_up.panels;
-  }
 
   static ExpertdCode Supports(const Args& args, ExpertdError* reason) {
     const ExpertdExpertsSpec& spec = args.experts->spec;
@@ -199,19 +221,8 @@ struct SlicedKernel : FewTokens, HopperOnly {
   }
 };
 
-struct GemvKernel : FewTokens {
+struct GemvKernel : Listed<MoeKernel::kGemv>, FewTokens {
   static constexpr char kName[] = "cuda.fused_moe.streamed";
-
-  // Slices need about a quarter of the SMs to read at the memory's rate, and half to widen at it.
-  static ExpertdCode SupportsOn(const ExpertdDevice& device, const Args& args,
-                                ExpertdError* reason) {
-    const int share = args.experts->spec.format == EXPERTD_WEIGHTS_PLAIN ? 4 : 2;
-    if (RunsHopperKernels(device) && SlicedKernel::Supports(args, reason) == EXPERTD_OK &&
-        10 * share * SlicedKernel::Slices(args) >= 9 * device.properties.multiProcessorCount) {
-      return Fail(reason, EXPERTD_UNIMPLEMENTED, "the experts are wide enough to be sliced");
-    }
-    return Supports(args, reason);
-  }
 
   static void Launch(Launcher& launcher, const Args& args, void* memory) {
     BumpAllocator allocator(memory);
@@ -220,89 +231,57 @@ struct GemvKernel : FewTokens {
   }
 };
 
-struct ThinMmaKernel : FusedMoeKernel<kThinMmaRows, LaunchThinMma> {
+struct ThinMmaKernel : GemmKernel<MoeKernel::kThinMma, ThinMma> {
   static constexpr char kName[] = "cuda.fused_moe.mma_thin";
-
-  static ExpertdCode Supports(const Args& args, ExpertdError* reason) {
-    constexpr int kMeanRows = kThinMmaRows / 2;
-    if (UnitsOf(args.experts->spec.format) == 1 &&
-        Tokens(args) * TopK(args) <= kMeanRows * args.global_experts)
-      return EXPERTD_OK;
-    return Fail(reason, EXPERTD_UNIMPLEMENTED,
-                "it is for 4-bit weights and up to %d tokens an expert", kMeanRows);
-  }
 };
 
-struct NarrowMmaKernel : FusedMoeKernel<kNarrowMmaRows, LaunchNarrowMma> {
+struct NarrowMmaKernel : GemmKernel<MoeKernel::kNarrowMma, NarrowMma> {
   static constexpr char kName[] = "cuda.fused_moe.mma_narrow";
-
-  // With more, many experts would need a second tile, and so a second pass over their weights.
-  static ExpertdCode Supports(const Args& args, ExpertdError* reason) {
-    constexpr int kMeanRows = kNarrowMmaRows / 2;
-    if (Tokens(args) * TopK(args) <= kMeanRows * args.global_experts) return EXPERTD_OK;
-    return Fail(reason, EXPERTD_UNIMPLEMENTED, "it is for up to %d tokens an expert", kMeanRows);
-  }
 };
 
-struct WgmmaKernel : FusedMoeKernel<kWgmmaRows, LaunchWgmma>, HopperOnly {
+struct WgmmaKernel : GemmKernel<MoeKernel::kWgmma, PlainWgmma>, HopperOnly {
   static constexpr char kName[] = "cuda.fused_moe.wgmma";
-
-  static ExpertdCode Supports(const Args& args, ExpertdError* reason) {
-    if (args.experts->spec.format == EXPERTD_WEIGHTS_PLAIN) return EXPERTD_OK;
-    return Fail(reason, EXPERTD_UNIMPLEMENTED, "the weights are quantised");
-  }
 };
 
-struct Fp8WgmmaKernel : FusedMoeKernel<kFp8WgmmaRows, LaunchFp8Wgmma, true>, HopperOnly {
+struct Fp8WgmmaKernel : GemmKernel<MoeKernel::kFp8Wgmma, Fp8Wgmma, /*kQuantises=*/true>,
+                        HopperOnly {
   static constexpr char kName[] = "cuda.fused_moe.wgmma_fp8";
 
-  // With fewer tokens reading the weights is the bound, and quantising would only cost accuracy.
   static ExpertdCode Supports(const Args& args, ExpertdError* reason) {
-    constexpr int kMeanRows = 32;
+    if (const ExpertdCode code = GemmKernel::Supports(args, reason)) return code;
     const ExpertdExpertsSpec& spec = args.experts->spec;
-    if (spec.format != EXPERTD_WEIGHTS_FP8 || spec.hidden % 128 != 0 ||
-        spec.intermediate % 128 != 0) {
-      return Fail(reason, EXPERTD_UNIMPLEMENTED,
-                  "it takes FP8 weights whose widths are multiples of 128");
+    if (spec.hidden % 128 != 0 || spec.intermediate % 128 != 0) {
+      return Fail(reason, EXPERTD_UNIMPLEMENTED, "a width is not a multiple of 128");
     }
     if (spec.group_rows == 1 && spec.group_columns != 0) {
       return Fail(reason, EXPERTD_UNIMPLEMENTED, "it takes scales by block or by whole row");
     }
-    if (Tokens(args) * TopK(args) >= kMeanRows * args.global_experts) return EXPERTD_OK;
-    return Fail(reason, EXPERTD_UNIMPLEMENTED, "it is for %d tokens an expert or more", kMeanRows);
+    return EXPERTD_OK;
   }
 };
 
-struct TallWgmmaKernel : FusedMoeKernel<kTallWgmmaRows, LaunchTallWgmma>, HopperOnly {
+struct TallWgmmaKernel : GemmKernel<MoeKernel::kTallWgmma, TallWgmma>, HopperOnly {
   static constexpr char kName[] = "cuda.fused_moe.wgmma_tall";
 
   static ExpertdCode Supports(const Args& args, ExpertdError* reason) {
-    const ExpertdExpertsSpec& spec = args.experts->spec;
-    if (UnitsOf(spec.format) == 1 && spec.dtype == EXPERTD_BF16 &&
-        Tokens(args) * TopK(args) > kWideningWgmmaRows * args.global_experts)
-      return EXPERTD_OK;
-    return Fail(reason, EXPERTD_UNIMPLEMENTED,
-                "it is for 4-bit weights, bf16, and over %d tokens an expert", kWideningWgmmaRows);
+    if (const ExpertdCode code = GemmKernel::Supports(args, reason)) return code;
+    if (args.experts->spec.dtype == EXPERTD_BF16) return EXPERTD_OK;
+    return Fail(reason, EXPERTD_UNIMPLEMENTED, "it takes only bf16 activations");
   }
 };
 
-struct WideningWgmmaKernel : FusedMoeKernel<kWideningWgmmaRows, LaunchWideningWgmma>, HopperOnly {
+struct WideningWgmmaKernel : GemmKernel<MoeKernel::kWideningWgmma, WideningWgmma>, HopperOnly {
   static constexpr char kName[] = "cuda.fused_moe.wgmma_widening";
-
-  static ExpertdCode Supports(const Args& args, ExpertdError* reason) {
-    if (args.experts->spec.format != EXPERTD_WEIGHTS_PLAIN) return EXPERTD_OK;
-    return Fail(reason, EXPERTD_UNIMPLEMENTED, "the weights are not quantised");
-  }
 };
 
-struct WideMmaKernel : FusedMoeKernel<kWideMmaRows, LaunchWideMma> {
+struct WideMmaKernel : GemmKernel<MoeKernel::kWideMma, WideMma> {
   static constexpr char kName[] = "cuda.fused_moe.mma_wide";
 };
 
 }  // namespace
 
 const ExpertdKernel* const* FusedMoeKernels() {
-  return KernelList<GemvKernel, SlicedKernel, ThinMmaKernel, NarrowMmaKernel, WgmmaKernel,
+  return KernelList<SlicedKernel, GemvKernel, ThinMmaKernel, NarrowMmaKernel, WgmmaKernel,
                     Fp8WgmmaKernel, TallWgmmaKernel, WideningWgmmaKernel, WideMmaKernel>();
 }
 

@@ -58,9 +58,9 @@ class Stretch {
       const int half = i < halves_ ? i : 0;
 #pragma unroll
       for (int unit = 0; unit < W::kUnits; ++unit) {
-        int at = UnitOffset(W::kFormat, half, unit, 32 * q + lane);
+        int at = UnitOffset(W::kLayout, half, unit, 32 * q + lane);
         if (W::kPlain) at = SwizzledOffset(QuadRow(quad, unit), 4 * half + lane % 4);
-        if (kFp8) {  // Lane t takes piece t of the step, for each member.
+        if (kInPieces) {  // Lane t takes piece t of the step, for each member.
           at = (i / 2 * 2 < halves_ ? i / 2 * W::kStepBytes : 0) +
                PieceOffset(QuadRow(quad, i % 2 * 2 + unit), lane % 4);
         }
@@ -100,13 +100,13 @@ class Stretch {
   }
 
  private:
-  static constexpr bool kFp8 = W::kFormat == EXPERTD_WEIGHTS_FP8;
-  static constexpr int kScaleHalves = W::kUnits == 1 ? 1 : kHalves;  // That share a scale.
+  static constexpr bool kInPieces = W::kLayout == StepLayout::kPieces;
+  static constexpr int kScaleHalves = W::kRecords == 2 ? 1 : kHalves;  // That share a scale.
 
   // Which columns a lane has does not matter, so long as these two agree.
   EXPERTD_DEVICE typename W::Packed Half(int i) const {
     typename W::Packed half = packed_[i];
-    if constexpr (kFp8) {
+    if constexpr (kInPieces) {
 #pragma unroll
       for (int word = 0; word < 8; ++word) {
         half.units[word / 4][word % 4] =
@@ -116,12 +116,12 @@ class Stretch {
     return half;
   }
   EXPERTD_DEVICE uint4 ColumnsOf(const uint16_t* x, int i) const {
-    const int t = Wave{}.lane() % 4, half = kFp8 ? i / 2 * 2 + t / 2 : i;
+    const int t = Wave{}.lane() % 4, half = kInPieces ? i / 2 * 2 + t / 2 : i;
     if (half >= halves_) return {};
     const auto* const pairs = reinterpret_cast<const uint32_t*>(x) + (first_half_ + half) * 16;
     const auto* const eights = reinterpret_cast<const uint4*>(pairs);
     if (W::kPlain) return eights[t];
-    if (!kFp8) return {pairs[t], pairs[4 + t], pairs[8 + t], pairs[12 + t]};
+    if (!kInPieces) return {pairs[t], pairs[4 + t], pairs[8 + t], pairs[12 + t]};
     const uint4 low = eights[t % 2 * 2], high = eights[t % 2 * 2 + 1];
     return i % 2 == 0 ? uint4{low.x, high.x, low.y, high.y} : uint4{low.z, high.z, low.w, high.w};
   }
@@ -252,7 +252,7 @@ void LaunchGemv(Launcher& launcher, const ExpertdExperts& experts, const GemvMoe
                 const ExpertdTensor& addend, const ExpertdTensor& out) {
   const ExpertdExpertsSpec& spec = experts.spec;
   const int64_t tokens = call.segment.end;
-  WithWeights(spec.dtype, spec.format, [&]<typename W>(W) {
+  WithWeights(spec, [&]<typename W>(W) {
     launcher.Launch<StreamGateUp<W>>(
         GridFor(launcher, 4 * tokens * call.k * experts.gate_up.panels,
                 Stretch<W>::Count(experts.gate_up)),

@@ -19,22 +19,23 @@ constexpr int kMxfp4Bits[4][4] = {{15, 6, 7, 8}, {12, 3, 4, 5}, {9, 0, 1, 2}, {1
 // What a source byte adds to a word as its pair p.
 using PairTable = std::array<std::array<uint32_t, 256>, 4>;
 
-constexpr PairTable MakePairTable(ExpertdWeightFormat format) {
+// place(p, bit) is where, in 16 bits that hold four values, that bit of value p goes.
+template <typename Place>
+constexpr PairTable MakePairTable(Place place) {
   PairTable table = {};
   for (int p = 0; p < 4; ++p) {
     for (uint32_t byte = 0; byte < 256; ++byte) {
       for (int bit = 0; bit < 8; ++bit) {
-        const int place =
-            format == EXPERTD_WEIGHTS_INT4 ? 4 * p + bit % 4 : kMxfp4Bits[p][(bit + 1) % 4];
-        table[p][byte] |= (byte >> bit & 1) << (bit / 4 * 16 + place);
+        table[p][byte] |= (byte >> bit & 1) << (bit / 4 * 16 + place(p, bit % 4));
       }
     }
   }
   return table;
 }
 
-constexpr PairTable kInt4Pairs = MakePairTable(EXPERTD_WEIGHTS_INT4);
-constexpr PairTable kMxfp4Pairs = MakePairTable(EXPERTD_WEIGHTS_MXFP4);
+constexpr PairTable kInt4Pairs = MakePairTable([](int p, int bit) { return 4 * p + bit; });
+constexpr PairTable kMxfp4Pairs =
+    MakePairTable([](int p, int bit) { return kMxfp4Bits[p][(bit + 1) % 4]; });
 
 template <typename T>
 const T* RowOf(const ExpertdTensor& tensor, int64_t row) {
@@ -53,7 +54,7 @@ struct RowPacker {
   void Plain() const {
     const auto* from = RowOf<uint16_t>(source.weight, row);
     const auto to = [&](int64_t column) {
-      return &image.weights[column / kStepColumns * StepBytes(spec.format) +
+      return &image.weights[column / kStepColumns * StepBytes(matrix.layout) +
                             SwizzledOffset(QuadRow(quad, member), column % kStepColumns / 8)];
     };
     int column = 0;
@@ -62,10 +63,10 @@ struct RowPacker {
       std::memcpy(to(column), from + column, (matrix.columns - column) * 2);
   }
 
-  // That of lane 4g + t.
+  // Lane 4g + t's unit of 4-bit values. `half` counts through all of the panel's steps.
   char* Unit(int64_t half, int t) const {
-    return &image.weights[half / 2 * StepBytes(spec.format) +
-                          UnitOffset(spec.format, half % 2, 0, 4 * quad + t)];
+    return &image.weights[half / 2 * StepBytes(matrix.layout) +
+                          UnitOffset(matrix.layout, half % 2, 0, 4 * quad + t)];
   }
 
   void Fp8() const {
@@ -78,7 +79,7 @@ struct RowPacker {
       std::memcpy(&image.scales[group * matrix.record_bytes + entry * 4], scales + group, 4);
       uint16_t pairs[kHalfColumns / 2] = {};
       std::memcpy(pairs, from + column, std::min(kHalfColumns, matrix.columns - column));
-      char* const step = &image.weights[int64_t{column / kStepColumns} * StepBytes(spec.format)];
+      char* const step = &image.weights[int64_t{column / kStepColumns} * StepBytes(matrix.layout)];
       for (int pair = 0; pair < kHalfColumns / 2; ++pair) {
         const int piece = column % kStepColumns / 16 + pair / 8;
         std::memcpy(step + PieceOffset(QuadRow(quad, member), piece) + PairOffset(pair % 8),
@@ -87,7 +88,7 @@ struct RowPacker {
     }
   }
 
-  void FourBits(const PairTable& table, int scale_bytes) const {
+  void FourBits(const PairTable& table) const {
     const auto* from = RowOf<uint8_t>(source.weight, row);
     for (int half = 0; half < matrix.columns / kHalfColumns; ++half, from += kHalfColumns / 2) {
       for (int t = 0; t < 4; ++t) {
@@ -96,14 +97,14 @@ struct RowPacker {
         std::memcpy(Unit(half, t) + 4 * member, &word, 4);
       }
     }
-    const int place = 4 * quad + member;
+    const int place = 4 * quad + member, scale_bytes = ElementBytes(ScaleDType(spec));
     const char* scales =
         static_cast<const char*>(source.scales.data) + row * source.scales.strides[0] * scale_bytes;
     for (int64_t group = 0; group < source.scales.shape[1]; ++group) {
       char* record = &image.scales[group * matrix.record_bytes];
       std::copy_n(scales + group * scale_bytes, scale_bytes, record + place * scale_bytes);
       if (matrix.zero_points)
-        record[2 * kPanelRows + place] = RowOf<char>(source.zeros, row)[group];
+        record[scale_bytes * kPanelRows + place] = RowOf<char>(source.zeros, row)[group];
     }
   }
 };
@@ -112,11 +113,11 @@ struct RowPacker {
 
 void PackPanel(const ExpertdExpertsSpec& spec, const PackedMatrix& matrix,
                const MatrixSource (&sources)[2], int panel, PanelImage& image) {
-  image.weights.assign(int64_t{matrix.steps} * StepBytes(spec.format), 0);
+  image.weights.assign(int64_t{matrix.steps} * StepBytes(matrix.layout), 0);
   image.scales.assign(int64_t{matrix.groups} * matrix.record_bytes, 0);
   image.bias.fill(0);
-  if (spec.format == EXPERTD_WEIGHTS_FP8) {
-    // Zeros get a scale of 1.
+  if (ScaleDType(spec) == EXPERTD_F32) {
+    // GEMMs divide by these scales, so padding and groups of zeros get 1.
     constexpr float kOne = 1;
     for (size_t at = 0; at < image.scales.size(); at += 4) std::memcpy(&image.scales[at], &kOne, 4);
   }
@@ -134,10 +135,10 @@ void PackPanel(const ExpertdExpertsSpec& spec, const PackedMatrix& matrix,
         packer.Fp8();
         break;
       case EXPERTD_WEIGHTS_MXFP4:
-        packer.FourBits(kMxfp4Pairs, 1);
+        packer.FourBits(kMxfp4Pairs);
         break;
       case EXPERTD_WEIGHTS_INT4:
-        packer.FourBits(kInt4Pairs, 2);
+        packer.FourBits(kInt4Pairs);
         break;
     }
   }

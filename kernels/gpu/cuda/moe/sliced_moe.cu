@@ -287,7 +287,7 @@ void LaunchSliced(Launcher& launcher, const ExpertdExperts& experts, const GemvM
                                                                                 : 3;
   // Of an SM's 228 KB, each block has an equal share, and loses 1 KB of it.
   const int room = (228 / sharing - 1) * 1024 - sizeof(SliceLocal) - token_bytes;
-  WithWeights(spec.dtype, spec.format, [&]<typename W>(W) {
+  WithWeights(spec, [&]<typename W>(W) {
     const int stages = room / W::kStagedBytes, warps = std::min(stages, kMaxWarps);
     const int depth = std::min(stages / warps, kMaxDepth);
     launcher.Launch<MultiplySlices<W>>(

@@ -8,8 +8,8 @@
 
 #include <cstdint>
 
-#include "kernels/abi/experts.h"
 #include "kernels/abi/fp8.h"
+#include "kernels/abi/weight_formats.h"
 #include "kernels/gpu/portable/tile.h"
 
 namespace expertd::portable {
@@ -23,7 +23,9 @@ struct RowWeights {
   int32_t rows, columns;
   int32_t run_bytes, runs;  // Of a row.
   int32_t group_rows, group_columns, groups;
-  ExpertdWeightFormat format;
+  ValueEncoding values;
+  ScaleEncoding scales;
+  int32_t default_zero;
   ExpertdDType dtype;
 
   // Of a token's results, padded to 16 bytes.
@@ -57,45 +59,42 @@ class WeightRow {
     if (row_ >= weights_.rows || depth >= weights_.columns) return raw;
     const char* const run =
         record_ + (int64_t{row_} * weights_.runs + depth / kTileRun) * weights_.run_bytes;
-    if (weights_.format == EXPERTD_WEIGHTS_PLAIN) {
-      Take<8>(run, raw.bits);
-      return raw;
+    switch (weights_.values) {
+      case ValueEncoding::kActivation:
+        Take<8>(run, raw.bits);
+        return raw;
+      case ValueEncoding::kE4m3:
+        Take<4>(run, raw.bits);
+        break;
+      case ValueEncoding::kE2m1:
+      case ValueEncoding::kUint4:
+        Take<2>(run, raw.bits);
+        break;
     }
     const int64_t group =
         int64_t{row_ / weights_.group_rows} * weights_.groups + depth / weights_.group_columns;
-    const char* const scales = record_ + weights_.scales_at;
-    if (weights_.format == EXPERTD_WEIGHTS_FP8) {
-      Take<4>(run, raw.bits);
-      raw.scale = reinterpret_cast<const float*>(scales)[group];
-      return raw;
-    }
-    Take<2>(run, raw.bits);
-    if (weights_.format == EXPERTD_WEIGHTS_MXFP4) {
-      const uint32_t exponent = static_cast<uint8_t>(scales[group]);
-      raw.scale = FloatOfBits(exponent == 0 ? 1 << 22 : exponent << 23);
-    } else {
-      raw.scale = Widen<Wave>(reinterpret_cast<const uint16_t*>(scales)[group], weights_.dtype);
-      raw.zero = weights_.zeros_at == 0 ? 8 : record_[weights_.zeros_at + group];
-    }
+    raw.scale = Scale(group);
+    raw.zero = weights_.zeros_at == 0 ? weights_.default_zero : record_[weights_.zeros_at + group];
     return raw;
   }
 
   EXPERTD_DEVICE TileRunBits Decode(const Raw& raw) const {
-    if (weights_.format == EXPERTD_WEIGHTS_PLAIN) return raw.bits;
-    float values[kTileRun];
-    if (weights_.format == EXPERTD_WEIGHTS_FP8) {
-#pragma unroll
-      for (int i = 0; i < kTileRun; ++i) {
-        values[i] = Fp8ToFloat(raw.bits.values[i / 4] >> (i % 4 * 8), EXPERTD_F8_E4M3FN);
-      }
-    } else {
-#pragma unroll
-      for (int i = 0; i < kTileRun; ++i) {
-        const uint32_t nibble = raw.bits.values[i / 8] >> (i % 8 * 4) & 15;
-        values[i] = weights_.format == EXPERTD_WEIGHTS_MXFP4 ? E2m1(nibble) : nibble - raw.zero;
-      }
+    const auto scaled = [&](auto value) {
+      return NarrowRun<Wave>(weights_.dtype, [&](int i) { return value(i) * raw.scale; });
+    };
+    const auto byte = [&](int i) { return raw.bits.values[i / 4] >> (i % 4 * 8); };
+    const auto nibble = [&](int i) { return raw.bits.values[i / 8] >> (i % 8 * 4) & 15; };
+    switch (weights_.values) {
+      case ValueEncoding::kActivation:
+        break;
+      case ValueEncoding::kE4m3:
+        return scaled([&](int i) { return Fp8ToFloat(byte(i), EXPERTD_F8_E4M3FN); });
+      case ValueEncoding::kE2m1:
+        return scaled([&](int i) { return E2m1(nibble(i)); });
+      case ValueEncoding::kUint4:
+        return scaled([&](int i) { return nibble(i) - raw.zero; });
     }
-    return NarrowRun<Wave>(weights_.dtype, [&](int i) { return values[i] * raw.scale; });
+    return raw.bits;
   }
 
  private:
@@ -104,6 +103,22 @@ class WeightRow {
     const Words<kWords> words = *reinterpret_cast<const Words<kWords>*>(run);
 #pragma unroll
     for (int i = 0; i < kWords; ++i) bits.values[i] = words.values[i];
+  }
+
+  EXPERTD_DEVICE float Scale(int64_t group) const {
+    const char* const scales = record_ + weights_.scales_at;
+    switch (weights_.scales) {
+      case ScaleEncoding::kNone:
+        break;
+      case ScaleEncoding::kActivation:
+        return Widen<Wave>(reinterpret_cast<const uint16_t*>(scales)[group], weights_.dtype);
+      case ScaleEncoding::kF32:
+        return reinterpret_cast<const float*>(scales)[group];
+      case ScaleEncoding::kE8m0:
+        const uint32_t exponent = static_cast<uint8_t>(scales[group]);
+        return FloatOfBits(exponent == 0 ? 1 << 22 : exponent << 23);
+    }
+    return 1;
   }
 
   EXPERTD_DEVICE static float E2m1(uint32_t nibble) {

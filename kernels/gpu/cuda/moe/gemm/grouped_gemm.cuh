@@ -33,17 +33,61 @@ struct GroupedGemm {
   int64_t max_tiles;
 };
 
-// The GEMMs, and the most rows that the plan may put in a tile for each.
-inline constexpr int kThinMmaRows = 16, kNarrowMmaRows = 32, kWideMmaRows = 128, kWgmmaRows = 192,
-                     kWideningWgmmaRows = 128, kTallWgmmaRows = 176, kFp8WgmmaRows = 128;
-void LaunchThinMma(Launcher& launcher, const GroupedGemm& gemm);
-void LaunchNarrowMma(Launcher& launcher, const GroupedGemm& gemm);
-void LaunchWideMma(Launcher& launcher, const GroupedGemm& gemm);
-void LaunchWgmma(Launcher& launcher, const GroupedGemm& gemm);
-void LaunchWideningWgmma(Launcher& launcher, const GroupedGemm& gemm);
-void LaunchTallWgmma(Launcher& launcher, const GroupedGemm& gemm);
+// The GEMMs. Each has the most rows that the plan may put in a tile, and the formats that it takes.
+// Launch is compiled for those in mma_FORMAT.cu or wgmma_FORMAT.cu.
+
+struct ThinMma {
+  static constexpr int kTileRows = 16;
+  static constexpr bool Takes(const FormatTraits& format) { return format.bits == 4; }
+  template <ExpertdWeightFormat kFormat>
+  static void Launch(Launcher& launcher, const GroupedGemm& gemm);
+};
+
+struct NarrowMma {
+  static constexpr int kTileRows = 32;
+  static constexpr bool Takes(const FormatTraits& /*format*/) { return true; }
+  template <ExpertdWeightFormat kFormat>
+  static void Launch(Launcher& launcher, const GroupedGemm& gemm);
+};
+
+struct WideMma {
+  static constexpr int kTileRows = 128;
+  static constexpr bool Takes(const FormatTraits& /*format*/) { return true; }
+  template <ExpertdWeightFormat kFormat>
+  static void Launch(Launcher& launcher, const GroupedGemm& gemm);
+};
+
+struct PlainWgmma {
+  static constexpr int kTileRows = 192;
+  static constexpr bool Takes(const FormatTraits& format) { return !format.quantised(); }
+  template <ExpertdWeightFormat kFormat>
+  static void Launch(Launcher& launcher, const GroupedGemm& gemm);
+};
+
+struct WideningWgmma {
+  static constexpr int kTileRows = 128;
+  static constexpr bool Takes(const FormatTraits& format) { return format.quantised(); }
+  template <ExpertdWeightFormat kFormat>
+  static void Launch(Launcher& launcher, const GroupedGemm& gemm);
+};
+
+// With bf16 alone.
+struct TallWgmma {
+  static constexpr int kTileRows = 176;
+  static constexpr bool Takes(const FormatTraits& format) { return format.bits == 4; }
+  template <ExpertdWeightFormat kFormat>
+  static void Launch(Launcher& launcher, const GroupedGemm& gemm);
+};
+
 // Its input rows, and the first GEMM's output rows, are those of quantise_rows.cuh.
-void LaunchFp8Wgmma(Launcher& launcher, const GroupedGemm& gemm);
+struct Fp8Wgmma {
+  static constexpr int kTileRows = 128;
+  static constexpr bool Takes(const FormatTraits& format) {
+    return format.values == ValueEncoding::kE4m3 && format.scales == ScaleEncoding::kF32;
+  }
+  template <ExpertdWeightFormat kFormat>
+  static void Launch(Launcher& launcher, const GroupedGemm& gemm);
+};
 
 // The input of a tile's i-th row, or of its last.
 EXPERTD_DEVICE const uint16_t* RowOf(const GroupedGemm& gemm, const portable::Work& work, int i) {

@@ -79,7 +79,7 @@ struct MmaWarp {
   EXPERTD_DEVICE void Store(const GroupedGemm& gemm, const portable::Work& work) {
 #pragma unroll
     for (int i = 0; i < S::kGroups; ++i) {
-      if (W::kFormat == EXPERTD_WEIGHTS_FP8) units[i].Change({1, 1, 1, 1}, sums[i][0], sums[i][1]);
+      if (W::kScalesSums) units[i].Change({1, 1, 1, 1}, sums[i][0], sums[i][1]);
       StoreQuads<W::kDType>(gemm, work, work.part, first_q + i, first_token, sums[i][0],
                             sums[i][1]);
     }
@@ -150,6 +150,34 @@ template <typename S>
 void LaunchMma(Launcher& launcher, const GroupedGemm& gemm) {
   launcher.Launch<GroupedGemmMma<S>>(
       {gemm.max_tiles * gemm.matrix.panels, kMmaThreads, S::kSharedBytes}, gemm);
+}
+
+// For 4-bit experts with a token or two each. Its small stages let many blocks share an SM, which
+// hides the widening and evens out so short a grid.
+template <ExpertdWeightFormat kFormat>
+void ThinMma::Launch(Launcher& launcher, const GroupedGemm& gemm) {
+  WithWeights<kFormat>(gemm.dtype, [&]<typename W>(W) {
+    LaunchMma<MmaShape<W, kTileRows, 1, 3, 8>>(launcher, gemm);
+  });
+}
+
+// For experts with few tokens, where reading weights is the bound. Plain weights want a deep ring;
+// quantised ones want more blocks, to hide the widening.
+template <ExpertdWeightFormat kFormat>
+void NarrowMma::Launch(Launcher& launcher, const GroupedGemm& gemm) {
+  WithWeights<kFormat>(gemm.dtype, [&]<typename W>(W) {
+    LaunchMma<MmaShape<W, kTileRows, 1, W::kTraits.bits == 4 ? 5 : 4, W::kPlain ? 2 : 4>>(launcher,
+                                                                                          gemm);
+  });
+}
+
+// For experts with many tokens. Each warp has 64 x 64 results, the least at which shared memory
+// keeps up with the tensor cores.
+template <ExpertdWeightFormat kFormat>
+void WideMma::Launch(Launcher& launcher, const GroupedGemm& gemm) {
+  WithWeights<kFormat>(gemm.dtype, [&]<typename W>(W) {
+    LaunchMma<MmaShape<W, kTileRows, 2, 3, 2>>(launcher, gemm);
+  });
 }
 
 }  // namespace expertd::cuda

@@ -7,8 +7,8 @@ namespace expertd::cuda {
 namespace {
 
 template <typename W>
-struct Plain : WgmmaShape<W, kWgmmaRows, 16, 4> {
-  using Sums = float[kWgmmaRows / 8][4];
+struct Plain : WgmmaShape<W, PlainWgmma::kTileRows, 16, 4> {
+  using Sums = float[PlainWgmma::kTileRows / 8][4];
 
   // One step's instructions stay in flight while the next step's are issued.
   template <int kTokens>
@@ -41,10 +41,12 @@ struct Plain : WgmmaShape<W, kWgmmaRows, 16, 4> {
 
 }  // namespace
 
-void LaunchWgmma(Launcher& launcher, const GroupedGemm& gemm) {
-  WithWeights(gemm.dtype, gemm.matrix.format, [&]<typename W>(W) {
-    if constexpr (W::kPlain) LaunchPersistent<PanelEach<Plain<W>>>(launcher, gemm);
-  });
+template <ExpertdWeightFormat kFormat>
+void PlainWgmma::Launch(Launcher& launcher, const GroupedGemm& gemm) {
+  WithWeights<kFormat>(
+      gemm.dtype, [&]<typename W>(W) { LaunchPersistent<PanelEach<Plain<W>>>(launcher, gemm); });
 }
+
+template void PlainWgmma::Launch<EXPERTD_WEIGHTS_PLAIN>(Launcher&, const GroupedGemm&);
 
 }  // namespace expertd::cuda

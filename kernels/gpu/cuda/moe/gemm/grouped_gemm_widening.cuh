@@ -4,10 +4,12 @@
 // A tall tile has 176, and so widens each weight less often. It has registers for only half a
 // step's weights, and waits between the halves, which costs more than it saves in short tiles.
 
+#ifndef EXPERTD_KERNELS_GPU_CUDA_MOE_GEMM_GROUPED_GEMM_WIDENING_CUH_
+#define EXPERTD_KERNELS_GPU_CUDA_MOE_GEMM_GROUPED_GEMM_WIDENING_CUH_
+
 #include "kernels/gpu/cuda/moe/gemm/grouped_gemm_wgmma.cuh"
 
 namespace expertd::cuda {
-namespace {
 
 template <typename W, int kRows, int kRingStages>
 struct Widening : WgmmaShape<W, kRows, 16, kRingStages> {
@@ -38,31 +40,31 @@ struct Widening : WgmmaShape<W, kRows, 16, kRingStages> {
           Wgmma<W::kDType, kTokens>(bottom, a.Operand(chunk, 1), tokens + piece, add);
         }
         CommitWgmmas();
-        if (kRows == kTallWgmmaRows && half == 0) AwaitWgmmas<0>();
+        if (kRows == TallWgmma::kTileRows && half == 0) AwaitWgmmas<0>();
       }
       AwaitWgmmas<0>();
       Settle(top);
       Settle(bottom);
       Release(ring.empty());
     }
-    if (W::kFormat == EXPERTD_WEIGHTS_FP8) units.Change({1, 1, 1, 1}, top, bottom, kTokens / 8);
+    if (W::kScalesSums) units.Change({1, 1, 1, 1}, top, bottom, kTokens / 8);
   }
 };
 
-}  // namespace
-
-void LaunchWideningWgmma(Launcher& launcher, const GroupedGemm& gemm) {
-  WithWeights(gemm.dtype, gemm.matrix.format, [&]<typename W>(W) {
-    using Loop = Widening<W, kWideningWgmmaRows, W::kUnits == 1 ? 8 : 6>;
-    if constexpr (!W::kPlain) LaunchPersistent<PanelEach<Loop>>(launcher, gemm);
+template <ExpertdWeightFormat kFormat>
+void WideningWgmma::Launch(Launcher& launcher, const GroupedGemm& gemm) {
+  WithWeights<kFormat>(gemm.dtype, [&]<typename W>(W) {
+    LaunchPersistent<PanelEach<Widening<W, kTileRows, W::kTraits.bits == 4 ? 8 : 6>>>(launcher,
+                                                                                      gemm);
   });
 }
 
-void LaunchTallWgmma(Launcher& launcher, const GroupedGemm& gemm) {
-  WithWeights(gemm.dtype, gemm.matrix.format, [&]<typename W>(W) {
-    using Loop = Widening<W, kTallWgmmaRows, 7>;
-    if constexpr (W::kUnits == 1 && W::kBf16) LaunchPersistent<PanelEach<Loop>>(launcher, gemm);
-  });
+template <ExpertdWeightFormat kFormat>
+void TallWgmma::Launch(Launcher& launcher, const GroupedGemm& gemm) {
+  using W = Weights<EXPERTD_BF16, kFormat>;
+  LaunchPersistent<PanelEach<Widening<W, kTileRows, 7>>>(launcher, gemm);
 }
 
 }  // namespace expertd::cuda
+
+#endif  // EXPERTD_KERNELS_GPU_CUDA_MOE_GEMM_GROUPED_GEMM_WIDENING_CUH_

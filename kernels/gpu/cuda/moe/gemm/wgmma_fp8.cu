@@ -1,4 +1,5 @@
-// Hopper's grouped GEMM for FP8 weights and FP8 tokens (quantise_rows.cuh).
+// Hopper's GEMMs for FP8 weights: the widening one, and this one for FP8 tokens
+// (quantise_rows.cuh).
 //
 // Both scales change every 128 columns, and the FP8 tensor cores keep too few bits for longer
 // sums anyway. So one panel at a time is multiplied into a third set of registers, which is
@@ -9,6 +10,7 @@
 // they quantise as they finish it.
 
 #include "kernels/gpu/cuda/moe/gemm/grouped_gemm_wgmma.cuh"
+#include "kernels/gpu/cuda/moe/gemm/grouped_gemm_widening.cuh"
 #include "kernels/gpu/cuda/moe/quantise_rows.cuh"
 
 namespace expertd::cuda {
@@ -18,12 +20,12 @@ constexpr int kGroupTokens = 64, kWarpTokens = 16;
 constexpr int kPaddedRowBytes = kRowBytes + 16;  // Against bank conflicts.
 
 template <typename W>
-class Fp8 : public WgmmaShape<W, kFp8WgmmaRows, kGroupTokens, 4, /*kFp8=*/true> {
+class Fp8 : public WgmmaShape<W, Fp8Wgmma::kTileRows, kGroupTokens, 4, /*kFp8=*/true> {
   using Shape = typename Fp8::WgmmaShape;
 
  public:
   // Each maths warp also has room to put its quantised rows in order.
-  static constexpr int kSharedBytes = Shape::kSharedBytes + kFp8WgmmaRows * kPaddedRowBytes;
+  static constexpr int kSharedBytes = Shape::kSharedBytes + Fp8Wgmma::kTileRows * kPaddedRowBytes;
 
   EXPERTD_DEVICE static bool Takes(const GroupedGemm& /*gemm*/, const portable::Work& work,
                                    int group) {
@@ -277,10 +279,13 @@ class Fp8 : public WgmmaShape<W, kFp8WgmmaRows, kGroupTokens, 4, /*kFp8=*/true> 
 
 }  // namespace
 
-void LaunchFp8Wgmma(Launcher& launcher, const GroupedGemm& gemm) {
-  WithWeights(gemm.dtype, gemm.matrix.format, [&]<typename W>(W) {
-    if constexpr (W::kFormat == EXPERTD_WEIGHTS_FP8) LaunchPersistent<Fp8<W>>(launcher, gemm);
-  });
+template <ExpertdWeightFormat kFormat>
+void Fp8Wgmma::Launch(Launcher& launcher, const GroupedGemm& gemm) {
+  WithWeights<kFormat>(gemm.dtype,
+                       [&]<typename W>(W) { LaunchPersistent<Fp8<W>>(launcher, gemm); });
 }
+
+template void Fp8Wgmma::Launch<EXPERTD_WEIGHTS_FP8>(Launcher&, const GroupedGemm&);
+template void WideningWgmma::Launch<EXPERTD_WEIGHTS_FP8>(Launcher&, const GroupedGemm&);
 
 }  // namespace expertd::cuda

@@ -1,0 +1,11 @@
+// The mma.sync GEMMs for MXFP4 weights.
+
+#include "kernels/gpu/cuda/moe/gemm/grouped_gemm_mma.cuh"
+
+namespace expertd::cuda {
+
+template void ThinMma::Launch<EXPERTD_WEIGHTS_MXFP4>(Launcher&, const GroupedGemm&);
+template void NarrowMma::Launch<EXPERTD_WEIGHTS_MXFP4>(Launcher&, const GroupedGemm&);
+template void WideMma::Launch<EXPERTD_WEIGHTS_MXFP4>(Launcher&, const GroupedGemm&);
+
+}  // namespace expertd::cuda
