@@ -130,14 +130,21 @@ def test_idle_staging_is_freed_without_spoiling_a_capture(gpu):
     def free_bytes():
         return gpu.devices()[0].free_bytes
 
-    with expertd.connect(gpu.address) as client:
-        x = torch.ones(8192, 2, 2048, device="cuda")
-        y = client.moe_sum(x)
-        with_staging = free_bytes()
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
+    def increment_in_a_graph(y, seconds):
+        expected = y + 1
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
             y += 1
-            time.sleep(4)
+            time.sleep(seconds)
         graph.replay()
-        assert (y == 3).all()
+        assert torch.equal(y, expected)
+
+    x = torch.ones(8192, 2, 2048, device="cuda")
+    increment_in_a_graph(x, 0)  # Loading torch's kernels takes GPU memory too.
+    with expertd.connect(gpu.address) as client:
+        y = client.moe_sum(x)
+        torch.cuda.empty_cache()
+        with_staging = free_bytes()
+        increment_in_a_graph(y, 4)
+        torch.cuda.empty_cache()
         assert free_bytes() >= with_staging + x.nbytes
+        assert (y == 5).all()
