@@ -18,12 +18,12 @@
 
 namespace expertd::v1 {
 
-// Below this, copying costs less than the pieces do.
+// A smaller tensor is copied into its message, which costs less than sending a piece.
 inline constexpr int64_t kBulkBytes = 512 << 10;
 
 constexpr uint32_t BytesTag(int field) { return field << 3 | 2; }
 
-// What must come before `bytes` that are the data of the Tensor in `field`.
+// The tags and lengths that make the next `bytes` the `data` of the Tensor in `field`.
 inline std::string DataPrefix(int field, uint32_t bytes) {
   using Out = google::protobuf::io::CodedOutputStream;
   const uint32_t tensor_bytes = 1 + Out::VarintSize32(bytes) + bytes;
@@ -68,7 +68,8 @@ bool ForEachField(google::protobuf::io::CodedInputStream& in, const Read& read) 
   }
 }
 
-// Copies all up to the limit. The stream under `in` must keep its buffers, as a ByteBuffer's does.
+// Copies the bytes up to `in`'s current limit. The stream under `in` must keep its buffers, as a
+// ByteBuffer's does.
 inline bool ReadField(google::protobuf::io::CodedInputStream& in, void* to) {
   Copier copier(to);
   const void* piece = nullptr;

@@ -40,7 +40,7 @@ class Spinner {
     yielded_ = Clock::now();
     const Clock::duration lost = yielded_ - now;
     if (lost > kSlowYield) {
-      // One alone may be an interrupt or a passing task.
+      // Stop spinning only after a second slow yield: one may be an interrupt or a passing task.
       if (now < wary_until_) shy_until_ = yielded_ + std::min(32 * lost, kLongestShy);
       wary_until_ = std::max(shy_until_, yielded_) + 2 * lost;
     }

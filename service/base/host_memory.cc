@@ -66,7 +66,8 @@ uint64_t AvailableHostBytes(const fs::path& root) {
     const std::vector<std::string> fields = absl::StrSplit(line, absl::MaxSplits(':', 2));
     if (fields.size() != 3 || (!fields[1].empty() && fields[1] != "memory")) continue;
     const CgroupFiles& files = fields[1].empty() ? kCgroupV2 : kCgroupV1;
-    // From the mount down. In a container the mount itself may be the process's group.
+    // Check each cgroup from the mount down to the process's own. In a container the mount itself
+    // may be the process's group.
     fs::path folder = root / files.mount;
     available = std::min(available, Headroom(folder, files));
     for (const fs::path& part : fs::path(fields[2]).relative_path()) {

@@ -18,7 +18,7 @@ struct Kept {
 };
 
 struct Shelf {
-  // The caller frees it, once the lock is gone.
+  // The caller frees the buffer, after releasing the lock.
   void MoveOldestTo(std::list<Kept>& unwanted) {
     bytes -= kept.back().buffer.bytes->capacity();
     unwanted.splice(unwanted.end(), kept, std::prev(kept.end()));

@@ -16,13 +16,14 @@ struct SpareBuffer {
   uint64_t owner = 0;  // The number of the lease whose data it holds, or 0.
 };
 
-// One whose capacity is from `bytes` to twice that, `owner`'s if possible. Else an empty one.
+// A kept buffer with a capacity from `bytes` to twice that, preferably `owner`'s. An empty buffer
+// if there is none.
 SpareBuffer TakeSpareBuffer(uint64_t bytes, uint64_t owner);
 
-// The oldest go once there are too many.
+// Keeps the buffer for reuse, and frees the oldest ones if too many bytes are kept.
 void KeepSpareBuffer(SpareBuffer buffer);
 
-// Frees those that have been unused for `idle`, and returns whether there were any.
+// Frees the buffers that have been unused for `idle`, and returns whether there were any.
 bool FreeSpareBuffers(std::chrono::seconds idle = {});
 
 }  // namespace expertd::service

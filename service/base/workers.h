@@ -48,7 +48,7 @@ class Workers {
     std::optional<uint64_t> client;
   };
   struct Share {
-    size_t used = 0;  // By tasks that run or are in tasks_.
+    size_t used = 0;  // Threads taken by tasks that run or are in tasks_.
     std::list<Task> held;
   };
 

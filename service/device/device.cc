@@ -211,7 +211,8 @@ absl::StatusOr<KernelChoice> Device::ChooseKernel(ExpertdOp op, const void* args
     return false;
   });
   if (kernel != nullptr) return KernelChoice{kernel, kernel->scratch_bytes(handle(), args)};
-  // Asked again, so that the calls which do find a kernel build no text.
+  // The kernels are asked again for their reasons, so that a call which finds a kernel builds no
+  // text.
   std::string message = absl::StrCat(name_, " has no kernel for this call");
   for (const ExpertdKernel* const* next = kernels; next != nullptr && *next != nullptr; ++next) {
     (*next)->supports(handle(), args, &reason);

@@ -54,7 +54,7 @@ class Stream {
 
   // These three are for a device that replays().
   absl::Status Signal(ExpertdSignal signal);
-  // What `enqueue` does to the stream, which does not run.
+  // Records what `enqueue` does to the stream, without running it.
   absl::StatusOr<Graph> Capture(absl::FunctionRef<absl::Status()> enqueue);
   absl::Status Launch(const Graph& graph);
 
@@ -67,7 +67,7 @@ class Stream {
   // Returns once all the work enqueued so far is done.
   absl::Status Synchronize();
 
-  // Before any work.
+  // Call it before any work is enqueued.
   void Pace(const ExpertdPacer& pacer) { module_->pace(handle(), &pacer); }
 
   ExpertdStream* handle() const { return stream_.get(); }
@@ -137,11 +137,11 @@ class Device {
   // Whether its streams have signals and graphs.
   bool replays() const { return module_->signal != nullptr; }
   absl::StatusOr<uint64_t> FreeBytes() const;
-  // What an allocation takes of them.
+  // How much of the device's memory an allocation of `bytes` takes.
   uint64_t Footprint(uint64_t bytes) const;
 
   absl::StatusOr<Buffer> Allocate(uint64_t bytes, AllocateOptions options = {});
-  // Whole pages. The memory outlives the result.
+  // Pins whole pages of host memory, which must outlive the result.
   absl::StatusOr<Pinning> Pin(void* data, uint64_t bytes);
   absl::StatusOr<Stream> CreateStream();
   absl::StatusOr<Experts> CreateExperts(ExpertdExpertsSpec spec);

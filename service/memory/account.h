@@ -14,8 +14,8 @@
 
 namespace expertd::service {
 
-// Of each resource a quarter of the total, or one lease's limit if that is more; but of bytes at
-// most 15/16 of the total.
+// A connection gets a quarter of each total, or one lease's limit if that is more. It never gets
+// over 15/16 of a total of bytes.
 Limits ConnectionLimits(const Limits& lease, const Limits& total);
 
 // Safe to use from several threads. A null device stands for host memory.

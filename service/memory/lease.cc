@@ -15,7 +15,8 @@ absl::Status NeedsLease(absl::string_view what) {
       absl::StrCat(what, " needs a lease: send the id from OpenLease as expertd-lease metadata"));
 }
 
-// Handles are made more slowly than microseconds pass, so these lie above an earlier daemon's.
+// The count starts at the time in microseconds. Handles are made more slowly than that, so none
+// repeats one from before a restart.
 uint64_t NewHandle() {
   static std::atomic<uint64_t> last = absl::ToUnixMicros(absl::Now());
   return ++last;
@@ -97,7 +98,7 @@ absl::StatusOr<Allowance> Lease::ReserveRing(uint64_t bytes) {
   Allowance allowance;
   EXPERTD_ASSIGN_OR_RETURN(allowance.handle, Take(Resource::kRings));
   EXPERTD_ASSIGN_OR_RETURN(allowance.bytes, TakeMemory(nullptr, bytes));
-  // Its memfd and its socket.
+  // A ring takes two descriptors: its memfd and its socket.
   EXPERTD_ASSIGN_OR_RETURN(allowance.descriptors, Take(Resource::kDescriptors, 2));
   return allowance;
 }

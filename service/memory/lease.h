@@ -1,4 +1,4 @@
-// What a client owns, and how much it may.
+// What a client owns, and its limits.
 
 #ifndef EXPERTD_SERVICE_MEMORY_LEASE_H_
 #define EXPERTD_SERVICE_MEMORY_LEASE_H_
@@ -40,7 +40,7 @@ struct Refund {
 };
 using Charge = std::unique_ptr<Lease, Refund>;
 
-// For one region, set of weights, ring or plan.
+// The charges for one region, set of weights, ring or plan.
 struct Allowance {
   Charge handle;
   Charge bytes;
@@ -58,17 +58,18 @@ class Lease : public std::enable_shared_from_this<Lease> {
   const std::string& id() const { return id_; }
   // Tells leases apart, and is no secret. 0 without an id.
   uint64_t number() const { return number_; }
-  // The same for the connection that opened it.
+  // The number of the connection that opened the lease.
   uint64_t connection() const { return account_->number(); }
   bool ended() const { return ended_; }
-  // In its grace a lease takes no calls: their client must learn that it has to resume it.
+  // During its grace period a lease refuses calls, so that the client learns that it must resume
+  // the lease.
   void SetInGrace(bool in_grace) { in_grace_ = in_grace; }
   absl::Status CheckOpen() const { return ended_ || in_grace_ ? NoSuchLease() : absl::OkStatus(); }
 
   absl::StatusOr<Charge> Take(Resource resource, uint64_t amount = 1);
   // For a region or weights. A null device, like the CPU, stands for host memory.
   absl::StatusOr<Allowance> Reserve(const Device* device, uint64_t bytes);
-  // Once they have been allocated: calls that ran side by side may each have found room.
+  // Checks again after the allocation, as concurrent calls may each have found room before it.
   absl::Status CheckLeavesRoom(const Device* device) const { return CheckLeavesRoom(device, 0); }
   absl::StatusOr<Allowance> ReserveRing(uint64_t bytes);
   absl::StatusOr<Allowance> ReservePlan();

@@ -27,15 +27,16 @@ class Leases {
   Leases(const LeaseLimits& limits, Workers& workers);
   ~Leases();
 
-  // For the leases that are opened from now on.
+  // Sets the limit of the leases that are opened from now on.
   void LimitInlineBytes(uint64_t each);
-  // For a new connection, which may have the name of one that has ended.
+  // Call it for each new connection, which may have the name of one that has ended.
   void ForgetPeer(absl::string_view peer);
 
-  // For a stream that has opened. Returns `resume` if that lease lives, and else a new one's id.
+  // Call it when an OpenLease stream opens. Returns `resume` if that lease lives, and else a new
+  // one's id.
   absl::StatusOr<std::string> Attach(const std::string& resume, std::chrono::seconds grace,
                                      absl::string_view peer = "");
-  // For that stream's end. A lease without streams ends when its grace has passed.
+  // Call it when that stream ends. A lease without streams ends when its grace has passed.
   void Detach(const std::string& id);
   void EndExpired();
   void End(const std::string& id);
@@ -56,7 +57,7 @@ class Leases {
     Clock::time_point expires = Clock::time_point::max();
   };
   using Entries = std::map<std::string, Entry, std::less<>>;
-  // Both last for as long as a lease or a call uses them.
+  // A connection's state. Each member lasts for as long as a lease or a call uses it.
   struct Peer {
     std::weak_ptr<Account> account;
     std::weak_ptr<Lease> no_lease;

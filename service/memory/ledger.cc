@@ -22,7 +22,7 @@ constexpr Wording kWordings[kResources] = {
     {"inline_bytes", "inline bytes", "inline_mib"},
     {"descriptors", "descriptors for mapped regions and rings", ""}};
 
-// What an operator would change.
+// The flag or setting that an operator would change to raise the limit.
 std::string SourceOfLimit(Ledger::Scope scope, Resource resource) {
   if (resource == Resource::kDescriptors)
     return scope == Ledger::Scope::kTotal ? "half of ulimit -n" : "a quarter of ulimit -n";

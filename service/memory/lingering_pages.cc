@@ -10,7 +10,8 @@
 namespace expertd::service {
 
 LingeringPages::LingeringPages() : inotify_(inotify_init1(IN_CLOEXEC | IN_NONBLOCK)) {
-  // A watch that never fired would keep both the charge and the pages for good, so try one.
+  // Test inotify on a trial memfd: a watch that never fired would keep a charge and its pages for
+  // good.
   Add(FileDescriptor(memfd_create("expertd-trial", MFD_CLOEXEC)), Charge());
   if (charges_.empty()) return;
   charges_.clear();

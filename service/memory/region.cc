@@ -69,7 +69,7 @@ absl::StatusOr<std::unique_ptr<Region>> Region::OnDevice(Device& device, uint64_
   region->data_ = region->buffer_.data();
   region->bytes_ = bytes;
   region->mapped_bytes_ = region->buffer_.bytes();
-  // The padding too: a client that maps the region can read it.
+  // Zero the padding too, as a client that maps the region can read it.
   EXPERTD_ASSIGN_OR_RETURN(Stream stream, device.CreateStream());
   EXPERTD_RETURN_IF_ERROR(stream.Fill(region->data_, 0, region->mapped_bytes_));
   EXPERTD_RETURN_IF_ERROR(stream.Synchronize());

@@ -30,14 +30,15 @@ class Region {
 
   // For a host region that no client will map.
   void CloseDescriptor() { memfd_ = FileDescriptor(); }
-  // For one that holds a client's tensors: its pages, and the charge for them, last as long as any
-  // process maps them.
+  // For a region that holds a client's tensors: its pages, and the charge for them, last as long as
+  // any process maps them.
   void LetPagesLinger(LingeringPages& lingering, Charge bytes);
 
-  // Other host memory, which is a ring's, turns to zeros when it is destroyed. But a stopping
-  // daemon's clients may yet read their last replies, so after this its pages last while mapped.
+  // A ring's region normally turns to zeros when it is destroyed. After this call its pages last
+  // while mapped, as the clients of a stopping daemon may yet read their last replies.
   static void LeavePagesToClients();
-  // The same for this region's first page, at any time.
+  // Keeps this region's first page for as long as the client maps it, even if the daemon is not
+  // stopping.
   void LeaveFirstPageToClient();
 
   Device* device() const { return device_; }  // Null for host memory.
@@ -51,7 +52,7 @@ class Region {
 
   // Whether this is host memory that `user` would copy faster after PinFor. Never blocks for long.
   bool WantsPinning(Device& user) const;
-  // Tried once for each device. If it fails, copies still work.
+  // Pins the region for `user`, with one attempt for each device. If it fails, copies still work.
   void PinFor(Device& user);
 
  private:
@@ -78,7 +79,8 @@ struct Address {
   char* data;
 };
 
-// Between any two places, through the host if they are on different devices. Blocks until done.
+// Copies between any two places, through the host if they are on different devices. Blocks until
+// done.
 absl::Status CopyBytes(Address to, Address from, uint64_t bytes);
 
 }  // namespace expertd::service

@@ -58,7 +58,7 @@ absl::Status TicketServer::Start() {
 }
 
 void TicketServer::Run() {
-  // Connections that have sent nothing yet. One too many drops the oldest.
+  // The most connections that may not have sent a ticket yet. Past that, the oldest is dropped.
   const size_t most_waiting = DescriptorReserve() / 4;
   std::vector<FileDescriptor> waiting;
   while (true) {

@@ -51,7 +51,8 @@ void CaptureLibraryLogs() {
   gpr_set_log_function([](gpr_log_func_args* entry) {
     Forward(**logger, spdlog::level::warn, "gRPC", entry->message);
   });
-  // Its errors are about bad requests, whose senders are told, and could fill the log with them.
+  // Protobuf's errors are about bad requests, whose senders are told, and could fill the log with
+  // them.
   pb::SetLogHandler([](pb::LogLevel level, const char*, int, const std::string& message) {
     Forward(**logger, level == pb::LOGLEVEL_FATAL ? spdlog::level::critical : spdlog::level::debug,
             "Protobuf", message);

@@ -12,7 +12,7 @@ namespace expertd::service {
 // Until this succeeds, the log is text.
 absl::Status StartLog(const std::string& level, const std::string& format);
 
-// For the daemon's last words: at any level, even off.
+// Logs why the daemon exits, whatever the log level.
 void LogFailure(const absl::Status& cause);
 
 }  // namespace expertd::service

@@ -32,7 +32,7 @@ class Metrics::Op {
  public:
   Labels labels;
   Counter* calls = nullptr;
-  // Made by its first run, since most RPCs never reach a device.
+  // The device's series are made at the op's first run, since most RPCs never reach a device.
   std::once_flag ran;
   Histogram* queued = nullptr;
   Histogram* on_device = nullptr;

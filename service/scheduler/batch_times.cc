@@ -7,7 +7,7 @@ namespace expertd::service {
 namespace {
 
 constexpr size_t kMaxShapes = 256;
-constexpr uint64_t kFreshFor = 4096;  // Observations.
+constexpr uint64_t kFreshFor = 4096;  // A measurement is old after so many later ones.
 
 int SizeClass(int64_t tokens) { return static_cast<int>(4 * std::log2(tokens)); }
 

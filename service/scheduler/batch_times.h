@@ -19,16 +19,16 @@ class BatchTimes {
  public:
   void Observe(const ExpertsUse& experts, int64_t tokens, Clock::duration took);
 
-  // From the nearest size that was measured; zero if none was.
+  // The time, scaled from the nearest batch size that was measured; zero if none was.
   Clock::duration Estimate(const ExpertsUse& experts, int64_t tokens) const;
-  // The same, but it passes over a size that has few or old measurements, if a smaller one has
+  // As Estimate, but it passes over a size that has few or old measurements, if a smaller one has
   // any. Else one slow spell would rule that size out for ever.
   Clock::duration OptimisticEstimate(const ExpertsUse& experts, int64_t tokens) const;
 
  private:
   struct Rate {
     Typical<double> per_expert;  // In ticks of the clock.
-    uint64_t seen = 0;           // The value of observations_ then.
+    uint64_t seen = 0;           // The value of observations_ at its last measurement.
   };
   using Shape = std::tuple<uint64_t, int64_t, int64_t>;
   using Rates = std::map<int, Rate>;  // By quarter octave of the token count.

@@ -17,11 +17,13 @@ void CallPredictor::Arrive(const JobCost& cost, Clock::time_point earliest,
   if (calls_ == 0 && cost_.experts.handle != nullptr) {
     Hop& hop = hops_[cost_.experts.handle];
     hop.next = place;
-    // An estimate that the interval allows stands. One that was too short at least doubles.
+    // Keep the estimate of the think time if it lies within the measured interval. If it was too
+    // short, at least double it.
     const Clock::duration least = earliest - finished_, most = latest - finished_;
     const Clock::duration known = hop.think_time.value();
     hop.think_time.Add(std::max({}, std::min(most, known >= least ? known : 2 * least)));
-    // Over about one pass, so that the long think time between two passes does not sway it.
+    // Average over about one pass through the layers, so that the long think time between two
+    // passes does not sway it.
     const int64_t span = std::max<int64_t>(hops_.size(), 4);
     mean_think_time_ += (std::min(hop.think_time.value(), span * alone_) - mean_think_time_) / span;
   }
@@ -44,7 +46,7 @@ std::optional<Clock::time_point> CallPredictor::AwaitedUntil(Clock::time_point n
   if (hop_.next == nullptr || (calls_ > 0 ? now : finished_) + think_time >= limit)
     return std::nullopt;
   if (calls_ > 0) return Clock::time_point::max();
-  // Lateness is worth bearing up to a part of the time that merging would save.
+  // Wait for a late call for only a part of the time that merging it would save.
   const Clock::time_point until = finished_ + 2 * think_time + alone_ / 2;
   return now < until ? std::optional(until) : std::nullopt;
 }

@@ -28,7 +28,7 @@ class CallPredictor {
 
   // Whether its latest calls came one at a time, and to the layers that were foreseen.
   bool regular() const { return foreseen_ >= 2; }
-  const JobCost& cost() const { return cost_; }  // Its latest call's.
+  const JobCost& cost() const { return cost_; }  // The cost of its latest call.
   bool waiting() const { return calls_ > 0 && !launched_; }
   bool IdleSince(Clock::time_point then) const { return calls_ == 0 && finished_ < then; }
   Clock::duration mean_think_time() const { return mean_think_time_; }
@@ -53,9 +53,9 @@ class CallPredictor {
   };
 
   absl::flat_hash_map<Place, Hop> hops_;
-  Hop hop_;  // From its latest call's layer.
+  Hop hop_;  // The step from its latest call's layer to the next.
   JobCost cost_;
-  int64_t calls_ = 0;  // That wait or run.
+  int64_t calls_ = 0;  // Its calls that wait or run.
   bool launched_ = false;
   int64_t foreseen_ = 0;
   Clock::time_point finished_;

@@ -24,10 +24,10 @@ class Part;  // See service/engine/stage.h.
 // The routed experts that a job runs.
 struct ExpertsUse {
   const ExpertdExperts* handle = nullptr;  // Null if it runs none, or several sets.
-  int64_t count = 0;                       // Those that the ids choose among.
+  int64_t count = 0;                       // How many experts the ids choose among.
   int64_t k = 0;
   uint64_t bytes = 0;
-  uint8_t merge_class = 0;  // Of the kernel that the job has for them alone.
+  uint8_t merge_class = 0;  // The class of the kernel that runs them if the job is alone.
 };
 
 // How long work may take on the slowest kernels: see service/engine/cost.h.
@@ -47,7 +47,7 @@ struct JobCost {
   int64_t tokens = 0;
   ExpertsUse experts;
   bool mergeable = false;
-  // It is over in microseconds and nothing in its launch can block.
+  // The job is over in microseconds, and nothing in its launch can block.
   bool tiny = false;
   SlowestTime slowest;
 };
@@ -86,15 +86,15 @@ class Job {
 
   virtual const JobCost& cost() const = 0;
   virtual absl::Span<const Part* const> parts() const = 0;
-  // Why it need not be launched, if so.
+  // OK, or the reason why the job should not be launched or go on.
   virtual absl::Status CheckWanted() const = 0;
   // Called once for each submission, when the device has finished with the job's memory. From
   // within it, the job may be submitted again.
   virtual void Complete(const Outcome& outcome) = 0;
-  // The same for each of its submissions, or null.
+  // Null if there is none. Every submission of the job has the same flag.
   virtual CompletionFlag* completion_flag() { return nullptr; }
 
-  uint32_t plain_launches = 0;  // For Replays.
+  uint32_t plain_launches = 0;  // Launches without a graph so far, as Replays counts them.
 };
 
 struct QueuedJob {

@@ -20,7 +20,7 @@ struct MergeOptions {
   // How long a short call may be held back for other clients' calls, and how soon one must be due
   // for a long call to await it.
   Clock::duration max_wait = std::chrono::milliseconds(5);
-  // A call with more is *long*: it runs alone, and takes turns with the short ones.
+  // A call with more tokens is *long*: it runs alone, and takes turns with the short ones.
   int64_t max_tokens = 256;
 };
 
@@ -39,7 +39,7 @@ class Scheduler {
  public:
   explicit Scheduler(const MergeOptions& options) : options_(options) {}
 
-  // It may have arrived unseen as early as `earliest`.
+  // The job may have arrived, unnoticed, as early as `earliest`.
   void Add(QueuedJob queued, Clock::time_point earliest);
 
   // The next batch, or none. `idle` says that the device has nothing else to do.
@@ -56,7 +56,7 @@ class Scheduler {
   struct Waiting {
     QueuedJob queued;
     CallPredictor* predictor;  // Null unless it is a short call on experts, from a known client.
-    // From when it is first held back or overtaken, the end of its patience.
+    // When the job must run at the latest. It is set when the job is first held back or overtaken.
     Clock::time_point deadline = Clock::time_point::max();
 
     const JobCost& cost() const { return queued.job->cost(); }
@@ -81,9 +81,9 @@ class Scheduler {
   Clock::time_point stands_until_;
 
   // What FindCompany found.
-  std::vector<const CallPredictor*> awaited_;  // Regular ones whose next call is due.
-  std::vector<const CallPredictor*> company_;  // Those that are to be in step.
-  Place rear_ = nullptr;                       // Where the chaser is, if there is one.
+  std::vector<const CallPredictor*> awaited_;  // Regular clients whose next call is due.
+  std::vector<const CallPredictor*> company_;  // Clients that are to be brought into step.
+  Place rear_ = nullptr;  // The layer of the client that is catching up, if any.
 };
 
 }  // namespace expertd::service

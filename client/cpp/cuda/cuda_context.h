@@ -15,7 +15,7 @@
 namespace expertd {
 inline namespace api {
 
-// Keeps it alive. Thread-safe.
+// Keeps the context alive. Thread-safe.
 class CudaContext {
  public:
   static absl::StatusOr<std::shared_ptr<const CudaContext>> Retain(int ordinal);
@@ -27,7 +27,7 @@ class CudaContext {
 
   const CudaDriver& cuda() const { return cuda_; }
   int ordinal() const { return ordinal_; }
-  // Nothing if the driver cannot say.
+  // Whether the process runs under MPS, or nothing if the driver cannot say.
   std::optional<bool> UnderMps() const;
   // The major part of the GPU's compute capability.
   int Generation() const;

@@ -22,14 +22,14 @@ constexpr uint64_t kCellOffset = sizeof(v1::RingHeader);
 constexpr uint64_t kPoisonedOffset = offsetof(v1::RingHeader, client_asleep);
 constexpr uint64_t kGaveUpOffset = offsetof(v1::RingHeader, client_gave_up);
 
-// For each block. Past these, the driver's copy is sooner.
+// The most that one block copies. For more, the driver's copy is faster.
 constexpr uint64_t kMaxVectors = 4096, kMaxWords = 2048;
-// Those that spin must find room beside the daemon's, so blocks are small.
+// Blocks are small, since those that spin must find room beside the daemon's kernels.
 constexpr unsigned kBlockThreads = 512, kMaxClusterBlocks = 8;
 // Enough to fill a large output in milliseconds.
 constexpr unsigned kLeastFillThreads = 128;
 
-// Vectors of 16 bytes where it is aligned to them, and else words.
+// A copy moves vectors of 16 bytes if it is aligned to them, and else words.
 bool ByVectors(const DeviceCopy& copy) { return (copy.to | copy.from | copy.bytes) % 16 == 0; }
 uint64_t Units(const DeviceCopy& copy) { return copy.bytes / (ByVectors(copy) ? 16 : 4); }
 

@@ -24,11 +24,14 @@ inline namespace api {
 class Doorbell {
  public:
   struct Options {
-    // From the daemon's early signal on. Without MPS that could use up a whole time slice.
+    // Whether a kernel spins from the daemon's early signal on. Without MPS that could use up a
+    // whole time slice.
     bool spins = false;
-    // Clusters, and launches that overlap the last. To capture those takes CUDA 12.3.
+    // Whether to use clusters, and launches that overlap the one before. Capturing those takes
+    // CUDA 12.3.
     bool sm_90 = false;
-    // For the one kernel that is then left. After it the GPU sets `client_gave_up`.
+    // How long the kernel spins for the daemon's last kernel. After that the GPU sets
+    // `client_gave_up`.
     absl::Duration patience = absl::Seconds(10);
   };
 

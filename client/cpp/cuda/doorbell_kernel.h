@@ -9,7 +9,7 @@
 namespace expertd {
 inline namespace api {
 
-// Between device addresses.
+// A copy between device addresses.
 struct DeviceCopy {
   uint64_t to;
   uint64_t from;

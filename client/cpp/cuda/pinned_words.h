@@ -30,9 +30,9 @@ class PinnedWords {
 
   const CudaContext& context() const { return *context_; }
 
-  // In the context. The word holds 0.
+  // Call it with the CUDA context current. The word holds 0.
   absl::StatusOr<Word> Take();
-  // Sets it to 0. It stays addressable.
+  // Sets the word to 0. It stays addressable.
   void GiveBack(Word word);
 
  private:

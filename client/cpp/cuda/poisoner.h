@@ -24,7 +24,7 @@ inline namespace api {
 class Poisoner {
  public:
   void Add(const Region& region);
-  // Before the region is unmapped. If it has been an output, this waits for the GPU.
+  // Call it before the region is unmapped. If it has been an output, this waits for the GPU.
   void Remove(const Region& region);
 
   // In the context of `words`. Appends the fills that cover `output`, and no byte of its gaps.
@@ -36,7 +36,7 @@ class Poisoner {
   struct View {
     uint64_t address = 0;
     PinnedWords::Word guard;
-    bool registered = false;  // By us, as pinned host memory.
+    bool registered = false;  // Whether this class registered it as pinned host memory.
   };
 
   struct Mapped {

@@ -60,12 +60,12 @@ class StreamChannel {
   const CudaContext& context() const { return doorbell_->context(); }
   bool ended() const { return ring_.layout.cell(0).withdrawn != 0; }
 
-  // In the context. A call that runs at once takes the entries in turn, and waits if all are in
-  // use. One that is captured takes `entry`, which the caller has set aside for the graph's life.
-  // `poisons` cover the call's outputs.
+  // With the CUDA context current. A call that runs at once takes the entries in turn, and waits if
+  // all are in use. One that is captured takes `entry`, which the caller has set aside for the
+  // graph's life. `poisons` cover the call's outputs.
   absl::Status Enqueue(const OrderedCall& call, absl::Span<const DeviceFill> poisons,
                        std::optional<uint32_t> entry);
-  // Until the daemon is done with the calls that were enqueued to run at once.
+  // Waits until the daemon is done with the calls that were enqueued to run at once.
   void Drain(absl::Duration timeout) const;
 
   // In the context. The daemon is done with a call before its stream has read the cell and the
@@ -75,7 +75,8 @@ class StreamChannel {
   // Before the first call of a new user, once the GPU is past all those of the last.
   void Restart() { posted_ = ring_.layout.header().taken.load(); }
 
-  // For one thread, every so often: ends the channel if the daemon has gone or a call is overdue.
+  // One thread calls it every so often. It ends the channel if the daemon has gone or a call is
+  // overdue.
   void Watch();
   // Releases the GPU from every wait, present or future.
   void End() const;

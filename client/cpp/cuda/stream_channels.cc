@@ -36,7 +36,8 @@ struct ChannelUse {
   ChannelUser user;
   int callers = 0;       // Threads that are enqueuing on it.
   uint64_t version = 0;  // It changes with each call and each new user.
-  bool lent = false;     // To a stream whose calls are marked, so that it can go to another.
+  bool lent = false;  // Its stream records an event after each call, so that the channel can go to
+                      // another once that has passed.
   // For a capture:
   std::weak_ptr<void> graph;  // It expires with the graph's last copy and launch.
   uint32_t entries = 0;
@@ -45,7 +46,8 @@ struct ChannelUse {
 namespace {
 
 constexpr std::chrono::milliseconds kWatchEvery{20};
-// So many of a GPU's streams keep their channels, which spares most programs the marks.
+// So many of a GPU's streams keep their channels for good, which spares most programs an event
+// after each call.
 constexpr int kKeptChannels = 2;
 
 constexpr char kEarlierCall[] = "expertd/earlier-call";  // A Status payload.
@@ -124,7 +126,7 @@ class StreamChannels::State {
     });
   }
 
-  // `for_op` says that an op asks on its way, and not Client::Check.
+  // `for_op` says that the check precedes an op, and is not Client::Check.
   absl::Status Check(bool for_op) {
     const std::lock_guard checking(checking_);
     const std::thread::id self = std::this_thread::get_id();
@@ -259,7 +261,8 @@ class StreamChannels::State {
     return absl::OkStatus();
   }
 
-  // Under mutex_. The use that `seen` is a copy of, unless it was in a call then or has been since.
+  // Under mutex_. Finds the entry of which `seen` is an earlier copy, unless its channel was in a
+  // call then or has been since.
   std::vector<ChannelUse>::iterator Untouched(const ChannelUse& seen) {
     return std::ranges::find_if(uses_, [&](const ChannelUse& one) {
       return one.channel == seen.channel && one.version == seen.version && seen.callers == 0;

@@ -23,7 +23,8 @@ constexpr std::chrono::seconds kSearchEvery{5};
 constexpr absl::Duration kJoinTimeout = absl::Seconds(5);
 constexpr size_t kMostFaults = 4;
 
-// No daemon's coming or going would cure it.
+// Whether the failure lies in this client's options, so that no daemon's coming or going would cure
+// it.
 bool IsOwnFault(const absl::Status& status) {
   return absl::IsInvalidArgument(status) || absl::IsNotFound(status) ||
          absl::IsPermissionDenied(status);
@@ -122,7 +123,7 @@ void ShardSet::Search(absl::FunctionRef<void(size_t, std::shared_ptr<Replica>)> 
         targets.push_back(target);
     }
   }
-  // Those that have left DNS are checked too, but are not looked for again.
+  // Daemons that have left DNS are checked too, but are not looked for again.
   const size_t listed = targets.size();
   Replicas known(listed);
   std::unique_lock lock(mutex_);
@@ -154,12 +155,13 @@ bool ShardSet::Keep(const std::shared_ptr<Replica>& replica) {
   const auto twin = [&](const auto& other) {
     return other != replica && other->model.shard.index == shard.index;
   };
-  // One that is only slow is better than none.
+  // Keep a replica that is only slow, if its shard has no other.
   if (absl::IsDeadlineExceeded(models.status()) && std::ranges::none_of(replicas_, twin))
     return true;
   std::erase(replicas_, replica);
   lock.unlock();
-  // Its calls go on to the twin. Those on a daemon that is stopping are left to finish.
+  // Closing a replica that hangs sends its calls to another. Calls on a daemon that is stopping are
+  // left to finish.
   if (absl::IsDeadlineExceeded(models.status())) replica->client.Close();
   return false;
 }
@@ -250,8 +252,8 @@ std::shared_ptr<ShardSet::Replica> ShardSet::Pick(int64_t shard) {
 absl::Status ShardSet::On(int64_t shard, absl::Time deadline,
                           absl::FunctionRef<absl::Status(const Client&, Timeout)> call) {
   if (owner_.forked()) return ForkedError();
-  std::optional<uint64_t> last_search;  // That this call waits for. It asks for only one.
-  Replicas used;                        // One that was dropped closes once the lock is gone.
+  std::optional<uint64_t> last_search;  // The one search that this call waits for.
+  Replicas used;  // Held here so that a dropped replica closes outside the lock.
   std::unique_lock lock(mutex_);
   while (!closed_) {
     if (const std::shared_ptr<Replica> replica = Pick(shard)) {

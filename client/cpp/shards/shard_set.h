@@ -27,7 +27,7 @@ class ShardSet {
  public:
   static constexpr int64_t kAnyShard = -1;
 
-  // Fails unless those that answer agree on the model, and hold all of it.
+  // Fails unless the daemons that answer agree on the model, and hold all of it.
   static absl::StatusOr<std::shared_ptr<ShardSet>> Open(const ClientOptions& options,
                                                         std::vector<std::string> addresses);
   ~ShardSet() { Close(); }
@@ -53,7 +53,7 @@ class ShardSet {
     Client client;
     ModelInfo model;
     int64_t calls = 0;      // In flight.
-    uint64_t last_use = 0;  // Of `uses_`.
+    uint64_t last_use = 0;  // The value of `uses_` at its last call.
   };
   using Replicas = std::vector<std::shared_ptr<Replica>>;
 
@@ -86,7 +86,7 @@ class ShardSet {
   std::condition_variable changed_;
   Replicas replicas_;
   std::vector<std::string> faults_;  // Since the latest search began.
-  absl::Status own_fault_;           // In an address or the options.
+  absl::Status own_fault_;           // A fault in an address or the options.
   uint64_t uses_ = 0;
   uint64_t searches_begun_ = 0;
   uint64_t searches_ended_ = 0;

@@ -20,14 +20,14 @@ namespace {
 
 // A longer call goes in several rounds. That bounds a message, and the terms that are held.
 constexpr int64_t kRoundBytes = 64 << 20;
-// Less of a tensor is not worth another thread.
+// A smaller part of a tensor is not worth another thread.
 constexpr int64_t kLeastPartBytes = 256 << 10;
 constexpr int64_t kMostSummers = 4;
 constexpr int64_t kMaxSlots = 64;
 constexpr int64_t kAnySize = -1;
 constexpr std::initializer_list<DType> kIdDTypes = {DType::kI32, DType::kU32, DType::kI64};
 
-// What is needed to take a tensor apart. The daemons check the rest.
+// Checks only what is needed to split a tensor by rows. The daemons check the rest.
 absl::Status CheckMatrix(const char* name, const Tensor& tensor,
                          std::initializer_list<DType> dtypes, int64_t rows, int64_t columns) {
   const auto refuse = [&](const auto&... why) {
@@ -152,7 +152,7 @@ class ShardedCall {
                                std::min(most, x.shape[0]));
   }
 
-  // Runs them at once, each with its first row of `matrix` and its number of rows.
+  // Runs the parts concurrently, each with its first row of `matrix` and its number of rows.
   void InParts(const Tensor& matrix, int64_t parts,
                absl::FunctionRef<void(size_t, int64_t, int64_t)> task) const {
     const int64_t rows = matrix.shape[0];
@@ -201,7 +201,7 @@ class ShardedCall {
     return results.empty() ? absl::OkStatus() : Count(*std::ranges::max_element(results, {}, time));
   }
 
-  // The report is that of the calls which were waited for.
+  // Adds a shard's result to the report, which covers the calls that were waited for.
   absl::Status Count(const Client::Result& result) {
     EXPERTD_CLIENT_TRY(result.status());
     CallReport next = *result;

@@ -17,7 +17,7 @@ absl::StatusOr<std::vector<std::string>> SplitAddresses(const std::string& list)
   std::vector<std::string> addresses;
   for (const absl::string_view piece : absl::StrSplit(list, ',', absl::SkipWhitespace())) {
     const std::string address(absl::StripAsciiWhitespace(piece));
-    // gRPC would ask DNS about it, and report that.
+    // gRPC would take a bare path for a host name, and report a DNS failure.
     if (address.starts_with('/') || address.starts_with('.')) {
       return absl::InvalidArgumentError(
           absl::StrCat("the address ", address, " is a bare path; write unix:", address));

@@ -11,7 +11,7 @@
 namespace expertd {
 inline namespace api {
 
-// At least one, each once.
+// Splits a list into at least one address, without repeats.
 absl::StatusOr<std::vector<std::string>> SplitAddresses(const std::string& list);
 
 struct Target {
@@ -19,7 +19,7 @@ struct Target {
   std::string host;  // The name that it was found by; empty for a Unix socket.
 };
 
-// One for each of a host's IP addresses, or the Unix socket itself. It may block on DNS.
+// A target for each of a host's IP addresses, or the Unix socket itself. It may block on DNS.
 absl::StatusOr<std::vector<Target>> Resolve(const std::string& address);
 
 }  // namespace api

@@ -139,7 +139,7 @@ absl::Status Connection::Relink(uint64_t links, absl::Duration timeout) {
   rings_.DropSpares();
   const std::lock_guard lock(state_->mutex);
   if (closed_) return ClosedError();
-  if (links_ != links) return absl::OkStatus();  // A signal handler's call has made one.
+  if (links_ != links) return absl::OkStatus();  // A signal handler's call has reconnected.
   state_->lease = link->peer.lease;
   state_->link.swap(link);
   ++links_;
@@ -161,7 +161,7 @@ absl::Status Connection::Reconnecting(Timeout timeout,
   if (!absl::IsUnavailable(status)) return call(deadline - absl::Now());
   if (repeat == Repeat::kIfNotRun) return status;
   absl::Status again = call(deadline - absl::Now());
-  return absl::IsUnavailable(again) ? status : again;  // The first says more about the cause.
+  return absl::IsUnavailable(again) ? status : again;  // The first error says more about the cause.
 }
 
 template <typename Payload>

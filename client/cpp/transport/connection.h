@@ -93,7 +93,7 @@ class Connection {
 
   WaitLimit LimitIn(absl::Duration timeout) const;
 
-  // Unless another thread has, since there were `links`.
+  // Reconnects, unless another thread has done so since links_ was `links`.
   absl::Status Relink(uint64_t links, absl::Duration timeout);
 
   const ClientOptions options_;

@@ -35,7 +35,7 @@ absl::Status SendUnary(Connection& connection, const v1::ExecuteRequest& request
   return connection.Call(method, op, &answer, timeout, writes);
 }
 
-// Null if another door must do. Opening a ring comes out of `timeout`.
+// A ring for the call, or null if it must take another door. Opening a ring comes out of `timeout`.
 absl::StatusOr<Ring*> TakeRing(RingPool& rings, Door door, int64_t bytes, absl::Duration& timeout) {
   const bool required = door == Door::kRing;
   if (bytes > Ring::kMessageBytes && required) {

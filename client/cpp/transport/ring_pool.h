@@ -27,14 +27,14 @@ class RingPool {
   // Opens the first ring, if the connection can have one.
   void Prime(absl::Duration timeout);
 
-  // Only a ring that is open already.
+  // A ring that is open already, or null.
   Ring* TakeSpare();
-  // Another ring. After a failure it gives the same answer for a while, without asking again.
+  // Opens another ring. After a failure it gives the same answer for a while, without asking again.
   absl::StatusOr<Ring*> TakeNew(absl::Duration timeout);
   // Returns what the caller should report: `status`, unless the pool was closed meanwhile.
   absl::Status GiveBack(Ring* ring, absl::Status status);
 
-  // For a new lease, whose rings are others.
+  // Call it when the lease is replaced, as the old one's rings have ended.
   void DropSpares();
   void Close();
 

@@ -22,7 +22,7 @@ using ProtoCodec = grpc::SerializationTraits<google::protobuf::Message>;
 
 // After a connection has broken: a daemon that does not answer by then counts as gone.
 constexpr absl::Duration kGoneAfter = absl::Seconds(5);
-// Of threads that wait for gRPC to finish cancelling a call.
+// The most threads that wait for gRPC to finish cancelling a call.
 constexpr int kMostBackgroundCancels = 64;
 
 absl::Time InOneSlice() { return absl::Now() + absl::FromChrono(kWaitSlice); }
@@ -70,7 +70,7 @@ struct Rpc::Operations {
   grpc::ByteBuffer reply;
   grpc::Status status;
   int unfinished = 0;
-  bool ok = true;  // None has failed.
+  bool ok = true;  // No operation has failed.
 };
 
 Rpc::Rpc(const Peer& peer, bool named) : peer_(peer), operations_(std::make_shared<Operations>()) {
@@ -153,7 +153,7 @@ void Rpc::AwaitStop() {
 absl::Status Rpc::status() const {
   const std::string message = operations_->status.error_message();
   const auto code = static_cast<absl::StatusCode>(operations_->status.error_code());
-  // Not by this client, which reads no status of a call that it has cancelled.
+  // This client did not cancel the call, as it would then read no status.
   if (code == absl::StatusCode::kCancelled) {
     return NoAnswer(absl::StatusCode::kUnavailable, peer_.address,
                     "the daemon has cancelled the call");

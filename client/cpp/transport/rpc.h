@@ -29,7 +29,7 @@ class Rpc {
  public:
   using Message = google::protobuf::Message;
 
-  // From any thread.
+  // Cancels the call, from any thread.
   void Cancel();
   // Whether gRPC has finished all that it was asked to do.
   bool finished();
@@ -50,7 +50,7 @@ class Rpc {
   // connection breaks, it may still be running.
   void AwaitStop();
 
-  // Of a call that has ended.
+  // These two are for a call that has ended.
   absl::Status status() const;
   absl::Status ParseReply(const std::string& method, Message* response);
 

@@ -23,7 +23,7 @@ class DenseKeys final : public KeySource {
   const ExpertdFp8MqaLogitsArgs& args_;
 };
 
-// Empty if it is reported.
+// The row's window. A bad one is reported, and is empty.
 Range Window(const ExpertdFp8MqaLogitsArgs& args, int64_t row) {
   const int64_t start = IndexAt(args.row_starts, row);
   const int64_t end = IndexAt(args.row_ends, row);

@@ -16,7 +16,7 @@ namespace {
 constexpr int64_t kBatchTokens = 4096;
 constexpr int64_t kTaskTokens = 128;
 
-// Negative if the token is skipped.
+// The token's slot, which is negative if the token is skipped.
 int64_t CheckedSlot(const ExpertdIndexerKQuantAndCacheArgs& args, int64_t token) {
   const int64_t slot = IndexAt(args.slot_mapping, token);
   if (slot < KeyCache(args.cache).slots() && (slot >= -1 || args.skip_negative_slots)) return slot;
@@ -51,7 +51,8 @@ void Run(Device& device, const ExpertdIndexerKQuantAndCacheArgs& args, void* /*s
   for (int64_t first = 0; first < args.k.shape[0]; first += kBatchTokens) {
     const int64_t count = std::min(kBatchTokens, args.k.shape[0] - first);
     for (int64_t i = 0; i < count; ++i) slots[i] = CheckedSlot(args, first + i);
-    // A power of two. Runs of 16 slots stay together, since their scales share a cache line.
+    // The number of tasks is a power of two. Runs of 16 slots stay together, since their scales
+    // share a cache line.
     const int64_t tasks = std::bit_floor<uint64_t>(CeilDiv(count, kTaskTokens));
     device.pool.ForEach(tasks, [&](int64_t task, int /*thread*/) {
       for (int64_t i = 0; i < count; ++i) {

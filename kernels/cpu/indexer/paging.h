@@ -15,10 +15,10 @@
 namespace expertd::cpu {
 
 struct BlockTable {
-  // That a request can have.
+  // The most keys that a request can have.
   int64_t max_keys() const { return entries.shape[1] * block_size; }
 
-  // -1 for one that is reported.
+  // The page's block. A bad one is reported, and gives -1.
   int64_t Block(int64_t request, int64_t page) const;
 
   // Calls visit(key, place) for the keys, but for those of a block that is reported.
@@ -46,7 +46,7 @@ void ReadKey(const KeyCache& cache, const KeyPlace& key, uint8_t* values, float*
 
 struct StartLimits {
   int64_t rows;
-  int64_t max_length = INT32_MAX;  // Of a request.
+  int64_t max_length = INT32_MAX;  // The most rows that a request may have.
   bool cover_rows = false;         // The last entry must be `rows`.
 };
 

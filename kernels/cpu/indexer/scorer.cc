@@ -15,7 +15,7 @@ namespace {
 
 constexpr int64_t kTaskKeys = 16 * int64_t{kTileKeys};
 constexpr int64_t kMaxTaskRows = 16;
-constexpr int64_t kTaskSteps = int64_t{kMaxHeads} * kMaxHeadSize;  // The largest query's.
+constexpr int64_t kTaskSteps = int64_t{kMaxHeads} * kMaxHeadSize;  // Enough for the largest query.
 
 struct QueryShape {
   QueryShape(const Isa& isa, const ExpertdTensor& q)
@@ -61,7 +61,7 @@ void PrepareQuery(const Isa& isa, const Scoring& scoring, int64_t row, uint32_t*
 // Rows that share their keys' decoding.
 struct RowGroup {
   std::span<const ScoredRow> rows;
-  Range keys;  // Covers theirs.
+  Range keys;  // It covers every row's keys.
   int64_t first_task;
 };
 

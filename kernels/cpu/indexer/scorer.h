@@ -39,25 +39,26 @@ class CachedKeys final : public KeySource {
 };
 
 struct ScoredRow {
-  int64_t row;  // Of the queries and the weights.
+  int64_t row;  // Its index in the queries and the weights.
   int64_t request;
   Range keys;
   float* logits;
-  int64_t column = 0;  // That keys.begin goes to.
+  int64_t column = 0;  // The output column of keys.begin.
 };
 
 struct Scoring {
   const ExpertdTensor& q;        // [rows, H, D], or [rows / n, n, H, D]
   const ExpertdTensor& weights;  // [rows, H]
   const KeySource& keys;
-  ExpertdDType format;      // The keys'. Queries of another dtype are quantised to it.
-  bool ue8m0 = false;       // For those.
+  ExpertdDType format;      // The keys' dtype. Queries of another dtype are quantised to it.
+  bool ue8m0 = false;       // Whether that quantisation rounds scales to powers of two.
   int64_t clean_width = 0;  // A row's other columns below this become -inf.
 };
 
 inline constexpr int64_t kMaxScoredRows = 256;
 
-// At most kMaxScoredRows, with those of a request next to each other. It takes no scratch.
+// Scores at most kMaxScoredRows rows, of which one request's are next to each other. It takes no
+// scratch.
 void Score(Device& device, const Scoring& scoring, std::span<const ScoredRow> rows);
 
 // Scores describe(row) for each row of the weights.

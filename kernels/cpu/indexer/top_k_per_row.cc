@@ -9,7 +9,7 @@
 namespace expertd::cpu {
 namespace {
 
-// Empty if it is reported.
+// The row's window. A bad one is reported, and is empty.
 std::span<const float> Window(const ExpertdTopKPerRowArgs& args, int64_t row) {
   const std::span values(Row<const float>(args.logits, row), args.logits.shape[1]);
   const int64_t start = Present(args.row_starts) ? IndexAt(args.row_starts, row) : 0;

@@ -13,7 +13,7 @@
 
 namespace expertd::cpu {
 
-// They are kept apart from the output, which a client may be rewriting.
+// The winners are kept apart from the output, which a client may be rewriting.
 class Winners {
  public:
   // A window of at most `k` values is not read.
@@ -26,7 +26,7 @@ class Winners {
     }
   }
 
-  // Ascending.
+  // The winners' places in the window, ascending.
   std::span<int32_t> places() { return std::span(places_).first(count_); }
 
   // Writes the places, and then -1 up to K.

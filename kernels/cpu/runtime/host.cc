@@ -21,7 +21,7 @@ std::string LineAfter(const std::string& path, std::string_view prefix) {
   return "";
 }
 
-// 0 where there is none.
+// The number on that line, or 0 if there is none.
 int64_t NumberAfter(const std::string& path, std::string_view prefix = "") {
   return std::strtoll(LineAfter(path, prefix).c_str(), nullptr, 10);
 }
@@ -57,7 +57,7 @@ int UsableCpus() {
     std::ifstream(folder + "cpu.max") >> quota >> period;
     apply_quota(quota, period);
   }
-  // Version 1, as a container sees it.
+  // The quota of cgroup v1, as a container sees it.
   apply_quota(NumberAfter("/sys/fs/cgroup/cpu/cpu.cfs_quota_us"),
               NumberAfter("/sys/fs/cgroup/cpu/cpu.cfs_period_us"));
   return cpus;

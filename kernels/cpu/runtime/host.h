@@ -18,7 +18,7 @@ struct HostMemory {
 // The affinity mask, or no CPU if it cannot be read.
 cpu_set_t AllowedCpus();
 
-// Within the affinity mask and the cgroup quota.
+// How many CPUs the affinity mask and the cgroup quota allow.
 int UsableCpus();
 
 HostMemory ReadHostMemory();

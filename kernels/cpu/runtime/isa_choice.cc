@@ -32,7 +32,7 @@ std::string Shortcoming([[maybe_unused]] const Isa& isa) {
   return "";
 }
 
-// Its place in kIsas, or their number.
+// The named set's index in kIsas, or the size of kIsas for an unknown name.
 size_t Rank(std::string_view name) {
   return std::ranges::find(kIsas, name, &Isa::name) - kIsas.begin();
 }

@@ -12,7 +12,7 @@
 
 namespace expertd::cpu {
 
-// Null if `isa` has none for these experts.
+// The kernel that `isa` has for these experts, or null.
 const PanelKernel* FindKernel(const Isa& isa, const ExpertdExpertsSpec& spec);
 
 // Whether `max_isa` is null or names an instruction set.
@@ -20,7 +20,7 @@ ExpertdCode CheckIsaName(const char* max_isa, ExpertdError* error);
 
 class IsaChoice {
  public:
-  // Among the sets that this processor has, up to `max_isa` unless that is null.
+  // Chooses among the sets that this processor has, up to `max_isa` unless that is null.
   explicit IsaChoice(const char* max_isa);
 
   const Isa& Best() const;

@@ -76,7 +76,7 @@ void Stream::Serve() {
       RunNext(lock);
       idle_naps = 0;
       if (CanStart()) continue;
-      // A caller that polls is likely to be back at once.
+      // Give way for a moment: a caller that polls is likely to be back at once.
       lock.unlock();
       SpinUntil([this] { return demanded_ > finished_; });
       lock.lock();

@@ -30,7 +30,7 @@ inline F32 Exp(F32 x) {
   const F32 r = Fma(n, Splat(-kLn2Low), Fma(n, Splat(-kLn2High), x));
   const F32 series =
       Polynomial(r, {1.f / 5040, 1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1.f, 1.f});
-  // In two halves, so that the result can overflow, and underflow gradually.
+  // Scale by 2^n in two halves, so that the result can overflow, and underflow gradually.
   const I32 exponent = I32(U32(shifted) - U32(Splat(kRounder)));
   const I32 half = exponent >> 1;
   return series * PowerOfTwo(half) * PowerOfTwo(exponent - half);

@@ -39,7 +39,7 @@ struct Tile {
   static void Load(const void* from, int64_t pitch) {
     asm volatile("tileloadd (%0,%1,1), %%tmm%c2" ::"r"(from), "r"(pitch), "i"(kTile) : "memory");
   }
-  // For what should not displace anything from L1.
+  // Loads data that should not displace anything from L1.
   static void Stream(const void* from, int64_t pitch) {
     asm volatile("tileloaddt1 (%0,%1,1), %%tmm%c2" ::"r"(from), "r"(pitch), "i"(kTile) : "memory");
   }

@@ -15,7 +15,7 @@ namespace expertd::cuda {
 namespace {
 
 constexpr int kOldestCapability = 80;
-constexpr size_t kLeastSharedBytes = 99 << 10;  // Of a block, on sm_86 and sm_89.
+constexpr size_t kLeastSharedBytes = 99 << 10;  // A block's limit on sm_86 and sm_89.
 
 std::vector<const void*>& Functions() {
   static std::vector<const void*> functions;

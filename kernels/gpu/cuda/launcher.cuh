@@ -36,7 +36,7 @@ EXPERTD_DEVICE void StartSuccessor() {
 #endif
 }
 
-// 0 leaves it to the compiler.
+// The blocks that should fit a multiprocessor; 0 leaves that to the compiler.
 template <typename Body>
 constexpr int ResidentBlocks() {
   if constexpr (requires { Body::kResidentBlocks; }) return Body::kResidentBlocks;

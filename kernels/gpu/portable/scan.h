@@ -31,7 +31,7 @@ struct ScanTotals {
   int32_t waves[kThreads / 16];
 };
 
-// Of each wave's own total. There must be a barrier before `local` is used again.
+// The prefix sum over the waves' own totals. There must be a barrier before `local` is used again.
 template <typename Wave, int kThreads>
 EXPERTD_DEVICE Scanned ScanWaves(const Wave& wave, ScanTotals<kThreads>& local, int32_t total) {
   if (wave.lane() == 0) local.waves[WaveInBlock(wave)] = total;

@@ -38,7 +38,7 @@ void AcceptedSocket::WatchProcess() {
 bool AcceptedSocket::ProcessHasEnded() const {
   if (pollfd ended = {pidfd_.get(), POLLIN}; pidfd_.valid())
     return poll(&ended, 1, 0) > 0 && (ended.revents & POLLIN) != 0;
-  // This is late for a process that its parent has not reaped.
+  // Without a pidfd, the end is noticed only once the parent has reaped the process.
   return pid_ > 0 && kill(pid_, 0) != 0 && errno == ESRCH;
 }
 
@@ -48,7 +48,7 @@ bool AcceptedSocket::IsAt(int fd) const {
 }
 
 void AcceptedSocket::ShutDown() const {
-  // Through a copy, which gRPC cannot close between the check and the use.
+  // Use a copy of the descriptor, which gRPC cannot close between the check and the use.
   const FileDescriptor copy(fcntl(fd_, F_DUPFD_CLOEXEC, 0));
   if (IsAt(copy.get())) shutdown(copy.get(), SHUT_RDWR);
 }

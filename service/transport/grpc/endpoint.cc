@@ -51,7 +51,7 @@ absl::Status RemoveIfStale(const std::string& path, int type) {
   return absl::ErrnoToStatus(errno, absl::StrCat("cannot replace ", path));
 }
 
-// -1 for none.
+// The group's id, or -1 for an empty name.
 absl::StatusOr<gid_t> FindGroup(const std::string& name) {
   gid_t number = -1;
   if (name.empty() || absl::SimpleAtoi(name, &number)) return number;
@@ -197,7 +197,7 @@ absl::Status Endpoint::ListenOnPort() {
     EXPERTD_ASSIGN_OR_RETURN(const std::set<std::string> ips, NumericHosts(host));
     error = EADDRNOTAVAIL;
     for (const std::string& ip : ips) {
-      // Such as localhost's ::1, on a machine without IPv6.
+      // An address may be unavailable, such as localhost's ::1 on a machine without IPv6.
       const int own = ListenOnIp(ip, port_, sockets_);
       if (own == EADDRNOTAVAIL || own == EAFNOSUPPORT) continue;
       if (error = own; error != 0) break;

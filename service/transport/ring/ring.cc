@@ -124,7 +124,7 @@ void Ring::Answer(const v1::ExecuteResponse& response) {
   head_ = (head_ + 1) % layout_.cells;
   const v1::RingCell& next = layout_.cell(head_);
   busy_ = false;
-  // Its bell may have come while the ring was busy.
+  // The client's wake-up for its next call may have come while the ring was busy.
   if (daemon().rings->armed() && v1::RingCell::IsCall(next.state)) daemon().rings->Wake();
   --daemon().in_flight;
 }

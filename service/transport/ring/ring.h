@@ -20,7 +20,7 @@ class Ring final : Session {
   Ring(Daemon& daemon, Lease& lease, v1::RingLayout layout, std::shared_ptr<Region> memory);
   ~Ring();
 
-  // Before Connect. It pins the cell, which may block.
+  // Call it before Connect. It pins the cell, which may block.
   void MakeStreamOrdered();
   bool stream_ordered() const { return stream_ordered_; }
 
@@ -49,12 +49,12 @@ class Ring final : Session {
   const v1::RingLayout layout_;
   const std::shared_ptr<Region> memory_;
   bool stream_ordered_ = false;
-  std::map<const Device*, Pinning> pinnings_;  // Of the devices that can set the completion flag.
+  std::map<const Device*, Pinning> pinnings_;  // For each device that can set the completion flag.
   uint64_t handle_ = 0;
   FileDescriptor socket_;  // Closes before the memory goes.
   std::atomic<bool> hung_up_ = false;
 
-  // While it is set, the rest belongs to the call.
+  // While it is set, only the running call touches the members below.
   std::atomic<bool> busy_ = false;
   std::shared_ptr<Ring> self_;
   uint32_t head_ = 0;

@@ -67,7 +67,7 @@ void Rings::Arm() {
 
 void Rings::Disarm() {
   SetAsleep(false);
-  tended_ = Clock::now();  // The call that woke it comes first.
+  tended_ = Clock::now();  // Serve the call that woke the thread before any tending.
 }
 
 void Rings::SetAsleep(bool asleep) {
@@ -99,7 +99,7 @@ void Rings::Tend() {
   std::erase_if(watched_, [](const Watched& watched) { return watched.ring.expired(); });
   silent_ = std::ranges::any_of(watched_, &Watched::stream_ordered);
 
-  // After the bell is emptied, so that a ring which comes later rings it again.
+  // Look for new rings after emptying the eventfd, so that a later one signals it again.
   if (!any_added_) return;
   std::unique_lock lock(mutex_);
   any_added_ = false;

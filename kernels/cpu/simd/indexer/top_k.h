@@ -38,7 +38,7 @@ class Candidates {
     Cut(size);
   }
 
-  // K of them, ascending.
+  // The K winners' places, ascending.
   const int32_t* places() const { return places_; }
 
  private:

@@ -28,7 +28,7 @@ class Share {
   struct Local {
     int64_t warp_costs[kThreads / Wave::kWidth];
     int64_t from, to;  // Counted from the start of the first group.
-    int32_t row;       // Which that group starts at.
+    int32_t row;       // The first group's first row.
   };
 
   // The whole block calls it.
@@ -105,7 +105,7 @@ class Share {
     return (max(end - begin, 0) / kTileKeys + 4) * (rows > kGroupRows / 2 ? 2 : 1);
   }
 
-  // Of the group that `row` leads, if any.
+  // The cost of the group that `row` leads, or 0 if it leads none.
   EXPERTD_DEVICE static int32_t CostAt(const portable::LogitsJob& job, int32_t row) {
     const int32_t rows = job.rows[row].group_rows;
     int32_t begin = INT32_MAX, end = 0;

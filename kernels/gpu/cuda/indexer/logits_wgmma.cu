@@ -87,7 +87,7 @@ EXPERTD_DEVICE void CopyTile(const KeySource& keys, const Span& span, int32_t ti
   }
 }
 
-// The same for keys of any alignment, in blocks of any size, and much slower.
+// As CopyTile, for keys of any alignment, in blocks of any size, and much slower.
 EXPERTD_DEVICE void GatherTile(const KeySource& keys, const Span& span, int32_t tile,
                                const Ring& ring, float* scales) {
   ring.AwaitEmpty();
@@ -191,7 +191,7 @@ class LaneRow {
  public:
   static constexpr int kLaneHeads = Columns<kHeads, kWidth>::kLaneHeads;
   static constexpr int kRowLanes = Columns<kHeads, kWidth>::kRowLanes;
-  static constexpr int kKeys = kRowLanes == 1 ? 2 : 1;  // That a lane stores, 8 apart.
+  static constexpr int kKeys = kRowLanes == 1 ? 2 : 1;  // Keys that a lane stores, 8 apart.
 
   struct Tile {
     float sums[2];  // For each key, over this lane's heads.
@@ -222,7 +222,7 @@ class LaneRow {
     asm volatile("" : "+l"(scores_), "+r"(begin_));
   }
 
-  // In a tile, the first that this lane stores.
+  // The first of a tile's keys that this lane stores.
   EXPERTD_DEVICE static int Key() {
     return threadIdx.x % kGroupThreads / 32 * 16 + threadIdx.x % 32 / 4 +
            (kKeys == 1 ? threadIdx.x % 2 * 8 : 0);
@@ -268,8 +268,8 @@ class LaneRow {
   static constexpr float kDotBound = 1 << 25;
 
   float weights_[kLaneHeads];
-  float* scores_;  // The window's.
-  int32_t begin_;  // The window's, less Key().
+  float* scores_;  // The window's scores.
+  int32_t begin_;  // The window's first key, less Key().
   uint32_t count_;
 };
 

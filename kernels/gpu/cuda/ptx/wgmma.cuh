@@ -93,8 +93,8 @@ EXPERTD_DEVICE uint64_t Descriptor(uint32_t address) {
          (address & 0x3ffff) >> 4;
 }
 
-// One without a swizzle, in which 8 rows by 16 bytes lie together, followed by their next 16.
-// `piece` is its address in the block's own shared memory, over 16.
+// An operand without a swizzle, in which 8 rows by 16 bytes lie together, followed by their
+// next 16. `piece` is its address in the block's own shared memory, over 16.
 EXPERTD_DEVICE uint64_t BlockedDescriptor(uint32_t piece) {
   return uint64_t{256 >> 4} << 32 | (piece + (128 >> 4 << 16));
 }
@@ -217,7 +217,7 @@ EXPERTD_DEVICE void Wgmma(float (&sums)[kBlocks][4], uint4 a, uint64_t b, int ad
   EXPERTD_WGMMA_HELD(176, "%91, %92, %93");
 }
 
-// As the first, for e4m3fn, with 32 values in a row.
+// As Wgmma from shared memory, for e4m3fn, with 32 values in a row.
 template <int kBlocks>
 EXPERTD_DEVICE void WgmmaFp8(float (&sums)[kBlocks][4], uint64_t a, uint64_t b, int add) {
   static_assert(kBlocks == 8 || kBlocks == 16);

@@ -19,7 +19,7 @@ inline ExpertdCode SupportsOnTensorCores(const ExpertdProjectArgs& args, Expertd
   return Fail(reason, EXPERTD_UNIMPLEMENTED, "it takes no f32 weights and does not normalise");
 }
 
-// In the tiles that suit `args`, which that accepts.
+// Picks the tile size that suits `args`, which the kernel must support.
 void LaunchProject(Launcher& launcher, const ExpertdProjectArgs& args);
 
 inline bool HasAlignedRows(const ExpertdProjectArgs& args) {

@@ -29,7 +29,7 @@ struct RouterBody {
   };
 
   Project project;
-  Route route;  // It has no barrier.
+  Route route;  // This body has no barrier.
   int32_t route_blocks;
 
   EXPERTD_DEVICE void operator()(const Wave& wave, Local& local) const {

@@ -19,7 +19,7 @@ struct CheckCuSeqLens {
 
   ExpertdTensor cu_seq_lens;  // [B + 1] i32
   int64_t rows;
-  int64_t max_length;  // Of a request.
+  int64_t max_length;  // The most rows that a request may have.
   ExpertdStatusRecord* status;
   int32_t* starts;  // out [B + 1]
 

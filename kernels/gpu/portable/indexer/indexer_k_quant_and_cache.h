@@ -26,7 +26,7 @@ struct KeyStore {
 
   EXPERTD_DEVICE int64_t tokens() const { return args.k.shape[0]; }
 
-  // Negative if the token is skipped.
+  // The token's slot, which is negative if the token is skipped.
   template <typename Wave>
   EXPERTD_DEVICE int64_t CheckedSlot(const Wave& wave, int64_t token) const {
     const int64_t slot = LoadIndex(args.slot_mapping.data, args.slot_mapping.dtype, token);

@@ -101,7 +101,7 @@ struct PrepareSelectBody {
     space.weights[at.row * heads + at.group] = raw * run.scale * dim_factor * heads_factor;
   }
 
-  // 0 for one that is too long.
+  // The request's length, or 0 if it is too long.
   template <typename Wave>
   EXPERTD_DEVICE int64_t CheckedLength(const Wave& wave, int64_t request) const {
     const int64_t length = LoadIndex(args.seq_lens.data, EXPERTD_I32, request);
@@ -160,7 +160,7 @@ struct IndexerSelectWith {
     return counter.bytes();
   }
 
-  // The most that fit the budget, and at least one.
+  // The most rows that fit the scratch budget, and at least one.
   static int64_t MaxChunkRows(const Args& args) {
     int64_t fits = 1;
     for (int64_t too_many = args.q.shape[0] + 1; too_many - fits > 1;) {

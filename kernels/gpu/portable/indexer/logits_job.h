@@ -20,7 +20,7 @@ namespace expertd::portable {
 struct alignas(16) ScoredRow {
   int32_t begin, end;  // The window; begin <= end.
   int32_t request;
-  int32_t group_rows;  // Of the group that this row leads, or 0.
+  int32_t group_rows;  // The size of the group that this row leads, or 0.
 };
 
 using KeyRun = Words<kKeyRun / 4>;
@@ -96,7 +96,7 @@ struct LogitsJob {
     return static_cast<const uint8_t*>(q.data) + row / n * q.strides[0] + row % n * q.strides[1] +
            head * q.strides[2];
   }
-  // Between the queries of one group.
+  // The distance between the queries of one group.
   EXPERTD_DEVICE int64_t RowPitch() const { return q.strides[q.shape[1] == 1 ? 0 : 1]; }
   EXPERTD_DEVICE const float* Weights(int32_t row) const {
     return static_cast<const float*>(weights.data) + row * weights.strides[0];

@@ -16,7 +16,7 @@
 
 namespace expertd::portable {
 
-// Of a tournament, each round of which at least halves a long row.
+// A segment's length in a tournament, such that each round at least halves a long row.
 inline constexpr int kTopKSegment = 2 * kMaxSelected;
 
 // Where winners go, and as what; see ExpertdTopKPerRowArgs.
@@ -75,7 +75,7 @@ struct TopKBody {
   TopKRound from, to;
   TopKOutput output;
   int32_t round;
-  int32_t segments;  // Of a row.
+  int32_t segments;  // How many a row has.
 
   template <typename Wave>
   EXPERTD_DEVICE void operator()(const Wave& wave, Local& local) const {

@@ -22,7 +22,8 @@ namespace expertd::portable {
 inline constexpr int kMaxSelected = 8192;
 inline constexpr int kScoresPerThread = 32;
 
-// The K-th smallest rank is in [low, high]. Of the `count` in there, `wanted` win.
+// The K-th smallest rank lies in [low, high]. `count` scores have a rank in that range, and
+// `wanted` of them win.
 struct Cut {
   uint32_t low, high;
   int32_t wanted, count;
@@ -175,7 +176,7 @@ class Segment {
 
   const Wave& wave_;
   Local& local_;
-  bool live_;  // Waves past the end only keep the barriers.
+  bool live_;  // False for a wave past the end, which only joins the barriers.
   uint32_t ranks_[kHeld];
 };
 

@@ -15,7 +15,7 @@ EXPERTD_HOST_DEVICE constexpr int32_t SlotCount(const ExpertdTensor& tensor) {
   return tensor.shape[0] * tensor.shape[1];
 }
 
-// In elements.
+// The slot's offset in the tensor, in elements.
 EXPERTD_DEVICE int64_t SlotOffset(const ExpertdTensor& tensor, int32_t slot) {
   const int32_t k = tensor.shape[1];
   return slot / k * tensor.strides[0] + slot % k * (tensor.rank > 2 ? tensor.strides[1] : 1);

@@ -44,7 +44,7 @@ struct SortShape {
 struct SortSpace {
   struct Ranked {
     int32_t bucket;
-    int32_t rank;  // Among the block's slots of that bucket.
+    int32_t rank;  // Its place among the block's slots of that bucket.
   };
 
   SortSpace(const SortShape& shape, BumpAllocator& scratch) {

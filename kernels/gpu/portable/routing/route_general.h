@@ -57,7 +57,7 @@ struct RouteGeneralBody {
     Weigh(wave, token, row, ids);
   }
 
-  // Step 1.
+  // Step 1 of kernels/abi/ops/route.h.
   template <typename Wave>
   EXPERTD_DEVICE float Logit(uint32_t token, int expert) const {
     float z = LoadFloat<Wave>(p.Row(token), p.dtype, expert);

@@ -49,7 +49,8 @@ EXPERTD_DEVICE void LoadItems(const void* row, ExpertdDType dtype, bool packed, 
 #pragma unroll
     for (int i = 0; i < kItems; ++i) items[i] = Widen<Wave>(packs[i / 4] >> i % 4 * 16, dtype);
   } else {
-    // Rare, so kept small. Registers cannot be indexed, and are shifted along instead.
+    // This path is rare, so its code is kept small. Registers cannot be indexed, and are shifted
+    // along instead.
 #pragma unroll
     for (float& item : items) item = 0;
 #pragma unroll 1

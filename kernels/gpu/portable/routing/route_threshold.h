@@ -78,11 +78,12 @@ struct RouteThresholdBody {
       return values[id % kItems / 4][id / kItems].values[id % 4];
     }
 
-    Pack<float, 4> values[kItems / 4][kLanes];  // Of LaneScores, so that lanes share no bank.
-    Pack<uint64_t, 4> standings[kLanes / 4];    // Of the groups, and then of the candidates.
+    Pack<float, 4> values[kItems / 4]
+                         [kLanes];  // LaneScores' values, laid out to avoid bank conflicts.
+    Pack<uint64_t, 4> standings[kLanes / 4];  // Of the groups, and then of the candidates.
     Pick picks[kLanes];
     uint32_t candidates[kLanes];
-    int32_t count;  // Of candidates, which may be more than there is room for.
+    int32_t count;  // How many candidates there are, which may be more than fit.
   };
   struct Local {
     Token tokens[kTokens];
@@ -132,7 +133,8 @@ struct RouteThresholdBody {
     TopTwo top =
         Fold<kItems / 2>([&](int i) { return TopTwo::Of<Wave>(keys[2 * i], keys[2 * i + 1]); },
                          [](const TopTwo& a, const TopTwo& b) { return a.With<Wave>(b); });
-    int eligible = p.experts - Lane(wave) * kItems;  // The lane's first so many keys are.
+    int eligible =
+        p.experts - Lane(wave) * kItems;  // How many of the lane's keys are real experts'.
     if (p.n_group > 1 && !InKeptGroup(wave, top, shared)) eligible = 0;
     if (eligible <= 0) top = {-INFINITY, -INFINITY};
 
