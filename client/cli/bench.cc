@@ -7,6 +7,7 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "client/cli/commands.h"
 #include "client/cli/measure.h"
 #include "client/cpp/macros.h"
@@ -22,6 +23,7 @@ ABSL_FLAG(std::vector<std::string>, doors, {},
 ABSL_FLAG(bool, merge, true, "bench: let the clients' calls run in one batch");
 ABSL_FLAG(absl::Duration, gap, absl::ZeroDuration(), "bench: a client's pause after each call");
 ABSL_FLAG(int64_t, experts, 128, "bench: the number of experts for topk_softmax");
+ABSL_FLAG(std::string, model, "", "bench: the model for moe_layer and walk, if there are several");
 ABSL_FLAG(std::optional<int64_t>, layer, std::nullopt,
           "bench: the layer for moe_layer; by default the model's first");
 ABSL_FLAG(int64_t, calls, 2000, "bench: the most calls of a client to time in each row");
@@ -95,6 +97,16 @@ absl::StatusOr<Maker> RoutingMaker(const Client& client) {
   };
 }
 
+absl::StatusOr<ModelInfo> ChooseModel(const std::vector<ModelInfo>& models) {
+  const std::string name = absl::GetFlag(FLAGS_model);
+  std::vector<std::string> names;
+  for (const ModelInfo& model : models) {
+    if (name == model.name || (name.empty() && models.size() == 1)) return model;
+    names.push_back(absl::Utf8SafeCEscape(model.name));
+  }
+  return absl::InvalidArgumentError("--model must name one of " + absl::StrJoin(names, ", "));
+}
+
 absl::StatusOr<Maker> MakerOf(const std::string& op, const Client& client,
                               const std::vector<ModelInfo>& models) {
   if (op == "empty") return [](const Client& caller, int64_t, uint32_t) { return Empty(caller); };
@@ -103,7 +115,8 @@ absl::StatusOr<Maker> MakerOf(const std::string& op, const Client& client,
     return BadWord("ops", op, "empty, topk_softmax, moe_layer or walk");
   }
   if (models.empty()) return absl::NotFoundError(op + " needs a daemon with a --model");
-  ModelInfo model = models.front();
+  ModelInfo model;
+  EXPERTD_CLIENT_ASSIGN(model, ChooseModel(models));
   if (op == "moe_layer") {
     const int64_t number = absl::GetFlag(FLAGS_layer).value_or(model.layers.front().layer);
     std::erase_if(model.layers, [&](const LayerInfo& layer) { return layer.layer != number; });
@@ -150,7 +163,8 @@ absl::Status Bench(const Client& client, ClientOptions options, std::vector<Timi
   std::vector<std::string> ops = absl::GetFlag(FLAGS_ops);
   if (ops.empty()) {
     ops = {"empty", "topk_softmax"};
-    if (!models->empty() || absl::GetFlag(FLAGS_layer)) ops.emplace_back("moe_layer");
+    if (!models->empty() || absl::GetFlag(FLAGS_layer) || !absl::GetFlag(FLAGS_model).empty())
+      ops.emplace_back("moe_layer");
   }
   std::vector<Maker> makers;
   for (const std::string& op : ops) {

@@ -64,6 +64,7 @@ struct Load {
     double batch_calls = 0;
   };
   struct Layer {
+    std::string model;  // Empty if the daemon can have only one.
     int64_t layer = 0;
     int64_t sampled = 0;   // The ids that the rest is estimated from.
     double imbalance = 0;  // The busiest expert's tokens over the mean.

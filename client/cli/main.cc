@@ -1,7 +1,8 @@
-// expertctl: asks a daemon about itself, routes logits from a file, and times calls.
+// expertctl: asks a daemon about itself, changes its models, routes logits and times calls.
 
 #include <cerrno>
 #include <cstdio>
+#include <optional>
 
 #include "absl/flags/flag.h"
 #include "absl/flags/parse.h"
@@ -13,6 +14,7 @@
 #include "client/cli/commands.h"
 #include "client/cli/print.h"
 #include "client/cli/selftest.h"
+#include "common/repeated_flags.h"
 
 ABSL_FLAG(std::string, address, expertd::DefaultAddress(),
           "The daemon: unix:PATH or HOST:PORT; or a list of shards");
@@ -21,7 +23,8 @@ ABSL_FLAG(std::string, tls_ca, "",
 ABSL_FLAG(std::string, tls_cert, "", "This client's PEM certificate");
 ABSL_FLAG(std::string, tls_key, "", "Its PEM key");
 ABSL_FLAG(bool, json, false, "Print one JSON document");
-ABSL_FLAG(absl::Duration, timeout, absl::Seconds(60), "The limit of each call");
+ABSL_FLAG(std::optional<absl::Duration>, timeout, std::nullopt,
+          "The limit of each call; by default 60s, and none for load and unload");
 ABSL_FLAG(int64_t, k, 8, "route and bench: experts per token");
 ABSL_FLAG(std::string, device, "", "route, bench and selftest: where to run, such as cuda:0");
 
@@ -29,8 +32,8 @@ namespace expertd::cli {
 namespace {
 
 constexpr char kUsage[] =
-    "expertctl [FLAGS] health | devices | models | route LOGITS.npy | top | bench | "
-    "selftest [CASES]";
+    "expertctl [FLAGS] health | devices | models | load NAME | unload NAME | "
+    "route LOGITS.npy | top | bench | selftest [CASES]";
 
 template <typename T>
 absl::Status Show(Format format, const absl::StatusOr<T>& result) {
@@ -38,11 +41,25 @@ absl::Status Show(Format format, const absl::StatusOr<T>& result) {
   return result.status();
 }
 
+absl::Status ChangeModels(const Client& client, Format format, const std::string& command,
+                          const std::string& name, absl::Duration timeout) {
+  if (command == "load") {
+    const absl::StatusOr<ModelInfo> model = client.LoadModel(name, timeout);
+    if (model.ok()) Print(format, std::vector{*model});
+    return model.status();
+  }
+  absl::Status status = client.UnloadModel(name, timeout);
+  if (status.ok()) PrintUnloaded(format, name);
+  return status;
+}
+
 absl::Status Run(const std::vector<std::string>& words) {
   const Format format = absl::GetFlag(FLAGS_json) ? Format::kJson : Format::kText;
+  const std::optional<absl::Duration> stated = absl::GetFlag(FLAGS_timeout);
+  const absl::Duration timeout = stated.value_or(absl::Seconds(60));
   ClientOptions options = {.address = absl::GetFlag(FLAGS_address),
-                           .timeout = absl::GetFlag(FLAGS_timeout),
-                           .connect_timeout = absl::GetFlag(FLAGS_timeout),
+                           .timeout = timeout,
+                           .connect_timeout = timeout,
                            .tls = {absl::GetFlag(FLAGS_tls_ca), absl::GetFlag(FLAGS_tls_cert),
                                    absl::GetFlag(FLAGS_tls_key)},
                            .alone = true};
@@ -51,9 +68,10 @@ absl::Status Run(const std::vector<std::string>& words) {
     return SelfTest(options, format, words.size() == 2 ? words[1] : "");
   }
 
-  const std::string command = words.size() == 1 ? words[0] : "";
-  if (command != "health" && command != "devices" && command != "models" && command != "top" &&
-      command != "bench") {
+  const bool changes = words.size() == 2 && (words[0] == "load" || words[0] == "unload");
+  const std::string command = words.size() == 1 || changes ? words[0] : "";
+  if (!changes && command != "health" && command != "devices" && command != "models" &&
+      command != "top" && command != "bench") {
     return absl::InvalidArgumentError(absl::StrFormat("usage: %s; --help lists the flags", kUsage));
   }
   options.lease = false;
@@ -66,6 +84,10 @@ absl::Status Run(const std::vector<std::string>& words) {
   if (!client.ok()) return client.status();
   if (command == "devices") return Show(format, client->ListDevices());
   if (command == "models") return Show(format, client->ListModels());
+  if (changes) {
+    return ChangeModels(*client, format, command, words[1],
+                        stated.value_or(absl::InfiniteDuration()));
+  }
   if (command == "top") {
     return Top(*client, [format](const Load& load) {
       Print(format, load);
@@ -90,6 +112,10 @@ int main(int argc, char** argv) {
            [](absl::string_view file) { return absl::StrContains(file, "cli/"); },
        .version_string = [] { return "expertctl " EXPERTD_VERSION "\n"; }});
   const std::vector<char*> words = absl::ParseCommandLine(argc, argv);
+  for (const std::string& name : expertd::RepeatedFlags(argc, argv)) {
+    absl::FPrintF(stderr, "expertctl: --%s is given more than once, and only the last counts\n",
+                  name);
+  }
   absl::Status status = expertd::cli::Run({words.begin() + 1, words.end()});
   if (std::fflush(stdout) != 0 || std::ferror(stdout)) {
     status.Update(absl::ErrnoToStatus(errno, "cannot write the output"));

@@ -105,6 +105,11 @@ void PrintHealth(Format format, const std::string& address, const absl::Status& 
   PrintJson(json);
 }
 
+void PrintUnloaded(Format format, const std::string& model) {
+  if (format == Format::kJson) return PrintJson({{"unloaded", model}});
+  absl::PrintF("unloaded %s\n", absl::Utf8SafeCEscape(model));
+}
+
 void Print(Format format, const DeviceList& list) {
   Json devices = Json::array();
   Table table = {{"DEVICE", "ISA", "FREE GiB", "TOTAL GiB", "DESCRIPTION"}};
@@ -145,6 +150,7 @@ void Print(Format format, const std::vector<ModelInfo>& models) {
   PrintTable(table);
   for (const ModelInfo& model : models) {
     std::puts("");
+    if (models.size() > 1) absl::PrintF("%s:\n", absl::Utf8SafeCEscape(model.name));
     PrintTable(Placement(model));
   }
 }
@@ -243,7 +249,12 @@ void Print(Format format, const Load& load) {
       layers.push_back({number, sampled, tenths(layer.imbalance), absl::StrCat(layer.unused),
                         absl::StrJoin(layer.busiest, " ")});
     }
+    if (layer.model.empty()) continue;
+    json["layers"].back()["model"] = layer.model;
+    layers.back().insert(layers.back().begin(), layer.model);
   }
+  // Either every layer has a model or none has.
+  if (layers.back().size() > layers[0].size()) layers[0].insert(layers[0].begin(), "MODEL");
   if (format == Format::kJson) return PrintJson(json);
   layers.resize(std::min<size_t>(layers.size(), 11));
   if (isatty(STDOUT_FILENO)) std::fputs("\033[H\033[J", stdout);

@@ -14,6 +14,7 @@ namespace expertd::cli {
 enum class Format { kText, kJson };
 
 void PrintHealth(Format format, const std::string& address, const absl::Status& health);
+void PrintUnloaded(Format format, const std::string& model);
 void Print(Format format, const DeviceList& list);
 void Print(Format format, const std::vector<ModelInfo>& models);
 void Print(Format format, const Routing& routing);

@@ -27,7 +27,7 @@ struct Snapshot {
   std::map<std::string, Series> metrics;
 };
 
-// Of each series of a counter. One that has fallen belongs to a daemon that has restarted.
+// Of each series of a counter. One that has fallen has begun anew, by a restart or a load.
 Series Increase(Snapshot& before, Snapshot& after, const std::string& name) {
   Series increase = after.metrics[name];
   for (auto& [labels, value] : increase) {
@@ -66,26 +66,30 @@ double Noise(double ids, double experts) {
 }
 
 std::vector<Load::Layer> Balance(Snapshot& before, Snapshot& after) {
-  std::map<int64_t, std::vector<std::pair<double, int64_t>>> by_layer;  // Minus tokens, and expert.
+  // Minus tokens, and expert; by model and layer.
+  std::map<std::pair<std::string, int64_t>, std::vector<std::pair<double, int64_t>>> by_layer;
   for (const auto& [labels, tokens] : Increase(before, after, "expertd_expert_tokens_total")) {
     int64_t layer = 0, expert = 0;
     if (absl::SimpleAtoi(labels.at("layer"), &layer) &&
         absl::SimpleAtoi(labels.at("expert"), &expert)) {
-      by_layer[layer].emplace_back(-tokens, expert);
+      const std::string model = labels.contains("model") ? labels.at("model") : "";
+      by_layer[{model, layer}].emplace_back(-tokens, expert);
     }
   }
   Series sampled = Increase(before, after, "expertd_expert_sampled_ids_total");
   std::vector<Load::Layer> layers;
-  for (auto& [number, experts] : by_layer) {
+  for (auto& [place, experts] : by_layer) {
     std::ranges::sort(experts);
-    Load::Layer layer = {.layer = number};
+    Load::Layer layer = {.model = place.first, .layer = place.second};
     double sum = 0;
     for (const auto& [tokens, expert] : experts) {
       sum += tokens;
       layer.unused += tokens == 0;
       if (tokens != 0 && layer.busiest.size() < 4) layer.busiest.push_back(expert);
     }
-    layer.sampled = std::llround(sampled[{{"layer", std::to_string(number)}}]);
+    Labels labels = {{"layer", std::to_string(layer.layer)}};
+    if (!layer.model.empty()) labels["model"] = layer.model;
+    layer.sampled = std::llround(sampled[labels]);
     if (sum == 0 || layer.sampled == 0) continue;
     layer.noise = Noise(layer.sampled, experts.size());
     layer.imbalance = experts.front().first * experts.size() / sum;

@@ -26,6 +26,25 @@ std::string Variable(const char* name) {
   return value == nullptr ? "" : value;
 }
 
+ModelInfo DecodeModel(const v1::Model& model) {
+  ModelInfo info = {.name = model.name(),
+                    .family = model.family(),
+                    .bytes = model.bytes(),
+                    .fingerprint = model.fingerprint(),
+                    .shard = {model.shard().index(), std::max<int64_t>(1, model.shard().count())}};
+  for (const v1::LayerInfo& layer : model.layers()) {
+    info.layers.push_back({.layer = layer.layer(),
+                           .experts = Decode(layer.experts()),
+                           .hidden = layer.hidden(),
+                           .top_k = layer.top_k(),
+                           .shared_intermediate = layer.shared_intermediate(),
+                           .bytes = layer.bytes(),
+                           .stream_device = layer.stream_device(),
+                           .stream_tokens = layer.stream_tokens()});
+  }
+  return info;
+}
+
 }  // namespace
 
 std::string DefaultAddress() {
@@ -125,30 +144,31 @@ absl::StatusOr<DeviceList> Client::ListDevices(Timeout timeout) const {
 }
 
 absl::StatusOr<std::vector<ModelInfo>> Client::ListModels(Timeout timeout) const {
-  if (shard_set_) return std::vector{shard_set_->model()};
+  if (shard_set_) return shard_set_->models();
   v1::ListModelsResponse response;
   EXPERTD_CLIENT_TRY(
       CallDaemon(connection_.get(), "ListModels", v1::ListModelsRequest(), &response, timeout));
   std::vector<ModelInfo> models;
-  for (const v1::Model& model : response.models()) {
-    models.push_back(
-        {.name = model.name(),
-         .family = model.family(),
-         .bytes = model.bytes(),
-         .fingerprint = model.fingerprint(),
-         .shard = {model.shard().index(), std::max<int64_t>(1, model.shard().count())}});
-    for (const v1::LayerInfo& layer : model.layers()) {
-      models.back().layers.push_back({.layer = layer.layer(),
-                                      .experts = Decode(layer.experts()),
-                                      .hidden = layer.hidden(),
-                                      .top_k = layer.top_k(),
-                                      .shared_intermediate = layer.shared_intermediate(),
-                                      .bytes = layer.bytes(),
-                                      .stream_device = layer.stream_device(),
-                                      .stream_tokens = layer.stream_tokens()});
-    }
-  }
+  for (const v1::Model& model : response.models()) models.push_back(DecodeModel(model));
   return models;
+}
+
+absl::StatusOr<ModelInfo> Client::LoadModel(const std::string& name, Timeout timeout) const {
+  EXPERTD_CLIENT_TRY(CheckSingle("LoadModel"));
+  v1::LoadModelRequest request;
+  request.set_name(name);
+  v1::LoadModelResponse response;
+  EXPERTD_CLIENT_TRY(CallDaemon(connection_.get(), "LoadModel", request, &response, timeout));
+  return DecodeModel(response.model());
+}
+
+absl::Status Client::UnloadModel(const std::string& name, Timeout timeout) const {
+  EXPERTD_CLIENT_TRY(CheckSingle("UnloadModel"));
+  if (connection_) connection_->stream_channels().Drain();
+  v1::UnloadModelRequest request;
+  request.set_name(name);
+  v1::UnloadModelResponse response;
+  return CallDaemon(connection_.get(), "UnloadModel", request, &response, timeout);
 }
 
 absl::StatusOr<std::vector<MetricSample>> Client::GetMetrics(Timeout timeout) const {

@@ -57,8 +57,8 @@ std::vector<std::string> CommandLine(const LaunchOptions& options, const std::st
   std::string listen = absl::StrCat("--listen=unix:", folder, "/expertd.sock");
   for (const std::string& address : options.listen) absl::StrAppend(&listen, ",", address);
   std::vector<std::string> words = {FindExecutable(options), listen,
-                                    absl::StrCat("--devices=", options.devices),
                                     absl::StrCat("--parent_fd=", kParentFd)};
+  if (options.devices != "auto") words.push_back(absl::StrCat("--devices=", options.devices));
   if (!options.model.empty()) words.push_back(absl::StrCat("--model=", options.model));
   words.insert(words.end(), options.flags.begin(), options.flags.end());
   return words;

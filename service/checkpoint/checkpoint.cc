@@ -46,12 +46,13 @@ ExpertdDType StoredDType(const StoredLayer& layer) {
 
 }  // namespace
 
-absl::StatusOr<Checkpoint> Checkpoint::Open(const std::string& dir, ExpertdDType dtype,
-                                            Shard shard) {
+absl::StatusOr<Checkpoint> Checkpoint::Open(const std::string& dir, ExpertdDType dtype, Shard shard,
+                                            const std::filesystem::path& root) {
   EXPERTD_ASSIGN_OR_RETURN(const ModelFolder folder, FindModelFolder(dir));
   Checkpoint checkpoint;
   checkpoint.name_ = folder.name;
   checkpoint.shard_ = shard;
+  checkpoint.files_.KeepInside(root);
   const absl::Status status = checkpoint.Validate(folder.path, dtype);
   EXPERTD_RETURN_IF_ERROR(checkpoint.CheckUnchanged());  // A change would explain any other fault.
   EXPERTD_RETURN_IF_ERROR(status);

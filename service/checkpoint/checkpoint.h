@@ -23,9 +23,11 @@ namespace expertd::service {
 // the caller checks. The files may change meanwhile, so the caller ends with CheckUnchanged.
 class Checkpoint {
  public:
-  // Checks every MoE tensor's name, shape and dtype. `dtype` is as in ModelOptions.
+  // Checks every MoE tensor's name, shape and dtype. `dtype` is as in ModelOptions. If `root` is
+  // given, no file outside that canonical path is read.
   static absl::StatusOr<Checkpoint> Open(const std::string& dir,
-                                         ExpertdDType dtype = EXPERTD_ABSENT, Shard shard = {});
+                                         ExpertdDType dtype = EXPERTD_ABSENT, Shard shard = {},
+                                         const std::filesystem::path& root = {});
 
   const std::string& name() const { return name_; }
   const MoeSettings& settings() const { return settings_; }

@@ -82,8 +82,22 @@ DeviceQueue::~DeviceQueue() {
 }
 
 absl::Status DeviceQueue::Reserve(uint64_t bytes, uint64_t limit) {
-  const std::lock_guard lock(driver_);
-  return workspace_.Reserve(bytes, limit);
+  std::unique_lock lock(mutex_);
+  std::future<absl::Status> result =
+      reserves_.emplace_back([=, this] { return workspace_.Reserve(bytes, limit); }).get_future();
+  any_reserves_ = true;
+  lock.unlock();
+  Wake();
+  return result.get();
+}
+
+// Not in Collect, which also runs during a piece that is using the workspace.
+void DeviceQueue::RunReserves() {
+  std::unique_lock lock(mutex_);
+  auto reserves = std::exchange(reserves_, {});
+  any_reserves_ = false;
+  lock.unlock();
+  for (auto& reserve : reserves) reserve();
 }
 
 void DeviceQueue::Wake() { eventfd_write(bell_.get(), 1); }
@@ -135,6 +149,7 @@ void DeviceQueue::Run() {
   };
   while (true) {
     const bool collected = Collect();
+    if (any_reserves_) RunReserves();
     workspace_.ShrinkIfDue(last_poll_);
     if (Advance() || collected) {
       restart();

@@ -8,6 +8,7 @@
 #include <chrono>
 #include <cstdint>
 #include <functional>
+#include <future>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -67,7 +68,8 @@ class DeviceQueue {
   // If the queue sleeps, a lone tiny job runs on the calling thread: waking another costs more.
   void Submit(std::shared_ptr<Job> job);
 
-  // For an idle queue: takes a workspace of `bytes` for good, which may then grow up to `limit`.
+  // Keeps a workspace of `bytes`, which may grow up to `limit`. The queue's thread does that
+  // between two batches, and the caller waits.
   absl::Status Reserve(uint64_t bytes, uint64_t limit);
 
   Device& device() const { return device_; }
@@ -96,6 +98,7 @@ class DeviceQueue {
   DeviceQueue(Device& device, Stream stream, QueueOptions options);
 
   void Run();
+  void RunReserves();
   // Each says whether it did or found anything.
   bool Collect();
   bool Advance();
@@ -146,8 +149,10 @@ class DeviceQueue {
   std::minstd_rand random_;
 
   std::mutex mutex_;
-  std::vector<QueuedJob> pending_;  // Guarded by mutex_.
+  std::vector<QueuedJob> pending_;                            // Guarded by mutex_.
+  std::vector<std::packaged_task<absl::Status()>> reserves_;  // Likewise.
   std::atomic<bool> any_pending_ = false;
+  std::atomic<bool> any_reserves_ = false;
   std::atomic<bool> asleep_ = false;
   std::atomic<bool> stopping_ = false;
   std::atomic<Clock::time_point> busy_since_ = Clock::time_point::max();

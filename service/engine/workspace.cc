@@ -31,10 +31,15 @@ absl::Status Workspace::Replace(uint64_t bytes) {
 }
 
 absl::Status Workspace::Reserve(uint64_t bytes, uint64_t limit) {
+  if (limit < limit_ && limit < lent_bytes_) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat("long calls hold ", lent_bytes_, " bytes of workspace, but the budget of ",
+                     device_.name(), " would leave ", limit, " (--budget_mib)"));
+  }
   limit_ = limit;
-  EXPERTD_RETURN_IF_ERROR(Replace(bytes));
-  reserved_bytes_ = buffer_.bytes();
-  return absl::OkStatus();
+  const bool same = std::exchange(reserved_bytes_, bytes) == bytes;
+  if (same && buffer_.bytes() + lent_bytes_ <= limit) return absl::OkStatus();
+  return Replace(lent_bytes_ > 0 ? 0 : bytes);
 }
 
 absl::Status Workspace::Fit(uint64_t bytes) {
@@ -89,6 +94,9 @@ Buffer Workspace::Lend() {
 
 void Workspace::TakeBack(Buffer buffer) {
   lent_bytes_ -= buffer.bytes();
+  // The reserve was raised meanwhile, and ShrinkIfDue takes it.
+  if (lent_bytes_ == 0 && std::max(buffer.bytes(), bytes()) < reserved_bytes_)
+    shrinks_at_ = Clock::now();
   if (buffer.bytes() <= buffer_.bytes() || !vacate_().ok()) return;
   buffer_ = std::move(buffer);
   NoteNeed(buffer_.bytes());

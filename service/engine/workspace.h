@@ -24,7 +24,8 @@ class Workspace {
   char* data() const { return buffer_.data(); }
   uint64_t bytes() const { return buffer_.bytes(); }
 
-  // Takes `bytes` for good. With what is lent, it may then grow up to `limit`, or 32 MiB past it.
+  // Keeps `bytes` until the next Reserve. With what is lent, it may then grow up to `limit`, or
+  // 32 MiB past it. The limit cannot be lowered below what is lent.
   absl::Status Reserve(uint64_t bytes, uint64_t limit);
 
   // For each batch. If this changes bytes(), the batch must be laid out again. ABORTED says that

@@ -23,6 +23,12 @@ absl::StatusOr<const ResidentExperts*> Call::UseExperts(uint64_t handle) {
   return experts_.get();
 }
 
+absl::StatusOr<const Model*> Call::UseModel(absl::string_view name, absl::string_view fingerprint) {
+  EXPERTD_ASSIGN_OR_RETURN(model_, daemon_.models.Find(name, fingerprint, lease_.number()));
+  used_model_ = model_;
+  return &model_->model;
+}
+
 absl::Status Call::Bind(const v1::CallOptions& options) {
   mergeable_ = !options.no_merge();
   EXPERTD_RETURN_IF_ERROR(tensors_.Bind(lease_));
@@ -85,9 +91,14 @@ absl::Status Call::Prepare() {
 void Call::LetGo() {
   tensors_.LetGo();
   experts_.reset();
+  model_.reset();
 }
 
 absl::Status Call::Hold() {
+  if (used_model_) {
+    model_ = used_model_->lock();
+    if (model_ == nullptr || model_->withdrawn) return absl::NotFoundError("the model is unloaded");
+  }
   if (experts_handle_ != 0) EXPERTD_RETURN_IF_ERROR(UseExperts(experts_handle_).status());
   return tensors_.Hold(lease_);
 }

@@ -5,6 +5,7 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -46,6 +47,8 @@ class Call final : public Part {
     policy_ = &policy;
   }
   absl::StatusOr<const ResidentExperts*> UseExperts(uint64_t handle);
+  // As ModelSet::Find. The call then holds the model.
+  absl::StatusOr<const Model*> UseModel(absl::string_view name, absl::string_view fingerprint);
 
   // Makes the call one step, and returns the request's first fault or the result of its check.
   template <typename Arguments>
@@ -67,7 +70,7 @@ class Call final : public Part {
   uint64_t scores() const;
   absl::Status Prepare();
 
-  // Between two runs it keeps nothing of the lease's alive.
+  // Between two runs it keeps nothing of the lease's alive, and no model.
   void LetGo();
   absl::Status Hold();
 
@@ -85,6 +88,8 @@ class Call final : public Part {
   Device* weights_device_ = nullptr;
   uint64_t experts_handle_ = 0;
   std::shared_ptr<const ResidentExperts> experts_;
+  ModelHold model_;
+  std::optional<std::weak_ptr<const ServedModel>> used_model_;  // That its arguments point into.
   Tensors tensors_;
   Tensors::Staged staged_;
   Compose compose_;

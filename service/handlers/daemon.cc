@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 
@@ -45,26 +44,6 @@ DeviceQueue& Daemon::QueueOf(const Device& device, bool streaming) const {
   return **std::ranges::find_if(queues, [&](const auto& queue) {
     return &queue->device() == &device && queue->streaming() == streaming;
   });
-}
-
-absl::StatusOr<const ModelLayer*> Daemon::FindLayer(absl::string_view name, int64_t layer) const {
-  if (!model) return absl::NotFoundError("the daemon has no model: start it with --model=DIR");
-  if (!name.empty() && name != model->name) {
-    return absl::NotFoundError(
-        absl::StrCat("there is no model ", Quoted(name), ": the daemon has ", Quoted(model->name)));
-  }
-  const auto entry = model->layers.find(layer);
-  if (entry != model->layers.end()) return &entry->second;
-  return absl::NotFoundError(absl::StrCat("layer ", layer, " of ", Quoted(model->name),
-                                          " has no experts: its ", model->layers.size(),
-                                          " MoE layers are among ", model->layers.begin()->first,
-                                          " to ", model->layers.rbegin()->first));
-}
-
-std::string Quoted(absl::string_view text) {
-  constexpr size_t kLongest = 128;
-  return absl::StrCat("\"", absl::CHexEscape(text.substr(0, kLongest)),
-                      text.size() > kLongest ? "...\"" : "\"");
 }
 
 }  // namespace expertd::service

@@ -7,23 +7,23 @@
 #include <chrono>
 #include <cstdint>
 #include <memory>
-#include <optional>
-#include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
+#include "service/base/quoted.h"
 #include "service/base/workers.h"
 #include "service/device/device.h"
 #include "service/engine/queue.h"
 #include "service/memory/leases.h"
 #include "service/memory/lingering_pages.h"
 #include "service/memory/tickets.h"
-#include "service/models/model.h"
+#include "service/models/model_set.h"
 #include "service/observe/metrics.h"
 
 namespace expertd::service {
 
+class ModelLoader;
 class Rings;
 
 // Filled in before the first call. A member may use those above it until it is destroyed.
@@ -38,8 +38,6 @@ struct Daemon {
   // An empty name is the first device's.
   absl::StatusOr<Device*> FindDevice(absl::string_view name) const;
   DeviceQueue& QueueOf(const Device& device, bool streaming) const;
-  // An empty name is the only model's.
-  absl::StatusOr<const ModelLayer*> FindLayer(absl::string_view name, int64_t layer) const;
 
   uint64_t indexer_scratch_bytes = 0;
   uint64_t max_request_bytes = 0;
@@ -50,21 +48,21 @@ struct Daemon {
   std::atomic<bool> out_of_patience = false;  // The stop waits no longer for calls in flight.
   std::atomic<int64_t> in_flight = 0;         // Calls whose reply has not left.
   Metrics metrics;
-  Rings* rings = nullptr;  // They outlive the daemon.
+  Rings* rings = nullptr;         // They outlive the daemon.
+  ModelLoader* loader = nullptr;  // It outlives every call.
   std::vector<std::unique_ptr<Device>> devices;
-  std::optional<Model> model;
+  ModelSet models;
   Tickets tickets;
   LingeringPages lingering_pages;
   Workers housekeeping{{.threads = 32, .threads_per_client = 8}};
   // Apart, so that loads cannot take every thread.
   Workers loading{{.threads = 4, .threads_per_client = 3}};
+  // For loads and unloads of models, which may wait for minutes. Started only with --model_root.
+  Workers managing{{.threads = 16, .threads_per_client = 16}};
   Workers watching{{.threads = 1, .threads_per_client = 1}};
   std::vector<std::unique_ptr<DeviceQueue>> queues;
   Leases leases;
 };
-
-// A client's text as an error may repeat it: quoted, escaped and cut short.
-std::string Quoted(absl::string_view text);
 
 }  // namespace expertd::service
 

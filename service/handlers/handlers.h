@@ -3,6 +3,8 @@
 #ifndef EXPERTD_SERVICE_HANDLERS_HANDLERS_H_
 #define EXPERTD_SERVICE_HANDLERS_HANDLERS_H_
 
+#include <functional>
+
 #include "absl/status/status.h"
 #include "common/op_table.h"
 #include "expertd/v1/device.pb.h"
@@ -39,6 +41,12 @@ absl::Status Handle(const v1::ReleaseExpertsRequest&, v1::ReleaseExpertsResponse
 absl::Status Handle(const v1::CreatePlanRequest&, v1::CreatePlanResponse&, Daemon&, Lease&);
 absl::Status Handle(const v1::ReleasePlanRequest&, v1::ReleasePlanResponse&, Daemon&, Lease&);
 absl::Status Handle(const v1::CreateRingRequest&, v1::CreateRingResponse&, Daemon&, Lease&);
+
+// These need a caller that may change the models. The last argument tells whether it has given up.
+absl::Status Handle(const v1::LoadModelRequest&, v1::LoadModelResponse&, Daemon&,
+                    const std::function<bool()>&);
+absl::Status Handle(const v1::UnloadModelRequest&, v1::UnloadModelResponse&, Daemon&,
+                    const std::function<bool()>&);
 
 }  // namespace expertd::service
 

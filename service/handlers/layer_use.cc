@@ -7,11 +7,6 @@ namespace expertd::service {
 namespace {
 
 absl::Status CheckShard(const Model& model, const v1::LayerRef& named, LayerUse use) {
-  if (!named.fingerprint().empty() && named.fingerprint() != model.fingerprint) {
-    return absl::FailedPreconditionError(
-        absl::StrCat("the call is for the checkpoint ", Quoted(named.fingerprint()),
-                     ", but the daemon has ", Quoted(model.fingerprint)));
-  }
   const Shard& own = model.shard;
   const v1::Shard& asked = named.shard();
   if (named.has_shard() && (asked.index() != own.index || asked.count() != own.count)) {
@@ -30,11 +25,10 @@ absl::Status CheckShard(const Model& model, const v1::LayerRef& named, LayerUse 
 absl::StatusOr<const ModelLayer*> UseLayer(const v1::LayerRef& named,
                                            const v1::CallOptions& options, const v1::Tensor& x,
                                            LayerUse use, Call& call) {
-  const Daemon& daemon = call.daemon();
-  EXPERTD_ASSIGN_OR_RETURN(const ModelLayer* const layer,
-                           daemon.FindLayer(named.model(), named.layer()));
-  const Model& model =
-      *daemon.model;  // NOLINT(bugprone-unchecked-optional-access): it has a layer.
+  EXPERTD_ASSIGN_OR_RETURN(const Model* const found,
+                           call.UseModel(named.model(), named.fingerprint()));
+  const Model& model = *found;
+  EXPERTD_ASSIGN_OR_RETURN(const ModelLayer* const layer, model.FindLayer(named.layer()));
   EXPERTD_RETURN_IF_ERROR(CheckShard(model, named, use));
   const StreamedLayer* const streamed =
       use.streamable && !call.in_plan() ? layer->streamed.get() : nullptr;

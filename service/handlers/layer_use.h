@@ -10,10 +10,10 @@ namespace expertd::service {
 
 struct LayerUse {
   bool routed = true;      // The call runs the routed experts.
-  bool streamable = true;  // It could on a streamer's.
+  bool streamable = true;  // It could run on a GPU that the experts are streamed through.
 };
 
-// Also gives `call` its weights' device. `x` is unchecked.
+// Also makes `call` hold the model, and gives it the weights' device. `x` is unchecked.
 absl::StatusOr<const ModelLayer*> UseLayer(const v1::LayerRef& named,
                                            const v1::CallOptions& options, const v1::Tensor& x,
                                            LayerUse use, Call& call);

@@ -1,4 +1,4 @@
-// The calls that the daemon makes to itself before it serves.
+// The calls that the daemon makes to itself, before it serves at all or serves a new model.
 
 #include <algorithm>
 #include <future>
@@ -91,24 +91,32 @@ absl::Status ProbeDevices(Daemon& daemon) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::optional<int64_t>> MeasureStreaming(Daemon& daemon, int64_t number,
-                                                        int64_t most) {
-  EXPERTD_ASSIGN_OR_RETURN(const ModelLayer* const layer, daemon.FindLayer("", number));
-  const Shard shard = daemon.model ? daemon.model->shard : Shard();
+absl::StatusOr<std::optional<int64_t>> MeasureStreaming(Daemon& daemon, const Model& model,
+                                                        int64_t most,
+                                                        const std::function<bool()>& cancelled) {
+  const int64_t number = *model.layout.streamed.begin();
+  const ModelLayer& layer = model.layers.at(number);
   v1::MoeLayerRequest request;
-  request.mutable_layer()->set_layer(number);
-  request.mutable_layer()->mutable_shard()->set_index(shard.index);
-  request.mutable_layer()->mutable_shard()->set_count(shard.count);
-  const int64_t fitting = kMaxReplyData / (layer->hidden() * sizeof(uint16_t));
-  return FindCrossover(std::min(most, fitting), [&](int64_t tokens) -> absl::StatusOr<double> {
-    *request.mutable_x() = RandomTokens(*layer, tokens);
-    if (layer->view.rms_epsilon > 0) *request.mutable_router_input() = request.x();
+  v1::LayerRef& named = *request.mutable_layer();
+  named.set_model(RandomToken());
+  named.set_layer(number);
+  named.mutable_shard()->set_index(model.shard.index);
+  named.mutable_shard()->set_count(model.shard.count);
+  most = std::min<int64_t>(most, kMaxReplyData / (layer.hidden() * sizeof(uint16_t)));
+  if (daemon.max_call_tokens != 0) most = std::min(most, daemon.max_call_tokens);
+  const auto saving = [&](int64_t tokens) -> absl::StatusOr<double> {
+    if (cancelled()) return absl::CancelledError("the load was stopped");
+    *request.mutable_x() = RandomTokens(layer, tokens);
+    if (layer.view.rms_epsilon > 0) *request.mutable_router_input() = request.x();
     EXPERTD_ASSIGN_OR_RETURN(const int64_t on_host,
-                             BestNanoseconds(daemon, request, layer->device()));
+                             BestNanoseconds(daemon, request, layer.device()));
     EXPERTD_ASSIGN_OR_RETURN(const int64_t streamed,
-                             BestNanoseconds(daemon, request, layer->streamed->device()));
+                             BestNanoseconds(daemon, request, layer.streamed->device()));
     return on_host - streamed;
-  });
+  };
+  absl::StatusOr<std::optional<int64_t>> crossover;
+  daemon.models.Preview(model, named.model(), [&] { crossover = FindCrossover(most, saving); });
+  return crossover;
 }
 
 }  // namespace expertd::service

@@ -63,7 +63,9 @@ absl::Status Session::Admit(absl::string_view request) {
       EXPERTD_RETURN_IF_ERROR(
           lease_->Find<Plan>("plan", current_->request.launch().plan()).status());
     }
-    return current_->submission->Hold();
+    if (current_->submission->Hold().ok()) return absl::OkStatus();
+    // What it was checked against has gone. Checked anew, it may find its model loaded again.
+    Forget(known);
   }
   EXPERTD_ASSIGN_OR_RETURN(request_charge_,
                            AdmitInline(daemon_, *lease_, "the request", request.size()));
@@ -97,11 +99,7 @@ absl::Status Session::Check(absl::string_view request, Exchange& exchange) const
 void Session::Remember(absl::string_view request) {
   const size_t ops = current_->plan_ops ? current_->plan_ops->size() : 1;
   // Any one goes: with a fixed order, a cycle that is slightly too long would never hit.
-  while (remembered_ops_ + ops > kMaxRememberedOps) {
-    const auto evicted = remembered_.begin();
-    remembered_ops_ -= evicted->second->plan_ops ? evicted->second->plan_ops->size() : 1;
-    remembered_.erase(evicted);
-  }
+  while (remembered_ops_ + ops > kMaxRememberedOps) Forget(remembered_.begin());
   if (remembered_ops_ + ops > kUncountedOps) {
     absl::StatusOr<Charge> bytes = lease_->Take(Resource::kBytes, ops * kRememberedOpBytes);
     if (!bytes.ok()) return;  // A repeat is then parsed anew.
@@ -109,6 +107,11 @@ void Session::Remember(absl::string_view request) {
   }
   remembered_.emplace(request, current_);
   remembered_ops_ += ops;
+}
+
+void Session::Forget(Remembered::iterator entry) {
+  remembered_ops_ -= entry->second->plan_ops ? entry->second->plan_ops->size() : 1;
+  remembered_.erase(entry);
 }
 
 void Session::Reply(const absl::Status& status) {

@@ -34,15 +34,17 @@ class Session : public Caller {
 
  private:
   struct Exchange;
+  using Remembered = absl::flat_hash_map<std::string, std::shared_ptr<Exchange>>;
 
   absl::Status Admit(absl::string_view request);
   absl::Status Check(absl::string_view request, Exchange& exchange) const;
   void Remember(absl::string_view request);
+  void Forget(Remembered::iterator entry);
   void Reply(const absl::Status& status) final;
 
   Daemon& daemon_;
   const std::shared_ptr<Lease> lease_;
-  absl::flat_hash_map<std::string, std::shared_ptr<Exchange>> remembered_;
+  Remembered remembered_;
   size_t remembered_ops_ = 0;
   std::shared_ptr<Exchange> current_;
   Charge in_flight_;

@@ -1,6 +1,6 @@
-add_executable(expertd devices.cc flags.cc heap.cc lifetime.cc loading.cc main.cc watchdog.cc)
+add_executable(expertd devices.cc flags.cc heap.cc lifetime.cc main.cc watchdog.cc)
 expertd_expose_headers(expertd PRIVATE)
-target_link_libraries(expertd PRIVATE expertd_grpc_transport absl::flags absl::flags_parse
+target_link_libraries(expertd PRIVATE expertd_grpc_transport absl::flags absl::flags_parse expertd_common
                       spdlog::spdlog)
 # Reflection looks service.proto up by name, and no symbol refers to it.
 set_target_properties(expertd PROPERTIES LINK_LIBRARY_OVERRIDE "WHOLE_ARCHIVE,expertd_proto")

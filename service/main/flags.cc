@@ -2,6 +2,10 @@
 
 #include <sys/stat.h>
 
+#include <algorithm>
+#include <string_view>
+#include <utility>
+
 #include "absl/flags/flag.h"
 #include "absl/flags/parse.h"
 #include "absl/flags/usage.h"
@@ -9,13 +13,46 @@
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "common/repeated_flags.h"
 #include "kernels/ops/checker.h"
 #include "service/base/status.h"
 #include "service/device/module.h"
 #include "service/observe/log.h"
+#include "spdlog/spdlog.h"
+
+namespace {
+
+// Every value that the command line gives a flag, in order. Abseil itself keeps only the last.
+template <auto& flag>
+std::vector<decltype(absl::GetFlag(flag))>& Given() {
+  static std::vector<decltype(absl::GetFlag(flag))> values;
+  return values;
+}
+
+// For the OnUpdate of a flag that may be repeated. Abseil calls it first for the default.
+template <auto& flag>
+void Repeatable() {
+  static bool registered = false;
+  if (std::exchange(registered, true)) Given<flag>().push_back(absl::GetFlag(flag));
+}
+
+// Of a list flag: all the items given, or else the default's.
+template <auto& flag>
+std::vector<std::string> AllItems() {
+  if (Given<flag>().empty()) return absl::GetFlag(flag);
+  std::vector<std::string> items;
+  for (const auto& list : Given<flag>()) items.insert(items.end(), list.begin(), list.end());
+  return items;
+}
+
+constexpr std::string_view kRepeatable[] = {"listen",     "model",     "model_name",
+                                            "budget_mib", "placement", "model_admins"};
+
+}  // namespace
 
 ABSL_FLAG(std::vector<std::string>, listen, {expertd::service::DefaultAddress()},
-          "Addresses to serve on, each unix:PATH or HOST:PORT");
+          "Addresses to serve on, each unix:PATH or HOST:PORT")
+    .OnUpdate(Repeatable<FLAGS_listen>);
 ABSL_FLAG(bool, insecure, false, "Allow TCP beyond loopback without TLS");
 ABSL_FLAG(std::string, socket_group, "", "The group of the Unix sockets, by name or number");
 ABSL_FLAG(std::string, tls_cert, "", "A PEM certificate chain, which turns TLS on for TCP");
@@ -28,16 +65,26 @@ ABSL_FLAG(std::optional<uint16_t>, metrics_port, std::nullopt, "An HTTP port for
 ABSL_FLAG(std::string, monitor_host, "0.0.0.0", "The IP address of those two ports");
 ABSL_FLAG(std::vector<std::string>, devices, {"auto"},
           "Devices such as cuda:0,cpu, the default one first; auto is every GPU, then cpu");
-ABSL_FLAG(std::string, model, "", "A Hugging Face checkpoint folder");
-ABSL_FLAG(std::string, model_name, "", "The model's name; by default its folder's");
+ABSL_FLAG(std::string, model, "", "A Hugging Face checkpoint folder; repeat it for several")
+    .OnUpdate(Repeatable<FLAGS_model>);
+ABSL_FLAG(std::string, model_name, "",
+          "The model's name, once for each --model; by default its folder's")
+    .OnUpdate(Repeatable<FLAGS_model_name>);
+ABSL_FLAG(std::string, model_root, "",
+          "A folder of checkpoints, which `expertctl load` and `unload` may name");
+ABSL_FLAG(std::vector<std::string>, model_admins, {},
+          "Names in the client certificates that may load and unload models")
+    .OnUpdate(Repeatable<FLAGS_model_admins>);
 ABSL_FLAG(std::string, dtype, "auto", "Of the weights and activations: auto, bf16, f16 or f32");
 ABSL_FLAG(std::string, shard, "0/1",
           "I/N loads the Ith of N shares of each layer's experts; I%N takes I modulo N");
 ABSL_FLAG(
     std::vector<std::string>, budget_mib, {},
-    "MiB for the model and its workspace: N for each GPU, or DEVICE=N; by default what is free");
+    "MiB for all models and their workspace: N for each GPU, or DEVICE=N; by default what is free")
+    .OnUpdate(Repeatable<FLAGS_budget_mib>);
 ABSL_FLAG(std::vector<std::string>, placement, {},
-          "Layers that must go on a device, such as cuda:0=0-11,cpu=12");
+          "Layers that must go on a device, such as cuda:0=0-11,cpu=12")
+    .OnUpdate(Repeatable<FLAGS_placement>);
 ABSL_FLAG(uint32_t, reserve_tokens, 8192,
           "Each device that has layers reserves a workspace for calls of so many tokens");
 ABSL_FLAG(std::string, stream_tokens, "auto",
@@ -143,27 +190,43 @@ LeaseLimits ReadLimits() {
           .longest_grace = std::chrono::seconds(GetFlag(FLAGS_max_grace_seconds))};
 }
 
-absl::Status ReadModel(Flags& flags) {
-  flags.model = GetFlag(FLAGS_model);
-  ModelOptions& options = flags.model_options;
-  options.name = GetFlag(FLAGS_model_name);
+absl::StatusOr<std::vector<ModelSource>> ReadSources() {
+  std::vector<std::string> dirs = Given<FLAGS_model>(), names = Given<FLAGS_model_name>();
+  std::erase(dirs, "");
+  if (!dirs.empty() && !names.empty() && names.size() != dirs.size()) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        "there are ", dirs.size(), " of --model and ", names.size(),
+        " of --model_name, but each needs its own; an empty one is the folder's name"));
+  }
+  names.resize(dirs.size());
+  std::vector<ModelSource> sources;
+  for (size_t i = 0; i < dirs.size(); ++i) sources.emplace_back(dirs[i], names[i]);
+  return sources;
+}
+
+absl::Status ReadModels(LoaderOptions& models) {
+  EXPERTD_ASSIGN_OR_RETURN(models.first, ReadSources());
+  if (const std::string root = GetFlag(FLAGS_model_root); !root.empty()) {
+    EXPERTD_ASSIGN_OR_RETURN(models.root, ModelRoot::Open(root));
+  }
+  ModelOptions& options = models.each;
   EXPERTD_ASSIGN_OR_RETURN(options.dtype, ParseModelDType(GetFlag(FLAGS_dtype)));
   EXPERTD_ASSIGN_OR_RETURN(options.shard, ParseShard(GetFlag(FLAGS_shard)));
-  EXPERTD_ASSIGN_OR_RETURN(options.budgets, ParseBudgets(GetFlag(FLAGS_budget_mib)));
-  EXPERTD_ASSIGN_OR_RETURN(options.pins, ParsePins(GetFlag(FLAGS_placement)));
+  EXPERTD_ASSIGN_OR_RETURN(options.budgets, ParseBudgets(AllItems<FLAGS_budget_mib>()));
+  EXPERTD_ASSIGN_OR_RETURN(options.pins, ParsePins(AllItems<FLAGS_placement>()));
   options.reserve_tokens = GetFlag(FLAGS_reserve_tokens);
   options.spill = GetFlag(FLAGS_devices) != std::vector<std::string>{"auto"};
   const std::string stream = GetFlag(FLAGS_stream_tokens);
   options.stream = stream != "off";
-  if (uint32_t tokens = 0; absl::SimpleAtoi(stream, &tokens)) flags.stream_tokens = tokens;
+  if (uint32_t tokens = 0; absl::SimpleAtoi(stream, &tokens)) models.stream_tokens = tokens;
 
   ops::Checker check;
-  check.Require(flags.stream_tokens || stream == "auto" || stream == "off", "--stream_tokens is ",
+  check.Require(models.stream_tokens || stream == "auto" || stream == "off", "--stream_tokens is ",
                 Quoted(stream), ", but must be auto, off or a number");
   check.Range("--reserve_tokens", options.reserve_tokens, 1, ops::kMaxTokens);
-  check.Require(!flags.model.empty() ||
+  check.Require(!models.first.empty() || models.root ||
                     (options.shard.count == 1 && options.budgets.empty() && options.pins.empty()),
-                "--shard, --budget_mib and --placement need --model");
+                "--shard, --budget_mib and --placement need --model or --model_root");
   return check.status();
 }
 
@@ -182,6 +245,10 @@ absl::Status ParseFlags(int argc, char** argv, Flags& flags) {
   if (rest.size() > 1) {
     return absl::InvalidArgumentError(absl::StrCat("unexpected argument ", Quoted(rest[1])));
   }
+  for (const std::string& name : RepeatedFlags(argc, argv)) {
+    if (std::ranges::count(kRepeatable, name) == 0)
+      spdlog::warn("--{} is given more than once, and only the last counts", name);
+  }
   ops::Checker check;
   check.Range("--max_request_mib", GetFlag(FLAGS_max_request_mib), 1, ops::kMaxMessageBytes >> 20);
   check.Range("--keepalive_seconds", GetFlag(FLAGS_keepalive_seconds), 3, 3600);
@@ -189,7 +256,7 @@ absl::Status ParseFlags(int argc, char** argv, Flags& flags) {
   EXPERTD_RETURN_IF_ERROR(check.status());
 
   flags.describe = GetFlag(FLAGS_describe);
-  EXPERTD_RETURN_IF_ERROR(ReadModel(flags));
+  EXPERTD_RETURN_IF_ERROR(ReadModels(flags.models));
   flags.devices = {.module_directory = GetFlag(FLAGS_module_dir),
                    .names = GetFlag(FLAGS_devices),
                    .cpu = {GetFlag(FLAGS_cpu_threads), GetFlag(FLAGS_cpu_isa)},
@@ -202,9 +269,17 @@ absl::Status ParseFlags(int argc, char** argv, Flags& flags) {
   EXPERTD_ASSIGN_OR_RETURN(
       flags.server.tls,
       Tls::Read(GetFlag(FLAGS_tls_cert), GetFlag(FLAGS_tls_key), GetFlag(FLAGS_tls_client_ca)));
+  flags.server.model_admins = AllItems<FLAGS_model_admins>();
+  if (!flags.server.model_admins.empty() &&
+      (flags.server.tls.client_ca.empty() || !flags.models.root)) {
+    return absl::InvalidArgumentError("--model_admins needs --tls_client_ca and --model_root");
+  }
+  if (std::ranges::count(flags.server.model_admins, "") > 0) {
+    return absl::InvalidArgumentError("--model_admins has an empty name");
+  }
   flags.server.keepalive = std::chrono::seconds(GetFlag(FLAGS_keepalive_seconds));
   flags.server.compression = GetFlag(FLAGS_compression);
-  flags.listen = {.addresses = GetFlag(FLAGS_listen),
+  flags.listen = {.addresses = AllItems<FLAGS_listen>(),
                   .beyond_loopback = GetFlag(FLAGS_insecure) || flags.server.tls.enabled(),
                   .group = GetFlag(FLAGS_socket_group)};
   flags.health_address = MonitorAddress(GetFlag(FLAGS_health_port));

@@ -9,6 +9,7 @@
 #include <string>
 
 #include "absl/status/status.h"
+#include "service/handlers/model_loader.h"
 #include "service/main/devices.h"
 #include "service/transport/grpc/server.h"
 
@@ -17,9 +18,7 @@ namespace expertd::service {
 struct Flags {
   int parent_fd = -1;
   bool describe = false;
-  std::string model;
-  ModelOptions model_options;
-  std::optional<int64_t> stream_tokens;  // None to measure it.
+  LoaderOptions models;
   DeviceFlags devices;
   QueueOptions queue;
   ListenOptions listen;

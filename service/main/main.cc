@@ -11,11 +11,11 @@
 #include "service/base/host_memory.h"
 #include "service/base/status.h"
 #include "service/base/threads.h"
+#include "service/handlers/model_loader.h"
 #include "service/handlers/readiness.h"
 #include "service/main/flags.h"
 #include "service/main/heap.h"
 #include "service/main/lifetime.h"
-#include "service/main/loading.h"
 #include "service/main/watchdog.h"
 #include "service/observe/log.h"
 #include "service/transport/ring/rings.h"
@@ -25,8 +25,9 @@ namespace expertd::service {
 namespace {
 
 absl::Status Describe(const Flags& flags) {
-  if (flags.model.empty()) return absl::InvalidArgumentError("--describe needs --model");
-  EXPERTD_ASSIGN_OR_RETURN(const std::string json, DescribeModel(flags.model, flags.model_options));
+  if (flags.models.first.empty()) return absl::InvalidArgumentError("--describe needs --model");
+  EXPERTD_ASSIGN_OR_RETURN(const std::string json,
+                           DescribeModels(flags.models.first, flags.models.each));
   std::cout << json << '\n';
   return absl::OkStatus();
 }
@@ -38,7 +39,7 @@ LeaseLimits WithDescriptorLimits(LeaseLimits limits) {
   return limits;
 }
 
-// Once the model is loaded. It always has room for the largest request and its reply.
+// Once the first models are loaded. It always has room for the largest request and its reply.
 uint64_t DefaultInlineBytes() {
   return std::max<uint64_t>(AvailableHostBytes() / 4, 2 * ops::kMaxMessageBytes);
 }
@@ -58,7 +59,8 @@ absl::Status StartDevices(Daemon& daemon, const Flags& flags, const OnFailure& o
   // A streamed call blocks its thread for long, so it has a queue to itself.
   const auto gpu =
       std::ranges::find_if(daemon.devices, [](auto& d) { return StreamingSlots::Suits(*d); });
-  if (flags.model.empty() || !flags.model_options.stream || gpu == daemon.devices.end())
+  const bool has_models = !flags.models.first.empty() || flags.models.root;
+  if (!has_models || !flags.models.each.stream || gpu == daemon.devices.end())
     return absl::OkStatus();
   const QueueOptions options = {.merge = {.enabled = false},
                                 .sample_every = flags.queue.sample_every,
@@ -91,6 +93,7 @@ absl::Status Serve(const Flags& flags, Lifetime& lifetime) {
   daemon.indexer_scratch_bytes = flags.indexer_scratch_bytes;
   for (Workers* workers : {&daemon.housekeeping, &daemon.loading, &daemon.watching})
     EXPERTD_RETURN_IF_ERROR(workers->Start());
+  if (flags.models.root) EXPERTD_RETURN_IF_ERROR(daemon.managing.Start());
   EXPERTD_RETURN_IF_ERROR(StartDevices(daemon, flags, fail));
   // Nothing can take a call back from a stuck device. Clients learn of the exit from their sockets.
   const auto on_stuck = [&](const absl::Status& cause) {
@@ -103,7 +106,9 @@ absl::Status Serve(const Flags& flags, Lifetime& lifetime) {
                            StartWatchdog(daemon, flags.stuck, on_stuck));
   // First, so that a broken device costs no load.
   EXPERTD_RETURN_IF_ERROR(ProbeDevices(daemon));
-  const absl::Status loaded = Load(daemon, flags, lifetime);
+  ModelLoader loader(daemon, flags.models);
+  daemon.loader = &loader;
+  const absl::Status loaded = loader.LoadFirst([&] { return lifetime.StopRequested(); });
   if (absl::IsCancelled(loaded)) return absl::OkStatus();
   EXPERTD_RETURN_IF_ERROR(loaded);
 

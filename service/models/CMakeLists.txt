@@ -1,5 +1,6 @@
 expertd_library(expertd_models
-  SOURCES describe.cc experts.cc model.cc model_layer.cc planner.cc
+  SOURCES describe.cc experts.cc model.cc model_layer.cc model_root.cc model_set.cc
+          planner.cc
   PUBLIC expertd_placement
   PRIVATE absl::strings nlohmann_json::nlohmann_json)
 set_target_properties(expertd_models PROPERTIES UNITY_BUILD ON)

@@ -8,13 +8,13 @@
 #include "service/models/model.h"
 
 namespace expertd::service {
+namespace {
 
-absl::StatusOr<std::string> DescribeModel(const std::string& dir, const ModelOptions& options) {
-  EXPERTD_ASSIGN_OR_RETURN(const Checkpoint checkpoint,
-                           Checkpoint::Open(dir, options.dtype, options.shard));
+absl::StatusOr<Json> Description(const OpenedModel& model) {
+  const Checkpoint& checkpoint = *model.checkpoint;
   const MoeSettings& settings = checkpoint.settings();
   Json description;
-  description["name"] = options.name.empty() ? checkpoint.name() : options.name;
+  description["name"] = model.name;
   description["family"] = settings.model_type;
   EXPERTD_ASSIGN_OR_RETURN(description["fingerprint"], checkpoint.Fingerprint());
   description["dtype"] = std::string(ops::DTypeName(checkpoint.dtype()));
@@ -35,7 +35,19 @@ absl::StatusOr<std::string> DescribeModel(const std::string& dir, const ModelOpt
   }
   description["formats"] = formats;
   description["shared_formats"] = shared_formats;
-  return description.dump(2, ' ', false, Json::error_handler_t::replace);
+  return description;
+}
+
+}  // namespace
+
+absl::StatusOr<std::string> DescribeModels(absl::Span<const ModelSource> sources,
+                                           const ModelOptions& options) {
+  EXPERTD_ASSIGN_OR_RETURN(const std::vector<OpenedModel> models, OpenModels(sources, options));
+  Json all = Json::array();
+  for (const OpenedModel& model : models) {
+    EXPERTD_ASSIGN_OR_RETURN(all.emplace_back(), Description(model));
+  }
+  return (all.size() == 1 ? all[0] : all).dump(2, ' ', false, Json::error_handler_t::replace);
 }
 
 }  // namespace expertd::service

@@ -1,8 +1,11 @@
 #include "service/models/model.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "service/base/host_memory.h"
+#include "service/base/quoted.h"
 #include "service/base/status.h"
 #include "service/checkpoint/checkpoint.h"
 #include "service/checkpoint/files/json.h"
@@ -25,13 +28,7 @@ absl::Status InLayer(int64_t number, const absl::Status& status) {
   return {status.code(), absl::StrCat("layer ", number, ": ", status.message())};
 }
 
-absl::StatusOr<Model> LoadLayers(const Checkpoint& checkpoint, absl::Span<Device* const> devices,
-                                 const ModelOptions& options) {
-  Model model = {.name = ValidUtf8(options.name.empty() ? checkpoint.name() : options.name),
-                 .family = checkpoint.settings().model_type,
-                 .shard = options.shard};
-  EXPERTD_ASSIGN_OR_RETURN(model.layout, PlanLayout(checkpoint, devices, options));
-
+absl::Status LoadLayers(const Checkpoint& checkpoint, const ModelOptions& options, Model& model) {
   // All the memory first, in case another process takes some meanwhile.
   for (const auto& [number, stored] : checkpoint.layers()) {
     absl::StatusOr<ModelLayer> layer = CreateAsLaidOut(checkpoint, model.layout, number);
@@ -43,30 +40,88 @@ absl::StatusOr<Model> LoadLayers(const Checkpoint& checkpoint, absl::Span<Device
   LoadProgress progress = {.layers = std::ssize(model.layers), .bytes = model.bytes};
   if (options.progress) options.progress(progress);
   for (auto& [number, layer] : model.layers) {
+    const auto fill = [&, &stored = checkpoint.layers().at(number), &empty = layer] {
+      return FillLayer(checkpoint, stored, options.cancelled, empty);
+    };
+    // Host pages are taken only as they are written, and clients may have had them since the plan.
     const absl::Status status =
-        FillLayer(checkpoint, checkpoint.layers().at(number), options.cancelled, layer);
+        layer.device().is_host() ? TakeHostMemory("it", layer.bytes(), fill) : fill();
     if (!status.ok()) return InLayer(number, status);
     ++progress.layers_done;
     progress.bytes_done += layer.bytes();
     if (options.progress) options.progress(progress);
   }
-  return model;
+  return absl::OkStatus();
 }
 
 }  // namespace
 
-absl::StatusOr<Model> LoadModel(const std::string& dir, absl::Span<Device* const> devices,
-                                const ModelOptions& options) {
-  EXPERTD_ASSIGN_OR_RETURN(const Checkpoint checkpoint,
-                           Checkpoint::Open(dir, options.dtype, options.shard));
-  absl::StatusOr<Model> model = LoadLayers(checkpoint, devices, options);
-  if (!model.ok()) {
+absl::StatusOr<const ModelLayer*> Model::FindLayer(int64_t number) const {
+  if (const auto entry = layers.find(number); entry != layers.end()) return &entry->second;
+  return absl::NotFoundError(absl::StrCat(
+      "layer ", number, " of ", Quoted(name), " has no experts: its ", layers.size(),
+      " MoE layers are among ", layers.begin()->first, " to ", layers.rbegin()->first));
+}
+
+void Model::StopStreaming() {
+  for (auto& [number, layer] : layers) layer.streamed.reset();
+  layout.streamed.clear();
+  layout.streaming.clear();
+  layout.slots.reset();
+}
+
+absl::StatusOr<std::vector<OpenedModel>> OpenModels(absl::Span<const ModelSource> sources,
+                                                    const ModelOptions& options) {
+  std::vector<OpenedModel> models;
+  for (const ModelSource& source : sources) {
+    EXPERTD_ASSIGN_OR_RETURN(Checkpoint checkpoint, Checkpoint::Open(source.dir, options.dtype,
+                                                                     options.shard, source.root));
+    std::string name = ValidUtf8(source.name.empty() ? checkpoint.name() : source.name);
+    if (const auto twin = std::ranges::find(models, name, &OpenedModel::name);
+        twin != models.end()) {
+      return absl::InvalidArgumentError(absl::StrCat(
+          sources[twin - models.begin()].dir.string(), " and ", source.dir.string(),
+          " would both be named ", Quoted(name), "; give each --model a --model_name of its own"));
+    }
+    models.push_back({std::move(name), std::make_shared<Checkpoint>(std::move(checkpoint))});
+  }
+  return models;
+}
+
+absl::Status PlanModels(absl::Span<OpenedModel> models, absl::Span<Device* const> devices,
+                        const ModelOptions& options, const Claims& loaded) {
+  std::vector<const Checkpoint*> checkpoints;
+  for (const OpenedModel& model : models) checkpoints.push_back(model.checkpoint.get());
+  absl::StatusOr<std::vector<Layout>> layouts = PlanLayouts(checkpoints, devices, options, loaded);
+  if (!layouts.ok()) {
+    // A change would explain the fault.
+    for (const Checkpoint* each : checkpoints) EXPERTD_RETURN_IF_ERROR(each->CheckUnchanged());
+    return layouts.status();
+  }
+  for (size_t i = 0; i < models.size(); ++i) models[i].layout = std::move((*layouts)[i]);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Model> ReadModel(OpenedModel opened, const ModelOptions& options) {
+  const Checkpoint& checkpoint = *opened.checkpoint;
+  Model model = {.name = std::move(opened.name),
+                 .family = checkpoint.settings().model_type,
+                 .shard = options.shard,
+                 .layout = std::move(opened.layout)};
+  if (absl::Status status = LoadLayers(checkpoint, options, model); !status.ok()) {
     EXPERTD_RETURN_IF_ERROR(checkpoint.CheckUnchanged());  // A change would explain the fault.
-    return model;
+    return status;
   }
   // This is the last read, and fails if a file has changed since the first.
-  EXPERTD_ASSIGN_OR_RETURN(model->fingerprint, checkpoint.Fingerprint());
+  EXPERTD_ASSIGN_OR_RETURN(model.fingerprint, checkpoint.Fingerprint());
   return model;
+}
+
+absl::StatusOr<Model> LoadModel(const ModelSource& source, Device& device,
+                                const ModelOptions& options) {
+  EXPERTD_ASSIGN_OR_RETURN(std::vector<OpenedModel> models, OpenModels({source}, options));
+  EXPERTD_RETURN_IF_ERROR(PlanModels(absl::MakeSpan(models), {&device}, options));
+  return ReadModel(std::move(models.front()), options);
 }
 
 }  // namespace expertd::service

@@ -4,8 +4,12 @@
 #define EXPERTD_SERVICE_MODELS_MODEL_H_
 
 #include <cstdint>
+#include <filesystem>
 #include <map>
+#include <memory>
 #include <string>
+#include <utility>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
@@ -16,30 +20,63 @@
 namespace expertd::service {
 
 struct Model {
+  absl::StatusOr<const ModelLayer*> FindLayer(int64_t number) const;
+  // Frees all that streaming takes. No call may be using the model.
+  void StopStreaming();
+
   std::string name;
   std::string family;       // config.json's model_type.
   std::string fingerprint;  // docs/models.md defines it.
   Shard shard;
   uint64_t bytes = 0;
+  bool in_root = false;  // Its folder lies in --model_root, so it can be loaded again.
   Layout layout;
   int64_t stream_tokens = 0;             // Calls of so many or more take a layer's `streamed`.
   std::map<int64_t, ModelLayer> layers;  // By the checkpoint's numbers; dense layers are absent.
 };
 
-// Validates the whole checkpoint, and that it fits the devices, before it loads anything. The
-// caller makes the layout's reservations. A file that changes meanwhile fails the load, and the
-// model reads none of them afterwards.
-absl::StatusOr<Model> LoadModel(const std::string& dir, absl::Span<Device* const> devices,
+// A checkpoint to load.
+struct ModelSource {
+  // NOLINTNEXTLINE(google-explicit-constructor): a folder is all that most sources are.
+  ModelSource(std::filesystem::path folder, std::string model_name = "")
+      : dir(std::move(folder)), name(std::move(model_name)) {}
+
+  std::filesystem::path dir;
+  std::string name;            // By default the folder's, or "org/name" for one in the Hub's cache.
+  std::filesystem::path root;  // Optional: a canonical path outside which no file is read.
+};
+
+// A checkpoint that has been validated.
+struct OpenedModel {
+  std::string name;
+  std::shared_ptr<const Checkpoint> checkpoint;
+  Layout layout;  // Once it has been planned.
+};
+
+// Validates the checkpoints, and that their names differ.
+absl::StatusOr<std::vector<OpenedModel>> OpenModels(absl::Span<const ModelSource> sources,
+                                                    const ModelOptions& options);
+
+// Gives each its layout, or fails if they do not all fit beside the models that are `loaded`.
+absl::Status PlanModels(absl::Span<OpenedModel> models, absl::Span<Device* const> devices,
+                        const ModelOptions& options, const Claims& loaded = {});
+
+// Reads the weights of a model that has been planned. The caller reserves the workspaces. A file
+// that has changed since it was opened fails the load, and the model reads none afterwards.
+absl::StatusOr<Model> ReadModel(OpenedModel opened, const ModelOptions& options);
+
+// Those three steps, for one model on one device.
+absl::StatusOr<Model> LoadModel(const ModelSource& source, Device& device,
                                 const ModelOptions& options = {});
 
-inline absl::StatusOr<Model> LoadModel(const std::string& dir, Device& device,
-                                       const ModelOptions& options = {}) {
-  return LoadModel(dir, {&device}, options);
-}
+// What would be loaded, as JSON: name, family, fingerprint, sizes and layers. It needs no device,
+// and reads only samples of the weights. Several models give an array.
+absl::StatusOr<std::string> DescribeModels(absl::Span<const ModelSource> sources,
+                                           const ModelOptions& options = {});
 
-// What LoadModel would load, as JSON: name, family, fingerprint, sizes and layers. It validates
-// the checkpoint in the same way, but needs no device and reads only samples of the weights.
-absl::StatusOr<std::string> DescribeModel(const std::string& dir, const ModelOptions& options = {});
+inline absl::StatusOr<std::string> DescribeModel(const ModelSource& source) {
+  return DescribeModels({source});
+}
 
 }  // namespace expertd::service
 

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <optional>
+#include <tuple>
 #include <utility>
 
-#include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "service/base/status.h"
 #include "service/checkpoint/checkpoint.h"
@@ -14,7 +14,7 @@
 namespace expertd::service {
 namespace {
 
-// Layers differ only in their experts' formats.
+// A model's layers differ only in their experts' formats.
 std::string KindOf(const StoredLayer& layer) {
   return absl::StrCat(EncodingText(layer.routed.front().up.encoding), ";",
                       layer.shared.empty() ? "" : EncodingText(layer.shared.front().up.encoding),
@@ -23,87 +23,76 @@ std::string KindOf(const StoredLayer& layer) {
 
 class Planner {
  public:
-  Planner(const Checkpoint& checkpoint, absl::Span<Device* const> devices,
-          const ModelOptions& options)
-      : checkpoint_(checkpoint), devices_(devices), options_(options) {
-    for (const auto& [number, stored] : checkpoint.layers()) layers_.push_back(number);
+  Planner(absl::Span<const Checkpoint* const> checkpoints, absl::Span<Device* const> devices,
+          const ModelOptions& options, Claims loaded)
+      : checkpoints_(checkpoints),
+        devices_(devices),
+        options_(options),
+        loaded_(std::move(loaded)),
+        host_(std::ranges::find_if(devices, &Device::is_host) - devices.begin()),
+        gpu_(std::ranges::find_if(devices, [](auto* d) { return StreamingSlots::Suits(*d); }) -
+             devices.begin()),
+        layouts_(checkpoints.size()) {
+    for (size_t model = 0; model < checkpoints.size(); ++model) {
+      for (const auto& [number, stored] : checkpoints[model]->layers()) {
+        numbers_.push_back(number);
+        layers_.push_back({model, &stored, KindOf(stored)});
+      }
+    }
   }
 
-  absl::StatusOr<Layout> Plan() && {
+  absl::StatusOr<std::vector<Layout>> Plan() && {
     EXPERTD_RETURN_IF_ERROR(FindSites());
-    EXPERTD_ASSIGN_OR_RETURN(placement_, PlaceLayers(layers_, sites_, options_.pins));
-    const size_t host = std::ranges::find_if(devices_, &Device::is_host) - devices_.begin();
-    const size_t gpu =
-        std::ranges::find_if(devices_, [](auto* d) { return StreamingSlots::Suits(*d); }) -
-        devices_.begin();
-    if (options_.stream && std::max(host, gpu) < devices_.size() &&
-        placement_.used[host].weights > 0) {
-      absl::Status status = PlanStreaming(host, gpu);
-      if (!status.ok() && !absl::IsResourceExhausted(status) && !absl::IsUnimplemented(status))
-        return status;
-      if (!status.ok()) layout_.why_not_streamed = std::string(status.message());
+    EXPERTD_ASSIGN_OR_RETURN(placement_, PlaceLayers(numbers_, sites_, options_.pins));
+    if (options_.stream && std::max(host_, gpu_) < devices_.size())
+      EXPERTD_RETURN_IF_ERROR(PlanStreaming());
+    for (const auto& [index, site] : placement_.site_of) {
+      EXPERTD_ASSIGN_OR_RETURN(const Cost cost, sites_[site].cost(index));
+      Layout& layout = layouts_[layers_[index].model];
+      layout.homes[numbers_[index]] = devices_[site];
+      Claim& claim = layout.resident[devices_[site]];
+      claim = claim + Claim{cost.weights, cost.workspace};
     }
-    for (const auto& [layer, site] : placement_.site_of) layout_.homes[layer] = devices_[site];
-    for (size_t i = 0; i < sites_.size(); ++i) {
-      Reserve(i, layout_.slots != nullptr && i == gpu);
-    }
-    return std::move(layout_);
+    return std::move(layouts_);
   }
 
  private:
-  std::optional<uint64_t> BudgetOf(const Device& device) const {
-    auto budget = options_.budgets.find(device.name());
-    if (budget == options_.budgets.end() && !device.is_host()) budget = options_.budgets.find("");
-    return budget == options_.budgets.end() ? std::nullopt : std::optional(budget->second);
-  }
-
-  void Reserve(size_t site, bool streaming) {
-    Device* const device = devices_[site];
-    const Cost& used = placement_.used[site];
-    const std::optional<uint64_t> budget = BudgetOf(*device);
-    const auto limit = [&](uint64_t bytes) { return budget ? bytes : UINT64_MAX; };
-    const uint64_t unstreamed = budget.value_or(sites_[site].bytes) - used.weights;
-    uint64_t own = unstreamed - set_aside_[site];
-    if (streaming) {
-      // Two workspaces share what is left.
-      const uint64_t share = (own - used.workspace) / (used.weights > 0 ? 2 : 1);
-      own -= share;
-      layout_.reservations.push_back(
-          {device, true, streaming_workspace_, limit(streaming_workspace_ + share)});
-    }
-    layout_.reservations.push_back({device, false, used.workspace, limit(own), limit(unstreamed)});
-  }
+  struct Layer {
+    size_t model;
+    const StoredLayer* stored;
+    std::string kind;
+    uint64_t copy_bytes = 0;  // Of host memory, if it is streamed.
+  };
 
   absl::Status FindSites() {
-    for (const auto& [name, bytes] : options_.budgets) {
-      if (name.empty() || std::ranges::count(devices_, name, &Device::name) > 0) continue;
-      return absl::InvalidArgumentError(absl::StrCat(
-          "--budget_mib names \"", absl::CHexEscape(name), "\", which is not in --devices"));
-    }
-    if (options_.budgets.contains("") && std::ranges::all_of(devices_, &Device::is_host)) {
-      return absl::InvalidArgumentError(
-          "--budget_mib has a budget for GPUs, but there is none; write cpu=N for host memory");
-    }
     for (Device* const device : devices_) {
-      EXPERTD_ASSIGN_OR_RETURN(const uint64_t free, device->FreeBytes());
-      const uint64_t bytes = std::min(free, BudgetOf(*device).value_or(free));
+      const Claim& loaded = loaded_[device];
+      EXPERTD_ASSIGN_OR_RETURN(uint64_t free, device->FreeBytes());
+      // New layers share the workspace that is there. The host's takes memory only once it is used.
+      if (!device->is_host()) free += loaded.workspace;
+      uint64_t bytes = free;
+      if (const std::optional<uint64_t> budget = BudgetOf(options_.budgets, *device)) {
+        const uint64_t taken = std::min(*budget, loaded.weights + loaded.streaming_workspace);
+        bytes = std::min(free, *budget - taken);
+      }
       sites_.push_back({.name = device->name(),
                         .bytes = bytes,
                         .budgeted = bytes < free,
                         .open = options_.spill || !device->is_host() || devices_.size() == 1,
+                        .loaded = {loaded.weights, loaded.workspace},
                         .cost = std::bind_front(&Planner::CostOf, this, std::ref(*device), bytes)});
     }
-    set_aside_.resize(sites_.size());
     return absl::OkStatus();
   }
 
-  absl::StatusOr<Cost> CostOf(Device& device, uint64_t room, int64_t number) {
-    const StoredLayer& stored = checkpoint_.layers().at(number);
-    const uint64_t unpadded = checkpoint_.LayerBytes(stored);
+  absl::StatusOr<Cost> CostOf(Device& device, uint64_t room, size_t index) {
+    const Layer& layer = layers_[index];
+    const Checkpoint& checkpoint = *checkpoints_[layer.model];
+    const uint64_t unpadded = checkpoint.LayerBytes(*layer.stored);
     if (unpadded > room) return Cost{unpadded};
-    const std::pair key(&device, KindOf(stored));
+    const std::tuple key(&device, layer.model, layer.kind);
     if (const auto known = costs_.find(key); known != costs_.end()) return known->second;
-    const absl::StatusOr<ModelLayer> trial = CreateLayer(checkpoint_, stored, device);
+    const absl::StatusOr<ModelLayer> trial = CreateLayer(checkpoint, *layer.stored, device);
     if (absl::IsResourceExhausted(trial.status())) return costs_[key] = {room + 1};
     EXPERTD_RETURN_IF_ERROR(trial.status());
     EXPERTD_ASSIGN_OR_RETURN(
@@ -115,80 +104,139 @@ class Planner {
                           device.Footprint(workspace)};
   }
 
-  // Makes room on the GPU, which may push more layers to the host. A failure changes nothing.
-  absl::Status PlanStreaming(size_t host, size_t gpu) {
-    Device& device = *devices_[gpu];
-    EXPERTD_ASSIGN_OR_RETURN(std::unique_ptr<StreamingSlots> slots, StreamingSlots::Create(device));
-    struct Kind {
-      uint64_t on_gpu, on_host;
-    };
-    std::map<std::string, Kind> kinds;
-    uint64_t routers = 0, workspace = 0;
-    for (const auto& [number, stored] : checkpoint_.layers()) {
-      const auto [kind, fresh] = kinds.try_emplace(KindOf(stored));
-      if (fresh) {
-        EXPERTD_ASSIGN_OR_RETURN(const ModelLayer on_host,
-                                 CreateLayer(checkpoint_, stored, *devices_[host]));
-        EXPERTD_ASSIGN_OR_RETURN(const std::unique_ptr<StreamedLayer> trial,
-                                 CreateStreamedLayer(checkpoint_, stored, on_host, *slots));
-        EXPERTD_ASSIGN_OR_RETURN(
-            const uint64_t bytes,
-            WorkspaceBytes(trial->view, trial->policy, device, options_.reserve_tokens));
-        workspace = std::max(workspace, device.Footprint(bytes));
-        kind->second = {device.Footprint(trial->tensors.bytes()), trial->policy.host_bytes()};
-      }
-      routers += kind->second.on_gpu;
+  // The indices of the model's layers that lie in host memory.
+  std::vector<size_t> HostLayers(size_t model) const {
+    std::vector<size_t> indices;
+    for (const auto& [index, site] : placement_.site_of) {
+      if (site == host_ && layers_[index].model == model) indices.push_back(index);
     }
-    const uint64_t on_gpu = slots->device_bytes() + routers + workspace;
-    if (on_gpu > sites_[gpu].bytes) {
-      return absl::ResourceExhaustedError(absl::StrCat(
-          "that takes ", on_gpu, " bytes of ", device.name(), ", which has ", sites_[gpu].bytes));
-    }
-    std::vector<Site> sites = sites_;
-    sites[gpu].bytes -= on_gpu;
-    EXPERTD_ASSIGN_OR_RETURN(Placement placement, PlaceLayers(layers_, sites, options_.pins));
+    return indices;
+  }
 
+  absl::Status PlanStreaming() {
+    const Placement unstreamed = placement_;
+    // From the last model, as the room that it needs may push an earlier one's layers to the host.
+    for (size_t model = layouts_.size(); model-- > 0;) {
+      if (HostLayers(model).empty()) continue;
+      absl::Status status = MakeRoomOnGpu(model);
+      if (status.ok()) continue;
+      if (!absl::IsResourceExhausted(status) && !absl::IsUnimplemented(status)) return status;
+      layouts_[model].why_not_streamed = std::string(status.message());
+    }
     // Pinned memory cannot be reclaimed, so without a budget some is left to others.
+    const Cost& used = placement_.used[host_];
     const uint64_t left =
-        sites[host].bytes - placement.used[host].weights - placement.used[host].workspace;
-    const uint64_t room = sites[host].budgeted ? left : left / 4 * 3;
-    uint64_t wanted = 0;
-    for (const auto& [number, site] : placement.site_of) {
-      if (site != host) continue;
-      wanted += kinds[KindOf(checkpoint_.layers().at(number))].on_host;
-      if (wanted > room) continue;
-      layout_.streamed.insert(number);
-      set_aside_[host] = wanted;
+        sites_[host_].bytes - std::min(sites_[host_].bytes, used.weights + used.workspace);
+    uint64_t room = sites_[host_].budgeted ? left : left / 4 * 3;
+    for (size_t model = 0; model < layouts_.size(); ++model) {
+      if (layouts_[model].slots != nullptr) room -= ChooseStreamedLayers(model, room);
     }
-    if (wanted > room) {
-      layout_.why_not_streamed = absl::StrCat("their second copy takes ", wanted,
-                                              " bytes of host memory, which can spare ", room);
-    }
-    if (layout_.streamed.empty()) return absl::OkStatus();
-    placement_ = std::move(placement);
-    set_aside_[gpu] = on_gpu;
-    layout_.slots = std::move(slots);
-    streaming_workspace_ = workspace;
+    if (std::ranges::all_of(layouts_, [](const Layout& each) { return each.streamed.empty(); }))
+      placement_ = unstreamed;
     return absl::OkStatus();
   }
 
-  const Checkpoint& checkpoint_;
+  // What streaming the model through `slots` takes of the GPU. It also sets each `copy_bytes`.
+  absl::StatusOr<Claim> StreamingCost(size_t model, StreamingSlots& slots) {
+    const Checkpoint& checkpoint = *checkpoints_[model];
+    Device& gpu = slots.device();
+    struct Bytes {
+      uint64_t on_gpu, on_host;
+    };
+    std::map<std::string, Bytes> kinds;
+    Claim claim;
+    for (Layer& layer : layers_) {
+      if (layer.model != model) continue;
+      const auto [kind, fresh] = kinds.try_emplace(layer.kind);
+      if (fresh) {
+        EXPERTD_ASSIGN_OR_RETURN(const ModelLayer on_host,
+                                 CreateLayer(checkpoint, *layer.stored, *devices_[host_]));
+        EXPERTD_ASSIGN_OR_RETURN(const std::unique_ptr<StreamedLayer> trial,
+                                 CreateStreamedLayer(checkpoint, *layer.stored, on_host, slots));
+        EXPERTD_ASSIGN_OR_RETURN(
+            const uint64_t bytes,
+            WorkspaceBytes(trial->view, trial->policy, gpu, options_.reserve_tokens));
+        claim = claim + Claim{.streaming_workspace = gpu.Footprint(bytes)};
+        kind->second = {gpu.Footprint(trial->tensors.bytes()), trial->policy.host_bytes()};
+      }
+      claim.weights += kind->second.on_gpu;
+      layer.copy_bytes = kind->second.on_host;
+    }
+    claim.weights += slots.device_bytes();
+    return claim;
+  }
+
+  // This may push more layers to the host. A failure changes nothing.
+  absl::Status MakeRoomOnGpu(size_t model) {
+    Device* const gpu = devices_[gpu_];
+    EXPERTD_ASSIGN_OR_RETURN(std::unique_ptr<StreamingSlots> slots, StreamingSlots::Create(*gpu));
+    EXPERTD_ASSIGN_OR_RETURN(const Claim claim, StreamingCost(model, *slots));
+    uint64_t& shared_workspace = loaded_[gpu].streaming_workspace;
+    const uint64_t workspace = std::max(shared_workspace, claim.streaming_workspace);
+    const uint64_t needed = claim.weights + workspace - shared_workspace;
+    std::vector<Site> sites = sites_;
+    const uint64_t room =
+        sites[gpu_].bytes - std::min(sites[gpu_].bytes, sites[gpu_].loaded.workspace);
+    if (needed > room) {
+      return absl::ResourceExhaustedError(
+          absl::StrCat("that takes ", needed, " bytes of ", gpu->name(), ", which has ", room));
+    }
+    sites[gpu_].bytes -= needed;
+    EXPERTD_ASSIGN_OR_RETURN(placement_, PlaceLayers(numbers_, sites, options_.pins));
+    sites_ = std::move(sites);
+    shared_workspace = workspace;
+    layouts_[model].slots = std::move(slots);
+    layouts_[model].streaming[gpu] = claim;
+    return absl::OkStatus();
+  }
+
+  // As many as have their second copies within `room`. Returns the bytes of those copies.
+  uint64_t ChooseStreamedLayers(size_t model, uint64_t room) {
+    Layout& layout = layouts_[model];
+    uint64_t wanted = 0, taken = 0;
+    for (const size_t index : HostLayers(model)) {
+      wanted += layers_[index].copy_bytes;
+      if (wanted > room) continue;
+      layout.streamed.insert(numbers_[index]);
+      taken = wanted;
+    }
+    if (wanted > room) {
+      layout.why_not_streamed = absl::StrCat("their second copy takes ", wanted,
+                                             " bytes of host memory, which can spare ", room);
+    }
+    layout.streaming[devices_[host_]].weights = taken;
+    if (layout.streamed.empty()) {
+      layout.streaming.clear();
+      layout.slots.reset();
+    }
+    return taken;
+  }
+
+  const absl::Span<const Checkpoint* const> checkpoints_;
   const absl::Span<Device* const> devices_;
   const ModelOptions& options_;
-  std::vector<int64_t> layers_;
-  std::vector<Site> sites_;          // One for each device.
-  std::vector<uint64_t> set_aside_;  // Of each, for streaming.
-  std::map<std::pair<Device*, std::string>, Cost> costs_;
-  uint64_t streaming_workspace_ = 0;
+  Claims loaded_;
+  const size_t host_, gpu_;  // Indices in `devices_`, or its size if it has none. The GPU streams.
+  std::vector<Layer> layers_;     // Of all the checkpoints.
+  std::vector<int64_t> numbers_;  // Of those layers, in their checkpoints.
+  std::vector<Site> sites_;       // One for each device.
+  std::map<std::tuple<Device*, size_t, std::string>, Cost> costs_;  // By model and kind of layer.
   Placement placement_;
-  Layout layout_;
+  std::vector<Layout> layouts_;
 };
 
 }  // namespace
 
-absl::StatusOr<Layout> PlanLayout(const Checkpoint& checkpoint, absl::Span<Device* const> devices,
-                                  const ModelOptions& options) {
-  return Planner(checkpoint, devices, options).Plan();
+void Layout::AddClaimsTo(Claims& all) const {
+  for (const Claims* claims : {&resident, &streaming}) {
+    for (const auto& [device, claim] : *claims) all[device] = all[device] + claim;
+  }
+}
+
+absl::StatusOr<std::vector<Layout>> PlanLayouts(absl::Span<const Checkpoint* const> checkpoints,
+                                                absl::Span<Device* const> devices,
+                                                const ModelOptions& options, Claims loaded) {
+  return Planner(checkpoints, devices, options, std::move(loaded)).Plan();
 }
 
 }  // namespace expertd::service

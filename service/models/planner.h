@@ -1,4 +1,4 @@
-// Finds what a checkpoint's layers cost on each device, and lays the model out.
+// Finds what checkpoints' layers cost on each device, and lays the models out.
 
 #ifndef EXPERTD_SERVICE_MODELS_PLANNER_H_
 #define EXPERTD_SERVICE_MODELS_PLANNER_H_
@@ -12,6 +12,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
+#include "service/placement/budget.h"
 #include "service/placement/model_options.h"
 #include "service/placement/streaming.h"
 
@@ -19,26 +20,25 @@ namespace expertd::service {
 
 class Checkpoint;
 
-// The workspace of one queue.
-struct Reservation {
-  Device* device;
-  bool streaming;
-  uint64_t bytes;
-  uint64_t limit;                 // That it may grow to.
-  uint64_t limit_unstreamed = 0;  // The same, if streaming is given up.
-};
-
+// Where one model lies.
 struct Layout {
-  std::map<int64_t, Device*> homes;  // By layer.
-  std::vector<Reservation> reservations;
+  std::map<int64_t, Device*> homes;       // By layer.
+  Claims resident;                        // Of the layers on their homes.
+  Claims streaming;                       // What streaming takes besides.
   std::unique_ptr<StreamingSlots> slots;  // Null if no layer is streamed.
   std::set<int64_t> streamed;
   std::string why_not_streamed;  // If that was asked for, and there is a GPU for it.
+
+  // Adds both kinds of its claims to `all`.
+  void AddClaimsTo(Claims& all) const;
 };
 
-// It reads no expert. A layer's cost is found by making an empty one, as modules pad weights.
-absl::StatusOr<Layout> PlanLayout(const Checkpoint& checkpoint, absl::Span<Device* const> devices,
-                                  const ModelOptions& options);
+// One layout for each checkpoint, which together fit beside the models that are `loaded`. Earlier
+// checkpoints get the earlier devices. It reads no expert: a layer's cost is found by making an
+// empty one, as modules pad weights.
+absl::StatusOr<std::vector<Layout>> PlanLayouts(absl::Span<const Checkpoint* const> checkpoints,
+                                                absl::Span<Device* const> devices,
+                                                const ModelOptions& options, Claims loaded = {});
 
 }  // namespace expertd::service
 

@@ -6,7 +6,6 @@
 #include <prometheus/registry.h>
 
 #include <mutex>
-#include <numeric>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
@@ -25,6 +24,37 @@ const Histogram::BucketBoundaries kSeconds = {2e-6, 5e-6, 1e-5, 2e-5, 5e-5, 1e-4
 const Histogram::BucketBoundaries kBatchSizes = {1, 2, 3, 4, 6, 8, 12, 16};
 
 double Seconds(Clock::duration time) { return std::chrono::duration<double>(time).count(); }
+
+struct LayerCounts {
+  Labels labels;
+  std::vector<double> tokens;  // By expert.
+  double sampled_ids = 0;
+};
+
+prometheus::ClientMetric& AddSeries(MetricFamily& family, const Labels& labels) {
+  prometheus::ClientMetric& metric = family.metric.emplace_back();
+  for (const auto& [name, value] : labels) metric.label.push_back({name, value});
+  return metric;
+}
+
+void AddExpertFamilies(const std::map<const ExpertdExperts*, LayerCounts>& layers,
+                       std::vector<MetricFamily>& families) {
+  if (layers.empty()) return;
+  MetricFamily tokens = {"expertd_expert_tokens_total",
+                         "Tokens routed to the expert, from a sample", MetricType::Counter};
+  MetricFamily sampled = {"expertd_expert_sampled_ids_total", "The size of the layer's sample",
+                          MetricType::Counter};
+  for (const auto& [experts, layer] : layers) {
+    AddSeries(sampled, layer.labels).counter.value = layer.sampled_ids;
+    Labels labels = layer.labels;
+    for (size_t expert = 0; expert < layer.tokens.size(); ++expert) {
+      labels["expert"] = absl::StrCat(expert);
+      AddSeries(tokens, labels).counter.value = layer.tokens[expert];
+    }
+  }
+  families.push_back(std::move(tokens));
+  families.push_back(std::move(sampled));
+}
 
 }  // namespace
 
@@ -50,13 +80,15 @@ struct Metrics::State final : prometheus::Collectable {
 
   std::vector<MetricFamily> Collect() const override {
     std::vector<MetricFamily> families = registry.Collect();
+    std::unique_lock lock(layers_mutex);
+    const auto counts = layers;  // A copy, so that no call waits while the labels are made.
+    lock.unlock();
+    AddExpertFamilies(counts, families);
     for (const Sample& sample : read_gauges()) {
       if (families.empty() || families.back().name != sample.name) {
         families.push_back({sample.name, sample.help, MetricType::Gauge});
       }
-      prometheus::ClientMetric& metric = families.back().metric.emplace_back();
-      for (const auto& [name, value] : sample.labels) metric.label.push_back({name, value});
-      metric.gauge.value = sample.value;
+      AddSeries(families.back(), sample.labels).gauge.value = sample.value;
     }
     return families;
   }
@@ -68,10 +100,6 @@ struct Metrics::State final : prometheus::Collectable {
       NewCounter("expertd_tokens_total", "Rows that calls ran on");
   prometheus::Family<Counter>& busy =
       NewCounter("expertd_device_busy_seconds_total", "Time in which the device had a batch");
-  prometheus::Family<Counter>& expert_tokens =
-      NewCounter("expertd_expert_tokens_total", "Tokens routed to the expert, from a sample");
-  prometheus::Family<Counter>& sampled_ids =
-      NewCounter("expertd_expert_sampled_ids_total", "The size of the layer's sample");
   prometheus::Family<Histogram>& queued =
       NewHistogram("expertd_queue_seconds", "A call's wait for its device");
   prometheus::Family<Histogram>& on_device =
@@ -80,11 +108,9 @@ struct Metrics::State final : prometheus::Collectable {
       NewHistogram("expertd_batch_calls", "The calls in a call's batch");
 
   std::function<std::vector<Sample>()> read_gauges;
-  struct Layer {
-    Counter* sampled_ids;
-    std::vector<Counter*> experts;
-  };
-  std::map<const ExpertdExperts*, Layer> layers;
+  // They are not in the registry, which takes quadratic time to remove a model's series.
+  mutable std::mutex layers_mutex;
+  std::map<const ExpertdExperts*, LayerCounts> layers;  // Guarded by layers_mutex.
 
   std::mutex mutex;  // Guards both.
   std::map<std::string, Op, std::less<>> ops;
@@ -135,26 +161,28 @@ void Metrics::CountRun(Op& op, const std::string& device, const JobCost& cost,
 
   const ExpertSample& sample = outcome.experts;
   if (sample.ids.empty()) return;
+  const std::lock_guard lock(state.layers_mutex);
   const auto watched = state.layers.find(cost.experts.handle);
   if (watched == state.layers.end()) return;
-  const auto& [sampled_ids, experts] = watched->second;
-  std::vector<int64_t> counts(experts.size());
+  LayerCounts& layer = watched->second;
   for (const int64_t id : sample.ids) {
-    if (id >= 0 && id < std::ssize(counts)) ++counts[id];
+    if (id < 0 || id >= std::ssize(layer.tokens)) continue;
+    layer.tokens[id] += sample.weight;
+    ++layer.sampled_ids;
   }
-  for (size_t id = 0; id < counts.size(); ++id) {
-    if (counts[id] > 0) experts[id]->Increment(counts[id] * sample.weight);
-  }
-  sampled_ids->Increment(std::reduce(counts.begin(), counts.end()));
 }
 
-void Metrics::WatchExperts(const ExpertdExperts* experts, int64_t layer, int64_t count) {
-  State::Layer& watched = state_->layers[experts];
-  watched.sampled_ids = &state_->sampled_ids.Add({{"layer", absl::StrCat(layer)}});
-  for (int64_t expert = 0; expert < count; ++expert) {
-    watched.experts.push_back(&state_->expert_tokens.Add(
-        {{"layer", absl::StrCat(layer)}, {"expert", absl::StrCat(expert)}}));
-  }
+void Metrics::WatchExperts(const ExpertdExperts* experts, const std::string& model, int64_t layer,
+                           int64_t count) {
+  Labels labels = {{"layer", absl::StrCat(layer)}};
+  if (!model.empty()) labels["model"] = model;
+  const std::lock_guard lock(state_->layers_mutex);
+  state_->layers[experts] = {std::move(labels), std::vector<double>(count)};
+}
+
+void Metrics::ForgetExperts(const ExpertdExperts* experts) {
+  const std::lock_guard lock(state_->layers_mutex);
+  state_->layers.erase(experts);
 }
 
 void Metrics::Watch(std::function<std::vector<Sample>()> read) {

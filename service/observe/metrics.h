@@ -17,7 +17,7 @@
 
 namespace expertd::service {
 
-// No label's value comes from a client.
+// No label's value comes from a client, but for the names of the models that it has had loaded.
 using Labels = std::map<std::string, std::string>;
 
 struct Sample {
@@ -27,7 +27,7 @@ struct Sample {
   const char* help = "";
 };
 
-// Safe to use from several threads, once Watch and WatchExperts have been called.
+// Safe to use from several threads, once Watch has been called.
 class Metrics {
  public:
   // The series of one RPC's calls, by whichever door they come.
@@ -42,7 +42,10 @@ class Metrics {
   // For a call that reached `device`.
   void CountRun(Op& op, const std::string& device, const JobCost& cost, const Outcome& outcome);
 
-  void WatchExperts(const ExpertdExperts* experts, int64_t layer, int64_t count);
+  // Counts the tokens of a layer's `count` experts. An empty `model` leaves that label out.
+  void WatchExperts(const ExpertdExperts* experts, const std::string& model, int64_t layer,
+                    int64_t count);
+  void ForgetExperts(const ExpertdExperts* experts);
   // Gauges that are read at each collection. Those of one name come together.
   void Watch(std::function<std::vector<Sample>()> read);
 

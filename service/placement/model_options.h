@@ -1,4 +1,4 @@
-// How a model is loaded, and the flags' text for that. docs/placement.md has the syntax.
+// How models are loaded, and the flags' text for that. docs/placement.md has the syntax.
 
 #ifndef EXPERTD_SERVICE_PLACEMENT_MODEL_OPTIONS_H_
 #define EXPERTD_SERVICE_PLACEMENT_MODEL_OPTIONS_H_
@@ -32,8 +32,8 @@ struct Pin {
   std::string device;
 };
 
+// The same for all of a daemon's models, which share the budgets.
 struct ModelOptions {
-  std::string name;  // By default the folder's, or "org/name" for one in the Hub's cache.
   // bf16, f16, or on a CPU f32. By default f16 checkpoints stay f16, and others become bf16.
   ExpertdDType dtype = EXPERTD_ABSENT;
   Shard shard;

@@ -14,7 +14,10 @@ namespace {
 Cost Plus(Cost a, Cost b) { return {a.weights + b.weights, std::max(a.workspace, b.workspace)}; }
 
 std::string Room(const Site& site) {
-  return absl::StrCat(site.name, " has ", site.bytes, site.budgeted ? " (--budget_mib)" : " free");
+  return absl::StrCat(site.name, " has ", site.bytes, site.budgeted ? " (--budget_mib)" : " free",
+                      site.loaded.weights == 0
+                          ? ""
+                          : absl::StrCat(" beside the ", site.loaded.weights, " of other models"));
 }
 
 absl::Status PlacePinned(absl::Span<const int64_t> layers, absl::Span<const Site> sites,
@@ -26,16 +29,16 @@ absl::Status PlacePinned(absl::Span<const int64_t> layers, absl::Span<const Site
   }
   const size_t index = site - sites.begin(), before = placement.site_of.size();
   Cost& used = placement.used[index];
-  for (const int64_t layer : layers) {
-    if (layer < pin.first || layer > pin.last) continue;
+  for (size_t layer = 0; layer < layers.size(); ++layer) {
+    if (layers[layer] < pin.first || layers[layer] > pin.last) continue;
     EXPERTD_ASSIGN_OR_RETURN(const Cost cost, site->cost(layer));
     used = Plus(used, cost);
     placement.site_of[layer] = index;
   }
   if (placement.site_of.size() == before) {
-    return absl::InvalidArgumentError(absl::StrCat("--placement names layers ", pin.first, " to ",
-                                                   pin.last, ", but the MoE layers are among ",
-                                                   layers.front(), " to ", layers.back()));
+    return absl::InvalidArgumentError(absl::StrCat(
+        "--placement names layers ", pin.first, " to ", pin.last, ", but the MoE layers are among ",
+        std::ranges::min(layers), " to ", std::ranges::max(layers)));
   }
   if (used.weights + used.workspace <= site->bytes) return absl::OkStatus();
   return absl::ResourceExhaustedError(
@@ -66,10 +69,11 @@ absl::Status DoesNotFit(absl::Span<const Site> sites, const Placement& placement
 
 absl::StatusOr<Placement> PlaceLayers(absl::Span<const int64_t> layers,
                                       absl::Span<const Site> sites, absl::Span<const Pin> pins) {
-  Placement placement = {.used = std::vector<Cost>(sites.size())};
+  Placement placement;
+  for (const Site& site : sites) placement.used.push_back({.workspace = site.loaded.workspace});
   for (const Pin& pin : pins) EXPERTD_RETURN_IF_ERROR(PlacePinned(layers, sites, pin, placement));
   Cost left_over;
-  for (const int64_t layer : layers) {
+  for (size_t layer = 0; layer < layers.size(); ++layer) {
     Cost cost;
     for (size_t i = 0; i < sites.size() && !placement.site_of.contains(layer); ++i) {
       if (!sites[i].open) continue;

@@ -28,15 +28,17 @@ struct Site {
   uint64_t bytes = 0;
   bool budgeted = false;  // `bytes` is a budget, and not what is free.
   bool open = true;       // It takes layers that are not pinned to it.
-  std::function<absl::StatusOr<Cost>(int64_t layer)>
-      cost;  // Asked only if the layer is tried here.
+  Cost loaded;  // Of models that are there already. `bytes` has room for their workspace alone.
+  // Of the layer at an index in the list. Asked only if the layer is tried here.
+  std::function<absl::StatusOr<Cost>(size_t index)> cost;
 };
 
 struct Placement {
-  std::map<int64_t, size_t> site_of;  // By layer.
-  std::vector<Cost> used;             // By site.
+  std::map<size_t, size_t> site_of;  // By a layer's index in the list.
+  std::vector<Cost> used;            // By site.
 };
 
+// `layers` are the numbers of one model's layers after another's, and a pin applies to each model.
 // Pinned layers go first. Each of the others, in order, goes on the first open site with room.
 // RESOURCE_EXHAUSTED gives the bytes that are needed and found.
 absl::StatusOr<Placement> PlaceLayers(absl::Span<const int64_t> layers,

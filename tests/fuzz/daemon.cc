@@ -17,7 +17,7 @@ Served::Served() {
   daemon.queues.push_back(service::DeviceQueue::Start(cpu, {.sample_every = 2}).value());
   const test::TempDir folder;
   test::WriteCheckpoint(folder.path(), test::DeepseekV3());
-  daemon.model = service::LoadModel(folder.path(), cpu).value();
+  daemon.models.Add(service::LoadModel(folder.path(), cpu).value());
   lease = daemon.leases.Find(daemon.leases.Attach("", {}).value()).value();
 }
 

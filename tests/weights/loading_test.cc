@@ -234,7 +234,7 @@ TEST_F(LoadTest, NameIsOneThatProtobufCanCarry) {
   const fs::path latin1 = temp_.path() / "caf\xe9";
   test::WriteCheckpoint(latin1, test::Qwen3Moe());
   EXPECT_EQ(LoadModel(latin1, *cpu_).value().name, "caf\uFFFD");
-  EXPECT_EQ(LoadModel(latin1, *cpu_, {.name = "café"}).value().name, "café");
+  EXPECT_EQ(LoadModel({latin1, "café"}, *cpu_).value().name, "café");
 }
 
 TEST_F(LoadTest, WorkspaceCoversAKernelThatNeedsMoreForFewerTokens) {

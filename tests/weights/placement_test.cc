@@ -1,5 +1,6 @@
 #include "service/placement/placement.h"
 
+#include "service/placement/budget.h"
 #include "tests/support/status.h"
 
 namespace expertd::service {
@@ -14,8 +15,8 @@ constexpr int64_t kLayers[] = {1, 2, 3, 4, 6};
 
 // A layer takes 10 bytes, but layer 3 takes `third`. They need a workspace of 5.
 Site MakeSite(const char* name, uint64_t bytes, uint64_t third = 10) {
-  return {.name = name, .bytes = bytes, .cost = [=](int64_t layer) {
-            return Cost{layer == 3 ? third : 10, 5};
+  return {.name = name, .bytes = bytes, .cost = [=](size_t index) {
+            return Cost{kLayers[index] == 3 ? third : 10, 5};
           }};
 }
 
@@ -35,7 +36,7 @@ TEST(Place, FillsDevicesInOrderAndCountsAWorkspaceOnce) {
 }
 
 TEST(Place, AsksNothingOfADeviceThatIsNotNeeded) {
-  const Site broken = {.name = "b", .cost = [](int64_t) { return absl::InternalError("asked"); }};
+  const Site broken = {.name = "b", .cost = [](size_t) { return absl::InternalError("asked"); }};
   EXPECT_THAT(Homes({MakeSite("a", 55), broken}), testing::Each(0));
 }
 
@@ -45,6 +46,31 @@ TEST(Place, PinnedLayersTakeTheirRoomFirst) {
   Site closed = MakeSite("b", 99);
   closed.open = false;
   EXPECT_THAT(Homes({MakeSite("a", 99), closed}, {{0, 1, "b"}}), ElementsAre(1, 0, 0, 0, 0));
+}
+
+TEST(Place, APinAppliesToEachModel) {
+  const std::vector<Site> sites = {MakeSite("a", 25), MakeSite("b", 99)};
+  const Placement placement = PlaceLayers({0, 1, 0, 1}, sites, {{1, 1, "a"}}).value();
+  EXPECT_EQ(placement.site_of, (std::map<size_t, size_t>{{0, 1}, {1, 0}, {2, 1}, {3, 0}}));
+}
+
+TEST(Place, LeavesTheWorkspaceOfModelsThatAreLoaded) {
+  std::vector<Site> sites = {MakeSite("a", 25), MakeSite("b", 99)};
+  sites[0].loaded = {.weights = 70, .workspace = 6};
+  EXPECT_THAT(Homes(sites), ElementsAre(0, 1, 1, 1, 1));
+  sites.pop_back();
+  EXPECT_THAT(PlaceLayers(kLayers, sites, {}).status().message(),
+              HasSubstr("a has 25 free beside the 70 of other models"));
+}
+
+TEST(Budget, WorkspacesShareWhatAllModelsLeave) {
+  const Claim both = Claim{30, 8, 0} + Claim{40, 6, 2};
+  EXPECT_THAT(both, testing::FieldsAre(70, 8, 2));
+  EXPECT_THAT(ReservationFor(both, 100, /*streaming=*/false), testing::FieldsAre(8, 18));
+  EXPECT_THAT(ReservationFor(both, 100, /*streaming=*/true), testing::FieldsAre(2, 12));
+  EXPECT_THAT(ReservationFor({30, 8, 0}, 100, /*streaming=*/false), testing::FieldsAre(8, 70));
+  EXPECT_THAT(ReservationFor({40, 0, 2}, 100, /*streaming=*/true), testing::FieldsAre(2, 60));
+  EXPECT_THAT(ReservationFor(both, {}, /*streaming=*/false), testing::FieldsAre(8, UINT64_MAX));
 }
 
 TEST(Place, RefusalsGiveTheBytesNeededAndFound) {

@@ -4,6 +4,7 @@
 #include <map>
 #include <optional>
 #include <system_error>
+#include <tuple>
 #include <utility>
 
 #include "absl/strings/escaping.h"
@@ -36,10 +37,25 @@ bool SameModel(const ModelInfo& a, const ModelInfo& b) {
          a.layers[0].experts.dtype == b.layers[0].experts.dtype;
 }
 
-std::string Holding(const ModelInfo& model, int64_t shards) {
-  return absl::StrCat("one of ", shards, " shards of \"", absl::Utf8SafeCHexEscape(model.name),
-                      "\" (", model.fingerprint.substr(0, 12), ", ",
-                      std::string(DTypeName(model.layers[0].experts.dtype)), ")");
+// Null if `models` lacks it.
+const ModelInfo* FindSame(const std::vector<ModelInfo>& models, const ModelInfo& wanted) {
+  const auto same =
+      std::ranges::find_if(models, [&](auto& each) { return SameModel(each, wanted); });
+  return same == models.end() ? nullptr : &*same;
+}
+
+bool HaveOneInCommon(const std::vector<ModelInfo>& a, const std::vector<ModelInfo>& b) {
+  return std::ranges::any_of(a,
+                             [&](const ModelInfo& each) { return FindSame(b, each) != nullptr; });
+}
+
+std::string Holding(const std::vector<ModelInfo>& models, int64_t shards) {
+  const auto format = [](std::string* text, const ModelInfo& model) {
+    absl::StrAppend(text, "\"", absl::Utf8SafeCHexEscape(model.name), "\" (",
+                    model.fingerprint.substr(0, 12), ", ",
+                    std::string(DTypeName(model.layers[0].experts.dtype)), ")");
+  };
+  return absl::StrCat("one of ", shards, " shards of ", absl::StrJoin(models, " and ", format));
 }
 
 // Adds one shard's experts to the whole model's. Each has the router and the shared experts.
@@ -78,25 +94,28 @@ absl::Status ShardSet::Start() {
   EXPERTD_CLIENT_TRY(CheckInterrupt());
   if (!own_fault_.ok()) return own_fault_;
   if (found.empty()) return absl::UnavailableError(absl::StrJoin(faults_, "; "));
-  std::map<int64_t, const ModelInfo*> shards;
+  std::map<int64_t, const Replica*> shards;
   for (const auto& [order, replica] : found) {
-    if (replicas_.empty() && !replica->model.layers.empty()) {
+    if (replicas_.empty()) {
       first_address_ = replica->client.address();
-      model_ = replica->model;
-      shards_ = model_.shard.count;
+      models_ = replica->models;
+      shards_ = replica->shard.count;
     }
     EXPERTD_CLIENT_TRY(CheckAgrees(*replica));
-    shards.emplace(replica->model.shard.index, &replica->model);
+    std::erase_if(models_, [&held = replica->models](auto& each) { return !FindSame(held, each); });
+    shards.emplace(replica->shard.index, replica.get());
     replicas_.push_back(replica);
   }
   if (std::ssize(shards) < shards_) {
     return Missing(faults_.empty() ? absl::StatusCode::kFailedPrecondition
                                    : absl::StatusCode::kUnavailable);
   }
-  shards.erase(model_.shard.index);
-  for (const auto& [index, shard] : shards) AddShard(*shard, model_);
-  for (LayerInfo& layer : model_.layers) layer.experts.first_expert = 0;
-  model_.shard = {};
+  shards.erase(replicas_.front()->shard.index);
+  for (ModelInfo& whole : models_) {
+    for (const auto& [index, replica] : shards) AddShard(*FindSame(replica->models, whole), whole);
+    for (LayerInfo& layer : whole.layers) layer.experts.first_expert = 0;
+    whole.shard = {};
+  }
   EXPERTD_CLIENT_TRY(On(kAnyShard, Deadline(options_.connect_timeout),
                         [&](const Client& one, Timeout left) -> absl::Status {
                           EXPERTD_CLIENT_ASSIGN(devices_, one.ListDevices(left));
@@ -142,18 +161,19 @@ void ShardSet::Search(absl::FunctionRef<void(size_t, std::shared_ptr<Replica>)> 
 }
 
 bool ShardSet::Keep(const std::shared_ptr<Replica>& replica) {
-  const Shard shard = replica->model.shard;
+  const Shard shard = replica->shard;
   const auto models = replica->client.ListModels(kJoinTimeout);
-  const auto same = [&](const ModelInfo& now) {
-    return SameModel(now, replica->model) && now.shard.index == shard.index &&
-           now.shard.count == shard.count;
-  };
-  if (models.ok() && std::ranges::any_of(*models, same)) return true;
+  if (models.ok() && HaveOneInCommon(*models, models_) &&
+      models->front().shard.index == shard.index && models->front().shard.count == shard.count) {
+    const std::lock_guard lock(mutex_);
+    replica->models = *models;
+    return true;
+  }
   // Neither a refusal for its limits nor an interrupt here tells what the daemon holds.
   if (absl::IsResourceExhausted(models.status()) || absl::IsCancelled(models.status())) return true;
   std::unique_lock lock(mutex_);
   const auto twin = [&](const auto& other) {
-    return other != replica && other->model.shard.index == shard.index;
+    return other != replica && other->shard.index == shard.index;
   };
   // Keep a replica that is only slow, if its shard has no other.
   if (absl::IsDeadlineExceeded(models.status()) && std::ranges::none_of(replicas_, twin))
@@ -176,22 +196,22 @@ absl::StatusOr<std::shared_ptr<ShardSet::Replica>> ShardSet::Join(const Target& 
     options.tls.server_name = target.host;
   auto replica = std::make_shared<Replica>();
   EXPERTD_CLIENT_ASSIGN(replica->client, Client::Connect(options));
-  std::vector<ModelInfo> models;
-  EXPERTD_CLIENT_ASSIGN(models, replica->client.ListModels(options.connect_timeout));
-  if (!models.empty()) replica->model = std::move(models.front());
+  EXPERTD_CLIENT_ASSIGN(replica->models, replica->client.ListModels(options.connect_timeout));
+  if (!replica->models.empty()) replica->shard = replica->models.front().shard;  // All have one.
   return replica;
 }
 
 absl::Status ShardSet::CheckAgrees(const Replica& replica) const {
-  const ModelInfo& own = replica.model;
-  if (own.layers.empty()) {
+  if (replica.models.empty()) {
     return absl::FailedPreconditionError(
         absl::StrCat("expertd at ", replica.client.address(), " has no model"));
   }
-  if (SameModel(own, model_) && own.shard.count == shards_) return absl::OkStatus();
-  return absl::FailedPreconditionError(absl::StrCat(
-      "the shards disagree: ", replica.client.address(), " has ", Holding(own, own.shard.count),
-      ", but ", first_address_, " has ", Holding(model_, shards_)));
+  if (HaveOneInCommon(replica.models, models_) && replica.shard.count == shards_)
+    return absl::OkStatus();
+  return absl::FailedPreconditionError(
+      absl::StrCat("the shards disagree: ", replica.client.address(), " has ",
+                   Holding(replica.models, replica.shard.count), ", but ", first_address_, " has ",
+                   Holding(models_, shards_)));
 }
 
 void ShardSet::Watch() {
@@ -238,35 +258,43 @@ absl::Time ShardSet::Deadline(Timeout timeout) const {
   return absl::Now() + timeout.value_or(options_.timeout);
 }
 
-std::shared_ptr<ShardSet::Replica> ShardSet::Pick(int64_t shard) {
+std::shared_ptr<ShardSet::Replica> ShardSet::Pick(int64_t shard, const ModelInfo* model) {
+  // One that lacks the model is still asked last: it may have loaded it since, or else says so.
+  const auto rank = [&](const Replica& replica) {
+    return std::tuple(model != nullptr && !FindSame(replica.models, *model), replica.calls,
+                      replica.last_use);
+  };
   std::shared_ptr<Replica> best;
   for (const auto& replica : replicas_) {
-    if (shard != kAnyShard && replica->model.shard.index != shard) continue;
-    if (best == nullptr ||
-        std::pair(replica->calls, replica->last_use) < std::pair(best->calls, best->last_use))
-      best = replica;
+    if (shard != kAnyShard && replica->shard.index != shard) continue;
+    if (best == nullptr || rank(*replica) < rank(*best)) best = replica;
   }
   return best;
 }
 
 absl::Status ShardSet::On(int64_t shard, absl::Time deadline,
-                          absl::FunctionRef<absl::Status(const Client&, Timeout)> call) {
+                          absl::FunctionRef<absl::Status(const Client&, Timeout)> call,
+                          const ModelInfo* model) {
   if (owner_.forked()) return ForkedError();
   std::optional<uint64_t> last_search;  // The one search that this call waits for.
   Replicas used;  // Held here so that a dropped replica closes outside the lock.
   std::unique_lock lock(mutex_);
   while (!closed_) {
-    if (const std::shared_ptr<Replica> replica = Pick(shard)) {
+    if (const std::shared_ptr<Replica> replica = Pick(shard, model)) {
+      const auto holds = [&] { return model != nullptr && FindSame(replica->models, *model); };
+      const bool held = holds();
       ++replica->calls;
       replica->last_use = ++uses_;
       lock.unlock();
       absl::Status status = call(replica->client, deadline - absl::Now());
-      // The caller may be at fault, or the daemon may have come back with other weights.
-      const bool lost =
-          absl::IsUnavailable(status) || (absl::IsFailedPrecondition(status) && !Keep(replica));
+      // The caller may be at fault, or the daemon may have other weights by now.
+      const bool doubtful =
+          absl::IsFailedPrecondition(status) || (held && absl::IsNotFound(status));
+      const bool lost = absl::IsUnavailable(status) || (doubtful && !Keep(replica));
       lock.lock();
       --replica->calls;
       used.push_back(replica);
+      if (!lost && doubtful && held && !holds()) continue;  // Another replica may still have it.
       if (!lost) return status;
       if (std::erase(replicas_, replica) > 0) NoteFault(status);
       continue;
@@ -303,12 +331,10 @@ void ShardSet::NoteFault(const absl::Status& fault) {
 }
 
 absl::Status ShardSet::Missing(absl::StatusCode code) const {
-  const int64_t experts = model_.layers[0].experts.global_experts;
+  const int64_t experts = models_[0].layers[0].experts.global_experts;
   std::vector<std::string> gaps;
   for (Shard shard = {0, shards_}; shard.index < shards_; ++shard.index) {
-    const auto holds = [&](const auto& replica) {
-      return replica->model.shard.index == shard.index;
-    };
+    const auto holds = [&](const auto& replica) { return replica->shard.index == shard.index; };
     if (std::ranges::any_of(replicas_, holds)) continue;
     gaps.push_back(absl::StrCat(shard.Begin(experts), " to ", shard.End(experts) - 1, " (shard ",
                                 shard.index, "/", shards_, ")"));

@@ -57,6 +57,24 @@ struct Tokens {
   Tensor x, weights, ids, out;
 };
 
+absl::StatusOr<const ModelInfo*> FindModel(const std::vector<ModelInfo>& models,
+                                           const LayerRef& named) {
+  const bool ambiguous = named.model.empty() && named.fingerprint.empty() && models.size() > 1;
+  for (const ModelInfo& model : models) {
+    const bool has_name =
+        named.model.empty() || named.model == model.name || named.model == model.fingerprint;
+    if (!ambiguous && has_name &&
+        (named.fingerprint.empty() || named.fingerprint == model.fingerprint))
+      return &model;
+  }
+  const std::string names = absl::StrJoin(models, ", ", [](std::string* text, const auto& model) {
+    absl::StrAppend(text, "\"", absl::Utf8SafeCHexEscape(model.name), "\"");
+  });
+  if (!ambiguous) return absl::NotFoundError("there is no such model: the shards have " + names);
+  return absl::InvalidArgumentError("the call names no model, but the shards have several: " +
+                                    names);
+}
+
 class ShardedCall {
  public:
   using Op = absl::FunctionRef<Client::Result(const Client&, const LayerRef&, const Tokens&,
@@ -66,16 +84,12 @@ class ShardedCall {
       : shard_set_(shard_set), options_(options), deadline_(shard_set.Deadline(options.timeout)) {}
 
   absl::Status Find(const LayerRef& named) {
-    const ModelInfo& model = shard_set_.model();
     if (named.shard || options_.record != nullptr) {
       return absl::InvalidArgumentError(
           "a client of several shards takes no shard and no recording");
     }
-    if ((!named.model.empty() && named.model != model.name) ||
-        (!named.fingerprint.empty() && named.fingerprint != model.fingerprint)) {
-      return absl::NotFoundError(absl::StrCat("there is no such model: the shards have \"",
-                                              absl::Utf8SafeCHexEscape(model.name), "\""));
-    }
+    EXPERTD_CLIENT_ASSIGN(model_, FindModel(shard_set_.models(), named));
+    const ModelInfo& model = *model_;
     const auto layer = std::ranges::find(model.layers, named.layer, &LayerInfo::layer);
     if (layer == model.layers.end()) {
       return absl::NotFoundError(
@@ -181,15 +195,16 @@ class ShardedCall {
   }
 
   Client::Result On(int64_t shard, Op op, const Tokens& tokens) const {
-    LayerRef named = {.layer = layer_->layer, .fingerprint = shard_set_.model().fingerprint};
+    LayerRef named = {.layer = layer_->layer, .fingerprint = model_->fingerprint};
     if (shard != ShardSet::kAnyShard) named.shard = Shard{shard, shard_set_.shards()};
     CallOptions options = options_;
     Client::Result result;
-    EXPERTD_CLIENT_TRY(shard_set_.On(shard, deadline_, [&](const Client& one, Timeout left) {
+    const auto call = [&](const Client& one, Timeout left) {
       options.timeout = left;
       result = op(one, named, tokens, options);
       return result.status();
-    }));
+    };
+    EXPERTD_CLIENT_TRY(shard_set_.On(shard, deadline_, call, model_));
     return result;
   }
 
@@ -215,6 +230,7 @@ class ShardedCall {
   ShardSet& shard_set_;
   const CallOptions& options_;
   const absl::Time deadline_;
+  const ModelInfo* model_ = nullptr;
   const LayerInfo* layer_ = nullptr;
   CallReport report_;
 };

@@ -68,7 +68,7 @@ struct Connection::State {
 
   // Held while a link is made, and taken before `mutex`. A signal handler may call meanwhile.
   std::recursive_timed_mutex linking;
-  std::optional<std::string> fingerprint;  // Guarded by `linking`.
+  v1::LeaseEvent opened;  // The latest lease's first event. Guarded by `linking`.
 
   std::mutex mutex;  // Guards the rest.
   std::shared_ptr<Link> link;
@@ -123,15 +123,16 @@ absl::Status Connection::Relink(uint64_t links, absl::Duration timeout) {
     request.set_resume(lease());
     request.set_grace_seconds(std::clamp<int64_t>(
         absl::ToInt64Seconds(absl::Ceil(options_.grace, absl::Seconds(1))), 0, UINT32_MAX));
+    *request.mutable_model_names() = state_->opened.model_names();
     v1::LeaseEvent event;
     EXPERTD_CLIENT_TRY(link->lease_stream.Exchange(request, &event, limit, {.last = true}));
-    const std::string known = state_->fingerprint.value_or("");
-    if (!known.empty() && known != event.model_fingerprint()) {
+    const std::string& known = state_->opened.model_fingerprint();
+    if (!known.empty() && known != event.model_fingerprint() && event.lease() != request.resume()) {
       return absl::FailedPreconditionError(
           absl::StrCat("expertd at ", options_.address,
                        " has restarted with another model; connect anew to use that"));
     }
-    state_->fingerprint = event.model_fingerprint();
+    state_->opened = event;
     sharded_ = event.sharded();
     orders_streams_ = event.stream_ordered_rings() && !socket_path_.empty();
     link->peer.lease = event.lease();

@@ -96,7 +96,22 @@ class Client(Ops):
 
     @untraced
     def models(self) -> list[Model]:
+        """The one that a layer's bare number stands for, if any does, comes first."""
         return self._session.models()
+
+    @untraced
+    def load_model(self, name: str, *, timeout: float | None = None) -> Model:
+        """Loads a folder of the daemon's --model_root. A load that fails changes nothing.
+
+        If this client has known other weights by that name, its calls need the result's
+        fingerprint in the name's place.
+        """
+        return self._session.load_model(name, timeout)
+
+    @untraced
+    def unload_model(self, name: str, *, timeout: float | None = None) -> None:
+        """Refuses new calls on the model, waits for those in flight, and frees it."""
+        self._session.unload_model(name, timeout)
 
     @untraced
     def empty(self, shape: int | Sequence[int], dtype: DType, device: Any = "cpu") -> Array:
@@ -154,7 +169,7 @@ def connect(
 ) -> Client:
     """Connects to "unix:PATH" or "HOST:PORT"; by default to $EXPERTD_ADDRESS, or the usual socket.
 
-    Several addresses, or a host name that has several, are the shards of one model.
+    Several addresses, or a host name that has several, are the shards of the same models.
     `timeout` is the limit, in seconds, of each call that sets none. `tls_ca` turns TLS on for TCP;
     the three PEM files default to $EXPERTD_TLS_CA, $EXPERTD_TLS_CERT and $EXPERTD_TLS_KEY. If the
     connection is lost, the daemon keeps what the client owns for `grace` seconds.
@@ -172,7 +187,7 @@ def connect(
 def launch(
     *,
     devices: str | Sequence[str] = "auto",
-    model: _Path | None = None,
+    model: _Path | Sequence[_Path] | None = None,
     listen: Sequence[str] = (),
     flags: Sequence[str] = (),
     log_file: _Path | None = None,
@@ -180,16 +195,20 @@ def launch(
 ) -> Client:
     """Starts a private daemon, which ends with the client or with this process.
 
-    `listen` adds addresses to the private socket, and `flags` adds arguments of `expertd`. Without
-    a `log_file`, the daemon writes its warnings to this process's standard error.
+    `model` is a checkpoint's folder, or several. `listen` adds addresses to the private socket, and
+    `flags` adds arguments of `expertd`. Without a `log_file`, the daemon writes its warnings to
+    this process's standard error.
     """
-    quiet = ["--log_level=warning"] if log_file is None else []
+    folders = [model] if isinstance(model, (str, bytes, os.PathLike)) else model or []
+    words = [f"--model={os.fsdecode(os.path.expanduser(folder))}" for folder in folders]
+    words += map(os.fsdecode, _words(flags))
+    if log_file is None and not any(word.startswith("--log_level") for word in words):
+        words.insert(0, "--log_level=warning")
     daemon = _native.Daemon(
         os.fsencode(_programs.path("expertd")),
         devices if isinstance(devices, str) else ",".join(devices),
-        os.fsencode(os.path.expanduser(model or "")),
         _words(listen),
-        [os.fsencode(flag) for flag in quiet + _words(flags)],
+        [os.fsencode(flag) for flag in words],
         os.fsencode(log_file or ""),
     )
     try:

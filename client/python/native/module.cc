@@ -53,20 +53,35 @@ nb::list Devices(const Session& session, nb::handle seconds) {
   return devices;
 }
 
+nb::object DescribeModel(const ModelInfo& model) {
+  nb::list layers;
+  for (const LayerInfo& layer : model.layers) {
+    layers.append(Record("Layer")(layer.layer, Describe(layer.experts), layer.hidden, layer.top_k,
+                                  layer.shared_intermediate, layer.bytes, layer.stream_device,
+                                  layer.stream_tokens));
+  }
+  return Record("Model")(model.name, model.family, nb::tuple(layers), model.bytes,
+                         model.fingerprint, model.shard.index, model.shard.count);
+}
+
 nb::list Models(const Session& session) {
   nb::list models;
   for (const ModelInfo& model :
        Check(Interruptibly([&] { return session.client().ListModels(); }))) {
-    nb::list layers;
-    for (const LayerInfo& layer : model.layers) {
-      layers.append(Record("Layer")(layer.layer, Describe(layer.experts), layer.hidden, layer.top_k,
-                                    layer.shared_intermediate, layer.bytes, layer.stream_device,
-                                    layer.stream_tokens));
-    }
-    models.append(Record("Model")(model.name, model.family, nb::tuple(layers), model.bytes,
-                                  model.fingerprint, model.shard.index, model.shard.count));
+    models.append(DescribeModel(model));
   }
   return models;
+}
+
+nb::object LoadModel(const Session& session, const std::string& name, nb::handle seconds) {
+  const Timeout timeout = TimeoutOf(seconds);
+  return DescribeModel(
+      Check(Interruptibly([&] { return session.client().LoadModel(name, timeout); })));
+}
+
+void UnloadModel(const Session& session, const std::string& name, nb::handle seconds) {
+  const Timeout timeout = TimeoutOf(seconds);
+  Check(Interruptibly([&] { return session.client().UnloadModel(name, timeout); }));
 }
 
 void Connect(Session* self, const nb::bytes& address, nb::handle timeout, const nb::bytes& ca,
@@ -124,12 +139,11 @@ void WriteRemote(const Remote& self, uint64_t offset, const HostBytes<const uint
   Check(Interruptibly([&] { return self.region().Write(offset, from.data(), from.size()); }));
 }
 
-void Launch(Daemon* self, const nb::bytes& executable, std::string devices, const nb::bytes& model,
+void Launch(Daemon* self, const nb::bytes& executable, std::string devices,
             std::vector<std::string> listen, const std::vector<nb::bytes>& flags,
             const nb::bytes& log_file) {
   LaunchOptions options = {.executable = Text(executable),
                            .devices = std::move(devices),
-                           .model = Text(model),
                            .listen = std::move(listen),
                            .log_file = Text(log_file)};
   for (const nb::bytes& flag : flags) options.flags.push_back(Text(flag));
@@ -207,7 +221,9 @@ NB_MODULE(_native, module) {
            })
       .def("close", &Session::Close)
       .def("devices", Devices, nb::arg().none() = nb::none())
-      .def("models", Models);
+      .def("models", Models)
+      .def("load_model", LoadModel, nb::arg(), nb::arg().none())
+      .def("unload_model", UnloadModel, nb::arg(), nb::arg().none());
   DefineOps(session);
 
   nb::class_<Block>(module, "Block")

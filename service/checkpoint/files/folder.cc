@@ -1,5 +1,6 @@
 #include "service/checkpoint/files/folder.h"
 
+#include <algorithm>
 #include <fstream>
 #include <system_error>
 #include <vector>
@@ -56,6 +57,12 @@ absl::StatusOr<ModelFolder> FindModelFolder(const fs::path& dir) {
     EXPERTD_ASSIGN_OR_RETURN(path, ChooseSnapshot(path));
   }
   return ModelFolder{path, ModelName((path / "").lexically_normal().parent_path())};
+}
+
+bool LiesInside(const fs::path& root, const fs::path& path) {
+  std::error_code error;
+  const fs::path real = fs::weakly_canonical(fs::absolute(path, error), error);
+  return !error && std::ranges::mismatch(root, real).in1 == root.end();
 }
 
 }  // namespace expertd::service

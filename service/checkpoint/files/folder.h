@@ -19,6 +19,10 @@ struct ModelFolder {
 // for its main revision, or for its only one.
 absl::StatusOr<ModelFolder> FindModelFolder(const std::filesystem::path& dir);
 
+// Whether `path`, with its links followed, is the canonical path `root` or lies below it. The end
+// of `path` need not exist.
+bool LiesInside(const std::filesystem::path& root, const std::filesystem::path& path);
+
 }  // namespace expertd::service
 
 #endif  // EXPERTD_SERVICE_CHECKPOINT_FILES_FOLDER_H_

@@ -16,6 +16,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "service/base/status.h"
+#include "service/checkpoint/files/folder.h"
 
 namespace expertd::service {
 namespace {
@@ -119,6 +120,9 @@ void MappedFile::Advise(int advice) const { madvise(data_.get(), bytes().size(),
 void MappedFile::Unmap::operator()(char* data) const { munmap(data, size); }
 
 absl::StatusOr<std::string_view> MappedFiles::Add(const std::filesystem::path& path) {
+  if (!root_.empty() && !LiesInside(root_, path)) {
+    return absl::PermissionDeniedError(absl::StrCat(path.string(), " leads outside --model_root"));
+  }
   EXPERTD_ASSIGN_OR_RETURN(std::unique_ptr<MappedFile> file, MappedFile::Open(path));
   return files_.emplace_back(std::move(file))->bytes();
 }

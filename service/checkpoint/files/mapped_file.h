@@ -12,6 +12,7 @@
 #include <filesystem>
 #include <memory>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -53,6 +54,9 @@ class MappedFile {
 // All the files that one load reads.
 class MappedFiles {
  public:
+  // Add then refuses a file that lies, or whose link leads, outside `root`, a canonical path.
+  void KeepInside(std::filesystem::path root) { root_ = std::move(root); }
+
   // The bytes last as long as this object, moved or not.
   absl::StatusOr<std::string_view> Add(const std::filesystem::path& path);
 
@@ -62,6 +66,7 @@ class MappedFiles {
   void Advise(int advice) const;
 
  private:
+  std::filesystem::path root_;  // Empty for no limit.
   std::vector<std::unique_ptr<MappedFile>> files_;
 };
 

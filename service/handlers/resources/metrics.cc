@@ -19,8 +19,8 @@ std::vector<Sample> ReadGauges(const Daemon& daemon) {
           "The device's memory, whoever uses it");
     }
   }
-  if (daemon.model) {
-    add("expertd_model_bytes", {{"model", daemon.model->name}}, daemon.model->bytes,
+  for (const ModelHold& each : daemon.models.List()) {
+    add("expertd_model_bytes", {{"model", each->model.name}}, each->model.bytes,
         "Resident weights");
   }
   const Ledger& total = daemon.leases.total();
@@ -42,10 +42,6 @@ std::vector<Sample> ReadGauges(const Daemon& daemon) {
 
 void WatchDaemon(Daemon& daemon) {
   daemon.metrics.Watch([&daemon] { return ReadGauges(daemon); });
-  if (!daemon.model) return;
-  for (const auto& [number, layer] : daemon.model->layers) {
-    daemon.metrics.WatchExperts(layer.routed.weights.handle(), number, layer.routed.global_experts);
-  }
 }
 
 absl::Status Handle(const v1::GetMetricsRequest&, v1::GetMetricsResponse& response, Daemon& daemon,

@@ -12,7 +12,7 @@
 
 namespace expertd::service {
 
-// It names regions and weights, but does not keep them alive.
+// It names regions, weights and models, but does not keep them alive.
 class Plan {
  public:
   struct Op {

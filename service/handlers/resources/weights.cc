@@ -1,6 +1,7 @@
 #include "kernels/ops/weight_format.h"
 #include "service/base/status.h"
 #include "service/handlers/handlers.h"
+#include "service/handlers/model_loader.h"
 
 namespace expertd::service {
 namespace {
@@ -18,6 +19,27 @@ void Describe(const ResidentExperts& experts, v1::ExpertsInfo& info) {
   info.set_global_experts(experts.global_experts);
   info.set_bytes(experts.weights.bytes());
   info.set_format(static_cast<v1::WeightFormat>(spec.format));
+}
+
+void Describe(const Model& model, v1::Model& message) {
+  message.set_name(model.name);
+  message.set_family(model.family);
+  message.set_bytes(model.bytes);
+  message.set_fingerprint(model.fingerprint);
+  message.mutable_shard()->set_index(model.shard.index);
+  message.mutable_shard()->set_count(model.shard.count);
+  for (const auto& [number, layer] : model.layers) {
+    v1::LayerInfo& info = *message.add_layers();
+    info.set_layer(number);
+    Describe(layer.routed, *info.mutable_experts());
+    info.set_hidden(layer.hidden());
+    info.set_top_k(layer.view.top_k);
+    if (layer.shared) info.set_shared_intermediate(layer.shared->spec().intermediate);
+    info.set_bytes(layer.bytes());
+    if (layer.streamed == nullptr) continue;
+    info.set_stream_device(layer.streamed->device().name());
+    info.set_stream_tokens(model.stream_tokens);
+  }
 }
 
 absl::StatusOr<ExpertdActivation> DecodeActivation(const v1::Activation& message) {
@@ -75,28 +97,24 @@ absl::Status Handle(const v1::ReleaseExpertsRequest& request, v1::ReleaseExperts
 }
 
 absl::Status Handle(const v1::ListModelsRequest&, v1::ListModelsResponse& response, Daemon& daemon,
-                    Lease&) {
-  if (!daemon.model) return absl::OkStatus();
-  v1::Model& model = *response.add_models();
-  model.set_name(daemon.model->name);
-  model.set_family(daemon.model->family);
-  model.set_bytes(daemon.model->bytes);
-  model.set_fingerprint(daemon.model->fingerprint);
-  model.mutable_shard()->set_index(daemon.model->shard.index);
-  model.mutable_shard()->set_count(daemon.model->shard.count);
-  for (const auto& [number, layer] : daemon.model->layers) {
-    v1::LayerInfo& info = *model.add_layers();
-    info.set_layer(number);
-    Describe(layer.routed, *info.mutable_experts());
-    info.set_hidden(layer.hidden());
-    info.set_top_k(layer.view.top_k);
-    if (layer.shared) info.set_shared_intermediate(layer.shared->spec().intermediate);
-    info.set_bytes(layer.bytes());
-    if (layer.streamed == nullptr) continue;
-    info.set_stream_device(layer.streamed->device().name());
-    info.set_stream_tokens(daemon.model->stream_tokens);
+                    Lease& lease) {
+  for (const ModelHold& each : daemon.models.List(lease.number())) {
+    Describe(each->model, *response.add_models());
   }
   return absl::OkStatus();
+}
+
+absl::Status Handle(const v1::LoadModelRequest& request, v1::LoadModelResponse& response,
+                    Daemon& daemon, const std::function<bool()>& abandoned) {
+  EXPERTD_ASSIGN_OR_RETURN(const ModelHold loaded, daemon.loader->Load(request.name(), abandoned));
+  Describe(loaded->model, *response.mutable_model());
+  return absl::OkStatus();
+}
+
+// It goes on without its caller, as calls have been refused already.
+absl::Status Handle(const v1::UnloadModelRequest& request, v1::UnloadModelResponse&, Daemon& daemon,
+                    const std::function<bool()>& /*abandoned*/) {
+  return daemon.loader->Unload(request.name());
 }
 
 }  // namespace expertd::service

@@ -3,11 +3,11 @@ find_package(ZLIB REQUIRED)
 
 expertd_library(expertd_grpc_transport
   SOURCES accepted_socket.cc endpoint.cc grpc_setup.cc health.cc inflate.cc listener.cc methods.cc
-          reflection.cc server.cc stream_rpcs.cc tls.cc
+          reflection.cc rpc.cc server.cc stream_rpcs.cc tls.cc
   PUBLIC expertd_ring_transport
   PRIVATE expertd_grpc expertd_ring absl::strings absl::synchronization gRPC::grpc++_reflection
           OpenSSL::SSL spdlog::spdlog ZLIB::ZLIB)
 # Those that include gRPC.
 set_target_properties(expertd_grpc_transport PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 set_source_files_properties(grpc_setup.cc health.cc inflate.cc methods.cc reflection.cc server.cc
-                            stream_rpcs.cc withdrawable.cc PROPERTIES UNITY_GROUP grpc)
+                            rpc.cc stream_rpcs.cc withdrawable.cc PROPERTIES UNITY_GROUP grpc)

@@ -7,6 +7,7 @@
 #include <functional>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "expertd/v1/service.grpc.pb.h"
 #include "service/handlers/daemon.h"
@@ -25,7 +26,8 @@ struct Door {
   Daemon& daemon;
   Service service;
   std::unique_ptr<grpc::ServerCompletionQueue> queue;
-  std::atomic<int64_t> alive = 0;  // Every Rpc, those that await a request too.
+  std::atomic<int64_t> alive = 0;         // Every Rpc, those that await a request too.
+  std::vector<std::string> model_admins;  // As in ServerOptions.
 };
 
 // A completion queue's tag. The argument is the event's `ok`.
@@ -44,6 +46,9 @@ class Rpc {
       return door_.daemon.leases.Find("", context.peer());
     return door_.daemon.leases.Find({entry->second.data(), entry->second.size()});
   }
+
+  // PERMISSION_DENIED unless the caller may load and unload models.
+  absl::Status CheckMayChangeModels(const grpc::ServerContext& context) const;
 
   Door& door_;
 };

@@ -64,6 +64,8 @@ void AcceptOneOfEach(Door& door) {
   Accept(door, &Service::RequestCreatePlan, {&daemon.housekeeping});
   Accept(door, &Service::RequestCreateRing, {&daemon.housekeeping});
   Accept(door, &Service::RequestLoadExperts, {&daemon.loading});
+  Accept(door, &Service::RequestLoadModel, {&daemon.managing});
+  Accept(door, &Service::RequestUnloadModel, {&daemon.managing});
   // An operator must be able to see a daemon that is at its limits.
   Accept(door, &Service::RequestGetMetrics, {&daemon.watching, Purpose::kWatching});
   Accept(door, &Service::RequestCloseLease, {&daemon.housekeeping, Purpose::kReleasing});
@@ -180,6 +182,7 @@ class TransportServer {
       return;
     }
     PingClients(builder, options.keepalive);
+    door_.model_admins = options.model_admins;
     tcp_timeout_ = 2 * options.keepalive;
     serve_tcp_ = AddTcpAcceptor(builder, Credentials(options.tls));
   }

@@ -21,6 +21,9 @@ struct ServerOptions {
   // How often a TCP connection is pinged. It is dropped if it does not answer in twice that.
   std::chrono::seconds keepalive;
   bool compression = true;  // Whether requests may be compressed.
+  // A client whose certificate has one of these as its common name, or among its subject's
+  // alternative names, may load and unload models.
+  std::vector<std::string> model_admins;
 };
 
 class Server {

@@ -12,6 +12,20 @@
 namespace expertd::service {
 namespace {
 
+absl::StatusOr<ModelNames> InheritedNames(const v1::OpenLeaseRequest& request) {
+  constexpr size_t kFingerprintBytes = 64, kMostBytes = 32 << 10;
+  ModelNames names;
+  size_t bytes = 0;
+  for (const auto& [name, fingerprint] : request.model_names()) {
+    bytes += name.size() + kFingerprintBytes;
+    if (fingerprint.size() != kFingerprintBytes || bytes > kMostBytes) {
+      return absl::InvalidArgumentError("model_names must be a LeaseEvent's, and at most 32 KiB");
+    }
+    names.emplace(name, fingerprint);
+  }
+  return names;
+}
+
 // Holds a lease open until the stream ends.
 class LeaseRpc final : Rpc {
  public:
@@ -34,10 +48,6 @@ class LeaseRpc final : Rpc {
     if (!lease.ok()) return writer_.Finish(ToGrpc(lease.status()), &settled_);
     event_.set_lease(*lease);
     event_.set_stream_ordered_rings(true);
-    if (daemon.model) {
-      event_.set_model_fingerprint(daemon.model->fingerprint);
-      event_.set_sharded(daemon.model->shard.count > 1);
-    }
     writer_.Write(event_, &settled_);
   }
 
@@ -46,8 +56,23 @@ class LeaseRpc final : Rpc {
     v1::OpenLeaseRequest request;
     EXPERTD_RETURN_IF_ERROR(Inflate(received_, kMaxRequestFields));
     EXPERTD_RETURN_IF_ERROR(ParseRequest(received_, request, 0));
-    return door_.daemon.leases.Attach(
+    EXPERTD_ASSIGN_OR_RETURN(ModelNames inherited, InheritedNames(request));
+    absl::StatusOr<std::string> id = door_.daemon.leases.Attach(
         request.resume(), std::chrono::seconds(request.grace_seconds()), context_.peer());
+    if (id.ok()) TellOfModels(*id, std::move(inherited));
+    return id;
+  }
+
+  void TellOfModels(const std::string& id, ModelNames inherited) {
+    const absl::StatusOr<std::shared_ptr<Lease>> lease = door_.daemon.leases.Find(id);
+    if (!lease.ok()) return;  // It has been closed already.
+    ModelSet& models = door_.daemon.models;
+    const uint64_t number = (*lease)->number();
+    const ModelNames names = models.BindNames(number, *lease, std::move(inherited));
+    event_.mutable_model_names()->insert(names.begin(), names.end());
+    if (const absl::StatusOr<ModelHold> unnamed = models.Find("", "", number); unnamed.ok())
+      event_.set_model_fingerprint((*unnamed)->model.fingerprint);
+    for (const ModelHold& each : models.List()) event_.set_sharded(each->model.shard.count > 1);
   }
 
   grpc::ServerContext context_;

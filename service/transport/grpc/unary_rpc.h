@@ -60,6 +60,9 @@ class UnaryRpc final : Rpc, Caller {
   }
 
  private:
+  static constexpr bool kChangesModels =
+      std::same_as<Request, v1::LoadModelRequest> || std::same_as<Request, v1::UnloadModelRequest>;
+
   void OnArrived(bool ok) {
     if (!ok) return delete this;
     ++door_.daemon.in_flight;
@@ -95,7 +98,11 @@ class UnaryRpc final : Rpc, Caller {
     if (treatment_.purpose != Purpose::kReleasing && !Begin()) {
       return absl::DeadlineExceededError("the caller gave up while the call was queued");
     }
-    EXPERTD_RETURN_IF_ERROR(Handle(request_, response_, door_.daemon, *lease_));
+    if constexpr (kChangesModels) {
+      return Handle(request_, response_, door_.daemon, [this] { return Abandoned(); });
+    } else {
+      EXPERTD_RETURN_IF_ERROR(Handle(request_, response_, door_.daemon, *lease_));
+    }
     if constexpr (requires { ReleaseOf(response_); }) {
       // Nobody would learn the handle, so what it names would last as long as the lease.
       if (Abandoned()) {
@@ -110,6 +117,7 @@ class UnaryRpc final : Rpc, Caller {
   absl::Status Admit() {
     EXPERTD_RETURN_IF_ERROR(door_.daemon.CheckServing());
     EXPERTD_ASSIGN_OR_RETURN(lease_, FindLease(context_));
+    if constexpr (kChangesModels) EXPERTD_RETURN_IF_ERROR(CheckMayChangeModels(context_));
     withdrawable_.Register(context_);
     if (treatment_.purpose == Purpose::kWatching && treatment_.workers->waiting() >= kMaxWatchers) {
       return absl::ResourceExhaustedError("too many calls for metrics are waiting");

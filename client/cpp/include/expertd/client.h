@@ -82,7 +82,7 @@ class Experts {
 // A call that finds its connection lost connects again, and is repeated once. If the lease has
 // ended meanwhile, the client has a new one, in which its earlier handles are NOT_FOUND.
 //
-// A client of several daemons, as docs/shards.md describes, serves their model as one. It takes
+// A client of several daemons, as docs/shards.md describes, serves their models as one. It takes
 // tensors in host memory, and can make no regions, experts or plans.
 //
 // gRPC does not survive fork(). In the child of a process that has connected, Connect
@@ -120,6 +120,11 @@ class Client {
   absl::StatusOr<DeviceList> ListDevices(Timeout timeout = {}) const;
   absl::StatusOr<std::vector<ModelInfo>> ListModels(Timeout timeout = {}) const;
   absl::StatusOr<std::vector<MetricSample>> GetMetrics(Timeout timeout = {}) const;
+
+  // For a folder in the daemon's --model_root, as docs/models.md describes. A load that times out
+  // changes nothing. An unload returns once the calls in flight have ended.
+  absl::StatusOr<ModelInfo> LoadModel(const std::string& name, Timeout timeout = {}) const;
+  absl::Status UnloadModel(const std::string& name, Timeout timeout = {}) const;
 
   absl::StatusOr<Region> CreateRegion(const RegionOptions& options, Timeout timeout = {}) const;
   absl::Status CopyRegion(RegionOffset to, RegionOffset from, uint64_t bytes,

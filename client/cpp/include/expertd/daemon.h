@@ -21,7 +21,7 @@ struct LaunchOptions {
   // By default `expertd` beside the running program, else on the PATH.
   std::string executable;
   std::string devices = "auto";
-  std::string model;                // A checkpoint folder, optional.
+  std::string model;                // A checkpoint folder, optional. `flags` can name more.
   std::vector<std::string> listen;  // Further addresses, such as "127.0.0.1:0".
   std::vector<std::string> flags;   // Further arguments, such as "--name=value".
   std::string log_file;             // By default the daemon shares this process's stderr.

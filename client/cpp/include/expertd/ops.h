@@ -153,7 +153,9 @@ struct LoadExpertsArgs {
 };
 
 struct LayerRef {
-  std::string model;  // May be empty if the daemon has one model.
+  // A name or a fingerprint. May be empty if the daemon has one model. For this client, a name
+  // keeps standing for the first weights that had it.
+  std::string model;
   int64_t layer = 0;  // As the checkpoint numbers it, dense layers counted.
   // Each is optional, and has the call refused by a daemon that holds another. With `shard`, a
   // client of that one daemon gets its partial sum.

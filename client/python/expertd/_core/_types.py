@@ -76,7 +76,11 @@ class Model:
 
 
 class LayerRef(NamedTuple):
-    """A layer as its checkpoint numbers it. `model` may be empty if the daemon has one."""
+    """A layer as its checkpoint numbers it.
+
+    `model` is a name or a fingerprint, and may be empty if the daemon has one model. For a client,
+    a name keeps standing for the first weights that had it.
+    """
 
     layer: int
     model: str = ""

@@ -214,10 +214,11 @@ class ExpertOps(Caller):
     def _top_k_of(self, ref: LayerRef) -> int:
         """0 for a layer that the daemon lacks, and will refuse."""
         if ref not in self._top_k:
+            models = self._session.models()
             self._top_k = {
                 LayerRef(layer.layer, name): layer.top_k
-                for model in self._session.models()
-                for name in (model.name, "")
+                for model in reversed(models)  # The empty name can only be the first one's.
+                for name in (model.name, model.fingerprint, "")
                 for layer in model.layers
             }
         return self._top_k.get(ref, 0)

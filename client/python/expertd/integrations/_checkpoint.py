@@ -101,8 +101,9 @@ class Checkpoint:
                 "or a setting of the MoE layers differs or was overridden. This frontend loads "
                 f"{self._names[0]}{others}",
             )
+        # By fingerprint, as the name may have stood for other weights, or come to.
         return {
-            layer.layer: Remote(client, LayerRef(layer.layer, model.name), layer.experts)
+            layer.layer: Remote(client, LayerRef(layer.layer, fingerprint), layer.experts)
             for layer in model.layers
         }
 

@@ -1,0 +1,203 @@
+#include "service/handlers/model_loader.h"
+
+#include <algorithm>
+#include <chrono>
+#include <utility>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/str_cat.h"
+#include "service/base/status.h"
+#include "service/handlers/readiness.h"
+#include "spdlog/spdlog.h"
+
+namespace expertd::service {
+namespace {
+
+void LogLayout(const Model& model, absl::Span<Device* const> devices) {
+  for (const Device* const device : devices) {
+    int64_t layers = 0;
+    uint64_t bytes = 0;
+    for (const auto& [number, layer] : model.layers) {
+      if (&layer.device() != device) continue;
+      ++layers;
+      bytes += layer.bytes();
+    }
+    if (layers == 0) continue;
+    spdlog::info("{}: {} layers of {} in {} MiB, and {} MiB of workspace", device->name(), layers,
+                 Quoted(model.name), bytes >> 20, model.layout.resident.at(device).workspace >> 20);
+  }
+  if (const std::string& why = model.layout.why_not_streamed; !why.empty()) {
+    spdlog::warn("only {} of the layers of {} in host memory can be streamed through a GPU: {}",
+                 model.layout.streamed.size(), Quoted(model.name), why);
+  }
+}
+
+absl::Status Stopped() { return absl::CancelledError("the load was stopped"); }
+
+absl::Status NoModelRoot() {
+  return absl::FailedPreconditionError(
+      "the daemon loads and unloads models only if it was started with --model_root=DIR");
+}
+
+}  // namespace
+
+ModelLoader::ModelLoader(Daemon& daemon, LoaderOptions options)
+    : daemon_(daemon), options_(std::move(options)) {
+  for (const std::unique_ptr<Device>& device : daemon.devices) devices_.push_back(device.get());
+}
+
+absl::Status ModelLoader::LoadFirst(const Cancelled& cancelled) {
+  EXPERTD_RETURN_IF_ERROR(CheckBudgets(options_.each.budgets, devices_));
+  if (options_.first.empty()) {
+    const std::lock_guard lock(mutex_);
+    return ReserveWorkspaces();  // For their limits.
+  }
+  return LoadAll(options_.first, cancelled).status();
+}
+
+absl::StatusOr<ModelHold> ModelLoader::Load(const std::string& name, const Cancelled& cancelled) {
+  if (!options_.root) return NoModelRoot();
+  const std::lock_guard turn(loading_);
+  EXPERTD_ASSIGN_OR_RETURN(const ModelSource source, options_.root->Find(name));
+  if (daemon_.models.Has(name)) {
+    return absl::AlreadyExistsError(
+        absl::StrCat("the daemon has a model ", Quoted(name), " already; unload it first"));
+  }
+  absl::StatusOr<std::vector<ModelHold>> loaded =
+      LoadAll({source}, [&] { return daemon_.stopping || cancelled(); });
+  if (loaded.ok()) return loaded->front();
+  spdlog::warn("{} is not loaded: {}", Quoted(name), std::string(loaded.status().message()));
+  EXPERTD_RETURN_IF_ERROR(daemon_.CheckServing());
+  return loaded.status();
+}
+
+absl::StatusOr<std::vector<ModelHold>> ModelLoader::LoadAll(absl::Span<const ModelSource> sources,
+                                                            const Cancelled& cancelled) {
+  ModelOptions options = options_.each;
+  options.cancelled = cancelled;
+  if (cancelled()) return Stopped();  // It may have waited long for its turn.
+  std::vector<Shares::iterator> shares;
+  // It is the first of the locals to be made, so the others have freed their memory when it runs.
+  absl::Cleanup undo = [&] { GiveBack(shares); };
+
+  EXPERTD_ASSIGN_OR_RETURN(std::vector<OpenedModel> opened, OpenModels(sources, options));
+  std::unique_lock lock(mutex_);
+  const Claims others = AllClaims();
+  lock.unlock();
+  EXPERTD_RETURN_IF_ERROR(PlanModels(absl::MakeSpan(opened), devices_, options, others));
+  lock.lock();
+  for (const OpenedModel& each : opened) {
+    each.layout.AddClaimsTo(shares.emplace_back(shares_.emplace(shares_.end()))->claims);
+  }
+  // First, as the workspaces may have grown into the room that the weights are to have.
+  EXPERTD_RETURN_IF_ERROR(ReserveWorkspaces());
+  lock.unlock();
+
+  std::vector<Model> models;
+  for (size_t i = 0; i < opened.size(); ++i) {
+    options.progress = [name = Quoted(opened[i].name)](const LoadProgress& progress) {
+      spdlog::info("loaded {} of {} layers, {} of {} MiB, of {}", progress.layers_done,
+                   progress.layers, progress.bytes_done >> 20, progress.bytes >> 20, name);
+    };
+    EXPERTD_ASSIGN_OR_RETURN(Model model, ReadModel(std::move(opened[i]), options));
+    model.in_root = options_.root && options_.root->Contains(sources[i].dir);
+    LogLayout(model, devices_);
+    EXPERTD_RETURN_IF_ERROR(SettleStreaming(model, *shares[i], cancelled));
+    models.push_back(std::move(model));
+  }
+  if (cancelled()) return Stopped();
+
+  std::move(undo).Cancel();
+  std::vector<ModelHold> served;
+  for (size_t i = 0; i < models.size(); ++i) {
+    served.push_back(Serve(std::move(models[i]), *shares[i]));
+  }
+  return served;
+}
+
+absl::Status ModelLoader::SettleStreaming(Model& model, Share& share, const Cancelled& cancelled) {
+  if (model.layout.streamed.empty()) return absl::OkStatus();
+  const Device& gpu = model.layout.slots->device();
+  std::optional<int64_t> tokens = options_.stream_tokens;
+  if (!tokens) {
+    EXPERTD_ASSIGN_OR_RETURN(
+        tokens, MeasureStreaming(daemon_, model, options_.each.reserve_tokens, cancelled));
+  }
+  if (tokens) {
+    model.stream_tokens = *tokens;
+    spdlog::info("{} layers of {} are streamed through {} from {} tokens",
+                 model.layout.streamed.size(), Quoted(model.name), gpu.name(), *tokens);
+    return absl::OkStatus();
+  }
+  spdlog::warn(
+      "no layer of {} is streamed through {}, as the CPU is faster up to --reserve_tokens; with "
+      "--stream_tokens=off, the GPU has more room for layers",
+      Quoted(model.name), gpu.name());
+  model.StopStreaming();
+  const std::lock_guard lock(mutex_);
+  share.claims = model.layout.resident;
+  return ReserveWorkspaces();
+}
+
+ModelHold ModelLoader::Serve(Model model, Share& share) {
+  // A daemon that can have no other model needs no label to tell them apart.
+  const std::string label = options_.root || options_.first.size() > 1 ? model.name : "";
+  const std::lock_guard lock(mutex_);
+  for (const auto& [number, layer] : model.layers) {
+    daemon_.metrics.WatchExperts(layer.routed.weights.handle(), label, number,
+                                 layer.routed.global_experts);
+  }
+  ModelHold served = daemon_.models.Add(std::move(model));
+  share.model = &served->model;
+  return served;
+}
+
+absl::Status ModelLoader::Unload(const std::string& name) {
+  if (!options_.root) return NoModelRoot();
+  std::unique_lock lock(mutex_);
+  EXPERTD_ASSIGN_OR_RETURN(ModelSet::Withdrawn gone, daemon_.models.Withdraw(name));
+  for (const auto& [number, layer] : gone.model->layers) {
+    daemon_.metrics.ForgetExperts(layer.routed.weights.handle());
+  }
+  const auto share = std::ranges::find(shares_, gone.model.get(), &Share::model);
+  share->model = nullptr;  // The next model may get its address.
+  lock.unlock();
+  spdlog::info("unloading {}", Quoted(name));
+  while (gone.idle.wait_for(std::chrono::milliseconds(50)) != std::future_status::ready) {
+    EXPERTD_RETURN_IF_ERROR(daemon_.CheckServing());  // The last call then frees the model.
+  }
+  gone.model.reset();
+  GiveBack({share});
+  spdlog::info("unloaded {}", Quoted(name));
+  return absl::OkStatus();
+}
+
+void ModelLoader::GiveBack(absl::Span<const Shares::iterator> shares) {
+  if (shares.empty()) return;
+  const std::lock_guard lock(mutex_);
+  for (const auto& share : shares) shares_.erase(share);
+  // If another process is quicker to a workspace's memory, the next batch asks for it again.
+  ReserveWorkspaces().IgnoreError();
+}
+
+Claims ModelLoader::AllClaims() const {
+  Claims all;
+  for (const Share& share : shares_) {
+    for (const auto& [device, claim] : share.claims) all[device] = all[device] + claim;
+  }
+  return all;
+}
+
+absl::Status ModelLoader::ReserveWorkspaces() {
+  Claims all = AllClaims();
+  absl::Status status;
+  for (const std::unique_ptr<DeviceQueue>& queue : daemon_.queues) {
+    const Device& device = queue->device();
+    const auto [bytes, limit] =
+        ReservationFor(all[&device], BudgetOf(options_.each.budgets, device), queue->streaming());
+    status.Update(queue->Reserve(bytes, limit));
+  }
+  return status;
+}
+
+}  // namespace expertd::service

@@ -1,0 +1,44 @@
+#include "service/placement/budget.h"
+
+#include <algorithm>
+
+#include "absl/strings/escaping.h"
+#include "absl/strings/str_cat.h"
+
+namespace expertd::service {
+
+Claim operator+(const Claim& a, const Claim& b) {
+  return {a.weights + b.weights, std::max(a.workspace, b.workspace),
+          std::max(a.streaming_workspace, b.streaming_workspace)};
+}
+
+Reservation ReservationFor(const Claim& all, std::optional<uint64_t> budget, bool streaming) {
+  const uint64_t bytes = streaming ? all.streaming_workspace : all.workspace;
+  if (!budget) return {bytes, UINT64_MAX};
+  const uint64_t left =
+      *budget - std::min(*budget, all.weights + all.workspace + all.streaming_workspace);
+  const uint64_t for_streaming =
+      all.streaming_workspace == 0 ? 0 : left / (all.workspace > 0 ? 2 : 1);
+  return {bytes, bytes + (streaming ? for_streaming : left - for_streaming)};
+}
+
+std::optional<uint64_t> BudgetOf(const Budgets& budgets, const Device& device) {
+  auto budget = budgets.find(device.name());
+  if (budget == budgets.end() && !device.is_host()) budget = budgets.find("");
+  return budget == budgets.end() ? std::nullopt : std::optional(budget->second);
+}
+
+absl::Status CheckBudgets(const Budgets& budgets, absl::Span<Device* const> devices) {
+  for (const auto& [name, bytes] : budgets) {
+    if (name.empty() || std::ranges::count(devices, name, &Device::name) > 0) continue;
+    return absl::InvalidArgumentError(absl::StrCat("--budget_mib names \"", absl::CHexEscape(name),
+                                                   "\", which is not in --devices"));
+  }
+  if (budgets.contains("") && std::ranges::all_of(devices, &Device::is_host)) {
+    return absl::InvalidArgumentError(
+        "--budget_mib has a budget for GPUs, but there is none; write cpu=N for host memory");
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace expertd::service

@@ -1,0 +1,45 @@
+// How models share a device's budget, and what that leaves to its workspaces.
+
+#ifndef EXPERTD_SERVICE_PLACEMENT_BUDGET_H_
+#define EXPERTD_SERVICE_PLACEMENT_BUDGET_H_
+
+#include <cstdint>
+#include <map>
+#include <optional>
+
+#include "absl/status/status.h"
+#include "absl/types/span.h"
+#include "service/device/device.h"
+#include "service/placement/model_options.h"
+
+namespace expertd::service {
+
+// The bytes that some models take of one device.
+struct Claim {
+  uint64_t weights = 0;  // With the slots, routers and second copies that streaming takes.
+  uint64_t workspace = 0;
+  uint64_t streaming_workspace = 0;
+};
+
+// Models share the workspaces, so only their weights add up.
+Claim operator+(const Claim& a, const Claim& b);
+
+using Claims = std::map<const Device*, Claim>;
+
+// The workspace of one queue.
+struct Reservation {
+  uint64_t bytes;
+  uint64_t limit;  // That it may grow to.
+};
+
+// For a device's own queue or for its streaming one. `all` is the claim of every model.
+Reservation ReservationFor(const Claim& all, std::optional<uint64_t> budget, bool streaming);
+
+std::optional<uint64_t> BudgetOf(const Budgets& budgets, const Device& device);
+
+// Refuses a budget that would apply to none of `devices`.
+absl::Status CheckBudgets(const Budgets& budgets, absl::Span<Device* const> devices);
+
+}  // namespace expertd::service
+
+#endif  // EXPERTD_SERVICE_PLACEMENT_BUDGET_H_
