@@ -23,6 +23,11 @@ model:
   # The checkpoint's folder in it. For a Hub cache, that is the folder models--ORG--NAME.
   path: ""
   name: ""
+  others: [] # More checkpoints in the volume, each a `path` and an optional `name`.
+  # Lets `expertctl load` and `unload` name folders of the volume. With no `path`, the daemon then
+  # starts without that model. In `node` mode, every pod that runs as `user` may do that.
+  loadable: false
+  admins: [] # Names in the client certificates that may too. It needs network.tls.clientCertificates.
   spill: false # Layers that do not fit the GPUs go to host memory.
   loadSeconds: 1800 # After this, a pod that is still loading is restarted.
 

@@ -1,7 +1,7 @@
 add_executable(expertd devices.cc flags.cc heap.cc lifetime.cc main.cc watchdog.cc)
 expertd_expose_headers(expertd PRIVATE)
-target_link_libraries(expertd PRIVATE expertd_grpc_transport absl::flags absl::flags_parse expertd_common
-                      spdlog::spdlog)
+target_link_libraries(expertd PRIVATE expertd_common expertd_grpc_transport absl::flags
+                      absl::flags_parse spdlog::spdlog)
 # Reflection looks service.proto up by name, and no symbol refers to it.
 set_target_properties(expertd PROPERTIES LINK_LIBRARY_OVERRIDE "WHOLE_ARCHIVE,expertd_proto")
 # A shared Abseil knows a bool flag by the address of a symbol, which must not be hidden from it.

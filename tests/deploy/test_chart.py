@@ -178,6 +178,19 @@ def test_suggested_limits_are_ones_that_the_daemon_takes(file, tmp_path):
         client.check_health()
 
 
+def test_several_models():
+    def flags(**model):
+        tls = {"secret": "s", "clientCertificates": True}
+        values = {"network": {"tls": tls}, "model": {"volume": {"emptyDir": {}}, **model}}
+        return " ".join(arg for arg in container(render(values))["args"] if "--model" in arg)
+
+    assert flags() == "--model=/models/"
+    assert flags(path="a", others=[{"path": "b", "name": "c"}]) == (
+        "--model=/models/a --model_name= --model=/models/b --model_name=c"
+    )
+    assert flags(loadable=True, admins=["x", "y"]) == "--model_root=/models --model_admins=x,y"
+
+
 def test_text_stays_text():
     model = {"volume": {"emptyDir": {}}, "path": "a: b # $(HOME)"}
     daemon = container(render({"mode": "node", "model": model}))
@@ -199,6 +212,8 @@ def test_policy_without_peers_admits_nobody():
         ("{mode: node, replica: 2}", "replica"),
         ("{mode: node, user: 0}", "user"),
         ("{mode: node, model: {path: a}}", "model.path needs model.volume"),
+        ("{mode: node, model: {loadable: true}}", "model.loadable need model.volume"),
+        ("{mode: node, model: {admins: [a]}}", "model.admins needs"),
         ("{mode: node, gpu: {claim: a}}", "gpu.claim needs gpu.vendor"),
     ],
 )

@@ -51,12 +51,25 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- $args = concat $args (list $listen (print "--devices=" (join "," $devices))) }}
 
 {{- if $v.model.volume }}
-  {{- $args = append $args (print "--model=/models/" $v.model.path) }}
-  {{- with $v.model.name }}{{ $args = append $args (print "--model_name=" .) }}{{ end }}
+  {{- $models := $v.model.others }}
+  {{- if or $v.model.path (not (or $v.model.loadable $models)) }}{{ $models = prepend $models $v.model }}{{ end }}
+  {{- range $models }}
+    {{- $args = append $args (print "--model=/models/" .path) }}
+    {{- if or .name (gt (len $models) 1) }}{{ $args = append $args (print "--model_name=" (.name | default "")) }}{{ end }}
+  {{- end }}
+  {{- if $v.model.loadable }}{{ $args = append $args "--model_root=/models" }}{{ end }}
 {{- else if $v.model.path }}
   {{- fail "model.path needs model.volume" }}
+{{- else if or $v.model.others $v.model.loadable }}
+  {{- fail "model.others and model.loadable need model.volume" }}
 {{- else if eq $v.mode "sharded" }}
   {{- fail "shards need model.volume" }}
+{{- end }}
+{{- with $v.model.admins }}
+  {{- if not (and $v.model.loadable $v.network.tls.clientCertificates (ne $v.mode "node")) }}
+    {{- fail "model.admins needs model.loadable and network.tls.clientCertificates" }}
+  {{- end }}
+  {{- $args = append $args (print "--model_admins=" (join "," .)) }}
 {{- end }}
 {{- /* Kubernetes expands $(NAME) in arguments, and turns $$ into $. */}}
 {{- concat $args $v.flags | toYaml | replace "$" "$$" }}

@@ -1,8 +1,9 @@
-"""TLS, and who may use the sockets."""
+"""TLS, who may use the sockets, and who may change the models."""
 
 import grp
 import os
 import subprocess
+import tempfile
 
 import pytest
 
@@ -52,6 +53,52 @@ def test_client_certificates(pem):
                 connect(name)
         with connect("client") as client:
             client.check_health()
+
+
+def test_who_may_load_and_unload(pem, checkpoint):
+    def denied(client):
+        for change in (client.load_model, client.unload_model):
+            with pytest.raises(expertd.Error, match=r"PERMISSION_DENIED.*--model_admins"):
+                change("tiny")
+
+    def connect(name):
+        own = {"tls_cert": pem / f"{name}.crt", "tls_key": pem / f"{name}.key"}
+        return expertd.connect(daemon.addresses[1], tls_ca=pem / "ca.crt", **own)
+
+    root, authority = f"--model_root={checkpoint.parent}", f"--tls_client_ca={pem}/ca.crt"
+    with expertd.launch(devices="cpu", listen="127.0.0.1:0", flags=root) as daemon:
+        denied(expertd.connect(daemon.addresses[1]))
+    for flags in ([root], [root, authority]):
+        with launch(pem, *flags) as daemon:
+            denied(connect("client"))
+    with launch(pem, root, authority, "--model_admins=client", "--model_admins=x") as daemon:
+        denied(connect("daemon"))
+        connect("client").load_model("tiny")
+        daemon.unload_model("tiny")
+    with launch(pem, root, authority, "--model_admins=127.0.0.1") as daemon:
+        connect("daemon").load_model("tiny")  # By an alternative name.
+    with pytest.raises(expertd.Error, match="--model_admins needs --tls_client_ca"):
+        launch(pem, root, "--model_admins=client")
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as another user")
+def test_the_sockets_group_may_call_but_not_load(checkpoint):
+    def ctl(*words):
+        # The user may not be able to reach the program by its path.
+        with _programs.path("expertctl").open("rb") as program:
+            command = [f"/proc/self/fd/{program.fileno()}", f"--address=unix:{folder}/s", *words]
+            options = {"user": 4321, "group": 4321, "pass_fds": [program.fileno()]}
+            return subprocess.run(command, capture_output=True, text=True, **options)
+
+    flags = [f"--model_root={checkpoint.parent}", "--socket_group=4321"]
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        expertd.launch(devices="cpu", model=checkpoint, listen=f"unix:{folder}/s", flags=flags),
+    ):
+        os.chmod(folder, 0o755)
+        assert "tiny" in ctl("models").stdout
+        for command in ("load", "unload"):
+            assert "PERMISSION_DENIED" in ctl(command, "tiny").stderr
 
 
 def test_files_as_windows_saves_them(pem):
