@@ -109,6 +109,7 @@ absl::StatusOr<std::vector<ModelHold>> ModelLoader::LoadAll(absl::Span<const Mod
 
   std::move(undo).Cancel();
   std::vector<ModelHold> served;
+  served.reserve(models.size());
   for (size_t i = 0; i < models.size(); ++i) {
     served.push_back(Serve(std::move(models[i]), *shares[i]));
   }

@@ -200,6 +200,7 @@ absl::StatusOr<std::vector<ModelSource>> ReadSources() {
   }
   names.resize(dirs.size());
   std::vector<ModelSource> sources;
+  sources.reserve(dirs.size());
   for (size_t i = 0; i < dirs.size(); ++i) sources.emplace_back(dirs[i], names[i]);
   return sources;
 }
