@@ -13,11 +13,22 @@ function(expertd_expose_headers target scope)
   target_include_directories(${target} ${scope} $<BUILD_INTERFACE:${root}>)
 endfunction()
 
-# expertd_library(name [SOURCES ...] [PUBLIC libraries...] [PRIVATE libraries...])
+# Compiles the sources of `target` as one file, but for those with options of their own. So no two
+# may give the same name to something private.
+function(expertd_unity target)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+endfunction()
+
+# expertd_library(name [SOURCES ...] [PUBLIC libraries...] [PRIVATE libraries...] [PLAIN]). Unless
+# PLAIN, it is a unity build with the common headers precompiled.
 function(expertd_library name)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;PUBLIC;PRIVATE")
+  cmake_parse_arguments(PARSE_ARGV 1 arg "PLAIN" "" "SOURCES;PUBLIC;PRIVATE")
   if(arg_SOURCES)
     add_library(${name} STATIC ${arg_SOURCES})
+    if(NOT arg_PLAIN)
+      expertd_unity(${name})
+      expertd_use_precompiled(${name} expertd_headers)
+    endif()
     target_link_libraries(${name} PUBLIC ${arg_PUBLIC} PRIVATE ${arg_PRIVATE})
     expertd_expose_headers(${name} PUBLIC)
   else()
@@ -46,6 +57,14 @@ function(expertd_module name)
   install(TARGETS ${target} LIBRARY DESTINATION ${EXPERTD_MODULE_DIR} COMPONENT runtime)
 endfunction()
 
+# For a target that links GoogleMock. Assertions expand to much code that is slow to optimise and
+# never hot.
+function(expertd_test_code target)
+  target_compile_options(${target} PRIVATE -O0)
+  expertd_unity(${target})
+  expertd_use_precompiled(${target} expertd_test_headers)
+endfunction()
+
 # expertd_test(name SOURCES ... [PRIVATE libraries...] [NO_MAIN] [NO_RUN]) makes a
 # GoogleTest program, and unless NO_RUN has CTest run it whole.
 function(expertd_test name)
@@ -53,8 +72,7 @@ function(expertd_test name)
   add_executable(${name} ${arg_SOURCES})
   expertd_expose_headers(${name} PRIVATE)
   target_link_libraries(${name} PRIVATE ${arg_PRIVATE} GTest::gmock)
-  # Assertions expand to much code that is slow to optimise and never hot.
-  target_compile_options(${name} PRIVATE -O0)
+  expertd_test_code(${name})
   if(NOT arg_NO_MAIN)
     target_link_libraries(${name} PRIVATE GTest::gmock_main)
   endif()

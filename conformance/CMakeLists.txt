@@ -10,7 +10,7 @@ expertd_library(expertd_comparator
   PUBLIC expertd_reference expertd_random_checkpoint)
 
 # The table and its client.
-expertd_library(expertd_cases
+expertd_library(expertd_cases PLAIN
   SOURCES indexer_inputs.cc inputs.cc remote.cc
           cases/batch_size_cases.cc cases/fused_moe_cases.cc cases/indexer_select_cases.cc
           cases/kernel_cases.cc cases/keys_cases.cc cases/logits_cases.cc cases/moe_layer_cases.cc
@@ -18,5 +18,6 @@ expertd_library(expertd_cases
           cases/sum_cases.cc cases/top_k_cases.cc
   PUBLIC expertd_client expertd_device expertd_comparator)
 target_compile_options(expertd_cases PRIVATE -O0)
+expertd_unity(expertd_cases)
 
 add_subdirectory(selftest)

@@ -23,6 +23,9 @@ add_custom_command(
 add_library(expertd_proto STATIC ${messages})
 target_include_directories(expertd_proto SYSTEM PUBLIC $<BUILD_INTERFACE:${out}>)
 target_link_libraries(expertd_proto PUBLIC protobuf::libprotobuf)
+target_precompile_headers(expertd_proto PRIVATE
+  <google/protobuf/generated_message_reflection.h> <google/protobuf/map_field_inl.h>
+  <google/protobuf/reflection_ops.h> <google/protobuf/wire_format.h>)
 
 add_library(expertd_grpc STATIC ${stubs}.cc)
 target_link_libraries(expertd_grpc PUBLIC expertd_proto gRPC::grpc++)

@@ -3,6 +3,7 @@ expertd_library(expertd_npy SOURCES npy.cc PUBLIC expertd_client PRIVATE absl::s
 add_executable(expertctl bench.cc main.cc measure.cc print.cc route.cc selftest.cc top.cc
                workloads.cc)
 expertd_expose_headers(expertctl PRIVATE)
+expertd_unity(expertctl)
 target_link_libraries(expertctl PRIVATE expertd_client expertd_common expertd_npy absl::flags
                       absl::flags_parse absl::flags_usage
                       absl::str_format absl::strings absl::synchronization

@@ -140,17 +140,17 @@ absl::StatusOr<Header> ParseHeader(std::string text) {
 }
 
 template <typename T>
-T Load(const char* bytes) {
+T ReadAs(const char* bytes) {
   T value;
   std::memcpy(&value, bytes, sizeof value);
   return value;
 }
 
 float LoadFloat(const char* bytes, int size) {
-  if (size == 2) return Load<_Float16>(bytes);
-  if (size == 4) return Load<float>(bytes);
+  if (size == 2) return ReadAs<_Float16>(bytes);
+  if (size == 4) return ReadAs<float>(bytes);
   // A finite logit stays finite: an infinite one would zero its whole softmax row.
-  const auto value = Load<double>(bytes);
+  const auto value = ReadAs<double>(bytes);
   return std::isfinite(value) ? std::clamp<double>(value, -FLT_MAX, FLT_MAX) : value;
 }
 

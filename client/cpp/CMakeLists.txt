@@ -5,16 +5,17 @@ set(messages client.cc ops/experts.cc ops/op_call.cc ops/ops.cc ops/plan.cc ops/
 set(shards shards/shard_set.cc shards/sharded_layer.cc shards/thread_pool.cc transport/addresses.cc)
 set(streams cuda/cuda_context.cc cuda/doorbell.cc cuda/pinned_words.cc cuda/poisoner.cc
             cuda/stream_channel.cc cuda/stream_channels.cc)
+set(system daemon.cc fork.cc interrupt.cc cuda/cuda_driver.cc cuda/cuda_mapping.cc
+           cuda/stream_mark.cc ops/host_tensor.cc ops/tensor.cc transport/mapping.cc)
 expertd_library(expertd_client
-  SOURCES daemon.cc fork.cc interrupt.cc cuda/cuda_driver.cc cuda/cuda_mapping.cc
-          cuda/stream_mark.cc ops/host_tensor.cc ops/tensor.cc shards/scatter.cc transport/mapping.cc
-          ${grpc} ${messages} ${shards} ${streams}
+  SOURCES shards/scatter.cc ${grpc} ${messages} ${shards} ${streams} ${system}
   PUBLIC absl::status absl::statusor absl::time
   PRIVATE expertd_proto $<BUILD_INTERFACE:expertd_ring> $<BUILD_INTERFACE:expertd_abi> gRPC::grpc++
           absl::cleanup absl::strings Threads::Threads ${CMAKE_DL_LIBS})
 # Most of a file's time goes to gRPC's or Protobuf's headers, so those that share them compile as one.
-set_target_properties(expertd_client PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+set_target_properties(expertd_client PROPERTIES UNITY_BUILD_MODE GROUP)
 set_source_files_properties(${streams} PROPERTIES UNITY_GROUP streams)
+set_source_files_properties(${system} PROPERTIES UNITY_GROUP system)
 set_source_files_properties(${grpc} PROPERTIES UNITY_GROUP grpc)
 set_source_files_properties(${messages} PROPERTIES UNITY_GROUP messages)
 set_source_files_properties(${shards} PROPERTIES UNITY_GROUP shards)

@@ -24,6 +24,10 @@ nanobind_add_module(expertd_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS NB_
   native/call.cc native/dlpack.cc native/module.cc native/ops.cc native/session.cc
   native/signals.cc)
 expertd_expose_headers(expertd_native PRIVATE)
+expertd_unity(expertd_native)
+get_target_property(nanobind_library expertd_native LINK_LIBRARIES)
+list(FILTER nanobind_library INCLUDE REGEX ^nanobind-static)
+expertd_unity(${nanobind_library})
 target_link_libraries(expertd_native PRIVATE expertd_abi expertd_client expertd_common
                       absl::function_ref absl::strings)
 target_compile_definitions(expertd_native PRIVATE EXPERTD_VERSION="${PROJECT_VERSION}")

@@ -55,7 +55,7 @@ constexpr std::pair<const char*, Change> kOptions[] = {
      }},
 };
 
-void AddOptions(Table& table, const std::string& name, const FusedMoe& base) {
+void AddWithEachOption(Table& table, const std::string& name, const FusedMoe& base) {
   for (const auto& [option, change] : kOptions) {
     FusedMoe moe = base;
     change(moe);
@@ -73,13 +73,13 @@ void AddBatchSizeCases(Table& table) {
       {"mxfp4", {EXPERTD_WEIGHTS_MXFP4, 1, 32}},
       {"int4", {.format = EXPERTD_WEIGHTS_INT4, .group_columns = 32, .zero_points = true}}};
   for (const auto& [name, quantisation] : formats) {
-    AddOptions(table, absl::StrCat("few_tokens_", name),
-               {.weights = {.experts = 72,
-                            .hidden = 160,
-                            .intermediate = 32,
-                            .quantisation = quantisation},
-                .tokens = {3},
-                .k = 3});
+    AddWithEachOption(table, absl::StrCat("few_tokens_", name),
+                      {.weights = {.experts = 72,
+                                   .hidden = 160,
+                                   .intermediate = 32,
+                                   .quantisation = quantisation},
+                       .tokens = {3},
+                       .k = 3});
   }
   FusedMoe many = {.weights = {.experts = 2,
                                .hidden = 384,
@@ -87,7 +87,7 @@ void AddBatchSizeCases(Table& table) {
                                .quantisation = {EXPERTD_WEIGHTS_FP8, 128, 128}},
                    .tokens = {210},
                    .uneven_x = true};
-  AddOptions(table, "many_tokens_fp8", many);
+  AddWithEachOption(table, "many_tokens_fp8", many);
   many.tokens = {3, 0, 130, 1};
   many.varied = true;
   table.AddDirect("FusedMoe/many_tokens_fp8_segments", many);

@@ -119,7 +119,7 @@ void AddWidths(Table& table) {
 }
 
 // Activations are quantised only where both widths are multiples of 128, and tokens are many.
-void AddOptions(Table& table, const Format& format) {
+void AddQuantisedOptions(Table& table, const Format& format) {
   const auto add = [&](const char* what, void (*change)(FusedMoe&)) {
     FusedMoe moe = Moe(format, 160, 128);
     change(moe);
@@ -212,7 +212,7 @@ void AddFp8Values(Table& table) {
 void AddQuantisedCases(Table& table) {
   AddTokenCounts(table);
   AddWidths(table);
-  for (const Format& format : kChief) AddOptions(table, format);
+  for (const Format& format : kChief) AddQuantisedOptions(table, format);
   AddFp8Values(table);
   AddSlices(table);
 }

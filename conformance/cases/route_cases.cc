@@ -12,7 +12,7 @@
 namespace expertd::conformance {
 namespace {
 
-using Args = ExpertdRouteArgs;
+using RouteArgs = ExpertdRouteArgs;
 
 struct Route {
   int64_t tokens = 19;
@@ -39,14 +39,14 @@ struct Route {
   bool padding = false;
   bool indices = false;
   ExpertdDType hash = EXPERTD_ABSENT;  // The dtype of input_ids and tid2eid.
-  std::function<void(Args&)> edit;
+  std::function<void(RouteArgs&)> edit;
   bool exact = false;
   int runs = 1;
   std::string error;
 
   static constexpr int64_t kVocabulary = 50;
 
-  void AddOptionalTensors(Arena& arena, Args& args) const {
+  void AddOptionalTensors(Arena& arena, RouteArgs& args) const {
     if (bias) args.bias = arena.Uniform(EXPERTD_F32, {experts}, -0.1, 0.1);
     if (expert_scale) args.expert_scale = arena.Uniform(EXPERTD_F32, {experts}, 0.5, 2);
     if (padding) {
@@ -64,22 +64,22 @@ struct Route {
     Arena& arena = problem.memory;
     arena.set_layout(layout);
     const double lowest = scoring == EXPERTD_PRESCORED ? 0 : -4;
-    Args args = {.logits = arena.Uniform(dtype, {tokens, experts}, lowest, 4),
-                 .topk_weights = arena.Blank(EXPERTD_F32, {tokens, k}),
-                 .topk_ids = arena.Blank(ids, {tokens, k}),
-                 .scoring = scoring,
-                 .softcap = softcap,
-                 .scale = scale,
-                 .n_group = n_group,
-                 .topk_group = topk_group,
-                 .shared_slots = shared_slots,
-                 .renormalize = renormalize,
-                 .bias_on_logits = bias_on_logits,
-                 .rank_by_logits = rank_by_logits,
-                 .group_top2 = group_top2,
-                 .defer_scale = defer_scale,
-                 .add_epsilon = add_epsilon,
-                 .propagate_nan = propagate_nan};
+    RouteArgs args = {.logits = arena.Uniform(dtype, {tokens, experts}, lowest, 4),
+                      .topk_weights = arena.Blank(EXPERTD_F32, {tokens, k}),
+                      .topk_ids = arena.Blank(ids, {tokens, k}),
+                      .scoring = scoring,
+                      .softcap = softcap,
+                      .scale = scale,
+                      .n_group = n_group,
+                      .topk_group = topk_group,
+                      .shared_slots = shared_slots,
+                      .renormalize = renormalize,
+                      .bias_on_logits = bias_on_logits,
+                      .rank_by_logits = rank_by_logits,
+                      .group_top2 = group_top2,
+                      .defer_scale = defer_scale,
+                      .add_epsilon = add_epsilon,
+                      .propagate_nan = propagate_nan};
     AddOptionalTensors(arena, args);
     if (edit) edit(args);
     problem.steps.emplace_back(args);
@@ -107,13 +107,13 @@ const Route kDeepseek = {.experts = 256,
                          .scale = 2.5};
 
 // Every third token prefers the last expert.
-void FavourLast(const Args& args) {
+void FavourLast(const RouteArgs& args) {
   for (int64_t t = 0; t < args.logits.shape[0]; t += 3) {
     ops::StoreFloat(args.logits, {t, args.logits.shape[1] - 1}, 6);
   }
 }
 
-void SpoilRows(const Args& args) {
+void SpoilRows(const RouteArgs& args) {
   const int64_t last = args.logits.shape[1] - 1;
   Fill(ops::Select(args.logits, 1), {kNan});
   Fill(ops::Select(args.logits, 3), {-kInfinity});
@@ -125,7 +125,7 @@ void SpoilRows(const Args& args) {
   ops::StoreFloat(args.logits, {11, 2}, -kNan);
 }
 
-void TieKeys(const Args& args) {
+void TieKeys(const RouteArgs& args) {
   Fill(args.logits, {1, 0.5, 2, 2, 0.5, 1, 2, 0, 1, 0.5, 0});
   Fill(ops::Select(args.logits, 0), {1.5});
   Fill(ops::Select(args.logits, 1), {-0.0, 0.0, -0.0});
@@ -133,9 +133,9 @@ void TieKeys(const Args& args) {
 }
 
 // Below the 0 that a dropped group's keys might be masked with.
-void MakeKeysNegative(const Args& args) { Fill(args.bias, {-2, -2.1, -1.9}); }
+void MakeKeysNegative(const RouteArgs& args) { Fill(args.bias, {-2, -2.1, -1.9}); }
 
-void AddShapes(Table& table) {
+void AddRouteShapes(Table& table) {
   const std::pair<int64_t, int64_t> shapes[] = {
       {1, 1},    {2, 2},     {8, 2},    {16, 1},   {31, 31},   {32, 4},   {33, 5},
       {40, 8},   {60, 4},    {60, 7},   {64, 6},   {64, 64},   {65, 33},  {128, 1},
@@ -180,7 +180,7 @@ void AddShapes(Table& table) {
 }
 
 // Each option alone, on the shapes that kernels specialise for.
-void AddOptions(Table& table) {
+void AddRouteOptions(Table& table) {
   const std::pair<const char*, Route> options[] = {
       {"sigmoid", {.scoring = EXPERTD_SIGMOID}},
       {"sigmoid_bias", {.scoring = EXPERTD_SIGMOID, .renormalize = true, .bias = true}},
@@ -235,7 +235,7 @@ void AddHardRows(Table& table) {
   table.Add("Route/not_finite_logit_keys",
             Route{.scoring = EXPERTD_SIGMOID, .rank_by_logits = true, .edit = SpoilRows});
   table.Add("Route/ties_of_logit_keys", Route{.rank_by_logits = true, .edit = TieKeys});
-  const auto spoil_bias = [](const Args& args) {
+  const auto spoil_bias = [](const RouteArgs& args) {
     Fill(args.bias,
          {kNan, -kInfinity, -kNan, kNan, kInfinity, kNan, -kInfinity, 0, kNan, kNan, kNan});
   };
@@ -254,9 +254,9 @@ void AddHardRows(Table& table) {
                                                   .group_top2 = true,
                                                   .edit = spoil_bias});
   table.Add("Route/bias_all_nan",
-            Route{.bias = true, .edit = [](const Args& args) { Fill(args.bias, {kNan}); }});
+            Route{.bias = true, .edit = [](const RouteArgs& args) { Fill(args.bias, {kNan}); }});
 
-  const auto extremes = [](const Args& args) {
+  const auto extremes = [](const RouteArgs& args) {
     Fill(args.logits, {-300, 30, -500, 400, 90, -400, 25});
   };
   table.Add("Route/sigmoid_saturates",
@@ -269,35 +269,37 @@ void AddHardRows(Table& table) {
                                                 .scoring = EXPERTD_SQRT_SOFTPLUS,
                                                 .edit = extremes,
                                                 .exact = true});
-  const auto small = [](const Args& args) {
+  const auto small = [](const RouteArgs& args) {
     Fill(args.logits, {-20, -25, -18, -30, -16.5, -22, -40});
   };
   table.Add(
       "Route/softplus_of_small",
       Route{.experts = 7, .k = 3, .scoring = EXPERTD_SQRT_SOFTPLUS, .edit = small, .exact = true});
-  const auto close = [](const Args& args) {
+  const auto close = [](const RouteArgs& args) {
     Fill(args.logits, {1, 1 + 0x1p-23F, 1, 1 + 0x1p-22F, 0.5, 1 - 0x1p-24F, 0});
   };
   table.Add("Route/keys_one_ulp_apart",
             Route{.k = 40, .scoring = EXPERTD_PRESCORED, .edit = close});
   table.Add("Route/keys_one_ulp_apart_k8",
             Route{.experts = 32, .scoring = EXPERTD_PRESCORED, .edit = close});
-  table.Add("Route/negative_scores",
-            Route{.scoring = EXPERTD_PRESCORED, .renormalize = true, .edit = [](const Args& args) {
-                    Fill(args.logits, {-3, -1, -2, -0.5, -7});
-                  }});
-  table.Add("Route/one_row_for_all", Route{.edit = [](Args& args) { args.logits.strides[0] = 0; }});
+  table.Add(
+      "Route/negative_scores",
+      Route{.scoring = EXPERTD_PRESCORED, .renormalize = true, .edit = [](const RouteArgs& args) {
+              Fill(args.logits, {-3, -1, -2, -0.5, -7});
+            }});
+  table.Add("Route/one_row_for_all",
+            Route{.edit = [](RouteArgs& args) { args.logits.strides[0] = 0; }});
 }
 
 void AddGroups(Table& table) {
-  const auto variant = [&](const char* name, std::function<void(Args&)> edit) {
+  const auto variant = [&](const char* name, std::function<void(RouteArgs&)> edit) {
     Route route = kDeepseek;
     route.edit = std::move(edit);
     table.Add(absl::StrCat("Route/deepseek_", name), route);
   };
   variant("v3", FavourLast);
   variant("negative_keys", MakeKeysNegative);
-  variant("zero_bias", [](const Args& args) { Fill(args.bias, {0}); });
+  variant("zero_bias", [](const RouteArgs& args) { Fill(args.bias, {0}); });
   variant("ties", TieKeys);
   variant("not_finite", SpoilRows);
   struct Groups {
@@ -346,7 +348,9 @@ void AddGroups(Table& table) {
 // The options that only a model's layer sets, at the sizes of each kernel.
 void AddLayerOptions(Table& table) {
   // Sigmoid scores near 1e-21, whose sum is less than the epsilon.
-  const auto lower = [](const Args& args) { Fill(args.logits, {-50, -49, -51.5, -48.5, -53}); };
+  const auto lower = [](const RouteArgs& args) {
+    Fill(args.logits, {-50, -49, -51.5, -48.5, -53});
+  };
   for (const int64_t experts : {8, 40, 256, 512, 1100}) {
     const std::string size = absl::StrCat("_e", experts);
     Route tiny = {
@@ -394,18 +398,18 @@ void AddHashRouting(Table& table) {
             Route{.tokens = 300,
                   .hash = EXPERTD_I64,
                   .edit =
-                      [](const Args& args) {
+                      [](const RouteArgs& args) {
                         Apply({{299, 50}, {17, int64_t{1} << 32}, {18, -1}}, args.input_ids);
                       },
                   .error = "input_ids[17] is 4294967296, but tid2eid has 50 rows"});
   table.Add("Route/bad_input_id_negative",
             Route{.hash = EXPERTD_I32,
-                  .edit = [](const Args& args) { Apply({{18, -1}}, args.input_ids); },
+                  .edit = [](const RouteArgs& args) { Apply({{18, -1}}, args.input_ids); },
                   .error = "input_ids[18] is -1, but tid2eid has 50 rows"});
   // Row 1 is no token's, so it may hold anything.
   table.Add("Route/bad_tid2eid", Route{.hash = EXPERTD_I32,
                                        .edit =
-                                           [](const Args& args) {
+                                           [](const RouteArgs& args) {
                                              Apply({{8, 999}, {7 * 8 + 3, 128}, {14 * 8, -1}},
                                                    args.tid2eid);
                                            },
@@ -447,7 +451,7 @@ Route RandomRoute(Dice dice) {
 // Random options, on logits that have only a few values, of which some may not be finite.
 Route HardRoute(int seed) {
   Route route = RandomRoute(Dice(seed));
-  route.edit = [seed](const Args& args) {
+  route.edit = [seed](const RouteArgs& args) {
     Dice dice(seed);
     const double lowest = args.scoring == EXPERTD_PRESCORED ? 0 : -4;
     std::vector<double> levels(dice.Between(1, 6));
@@ -467,8 +471,8 @@ Route HardRoute(int seed) {
 }  // namespace
 
 void AddRouteCases(Table& table) {
-  AddShapes(table);
-  AddOptions(table);
+  AddRouteShapes(table);
+  AddRouteOptions(table);
   AddHardRows(table);
   AddGroups(table);
   AddLayerOptions(table);

@@ -122,7 +122,7 @@ void AddSlots(Table& table) {
   for (const auto& [name, slots] : named) AddBoth(table, name, slots);
 }
 
-void AddBadIds(Table& table) {
+void AddBadSortIds(Table& table) {
   AddBoth(table, "bad_id", {.experts = 8, .id_edits = {{2, -1}, {71, 300}}},
           "topk_ids[17,3] is 300, but num_experts is 8");
   AddBoth(table, "bad_id_negative", {.layout = Layout::kPadded, .id_edits = {{147, -2}}},
@@ -141,7 +141,7 @@ void AddBadIds(Table& table) {
 
 void AddSortCases(Table& table) {
   AddSlots(table);
-  AddBadIds(table);
+  AddBadSortIds(table);
   for (const int64_t block : {1, 3, 64, 128, 4096}) {
     table.Add(absl::StrCat("MoeAlignBlockSize/b", block), Align{.block_size = block});
   }

@@ -95,7 +95,7 @@ struct Sum {
   }
 };
 
-void AddShapes(Table& table) {
+void AddSumShapes(Table& table) {
   const std::pair<const char*, Rows> named[] = {
       {"t0", {.tokens = 0}},
       {"t1", {.tokens = 1, .k = 8, .hidden = 7168}},
@@ -121,7 +121,7 @@ void AddShapes(Table& table) {
 }  // namespace
 
 void AddSumCases(Table& table) {
-  AddShapes(table);
+  AddSumShapes(table);
   table.Add("MoeUnpermute/some_rows_valid", Unpermute{.valid = 30});
   table.Add("MoeUnpermute/no_row_valid", Unpermute{.valid = 0});
   table.Add("MoeUnpermute/only_valid_rows_stored", Unpermute{.stored = 30});

@@ -275,7 +275,7 @@ void AddTranslations(Table& table) {
        .spoil = Edit(&ExpertdTopKPerRowArgs::block_table, {{4, -1}, {12, INT32_MAX}})});
 }
 
-void AddFaults(Table& table) {
+void AddTopKFaults(Table& table) {
   using Args = ExpertdTopKPerRowArgs;
   Add(table, "bad_starts",
       {.shift = 2,
@@ -351,7 +351,7 @@ void AddTopKCases(Table& table) {
   AddBufferSizes(table);
   AddWindowCases(table);
   AddTranslations(table);
-  AddFaults(table);
+  AddTopKFaults(table);
   for (int seed = 0; seed < 12; ++seed) {
     Dice dice(seed);
     const int64_t next_n = dice.Between(1, 3);

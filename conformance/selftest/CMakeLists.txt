@@ -1,5 +1,6 @@
 add_executable(expertd_selftest main.cc report.cc)
 expertd_expose_headers(expertd_selftest PRIVATE)
+expertd_unity(expertd_selftest)
 target_link_libraries(expertd_selftest PRIVATE expertd_cases absl::flags absl::flags_parse
                       absl::str_format absl::synchronization nlohmann_json::nlohmann_json)
 target_compile_options(expertd_selftest PRIVATE -O0)

@@ -12,7 +12,7 @@ set_source_files_properties(${isa_sources} PROPERTIES
   COMPILE_OPTIONS "-O3;-ffp-contract=off;-fno-math-errno;-fno-trapping-math")
 
 file(GLOB op_sources CONFIGURE_DEPENDS indexer/*.cc moe/*.cc routing/*.cc)
-expertd_library(expertd_cpu_ops
+expertd_library(expertd_cpu_ops PLAIN
   SOURCES kernels.cc ${isa_sources} ${op_sources}
           runtime/host.cc runtime/isa_choice.cc runtime/numa.cc runtime/pages.cc
           runtime/self_test.cc runtime/stream.cc runtime/thread_pool.cc

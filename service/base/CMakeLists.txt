@@ -2,4 +2,3 @@ expertd_library(expertd_base
   SOURCES descriptors.cc host_memory.cc spare_buffers.cc threads.cc workers.cc
   PUBLIC expertd_abi absl::function_ref absl::status absl::statusor absl::strings
   PRIVATE expertd_common absl::cleanup absl::time spdlog::spdlog Threads::Threads)
-set_target_properties(expertd_base PROPERTIES UNITY_BUILD ON)

@@ -103,7 +103,7 @@ class Batch {
   void Expand(const Job& job, Member& member, BumpAllocator& allocator);
   // The FusedMoe with tokens that is the member's next stage, or null.
   static const ops::FusedMoeCall* NextExperts(const Member& member);
-  void PlaceAlone(size_t member);
+  void PlaceAlone(size_t index);
   void Interleave();
   template <typename Use>
   auto WithArguments(const Instruction& instruction, Use use);

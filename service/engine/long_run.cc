@@ -22,7 +22,7 @@ absl::StatusOr<std::shared_ptr<LongRun>> LongRun::Create(Device& device,
                                                          std::atomic<Clock::time_point>& progress) {
   EXPERTD_ASSIGN_OR_RETURN(Stream kernels, device.CreateStream());
   EXPERTD_ASSIGN_OR_RETURN(Stream fetches, device.CreateStream());
-  const std::shared_ptr<LongRun> run(
+  std::shared_ptr<LongRun> run(
       new LongRun(device, std::move(kernels), std::move(fetches), progress));
   EXPERTD_RETURN_IF_ERROR(run->batch_.Pin());
   try {
@@ -36,8 +36,7 @@ absl::StatusOr<std::shared_ptr<LongRun>> LongRun::Create(Device& device,
 
 LongRun::LongRun(Device& device, Stream kernels, Stream fetches,
                  std::atomic<Clock::time_point>& progress)
-    : device_(device),
-      progress_(progress),
+    : progress_(progress),
       batch_(device),
       kernels_(std::move(kernels)),
       fetches_(std::move(fetches)) {

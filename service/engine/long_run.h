@@ -65,7 +65,6 @@ class LongRun final : public Job {
   absl::Status KeepUpWithDevice(size_t tokens);
   void PassTurn(Turn to, const std::function<void()>& meanwhile = nullptr);
 
-  Device& device_;
   std::atomic<Clock::time_point>& progress_;
   Batch batch_;
   Stream kernels_;

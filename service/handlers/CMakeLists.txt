@@ -6,5 +6,4 @@ expertd_library(expertd_handlers
   PUBLIC expertd_common expertd_memory expertd_models expertd_observe
   PRIVATE expertd_proto expertd_ring absl::cleanup absl::strings absl::synchronization
           spdlog::spdlog)
-set_target_properties(expertd_handlers PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_compile_definitions(expertd_handlers PUBLIC EXPERTD_VERSION="${PROJECT_VERSION}")

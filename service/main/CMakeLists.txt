@@ -1,5 +1,6 @@
 add_executable(expertd devices.cc flags.cc heap.cc lifetime.cc main.cc watchdog.cc)
 expertd_expose_headers(expertd PRIVATE)
+expertd_unity(expertd)
 target_link_libraries(expertd PRIVATE expertd_common expertd_grpc_transport absl::flags
                       absl::flags_parse spdlog::spdlog)
 # Reflection looks service.proto up by name, and no symbol refers to it.
@@ -7,4 +8,3 @@ set_target_properties(expertd PROPERTIES LINK_LIBRARY_OVERRIDE "WHOLE_ARCHIVE,ex
 # A shared Abseil knows a bool flag by the address of a symbol, which must not be hidden from it.
 set_target_properties(expertd PROPERTIES CXX_VISIBILITY_PRESET default)
 install(TARGETS expertd RUNTIME COMPONENT runtime)
-set_target_properties(expertd PROPERTIES UNITY_BUILD ON)

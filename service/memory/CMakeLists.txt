@@ -2,4 +2,3 @@ expertd_library(expertd_memory
   SOURCES account.cc lease.cc leases.cc ledger.cc lingering_pages.cc region.cc tickets.cc
   PUBLIC expertd_device
   PRIVATE absl::str_format absl::strings absl::time spdlog::spdlog Threads::Threads)
-set_target_properties(expertd_memory PROPERTIES UNITY_BUILD ON)

@@ -3,4 +3,3 @@ expertd_library(expertd_models
           planner.cc
   PUBLIC expertd_placement
   PRIVATE absl::strings nlohmann_json::nlohmann_json)
-set_target_properties(expertd_models PROPERTIES UNITY_BUILD ON)

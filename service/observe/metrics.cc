@@ -11,6 +11,13 @@
 #include "absl/strings/strip.h"
 
 namespace expertd::service {
+
+struct LayerCounts {
+  prometheus::Labels labels;
+  std::vector<double> tokens;  // By expert.
+  double sampled_ids = 0;
+};
+
 namespace {
 
 using prometheus::Counter;
@@ -23,13 +30,7 @@ const Histogram::BucketBoundaries kSeconds = {2e-6, 5e-6, 1e-5, 2e-5, 5e-5, 1e-4
                                               0.1,  0.2,  0.5,  1,    5,    30};
 const Histogram::BucketBoundaries kBatchSizes = {1, 2, 3, 4, 6, 8, 12, 16};
 
-double Seconds(Clock::duration time) { return std::chrono::duration<double>(time).count(); }
-
-struct LayerCounts {
-  Labels labels;
-  std::vector<double> tokens;  // By expert.
-  double sampled_ids = 0;
-};
+double ToSeconds(Clock::duration time) { return std::chrono::duration<double>(time).count(); }
 
 prometheus::ClientMetric& AddSeries(MetricFamily& family, const Labels& labels) {
   prometheus::ClientMetric& metric = family.metric.emplace_back();
@@ -148,15 +149,15 @@ void Metrics::CountRun(Op& op, const std::string& device, const JobCost& cost,
     op.batch = &state.batch.Add(op.labels, kBatchSizes);
     op.tokens = &state.tokens.Add(op.labels);
   });
-  op.queued->Observe(Seconds(outcome.queued));
-  op.on_device->Observe(Seconds(outcome.on_device));
+  op.queued->Observe(ToSeconds(outcome.queued));
+  op.on_device->Observe(ToSeconds(outcome.on_device));
   op.batch->Observe(outcome.batch_jobs);
   op.tokens->Increment(cost.tokens);
   {
     const std::lock_guard lock(state.mutex);
     Counter*& busy = state.devices[device];
     if (busy == nullptr) busy = &state.busy.Add({{"device", device}});
-    busy->Increment(Seconds(outcome.on_device) / outcome.batch_jobs);
+    busy->Increment(ToSeconds(outcome.on_device) / outcome.batch_jobs);
   }
 
   const ExpertSample& sample = outcome.experts;

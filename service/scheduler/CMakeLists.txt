@@ -1,4 +1,3 @@
 expertd_library(expertd_scheduler
   SOURCES batch_times.cc call_predictor.cc scheduler.cc
   PUBLIC expertd_abi absl::flat_hash_map absl::inlined_vector absl::span absl::status)
-set_target_properties(expertd_scheduler PROPERTIES UNITY_BUILD ON)

@@ -8,7 +8,6 @@ expertd_test(cancelled_test SOURCES cancelled_test.cc
 
 expertd_test(client_limits_test SOURCES giving_up_test.cc resources_test.cc
              PRIVATE expertd_service_harness)
-set_target_properties(client_limits_test PROPERTIES UNITY_BUILD ON)
 
 expertd_test(stream_mark_test SOURCES stream_mark_test.cc
              PRIVATE expertd_mock_driver expertd_service_harness)

@@ -8,11 +8,12 @@ expertd_test(expertd_conformance NO_MAIN NO_RUN SOURCES direct.cc main.cc served
              PRIVATE expertd_cases expertd_test_support)
 add_dependencies(expertd_conformance expertd expertd_cpu)
 
+# They only compute, so they give way to the tests beside them that wait for deadlines.
 function(expertd_conformance_test name filter)
   add_test(NAME conformance_${name}
-    COMMAND expertd_conformance --gtest_brief=1 --gtest_filter=${filter})
+    COMMAND nice $<TARGET_FILE:expertd_conformance> --gtest_brief=1 --gtest_filter=${filter})
   set_tests_properties(conformance_${name} PROPERTIES
-    SKIP_RETURN_CODE 77 TIMEOUT 900 ENVIRONMENT "${ARGN}")
+    SKIP_RETURN_CODE 77 TIMEOUT 3600 ENVIRONMENT "${ARGN}")
 endfunction()
 
 # An entry for each module, so that one whose device is absent shows as skipped.
@@ -54,6 +55,10 @@ else()
       Fp8MqaLogits/worked_example* Fp8MqaLogits/d129 Fp8MqaLogits/h96
       Fp8PagedMqaLogits/fnuz_preshuffled IndexerSelect/exact_decode)
   set(but -xpu.*/heavy_*:*.FusedMoe/heavy_*:lanes_*.FusedMoe/*many*:lanes_*.FusedMoe/seed_*)
+  # These have rows past 2^16, each of which is computed alone. The width cannot change that.
+  foreach(op Fp8MqaLogits TopKPerRow PerTokenGroupQuant MoeSum MoeUnpermute)
+    string(APPEND but :lanes_*.${op}/heavy_many_rows:lanes_*.${op}/heavy_many_tokens)
+  endforeach()
 endif()
 list(TRANSFORM modelled PREPEND model_*.)
 list(JOIN modelled : models)
@@ -65,7 +70,7 @@ expertd_conformance_test(models ${models} ${on_cpu})
 # In this order they reuse the kernels that the runtime has compiled.
 set_tests_properties(conformance_xpu PROPERTIES DEPENDS conformance_xpu_inline)
 set_tests_properties(conformance_lanes_32 conformance_lanes_64 conformance_models
-                     PROPERTIES DEPENDS self_check_test TIMEOUT 3600)
+                     PROPERTIES DEPENDS self_check_test)
 # The longest start first, so that no core waits for them at the end.
 set_tests_properties(conformance_lanes_64 PROPERTIES COST 270)
 set_tests_properties(conformance_lanes_32 conformance_xpu_inline PROPERTIES COST 130)

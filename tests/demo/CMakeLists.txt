@@ -1,9 +1,12 @@
 add_executable(expertd_demo main.cc oracle.cc)
 expertd_expose_headers(expertd_demo PRIVATE)
+expertd_unity(expertd_demo)
+expertd_use_precompiled(expertd_demo expertd_headers)
 target_link_libraries(expertd_demo PRIVATE expertd_client expertd_reference expertd_test_support
                       expertd_models absl::flags absl::flags_parse absl::str_format)
 add_dependencies(expertd_demo expertd expertd_cpu)
-if(TARGET expertd_cuda)
+# The CUDA module is most of the build, and of no use without NVIDIA's driver, or WSL's.
+if(TARGET expertd_cuda AND (EXISTS /dev/nvidiactl OR EXISTS /dev/dxg OR EXISTS /proc/driver/nvidia))
   add_dependencies(expertd_demo expertd_cuda)
 endif()
 

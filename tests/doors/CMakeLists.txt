@@ -1,4 +1,3 @@
 expertd_test(doors_test
   SOURCES doors_test.cc merge_test.cc plan_test.cc ring_test.cc
   PRIVATE expertd_proto expertd_ring expertd_service_harness)
-set_target_properties(doors_test PROPERTIES UNITY_BUILD ON)

@@ -1,11 +1,11 @@
 foreach(program doomed_client soak_client)
   add_executable(${program} ${program}.cc)
   target_link_libraries(${program} PRIVATE expertd_client)
+  expertd_use_precompiled(${program} expertd_headers)
 endforeach()
 
 expertd_test(faults_test SOURCES faults_test.cc soak_test.cc
   PRIVATE expertd_proto expertd_service_harness)
-set_target_properties(faults_test PROPERTIES UNITY_BUILD ON)
 if(EXPERTD_SANITIZE)
   target_compile_definitions(faults_test PRIVATE EXPERTD_SANITIZED)
 endif()

@@ -15,10 +15,12 @@ endif()
 add_library(expertd_fuzz_daemon STATIC EXCLUDE_FROM_ALL daemon.cc)
 target_link_libraries(expertd_fuzz_daemon PUBLIC expertd_fuzz expertd_proto expertd_ring
                       expertd_ring_transport)
+expertd_use_precompiled(expertd_fuzz_daemon expertd_headers)
 
 foreach(name config npy request ring safetensors)
   add_executable(fuzz_${name} ${name}.cc)
   target_link_libraries(fuzz_${name} PRIVATE expertd_fuzz expertd_fuzz_daemon)
+  expertd_use_precompiled(fuzz_${name} expertd_headers)
   add_dependencies(fuzz_${name} expertd_cpu)
   set(corpus ${CMAKE_CURRENT_BINARY_DIR}/seeds/${name})
   file(MAKE_DIRECTORY ${corpus})

@@ -27,7 +27,7 @@ ExpertdTensor View(const Ints& v, Dims shape) { return DenseView(v.data(), EXPER
 ExpertdTensor View(const Longs& v, Dims shape) { return DenseView(v.data(), EXPERTD_I64, shape); }
 ExpertdTensor View(const Halves& v, Dims shape) { return DenseView(v.data(), EXPERTD_BF16, shape); }
 
-Halves Bf16(const Floats& values) {
+Halves Bf16Bits(const Floats& values) {
   Halves bits;
   for (const float value : values) bits.push_back(FloatToBf16(value));
   return bits;
@@ -132,7 +132,7 @@ TEST(Route, PaddingAndIndices) {
 }
 
 TEST(Project, NormalisesBeforeTheBias) {
-  const Halves x = Bf16({1, 7});
+  const Halves x = Bf16Bits({1, 7});
   const Floats weight = {3, 1};
   const Floats bias = {10};
   const Floats addend = {100};
@@ -209,15 +209,15 @@ TEST(MoeSum, LeavesSlotsOut) {
 // One expert of hidden width 1, on x = 1 with a weight of 0.5 beside a skipped slot; doubled.
 float RunExpert(const Floats& w13, const Floats& w2, const ActivationOptions& activation,
                 GateLayout layout = GateLayout::kGateFirst, const ExpertdTensor& b2 = {}) {
-  const Halves up = Bf16(w13);
-  const Halves down = Bf16(w2);
+  const Halves up = Bf16Bits(w13);
+  const Halves down = Bf16Bits(w2);
   const StackedExperts stacked = {.w13 = View(up, {1, std::ssize(up), 1}),
                                   .w2 = View(down, {1, 1, std::ssize(down)}),
                                   .b2 = b2,
                                   .layout = layout};
   const ExpertdExpertsSpec spec = MakeSpec(stacked, MakeActivation(activation).value()).value();
   const ExpertSlice expert(stacked, 0);
-  const Halves x = Bf16({1});
+  const Halves x = Bf16Bits({1});
   const Floats weights = {NAN, 0.5};
   const Ints ids = {-1, 0};
   Floats out(1);

@@ -19,7 +19,6 @@ target_compile_options(mock_frontend PRIVATE -O0)
 expertd_test(ordered_test
   SOURCES ordered_merge_test.cc ordered_poison_test.cc ordered_test.cc ordered_unload_test.cc
   PRIVATE expertd_mock_driver expertd_service_harness)
-set_target_properties(ordered_test PROPERTIES UNITY_BUILD ON)
 add_dependencies(ordered_test mock_frontend)
 
 # On the real driver.

@@ -1,14 +1,15 @@
 # Beside the real modules, not among them: no daemon finds it unless a test says where it is.
 add_library(expertd_mock MODULE mock_gpu.cc)
 target_link_libraries(expertd_mock PRIVATE expertd_ops ${CMAKE_DL_LIBS})
+expertd_use_precompiled(expertd_mock expertd_headers)
 set_target_properties(expertd_mock PROPERTIES
   LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/${EXPERTD_MODULE_DIR}-test)
 
-expertd_library(expertd_service_harness
+expertd_library(expertd_service_harness PLAIN
   SOURCES harness.cc
   PUBLIC expertd_client expertd_test_support GTest::gmock
   PRIVATE expertd_grpc)
-target_compile_options(expertd_service_harness PRIVATE -O0)
+expertd_test_code(expertd_service_harness)
 add_dependencies(expertd_service_harness expertd expertd_cpu expertd_mock)
 
 expertd_test(service_test
@@ -18,3 +19,4 @@ expertd_test(service_test
 
 expertd_test(scheduler_test SOURCES scheduler_test.cc PRIVATE expertd_scheduler)
 target_compile_options(scheduler_test PRIVATE -O1)
+set_target_properties(scheduler_test PROPERTIES DISABLE_PRECOMPILE_HEADERS ON)

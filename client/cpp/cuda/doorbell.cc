@@ -37,7 +37,7 @@ uint64_t Units(const DeviceCopy& copy) { return copy.bytes / (ByVectors(copy) ? 
 
 absl::StatusOr<std::shared_ptr<const Doorbell>> Doorbell::Create(
     std::shared_ptr<const CudaContext> context, Options options) {
-  const std::shared_ptr<Doorbell> doorbell(new Doorbell(std::move(context), options));
+  std::shared_ptr<Doorbell> doorbell(new Doorbell(std::move(context), options));
   EXPERTD_CLIENT_TRY(doorbell->context_->Run([&] { return doorbell->Load(); }));
   return doorbell;
 }

@@ -345,7 +345,7 @@ absl::Status StreamChannels::Check() {
 
 absl::Status StreamChannels::CheckEarlierCalls() {
   if (owner_.forked() || !state_->MayOweFailure()) return absl::OkStatus();
-  const absl::Status earlier = state_->Check(/*for_op=*/true);
+  absl::Status earlier = state_->Check(/*for_op=*/true);
   if (earlier.ok()) return earlier;
   absl::Status status(earlier.code(),
                       absl::StrCat("an earlier stream-ordered call failed: ", earlier.message()));

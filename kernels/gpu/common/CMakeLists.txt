@@ -1,4 +1,4 @@
 # What the HIP and XPU modules share. Their own compilers build the kernels in its headers.
-expertd_library(expertd_gpu SOURCES experts.cc self_check.cc PUBLIC expertd_portable)
+expertd_library(expertd_gpu PLAIN SOURCES experts.cc self_check.cc PUBLIC expertd_portable)
 target_compile_options(expertd_gpu PRIVATE -Wno-unknown-pragmas)
 set_target_properties(expertd_gpu PROPERTIES EXCLUDE_FROM_ALL ON)

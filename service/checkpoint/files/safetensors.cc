@@ -19,7 +19,7 @@ namespace {
 namespace fs = std::filesystem;
 
 template <typename... Parts>
-absl::Status Refuse(const fs::path& path, const Parts&... parts) {
+absl::Status Malformed(const fs::path& path, const Parts&... parts) {
   return absl::InvalidArgumentError(absl::StrCat(path.string(), parts...));
 }
 
@@ -53,18 +53,19 @@ absl::StatusOr<StoredTensor> ParseEntry(const fs::path& path, const std::string&
   const auto offsets = Sizes(Member(entry, "data_offsets"));
   if (!dtype.is_string() || !shape || !offsets || offsets->size() != 2 ||
       offsets->front() > offsets->back()) {
-    return Refuse(path, ": tensor ", JsonText(name), " lacks a valid dtype, shape or data_offsets");
+    return Malformed(path, ": tensor ", JsonText(name),
+                     " lacks a valid dtype, shape or data_offsets");
   }
   const auto [begin, end] = std::pair(offsets->front(), offsets->back());
   if (end > std::ssize(data)) {
-    return Refuse(path, " is truncated: tensor ", JsonText(name), " ends at byte ", end,
-                  " of the data, which has ", data.size());
+    return Malformed(path, " is truncated: tensor ", JsonText(name), " ends at byte ", end,
+                     " of the data, which has ", data.size());
   }
   StoredTensor tensor = {dtype.get<std::string>(), *shape, data.substr(begin, end - begin)};
   if (!SizeAgrees(tensor)) {
-    return Refuse(path, ": tensor ", JsonText(name), " has ", end - begin,
-                  " bytes, which is not the size of ", JsonText(dtype), " ",
-                  ops::ShapeText(*shape));
+    return Malformed(path, ": tensor ", JsonText(name), " has ", end - begin,
+                     " bytes, which is not the size of ", JsonText(dtype), " ",
+                     ops::ShapeText(*shape));
   }
   return tensor;
 }
@@ -80,13 +81,13 @@ absl::Status CheckCoverage(const fs::path& path, const StoredTensors& tensors,
   size_t end = 0;
   for (const auto& [begin, size, name] : ranges) {
     if (begin != end) {
-      return Refuse(path, ": tensor ", JsonText(*name), " begins at byte ", begin,
-                    " of the data, but the one before it ends at ", end);
+      return Malformed(path, ": tensor ", JsonText(*name), " begins at byte ", begin,
+                       " of the data, but the one before it ends at ", end);
     }
     end += size;
   }
   if (end == data.size()) return absl::OkStatus();
-  return Refuse(path, " has ", data.size() - end, " bytes after its last tensor");
+  return Malformed(path, " has ", data.size() - end, " bytes after its last tensor");
 }
 
 }  // namespace
@@ -96,13 +97,13 @@ absl::StatusOr<StoredTensors> OpenSafetensors(const fs::path& path, MappedFiles&
   EXPERTD_ASSIGN_OR_RETURN(const std::string_view file, files.Add(path));
   std::string_view rest = file;
   uint64_t length = 0;
-  if (rest.size() < sizeof length) return Refuse(path, " is truncated: it has no header");
+  if (rest.size() < sizeof length) return Malformed(path, " is truncated: it has no header");
   std::memcpy(&length, rest.data(), sizeof length);
   rest.remove_prefix(sizeof length);
-  if (length > kMaxJsonBytes) return Refuse(path, " is not a safetensors file");
+  if (length > kMaxJsonBytes) return Malformed(path, " is not a safetensors file");
   if (length > rest.size()) {
-    return Refuse(path, " is truncated: it has ", rest.size(), " of its header's ", length,
-                  " bytes");
+    return Malformed(path, " is truncated: it has ", rest.size(), " of its header's ", length,
+                     " bytes");
   }
   EXPERTD_ASSIGN_OR_RETURN(
       const Json header, ParseJsonObject(rest.substr(0, length), "the header of " + path.string()));

@@ -7,7 +7,3 @@ expertd_library(expertd_grpc_transport
   PUBLIC expertd_ring_transport
   PRIVATE expertd_grpc expertd_ring absl::strings absl::synchronization gRPC::grpc++_reflection
           OpenSSL::SSL spdlog::spdlog ZLIB::ZLIB)
-# Those that include gRPC.
-set_target_properties(expertd_grpc_transport PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
-set_source_files_properties(grpc_setup.cc health.cc inflate.cc methods.cc reflection.cc server.cc
-                            rpc.cc stream_rpcs.cc withdrawable.cc PROPERTIES UNITY_GROUP grpc)

@@ -41,7 +41,7 @@ namespace {
 constexpr MoeShape kShape = kQwen3Shape30B;
 
 template <typename T>
-T Must(absl::StatusOr<T> result) {
+T OrThrow(absl::StatusOr<T> result) {
   if (!result.ok()) throw std::runtime_error(result.status().ToString());
   return *std::move(result);
 }
@@ -98,7 +98,7 @@ struct Layout {
     // A daemon that spun would take the core from a client that has none of its own.
     if (shards * cores == CPU_COUNT(&all)) options.flags.emplace_back("--spin_us=0");
     Bind(index * cores, (index + 1) * cores);
-    Daemon daemon = Must(Daemon::Launch(options));
+    Daemon daemon = OrThrow(Daemon::Launch(options));
     Bind(0, CPU_SETSIZE);
     return daemon;
   }
@@ -111,7 +111,7 @@ struct Layout {
 void TimeInlineTensors(Echo& echo) {
   if (absl::GetFlag(FLAGS_mib).empty()) return;
   const Daemon daemon = Layout("1").Launch("", 0);
-  const Client client = Must(Client::Connect({daemon.addresses().back()}));
+  const Client client = OrThrow(Client::Connect({daemon.addresses().back()}));
   absl::PrintF("%8s%14s%14s%8s\n", "MiB", "echo GB/s", "MoeSum GB/s", "share");
   for (const std::string& word : absl::GetFlag(FLAGS_mib)) {
     const int64_t mib = Number(word, 1);
@@ -123,7 +123,7 @@ void TimeInlineTensors(Echo& echo) {
     std::vector<double> raw, ours, shares;
     for (int round = 0; round < Rounds(); ++round) {
       raw.push_back(Seconds([&] { echo.Call(in); }));
-      ours.push_back(Seconds([&] { Must(client.MoeSum(args)); }));
+      ours.push_back(Seconds([&] { OrThrow(client.MoeSum(args)); }));
       shares.push_back(raw.back() / ours.back());
     }
     if (out != in) throw std::runtime_error("the sum is wrong");
@@ -219,7 +219,7 @@ class OwnCalls {
         .out = Tensor::Host(share.out.data(), DType::kF32, {tokens, kShape.hidden}),
         .given_weights = Tensor::Host(share.weights.data(), DType::kF32, {tokens, kShape.top_k}),
         .given_ids = Tensor::Host(share.ids.data(), DType::kI32, {tokens, kShape.top_k})};
-    return Seconds([&] { Must(clients_[index].MoeLayer(own)); });
+    return Seconds([&] { OrThrow(clients_[index].MoeLayer(own)); });
   }
 
   const std::vector<Client>& clients_;
@@ -233,9 +233,9 @@ void TimeShards(const TempDir& model, const Layout& layout) {
   for (int64_t index = 0; index < layout.shards; ++index) {
     addresses.push_back(
         daemons.emplace_back(layout.Launch(model.path(), index)).addresses().back());
-    clients.push_back(Must(Client::Connect({.address = addresses.back(), .alone = true})));
+    clients.push_back(OrThrow(Client::Connect({.address = addresses.back(), .alone = true})));
   }
-  const Client all = Must(Client::Connect({absl::StrJoin(addresses, ",")}));
+  const Client all = OrThrow(Client::Connect({absl::StrJoin(addresses, ",")}));
   std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
   for (const std::string& word : absl::GetFlag(FLAGS_tokens)) {
     const int64_t tokens = Number(word, 1);
@@ -243,7 +243,7 @@ void TimeShards(const TempDir& model, const Layout& layout) {
     for (int round = 0; round < Rounds(); ++round) {
       Batch batch(tokens, random);
       const MoeLayerArgs args = batch.Layer();
-      sharded.push_back(Seconds([&] { Must(all.MoeLayer(args)); }));
+      sharded.push_back(Seconds([&] { OrThrow(all.MoeLayer(args)); }));
       OwnCalls own(clients, batch);
       alone.push_back(own.Slowest(std::launch::deferred));
       together.push_back(own.Slowest(std::launch::async));

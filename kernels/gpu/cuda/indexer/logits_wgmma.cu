@@ -22,11 +22,11 @@ using portable::KeySource;
 using portable::LogitsJob;
 using portable::ScoredRow;
 
-constexpr int kGroupThreads = 128;
-constexpr int kMathsGroups = 4, kLoaders = 4;
-constexpr int kMathsThreads = kMathsGroups * kGroupThreads;
+constexpr int kWarpgroupThreads = 128;
+constexpr int kScoringGroups = 4, kLoaders = 4;
+constexpr int kMathsThreads = kScoringGroups * kWarpgroupThreads;
 constexpr int kThreads = kMathsThreads + kLoaders * Wave::kWidth;
-constexpr int kColumns = WgmmaScorer::kGroupColumns, kPartColumns = kColumns / kMathsGroups;
+constexpr int kColumns = WgmmaScorer::kGroupColumns, kPartColumns = kColumns / kScoringGroups;
 constexpr int kStages = 8;
 
 using Ring = StageRing<kStages, kTileKeys * kRowBytes>;
@@ -224,7 +224,7 @@ class LaneRow {
 
   // The first of a tile's keys that this lane stores.
   EXPERTD_DEVICE static int Key() {
-    return threadIdx.x % kGroupThreads / 32 * 16 + threadIdx.x % 32 / 4 +
+    return threadIdx.x % kWarpgroupThreads / 32 * 16 + threadIdx.x % 32 / 4 +
            (kKeys == 1 ? threadIdx.x % 2 * 8 : 0);
   }
 
