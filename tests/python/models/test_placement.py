@@ -201,7 +201,7 @@ def test_streaming_gives_way(gpu, large, tmp_path):
             return [layer.stream_tokens for layer in client.models()[0].layers], log.read_text()
 
     assert streamed("--stream_tokens=off")[0] == [0, 0, 0]
-    tokens, log = streamed("--stream_tokens=99", "--budget_mib=cpu=240")
+    tokens, log = streamed("--stream_tokens=99", "--budget_mib=cpu=256")
     assert tokens == [99, 0, 0] and "only 1 of the layers" in log
     tokens, log = streamed("--dtype=f32")
     assert tokens == [0, 0, 0] and "needs bf16 or f16" in log
