@@ -59,7 +59,8 @@ LongRun::~LongRun() {
 }
 
 void LongRun::Begin(double sample_weight) {
-  cost_ = {.client = batch_.jobs()[0].job->cost().client, .tokens = INT64_MAX};
+  const JobCost& first = batch_.jobs()[0].job->cost();
+  cost_ = {.client = first.client, .connection = first.connection, .tokens = INT64_MAX};
   sample_weight_ = sample_weight;
   began_ = Clock::now();
   on_device_ = {};

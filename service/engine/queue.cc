@@ -310,18 +310,23 @@ void DeviceQueue::CountForReplay(BatchInFlight& current, const ExpertdSignal& si
   });
 }
 
-bool DeviceQueue::MayPause(uint64_t client) const {
+bool DeviceQueue::MayPause(uint64_t connection) const {
   if (options_.streaming) return paused_.empty();
-  const auto its_own = [&](const auto& run) { return run->cost().client == client; };
+  const auto its_own = [&](const auto& run) { return run->cost().connection == connection; };
   return paused_.size() < kMaxPausedRuns &&
-         std::ranges::count_if(paused_, its_own) < kMaxPausedRunsPerClient;
+         std::ranges::count_if(paused_, its_own) < kMaxPausedRunsPerConnection;
 }
 
 bool DeviceQueue::LaunchLong(Jobs& jobs, Seconds slowest) {
-  if (!MayPause(jobs[0].job->cost().client)) {
+  if (!MayPause(jobs[0].job->cost().connection)) {
     // It most likely ends within one piece, and should not wait for calls that take hours.
     if (!options_.streaming && slowest < 10 * LongRun::kPiece) return false;
-    Defer(jobs);
+    if (jobs.size() == 1) {
+      Defer(jobs);
+    } else {
+      // The others may be short, or have places of their own.
+      for (QueuedJob& queued : jobs) Launch({std::move(queued)});
+    }
     return true;
   }
   if (spare_run_ == nullptr) {

@@ -82,8 +82,8 @@ class DeviceQueue {
   static constexpr size_t kMaxInFlight = 2;
 
   // Each has a thread and a workspace. Further long batches wait until one has ended.
-  static constexpr size_t kMaxPausedRuns = 8;
-  static constexpr ptrdiff_t kMaxPausedRunsPerClient = 2;
+  static constexpr size_t kMaxPausedRuns = 16;
+  static constexpr ptrdiff_t kMaxPausedRunsPerConnection = 2;
 
   struct BatchInFlight {
     Batch batch;
@@ -113,7 +113,7 @@ class DeviceQueue {
   void CountForReplay(BatchInFlight& current, const ExpertdSignal& signal);
   // False if the jobs should run the usual way after all.
   bool LaunchLong(Jobs& jobs, Seconds slowest);
-  bool MayPause(uint64_t client) const;
+  bool MayPause(uint64_t connection) const;
   // `turn` is what the scheduler gave for this piece: the run's jobs at first, and later itself.
   void RunPiece(std::shared_ptr<LongRun> run, const Jobs& turn);
   double SampleWeight();

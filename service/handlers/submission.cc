@@ -61,7 +61,7 @@ void Submission::Start(Caller& caller) {
 void Submission::PrepareAndSubmit() {
   int64_t expert_ops = 0, tokens = 0;
   uint64_t scores = 0;
-  cost_ = {.client = lease_.number(), .mergeable = true};
+  cost_ = {.client = lease_.number(), .connection = lease_.connection(), .mergeable = true};
   for (const auto& call : calls_) {
     if (const absl::Status prepared = call->Prepare(); !prepared.ok()) return Finish(prepared);
     const JobCost own = call->cost();

@@ -43,7 +43,8 @@ struct SlowestTime {
 
 // All that the order of jobs depends on.
 struct JobCost {
-  uint64_t client = 0;  // 0 if it is not known.
+  uint64_t client = 0;  // Its lease's number, or 0 if it has none.
+  uint64_t connection = 0;
   int64_t tokens = 0;
   ExpertsUse experts;
   bool mergeable = false;

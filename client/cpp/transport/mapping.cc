@@ -55,7 +55,8 @@ absl::Status SocketError(const std::string& path) {
 template <typename SystemCall>
 absl::Status Persist(const std::string& path, absl::Time deadline, SystemCall call) {
   while (call() < 0) {
-    if (errno != EINTR && (errno != EAGAIN || absl::Now() >= deadline)) return SocketError(path);
+    if (errno == EINTR) errno = EAGAIN;
+    if (errno != EAGAIN || absl::Now() >= deadline) return SocketError(path);
     EXPERTD_CLIENT_TRY(CheckInterrupt());
   }
   return absl::OkStatus();

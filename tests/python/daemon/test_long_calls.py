@@ -79,7 +79,7 @@ def test_a_deadline_stops_it(daemon, device):
     eventually(lambda: "a long call ends" in log.read_text())
 
 
-def test_one_lease_cannot_take_every_turn(tmp_path):
+def test_one_connection_cannot_take_every_turn(tmp_path):
     log = tmp_path / "log"
     with (
         ThreadPoolExecutor(9) as pool,
@@ -90,6 +90,23 @@ def test_one_lease_cannot_take_every_turn(tmp_path):
         eventually(lambda: paused(log) >= 2)
         assert select(other, 4, 1 << 20, timeout=60).shape == (4, 16)
         assert not any(call.done() for call in greedy) and paused(log) <= 3
+
+
+def test_a_short_call_does_not_wait_with_one_that_has_no_turn(tmp_path):
+    log, flags = tmp_path / "log", ["--log_level=debug", "--cpu_threads=1"]
+    with (
+        ThreadPoolExecutor(3) as pool,
+        expertd.launch(devices="cpu", flags=flags, log_file=log) as client,
+    ):
+        experts = client.load_experts(*(randn(4, rows, 1024).half() for rows in (2048, 1024)))
+        x, (weights, ids) = randn(256, 1024).half(), randn(256, 4).topk(4)
+        for _ in range(2):
+            pool.submit(select, client, 1024, 1 << 21, 8)
+        eventually(lambda: paused(log) == 2)
+        waiting = pool.submit(client.fused_moe, x, experts, weights, ids)
+        for _ in range(5):
+            client.fused_moe(x[:1], experts, weights[:1], ids[:1], timeout=20)
+        assert not waiting.done()
 
 
 def test_calls_that_take_turns_keep_their_bits(daemon, device):
