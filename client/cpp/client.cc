@@ -158,7 +158,8 @@ absl::StatusOr<ModelInfo> Client::LoadModel(const std::string& name, Timeout tim
   v1::LoadModelRequest request;
   request.set_name(name);
   v1::LoadModelResponse response;
-  EXPERTD_CLIENT_TRY(CallDaemon(connection_.get(), "LoadModel", request, &response, timeout));
+  EXPERTD_CLIENT_TRY(CallDaemon(connection_.get(), "LoadModel", request, &response,
+                                timeout.value_or(absl::InfiniteDuration())));
   return DecodeModel(response.model());
 }
 
@@ -168,7 +169,8 @@ absl::Status Client::UnloadModel(const std::string& name, Timeout timeout) const
   v1::UnloadModelRequest request;
   request.set_name(name);
   v1::UnloadModelResponse response;
-  return CallDaemon(connection_.get(), "UnloadModel", request, &response, timeout);
+  return CallDaemon(connection_.get(), "UnloadModel", request, &response,
+                    timeout.value_or(absl::InfiniteDuration()));
 }
 
 absl::StatusOr<std::vector<MetricSample>> Client::GetMetrics(Timeout timeout) const {

@@ -38,7 +38,8 @@ absl::Status Workspace::Reserve(uint64_t bytes, uint64_t limit) {
   }
   limit_ = limit;
   const bool same = std::exchange(reserved_bytes_, bytes) == bytes;
-  if (same && buffer_.bytes() + lent_bytes_ <= limit) return absl::OkStatus();
+  const bool grown = buffer_.bytes() > device_.Footprint(bytes);
+  if (same && !grown && buffer_.bytes() + lent_bytes_ <= limit) return absl::OkStatus();
   return Replace(lent_bytes_ > 0 ? 0 : bytes);
 }
 

@@ -6,6 +6,7 @@
 #include <atomic>
 #include <chrono>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <vector>
 
@@ -50,6 +51,9 @@ struct Daemon {
   Metrics metrics;
   Rings* rings = nullptr;         // They outlive the daemon.
   ModelLoader* loader = nullptr;  // It outlives every call.
+  bool loads_models = false;      // While it serves.
+  // Each sizes a limit by the host memory that is free. They run again after each load and unload.
+  std::vector<std::function<void()>> memory_limits;
   std::vector<std::unique_ptr<Device>> devices;
   ModelSet models;
   Tickets tickets;

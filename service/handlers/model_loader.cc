@@ -32,6 +32,14 @@ void LogLayout(const Model& model, absl::Span<Device* const> devices) {
   }
 }
 
+// Calls may choose a model by its fingerprint, which is made from samples of the weights.
+absl::Status CheckDistinct(const Model& model, const Model& other) {
+  if (model.fingerprint != other.fingerprint) return absl::OkStatus();
+  return absl::AlreadyExistsError(absl::StrCat(Quoted(model.name), " has the fingerprint of ",
+                                               Quoted(other.name),
+                                               ", so calls could not tell the two apart"));
+}
+
 absl::Status Stopped() { return absl::CancelledError("the load was stopped"); }
 
 absl::Status NoModelRoot() {
@@ -65,6 +73,7 @@ absl::StatusOr<ModelHold> ModelLoader::Load(const std::string& name, const Cance
   }
   absl::StatusOr<std::vector<ModelHold>> loaded =
       LoadAll({source}, [&] { return daemon_.stopping || cancelled(); });
+  for (const auto& resize : daemon_.memory_limits) resize();
   if (loaded.ok()) return loaded->front();
   spdlog::warn("{} is not loaded: {}", Quoted(name), std::string(loaded.status().message()));
   EXPERTD_RETURN_IF_ERROR(daemon_.CheckServing());
@@ -81,7 +90,15 @@ absl::StatusOr<std::vector<ModelHold>> ModelLoader::LoadAll(absl::Span<const Mod
   absl::Cleanup undo = [&] { GiveBack(shares); };
 
   EXPERTD_ASSIGN_OR_RETURN(std::vector<OpenedModel> opened, OpenModels(sources, options));
+  if (sources.data() != options_.first.data()) {
+    // The flag was checked against the first models. A later one need not have its layers.
+    std::erase_if(options.pins, [&](const Pin& pin) {
+      const auto& layers = opened.front().checkpoint->layers();
+      return layers.lower_bound(pin.first) == layers.upper_bound(pin.last);
+    });
+  }
   std::unique_lock lock(mutex_);
+  ReserveWorkspaces().IgnoreError();  // What they have grown by is free for the plan.
   const Claims others = AllClaims();
   lock.unlock();
   EXPERTD_RETURN_IF_ERROR(PlanModels(absl::MakeSpan(opened), devices_, options, others));
@@ -100,6 +117,9 @@ absl::StatusOr<std::vector<ModelHold>> ModelLoader::LoadAll(absl::Span<const Mod
                    progress.layers, progress.bytes_done >> 20, progress.bytes >> 20, name);
     };
     EXPERTD_ASSIGN_OR_RETURN(Model model, ReadModel(std::move(opened[i]), options));
+    for (const Model& other : models) EXPERTD_RETURN_IF_ERROR(CheckDistinct(model, other));
+    for (const ModelHold& other : daemon_.models.List())
+      EXPERTD_RETURN_IF_ERROR(CheckDistinct(model, other->model));
     model.in_root = options_.root && options_.root->Contains(sources[i].dir);
     LogLayout(model, devices_);
     EXPERTD_RETURN_IF_ERROR(SettleStreaming(model, *shares[i], cancelled));
@@ -169,6 +189,7 @@ absl::Status ModelLoader::Unload(const std::string& name) {
   }
   gone.model.reset();
   GiveBack({share});
+  for (const auto& resize : daemon_.memory_limits) resize();
   spdlog::info("unloaded {}", Quoted(name));
   return absl::OkStatus();
 }

@@ -108,13 +108,16 @@ absl::Status Serve(const Flags& flags, Lifetime& lifetime) {
   EXPERTD_RETURN_IF_ERROR(ProbeDevices(daemon));
   ModelLoader loader(daemon, flags.models);
   daemon.loader = &loader;
+  daemon.loads_models = flags.models.root.has_value();
   const absl::Status loaded = loader.LoadFirst([&] { return lifetime.StopRequested(); });
   if (absl::IsCancelled(loaded)) return absl::OkStatus();
   EXPERTD_RETURN_IF_ERROR(loaded);
 
   KeepFreedPages();
   EXPERTD_ASSIGN_OR_RETURN(const std::jthread idle_watch, WatchIdleDevices(daemon, fail));
-  daemon.leases.LimitInlineBytes(flags.lease_inline_bytes.value_or(DefaultInlineBytes()));
+  daemon.memory_limits.emplace_back([&] {
+    daemon.leases.LimitInlineBytes(flags.lease_inline_bytes.value_or(DefaultInlineBytes()));
+  })();
   daemon.max_call_tokens = flags.max_call_tokens;  // Only now, as it is not for the probes.
   daemon.max_call_scores = flags.max_call_scores;
   WatchDaemon(daemon);

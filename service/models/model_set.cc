@@ -83,6 +83,12 @@ ModelNames ModelSet::BindNames(uint64_t lease, std::weak_ptr<const void> alive,
   return names;
 }
 
+ModelNames ModelSet::NamesOf(uint64_t lease) const {
+  const std::lock_guard lock(mutex_);
+  const auto known = leases_.find(lease);
+  return known == leases_.end() ? ModelNames() : known->second.names;
+}
+
 // Empty if the name stands for nothing yet.
 absl::string_view ModelSet::BoundTo(absl::string_view name, uint64_t lease) const {
   const auto known = leases_.find(lease);
@@ -129,7 +135,8 @@ absl::Status ModelSet::NoSuchModel(absl::string_view name) const {
         absl::StrCat("there is no model ", Quoted(name), ": the daemon has ", Listing()));
   }
   return absl::NotFoundError(
-      "the daemon has no model: start it with --model=DIR, or load one from --model_root");
+      absl::StrCat("the daemon has no model", name.empty() ? "" : " " + Quoted(name) + " or other",
+                   ": models come from --model=DIR, or are loaded from --model_root"));
 }
 
 // `stated` says that the call gave `fingerprint`, and not its lease.

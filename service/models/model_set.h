@@ -58,6 +58,7 @@ class ModelSet {
   // `inherited` ones, then those of the models that are here or come later. For a lease that it
   // knows, it changes nothing. Returns the names so far.
   ModelNames BindNames(uint64_t lease, std::weak_ptr<const void> alive, ModelNames inherited);
+  ModelNames NamesOf(uint64_t lease) const;
 
   // `name` may be empty, or a fingerprint. `fingerprint` is optional, and overrides what the name
   // stands for in `lease`. That is 0 for a caller without one, who gets what has the name now.

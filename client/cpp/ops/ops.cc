@@ -46,14 +46,18 @@ bool WrittenInPart([[maybe_unused]] const auto& args, op_table::List<Outputs...>
 
 // kAddRequest and kResponse are the op's accessors in v1::OpRequest and v1::OpResponse.
 template <typename Op, auto kAddRequest, auto kResponse, typename Args>
-Client::Result RunOp(const Client& client, ShardSet* shard_set, const Args& args,
-                     const CallOptions& options) {
+Client::Result RunOp(const Client& client, Connection* connection, ShardSet* shard_set,
+                     const Args& args, const CallOptions& options) {
   if constexpr (requires { RunSharded(*shard_set, args, options); }) {
     if (shard_set != nullptr && !options.stream) return RunSharded(*shard_set, args, options);
   }
   OpCall call(client, options);
   auto& request = *(call.op().*kAddRequest)();
-  if constexpr (requires { EncodeWeights(args, request); }) EncodeWeights(args, request);
+  if constexpr (requires { EncodeWeights(args, request); }) {
+    EncodeWeights(args, request);
+    if (connection != nullptr && request.has_layer() && request.layer().fingerprint().empty())
+      EXPERTD_CLIENT_TRY(connection->LearnModelName(request.layer().model(), options.timeout));
+  }
   if constexpr (Op::kCache != op_table::Cache::kNone) {
     EXPERTD_CLIENT_TRY(EncodeCache(args.cache, request.mutable_cache()));
   }
@@ -72,7 +76,7 @@ Client::Result RunOp(const Client& client, ShardSet* shard_set, const Args& args
 #define EXPERTD_METHOD(Name, name, Response)                                              \
   Client::Result Client::Name(const Name##Args& args, const CallOptions& options) const { \
     return RunOp<op_table::Name, &v1::OpRequest::mutable_##name, &v1::OpResponse::name>(  \
-        *this, shard_set_.get(), args, options);                                          \
+        *this, connection_.get(), shard_set_.get(), args, options);                       \
   }
 EXPERTD_OP_RPCS(EXPERTD_METHOD)
 #undef EXPERTD_METHOD

@@ -10,6 +10,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 #include "absl/time/clock.h"
@@ -19,6 +20,7 @@
 #include "client/cpp/transport/in_place.h"
 #include "client/cpp/transport/rpc.h"
 #include "expertd/v1/memory.pb.h"
+#include "expertd/v1/weights.pb.h"
 
 namespace expertd {
 inline namespace api {
@@ -68,11 +70,14 @@ struct Connection::State {
 
   // Held while a link is made, and taken before `mutex`. A signal handler may call meanwhile.
   std::recursive_timed_mutex linking;
-  v1::LeaseEvent opened;  // The latest lease's first event. Guarded by `linking`.
+  // Of the daemon's only model, unless it may load others. Guarded by `linking`.
+  std::string fingerprint;
 
   std::mutex mutex;  // Guards the rest.
   std::shared_ptr<Link> link;
   std::string lease;  // It outlasts the link.
+  // What each name stands for. The daemon's next lease inherits them.
+  google::protobuf::Map<std::string, std::string> model_names;
 };
 
 absl::StatusOr<std::shared_ptr<Connection>> Connection::Open(ClientOptions options) {
@@ -123,16 +128,22 @@ absl::Status Connection::Relink(uint64_t links, absl::Duration timeout) {
     request.set_resume(lease());
     request.set_grace_seconds(std::clamp<int64_t>(
         absl::ToInt64Seconds(absl::Ceil(options_.grace, absl::Seconds(1))), 0, UINT32_MAX));
-    *request.mutable_model_names() = state_->opened.model_names();
+    std::unique_lock names(state_->mutex);
+    *request.mutable_model_names() = state_->model_names;
+    names.unlock();
     v1::LeaseEvent event;
     EXPERTD_CLIENT_TRY(link->lease_stream.Exchange(request, &event, limit, {.last = true}));
-    const std::string& known = state_->opened.model_fingerprint();
+    const std::string& known = state_->fingerprint;
     if (!known.empty() && known != event.model_fingerprint() && event.lease() != request.resume()) {
       return absl::FailedPreconditionError(
           absl::StrCat("expertd at ", options_.address,
                        " has restarted with another model; connect anew to use that"));
     }
-    state_->opened = event;
+    state_->fingerprint = event.loads_models() ? "" : event.model_fingerprint();
+    names.lock();
+    state_->model_names.insert(event.model_names().begin(), event.model_names().end());
+    names.unlock();
+    loads_models_ = event.loads_models();
     sharded_ = event.sharded();
     orders_streams_ = event.stream_ordered_rings() && !socket_path_.empty();
     link->peer.lease = event.lease();
@@ -144,6 +155,21 @@ absl::Status Connection::Relink(uint64_t links, absl::Duration timeout) {
   state_->lease = link->peer.lease;
   state_->link.swap(link);
   ++links_;
+  return absl::OkStatus();
+}
+
+absl::Status Connection::LearnModelName(const std::string& name, Timeout timeout) {
+  if (!loads_models_ || GrpcIsInherited()) return absl::OkStatus();
+  constexpr size_t kFingerprintBytes = 64;
+  const bool fingerprint =
+      name.size() == kFingerprintBytes && std::ranges::all_of(name, absl::ascii_isxdigit);
+  std::unique_lock lock(state_->mutex);
+  if (fingerprint || state_->model_names.contains(name)) return absl::OkStatus();
+  lock.unlock();
+  v1::ListModelsResponse listed;
+  EXPERTD_CLIENT_TRY(CallDaemon(this, "ListModels", v1::ListModelsRequest(), &listed, timeout));
+  lock.lock();
+  state_->model_names.insert(listed.model_names().begin(), listed.model_names().end());
   return absl::OkStatus();
 }
 

@@ -75,6 +75,10 @@ class Connection {
   void Close();
   bool closed() const { return closed_; }
 
+  // Before a call that names a model. If the model was loaded after this client connected, it asks
+  // the daemon which weights the name stands for, so that a reconnection keeps it to those.
+  absl::Status LearnModelName(const std::string& name, Timeout timeout);
+
   const ClientOptions& options() const { return options_; }
   std::string lease() const;
   // Whether the daemon said that it holds one of several shards, when the lease was opened.
@@ -101,6 +105,7 @@ class Connection {
   std::atomic<uint64_t> links_ = 0;  // How many have been made.
   std::atomic<bool> closed_ = false;
   std::atomic<bool> sharded_ = false;
+  std::atomic<bool> loads_models_ = false;
   std::atomic<bool> orders_streams_ = false;
   std::unique_ptr<State> state_;
   RingPool rings_{*this};

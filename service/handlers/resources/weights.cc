@@ -101,6 +101,8 @@ absl::Status Handle(const v1::ListModelsRequest&, v1::ListModelsResponse& respon
   for (const ModelHold& each : daemon.models.List(lease.number())) {
     Describe(each->model, *response.add_models());
   }
+  const ModelNames names = daemon.models.NamesOf(lease.number());
+  response.mutable_model_names()->insert(names.begin(), names.end());
   return absl::OkStatus();
 }
 

@@ -111,16 +111,17 @@ class TransportServer {
  public:
   TransportServer(Daemon& daemon, Transport transport) : door_{daemon}, transport_(transport) {}
 
+  // A request can be admitted only once it has arrived. Until then, this bounds it. It is a last
+  // resort before the kernel kills the daemon: gRPC cancels any of this server's streams.
+  void SetQuota(uint64_t bytes) { quota_.Resize(bytes); }
+
   // Stop must follow, even after a failure.
-  //
-  // A request can be admitted only once it has arrived. Until then, `quota_bytes` bounds it. That
-  // is a last resort before the kernel kills the daemon: gRPC cancels any of this server's streams.
-  absl::Status Start(Health& health, uint64_t quota_bytes, const ServerOptions& options) {
+  absl::Status Start(Health& health, const ServerOptions& options) {
     EXPERTD_RETURN_IF_ERROR(CheckThreadsCanStart("reflection", kReflectionThreads));
     reflection_ = NewReflectionRelay();
     grpc::ServerBuilder builder;
     Configure(builder, options);
-    builder.SetResourceQuota(grpc::ResourceQuota().Resize(quota_bytes));
+    builder.SetResourceQuota(quota_);
     health.AddTo(builder);
     LeaveOutReflection(builder);
     builder.RegisterService(reflection_.get());
@@ -189,6 +190,7 @@ class TransportServer {
 
   Door door_;
   const Transport transport_;
+  grpc::ResourceQuota quota_;
   std::chrono::milliseconds tcp_timeout_{};
   std::function<void(int fd)> serve_tcp_;
   std::shared_ptr<grpc::Service> reflection_;
@@ -210,9 +212,12 @@ class GrpcServer final : public Server {
     EXPERTD_RETURN_IF_ERROR(StartGrpc());
     for (const Endpoint& endpoint : endpoints)
       servers_.try_emplace(TransportOf(endpoint), daemon_, TransportOf(endpoint));
-    const uint64_t quota = std::max(AvailableHostBytes() / 4 * 3 / servers_.size(), kLeastQuota);
+    daemon_.memory_limits.emplace_back([this] {
+      const uint64_t share = std::max(AvailableHostBytes() / 4 * 3 / servers_.size(), kLeastQuota);
+      for (auto& [transport, server] : servers_) server.SetQuota(share);
+    })();
     for (auto& [transport, server] : servers_)
-      EXPERTD_RETURN_IF_ERROR(server.Start(health_, quota, options));
+      EXPERTD_RETURN_IF_ERROR(server.Start(health_, options));
     for (const Endpoint& endpoint : endpoints) {
       if (!endpoint.local()) continue;
       EXPERTD_RETURN_IF_ERROR(

@@ -70,6 +70,7 @@ class LeaseRpc final : Rpc {
     const uint64_t number = (*lease)->number();
     const ModelNames names = models.BindNames(number, *lease, std::move(inherited));
     event_.mutable_model_names()->insert(names.begin(), names.end());
+    event_.set_loads_models(door_.daemon.loads_models);
     if (const absl::StatusOr<ModelHold> unnamed = models.Find("", "", number); unnamed.ok())
       event_.set_model_fingerprint((*unnamed)->model.fingerprint);
     for (const ModelHold& each : models.List()) event_.set_sharded(each->model.shard.count > 1);

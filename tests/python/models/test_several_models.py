@@ -212,6 +212,64 @@ def test_a_name_keeps_its_weights_for_a_client(root, expected, tmp_path):
             call(client, "m")
 
 
+@pytest.mark.parametrize("name", ["m", ""])
+def test_a_name_that_came_later_keeps_its_weights_through_a_restart(name, expected, tmp_path):
+    address = f"unix:{tmp_path}/s"
+    write(tmp_path / "m", 1)
+    with launch(tmp_path, listen=address) as admin:
+        client = expertd.connect(address)
+        admin.load_model("m")
+        assert torch.equal(call(client, name), expected["a"])
+    write(tmp_path / "m", 2)
+    with client, launch(tmp_path, tmp_path / "m", listen=address):
+        with pytest.raises(expertd.Error, match="NOT_FOUND.*no longer loaded"):
+            call(client, name)
+
+
+def test_a_client_that_has_moved_to_another_model_outlasts_a_restart(root, expected, tmp_path):
+    address = f"unix:{tmp_path}/s"
+    with launch(root, root / "a", listen=address) as admin:
+        client = expertd.connect(address)
+        admin.load_model("b")
+        admin.unload_model("a")
+        call(client, "b")
+    with client, launch(root, root / "b", listen=address):
+        assert torch.equal(call(client, "b"), expected["b"])
+
+
+def test_two_models_cannot_have_one_fingerprint(root, tmp_path):
+    twin = write(tmp_path / "twin", 1)
+    refused = pytest.raises(expertd.Error, match='"twin" has the fingerprint of "a"')
+    with launch(tmp_path, root / "a", log_file=os.devnull) as client, refused:
+        client.load_model("twin")
+    with pytest.raises(expertd.Error, match="has the fingerprint of"):
+        launch(None, root / "a", twin, log_file=os.devnull)
+
+
+def test_a_later_model_need_not_have_the_pinned_layers(root, expected):
+    with launch(root, root / "big", flags=["--placement=cpu=1"]) as client:
+        client.load_model("a")
+        assert torch.equal(call(client, "a"), expected["a"])
+
+
+def test_the_empty_name_routes_as_the_model_that_is_left(root):
+    with launch(root, root / "a", root / "b") as client:
+        with pytest.raises(expertd.Error, match="names no model"):
+            client.route_layer(X, 0)
+        client.unload_model("a")
+        assert client.route_layer(X, 0)[1].shape[1] == 3
+
+
+def test_a_load_takes_back_what_the_workspace_has_grown_by(root, mock_modules):
+    def free_after_a_load(tokens):
+        with launch(root, root / "big", devices="mock:0", flags=[mock_modules, PORTABLE]) as client:
+            client.moe_layer(X.new_ones(tokens, 64), 0)
+            client.load_model("a")
+            return client.devices()[0].free_bytes
+
+    assert free_after_a_load(400) == free_after_a_load(1)
+
+
 def test_names_stay_in_the_root(tmp_path, expected):
     root, outside = tmp_path / "root", write(tmp_path / "root2", 2)
     write(root / "org/plain", 1)
@@ -242,9 +300,10 @@ def test_names_stay_in_the_root(tmp_path, expected):
         for name in ("org/plain", "current", "org/hub"):
             assert client.load_model(name).name == name
             assert torch.equal(call(client, name), expected["a"])
+            client.unload_model(name)
         with pytest.raises(expertd.Error, match=r"FAILED_PRECONDITION.*from outside --model_root"):
             client.unload_model("root2")
-        assert names(client) == ["root2", "org/plain", "current", "org/hub"]
+        assert names(client) == ["root2"]
     with pytest.raises(expertd.Error, match=r"--model_root=.*absent is not a folder"):
         launch(root / "absent", log_file=os.devnull)
 

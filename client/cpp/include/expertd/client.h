@@ -121,8 +121,9 @@ class Client {
   absl::StatusOr<std::vector<ModelInfo>> ListModels(Timeout timeout = {}) const;
   absl::StatusOr<std::vector<MetricSample>> GetMetrics(Timeout timeout = {}) const;
 
-  // For a folder in the daemon's --model_root, as docs/models.md describes. A load that times out
-  // changes nothing. An unload returns once the calls in flight have ended.
+  // For a folder in the daemon's --model_root, as docs/several-models.md describes. Neither has a
+  // timeout unless it is given one. A load that times out changes nothing. An unload returns once
+  // the calls in flight have ended.
   absl::StatusOr<ModelInfo> LoadModel(const std::string& name, Timeout timeout = {}) const;
   absl::Status UnloadModel(const std::string& name, Timeout timeout = {}) const;
 

@@ -213,12 +213,14 @@ class ExpertOps(Caller):
     @untraced
     def _top_k_of(self, ref: LayerRef) -> int:
         """0 for a layer that the daemon lacks, and will refuse."""
-        if ref not in self._top_k:
-            models = self._session.models()
-            self._top_k = {
-                LayerRef(layer.layer, name): layer.top_k
-                for model in reversed(models)  # The empty name can only be the first one's.
-                for name in (model.name, model.fingerprint, "")
-                for layer in model.layers
-            }
-        return self._top_k.get(ref, 0)
+        if (known := self._top_k.get(ref)) is not None:
+            return known
+        models = self._session.models()
+        # The empty name can only be the first one's.
+        named = (model for model in models if ref.model in ("", model.name, model.fingerprint))
+        layers = next((model.layers for model in named), ())
+        top_k = next((layer.top_k for layer in layers if layer.layer == ref.layer), 0)
+        # Among several models, the empty name may stand for none yet.
+        if top_k and (ref.model or len(models) == 1):
+            self._top_k[ref] = top_k
+        return top_k
