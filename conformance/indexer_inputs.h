@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "conformance/inputs.h"
-#include "kernels/abi/indexer_cache.h"
+#include "kernels/abi/base/indexer_cache.h"
 
 namespace expertd::conformance {
 

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <vector>
 
-#include "kernels/abi/fp8.h"
+#include "kernels/abi/base/fp8.h"
 #include "kernels/ops/weight_format.h"
 
 namespace expertd::conformance {

@@ -6,7 +6,7 @@
 #include <cstdint>
 
 #include "conformance/arena.h"
-#include "kernels/abi/experts.h"
+#include "kernels/abi/base/experts.h"
 
 namespace expertd::conformance {
 

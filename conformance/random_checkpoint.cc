@@ -7,7 +7,7 @@
 #include <random>
 
 #include "absl/strings/str_cat.h"
-#include "kernels/abi/half.h"
+#include "kernels/abi/base/half.h"
 
 namespace expertd::test {
 namespace {

@@ -10,7 +10,7 @@
 #include "absl/strings/str_join.h"
 #include "client/cli/commands.h"
 #include "client/cli/measure.h"
-#include "client/cpp/macros.h"
+#include "client/cpp/base/macros.h"
 
 ABSL_FLAG(std::vector<std::string>, ops, {},
           "bench: some of empty, topk_softmax, moe_layer and walk; by default the first three");

@@ -10,7 +10,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
-#include "client/cpp/macros.h"
+#include "client/cpp/base/macros.h"
 
 namespace expertd::cli {
 namespace {

@@ -20,7 +20,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
-#include "client/cpp/macros.h"
+#include "client/cpp/base/macros.h"
 
 namespace expertd::cli {
 namespace {

@@ -11,7 +11,7 @@
 #include "absl/strings/str_join.h"
 #include "client/cli/commands.h"
 #include "client/cli/npy.h"
-#include "client/cpp/macros.h"
+#include "client/cpp/base/macros.h"
 
 ABSL_FLAG(bool, renormalize, false, "route: divide the weights by their sum");
 ABSL_FLAG(std::string, scoring, "softmax", "route: softmax, sigmoid, sqrt_softplus or none");

@@ -5,7 +5,7 @@
 #include <random>
 #include <set>
 
-#include "client/cpp/macros.h"
+#include "client/cpp/base/macros.h"
 
 namespace expertd::cli {
 namespace {

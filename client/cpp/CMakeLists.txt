@@ -1,12 +1,12 @@
 set(grpc transport/buffer.cc transport/bulk.cc transport/connection.cc transport/grpc_channel.cc
          transport/rpc.cc)
-set(messages client.cc ops/experts.cc ops/op_call.cc ops/ops.cc ops/plan.cc ops/region.cc ops/wire.cc
+set(messages client.cc ops/experts.cc ops/op_call.cc ops/ops.cc ops/plan.cc ops/region.cc wire/wire.cc
              transport/doors.cc transport/in_place.cc transport/ring.cc transport/ring_pool.cc)
 set(shards shards/shard_set.cc shards/sharded_layer.cc shards/thread_pool.cc transport/addresses.cc)
 set(streams cuda/cuda_context.cc cuda/doorbell.cc cuda/pinned_words.cc cuda/poisoner.cc
             cuda/stream_channel.cc cuda/stream_channels.cc)
-set(system daemon.cc fork.cc interrupt.cc cuda/cuda_driver.cc cuda/cuda_mapping.cc
-           cuda/stream_mark.cc ops/host_tensor.cc ops/tensor.cc transport/mapping.cc)
+set(system daemon.cc base/fork.cc base/interrupt.cc cuda/cuda_driver.cc cuda/cuda_mapping.cc
+           cuda/stream_mark.cc wire/host_tensor.cc ops/tensor.cc transport/mapping.cc)
 expertd_library(expertd_client
   SOURCES shards/scatter.cc ${grpc} ${messages} ${shards} ${streams} ${system}
   PUBLIC absl::status absl::statusor absl::time

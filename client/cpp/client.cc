@@ -9,11 +9,12 @@
 #include <cstdlib>
 
 #include "absl/strings/str_cat.h"
-#include "client/cpp/macros.h"
-#include "client/cpp/ops/wire.h"
+#include "client/cpp/base/macros.h"
+#include "client/cpp/cuda/stream_channels.h"
 #include "client/cpp/shards/shard_set.h"
 #include "client/cpp/transport/addresses.h"
 #include "client/cpp/transport/connection.h"
+#include "client/cpp/wire/wire.h"
 #include "expertd/v1/device.pb.h"
 #include "expertd/v1/metrics.pb.h"
 
@@ -64,7 +65,7 @@ absl::StatusOr<Client> Client::Connect(const ClientOptions& options) {
   Client client;
   if (addresses->size() == 1) {
     resolved.address = addresses->front();
-    EXPERTD_CLIENT_ASSIGN(client.connection_, Connection::Open(resolved));
+    EXPERTD_CLIENT_ASSIGN(client.connection_, Connection::Open(resolved, CudaStreamChannels::Make));
     if (resolved.alone || !client.connection_->sharded()) return client;
     client = Client();
   }

@@ -18,9 +18,9 @@
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "absl/time/clock.h"
-#include "client/cpp/fork.h"
-#include "client/cpp/interrupt.h"
-#include "client/cpp/macros.h"
+#include "client/cpp/base/fork.h"
+#include "client/cpp/base/interrupt.h"
+#include "client/cpp/base/macros.h"
 
 namespace expertd {
 inline namespace api {

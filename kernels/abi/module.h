@@ -9,13 +9,13 @@
 #ifndef EXPERTD_KERNELS_ABI_MODULE_H_
 #define EXPERTD_KERNELS_ABI_MODULE_H_
 
-#include "kernels/abi/experts.h"
+#include "kernels/abi/base/experts.h"
+#include "kernels/abi/base/types.h"
 #include "kernels/abi/ops/fused_moe.h"
 #include "kernels/abi/ops/indexer.h"
 #include "kernels/abi/ops/project.h"
 #include "kernels/abi/ops/route.h"
 #include "kernels/abi/ops/sort.h"
-#include "kernels/abi/types.h"
 
 // The ops that every module has, as X(enumerator, Name, name). Each takes an Expertd<Name>Args.
 #define EXPERTD_OPS(X)                         \

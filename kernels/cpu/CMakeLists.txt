@@ -1,6 +1,6 @@
 find_package(Threads REQUIRED)
 
-# No file takes -m flags: see simd/baseline.h.
+# No file takes -m flags: see simd/base/baseline.h.
 set(isa_sources simd/portable.cc)
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   list(APPEND isa_sources runtime/amx_support.cc simd/amx.cc simd/avx2.cc simd/avx512.cc

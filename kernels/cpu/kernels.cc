@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "kernels/cpu/moe/experts.h"
-#include "kernels/cpu/ops.h"
+#include "kernels/cpu/runtime/ops.h"
 
 namespace expertd::cpu {
 namespace {

@@ -10,10 +10,10 @@
 #include <string>
 
 #include "expertd_abi_hash.h"
-#include "kernels/cpu/device.h"
 #include "kernels/cpu/moe/experts.h"
-#include "kernels/cpu/ops.h"
+#include "kernels/cpu/runtime/device.h"
 #include "kernels/cpu/runtime/host.h"
+#include "kernels/cpu/runtime/ops.h"
 #include "kernels/cpu/runtime/pages.h"
 
 namespace expertd::cpu {

@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "kernels/abi/base/support.h"
 #include "kernels/abi/ops/route.h"
-#include "kernels/abi/support.h"
 #include "kernels/ops/experts.h"
 #include "kernels/ops/step.h"
 

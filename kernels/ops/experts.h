@@ -9,7 +9,7 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "kernels/abi/experts.h"
+#include "kernels/abi/base/experts.h"
 
 namespace expertd::ops {
 

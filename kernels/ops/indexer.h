@@ -5,7 +5,7 @@
 
 #include <cstdint>
 
-#include "kernels/abi/indexer_cache.h"
+#include "kernels/abi/base/indexer_cache.h"
 #include "kernels/ops/checker.h"
 #include "kernels/ops/step.h"
 

@@ -6,8 +6,8 @@
 #include <optional>
 
 #include "absl/status/status.h"
-#include "kernels/abi/support.h"
-#include "kernels/abi/types.h"
+#include "kernels/abi/base/support.h"
+#include "kernels/abi/base/types.h"
 #include "kernels/ops/step.h"
 
 namespace expertd::ops {

@@ -1,7 +1,7 @@
 #include "kernels/ops/step.h"
 
 #include "common/op_table.h"
-#include "kernels/abi/support.h"
+#include "kernels/abi/base/support.h"
 
 namespace expertd::ops {
 namespace {

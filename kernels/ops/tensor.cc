@@ -4,7 +4,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "kernels/abi/half.h"
+#include "kernels/abi/base/half.h"
 
 namespace expertd::ops {
 namespace {

@@ -9,8 +9,8 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
 #include "absl/types/span.h"
-#include "kernels/abi/support.h"
-#include "kernels/abi/types.h"
+#include "kernels/abi/base/support.h"
+#include "kernels/abi/base/types.h"
 
 namespace expertd::ops {
 

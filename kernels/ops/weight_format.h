@@ -8,7 +8,7 @@
 
 #include "absl/status/status.h"
 #include "absl/strings/string_view.h"
-#include "kernels/abi/weight_formats.h"
+#include "kernels/abi/base/weight_formats.h"
 
 namespace expertd::ops {
 

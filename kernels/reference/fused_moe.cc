@@ -6,8 +6,8 @@
 #include <numbers>
 #include <utility>
 
-#include "kernels/abi/fp8.h"
-#include "kernels/abi/weight_formats.h"
+#include "kernels/abi/base/fp8.h"
+#include "kernels/abi/base/weight_formats.h"
 #include "kernels/ops/tensor.h"
 #include "kernels/reference/fp8.h"
 #include "kernels/reference/weights.h"

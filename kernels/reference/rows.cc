@@ -5,7 +5,7 @@
 #include <limits>
 #include <numeric>
 
-#include "kernels/abi/half.h"
+#include "kernels/abi/base/half.h"
 #include "kernels/ops/tensor.h"
 
 namespace expertd::ops {

@@ -10,8 +10,8 @@
 #include <vector>
 
 #include "absl/types/span.h"
-#include "kernels/abi/support.h"
-#include "kernels/abi/types.h"
+#include "kernels/abi/base/support.h"
+#include "kernels/abi/base/types.h"
 
 namespace expertd::ops {
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "kernels/abi/weight_formats.h"
+#include "kernels/abi/base/weight_formats.h"
 #include "kernels/ops/tensor.h"
 #include "kernels/reference/fp8.h"
 

@@ -5,7 +5,7 @@
 
 #include <cstdint>
 
-#include "kernels/abi/experts.h"
+#include "kernels/abi/base/experts.h"
 #include "kernels/reference/rows.h"
 
 namespace expertd::ops {

@@ -7,7 +7,7 @@
 #include <cstring>
 
 #include "absl/strings/str_cat.h"
-#include "kernels/abi/half.h"
+#include "kernels/abi/base/half.h"
 #include "kernels/ops/tensor.h"
 
 namespace expertd::service {

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
-#include "kernels/abi/types.h"
+#include "kernels/abi/base/types.h"
 #include "kernels/ops/tensor.h"
 
 namespace expertd::service {

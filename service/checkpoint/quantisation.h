@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "kernels/abi/weight_formats.h"
+#include "kernels/abi/base/weight_formats.h"
 #include "service/checkpoint/config.h"
 
 namespace expertd::service {

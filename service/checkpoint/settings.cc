@@ -9,7 +9,7 @@
 #include "absl/algorithm/container.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "kernels/abi/support.h"
+#include "kernels/abi/base/support.h"
 #include "kernels/ops/limits.h"
 #include "service/base/status.h"
 #include "service/checkpoint/config.h"

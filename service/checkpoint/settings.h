@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "kernels/abi/experts.h"
+#include "kernels/abi/base/experts.h"
 #include "kernels/abi/ops/route.h"
 #include "service/checkpoint/family.h"
 #include "service/checkpoint/quantisation.h"

@@ -4,7 +4,7 @@
 #include <cstring>
 #include <utility>
 
-#include "kernels/abi/support.h"
+#include "kernels/abi/base/support.h"
 #include "kernels/ops/weight_format.h"
 
 namespace expertd::service {

@@ -6,7 +6,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
-#include "kernels/abi/support.h"
+#include "kernels/abi/base/support.h"
 #include "service/base/host_memory.h"
 #include "service/device/module.h"
 #include "spdlog/spdlog.h"

@@ -6,7 +6,7 @@
 #include <cstdint>
 
 #include "absl/status/status.h"
-#include "kernels/abi/types.h"
+#include "kernels/abi/base/types.h"
 #include "service/device/device.h"
 
 namespace expertd::service {

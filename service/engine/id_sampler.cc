@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <random>
 
-#include "kernels/abi/support.h"
+#include "kernels/abi/base/support.h"
 #include "kernels/ops/tensor.h"
 #include "service/device/staging.h"
 

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "absl/types/span.h"
-#include "kernels/abi/support.h"
+#include "kernels/abi/base/support.h"
 #include "kernels/ops/step.h"
 
 namespace expertd::service {

@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "common/bulk.h"
-#include "kernels/abi/support.h"
+#include "kernels/abi/base/support.h"
 #include "service/base/host_memory.h"
 #include "service/base/spare_buffers.h"
 #include "service/base/status.h"

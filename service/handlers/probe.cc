@@ -5,7 +5,7 @@
 #include <random>
 
 #include "absl/strings/str_cat.h"
-#include "kernels/abi/half.h"
+#include "kernels/abi/base/half.h"
 #include "service/handlers/readiness.h"
 #include "service/handlers/submission.h"
 #include "service/placement/placement.h"

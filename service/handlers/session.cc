@@ -6,8 +6,8 @@
 #include <utility>
 
 #include "service/handlers/inline_memory.h"
+#include "service/handlers/plan.h"
 #include "service/handlers/precheck.h"
-#include "service/handlers/resources/plan.h"
 
 namespace expertd::service {
 namespace {

@@ -13,7 +13,7 @@
 #include "common/op_fields.h"
 #include "expertd/v1/indexer.pb.h"
 #include "expertd/v1/tensor.pb.h"
-#include "kernels/abi/indexer_cache.h"
+#include "kernels/abi/base/indexer_cache.h"
 #include "kernels/ops/checker.h"
 #include "service/base/host_memory.h"
 #include "service/engine/stage.h"

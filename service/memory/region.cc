@@ -8,7 +8,7 @@
 #include <cstring>
 
 #include "absl/strings/str_cat.h"
-#include "kernels/abi/support.h"
+#include "kernels/abi/base/support.h"
 #include "service/base/host_memory.h"
 #include "service/base/status.h"
 #include "spdlog/spdlog.h"

@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "kernels/abi/types.h"
+#include "kernels/abi/base/types.h"
 #include "service/checkpoint/shard.h"
 
 namespace expertd::service {

@@ -11,9 +11,9 @@
 #include "absl/container/inlined_vector.h"
 #include "absl/status/status.h"
 #include "absl/types/span.h"
+#include "kernels/abi/base/support.h"
 #include "kernels/abi/module.h"
 #include "kernels/abi/ops/fused_moe.h"
-#include "kernels/abi/support.h"
 
 namespace expertd::service {
 

@@ -14,10 +14,11 @@
 #include <thread>
 
 #include "absl/time/clock.h"
+#include "client/cpp/cuda/stream_channels.h"
 #include "client/cpp/transport/connection.h"
 #include "expertd/daemon.h"
 #include "expertd/v1/memory.pb.h"
-#include "kernels/abi/half.h"
+#include "kernels/abi/base/half.h"
 #include "tests/support/checkpoint.h"
 #include "tests/support/files.h"
 #include "tests/support/status.h"
@@ -191,7 +192,8 @@ TEST_F(ClientTest, AClosedClientRefusesCallsAndItsRegionsStayAddressable) {
 }
 
 TEST_F(ClientTest, AReplyThatCannotBeParsedIsAnError) {
-  ASSERT_OK_AND_ASSIGN(const auto connection, Connection::Open({.address = daemon_.address()}));
+  ASSERT_OK_AND_ASSIGN(const auto connection,
+                       Connection::Open({.address = daemon_.address()}, CudaStreamChannels::Make));
   v1::CreateRegionRequest create;
   create.set_bytes(1);
   v1::CreateRegionResponse created;

@@ -4,7 +4,7 @@
 
 #include <future>
 
-#include "client/cpp/interrupt.h"
+#include "client/cpp/base/interrupt.h"
 #include "tests/ordered/mock_driver.h"
 #include "tests/service/harness.h"
 

@@ -15,10 +15,10 @@
 
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
-#include "kernels/abi/half.h"
+#include "kernels/abi/base/half.h"
 #include "kernels/cpu/moe/experts.h"
-#include "kernels/cpu/ops.h"
 #include "kernels/cpu/runtime/host.h"
+#include "kernels/cpu/runtime/ops.h"
 #include "tests/support/files.h"
 
 #if defined(__x86_64__)

@@ -39,7 +39,8 @@ bool Feed(std::string_view input) {
   const std::shared_ptr<service::Region> memory = service::Region::OnHost(layout.bytes()).value();
   layout.base = memory->Locate("", 0, layout.bytes()).value();
   input.copy(layout.base, layout.bytes(), 1);
-  const auto ring = std::make_shared<service::Ring>(served.daemon, *served.lease, layout, memory);
+  const auto ring = std::make_shared<service::Ring>(served.daemon, *served.lease,
+                                                    served.rings.wakeup(), layout, memory);
   if (stream_ordered) ring->MakeStreamOrdered();
   const v1::RingHeader& header = layout.header();
   const uint32_t taken = header.taken, settled = header.settled;

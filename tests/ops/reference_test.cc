@@ -6,7 +6,7 @@
 
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
-#include "kernels/abi/half.h"
+#include "kernels/abi/base/half.h"
 #include "kernels/ops/status_record.h"
 #include "kernels/ops/tensor.h"
 #include "kernels/reference/fused_moe.h"

@@ -149,7 +149,7 @@ TEST_P(DoorbellOnGpu, FillsComeAfterTheCopiesAndOnlyAfterAFailure) {
   }
 }
 
-TEST_P(DoorbellOnGpu, NoticeReleasesNothing) {
+TEST_P(DoorbellOnGpu, EarlySignalReleasesNothing) {
   const Doorbell& doorbell = Load();
   for (const bool answered : {true, false}) {
     memory->cell.state = v1::RingCell::kNotice;

@@ -12,7 +12,8 @@
 
 namespace expertd::test {
 
-// The CPU's daemon shares host memory. The mock "cuda:0" shares its own, and opens gates itself.
+// The CPU's daemon shares host memory. The mock "cuda:0" shares its own, and sets completion flags
+// itself.
 class OrderedFixture : public testing::TestWithParam<const char*> {
  protected:
   static constexpr int64_t kWidth = 16;
@@ -76,9 +77,9 @@ class OrderedFixture : public testing::TestWithParam<const char*> {
 
   // Holds the stream until the result is destroyed.
   std::promise<void> Hold() {
-    std::promise<void> gate;
-    stream.Enqueue([open = gate.get_future().share()] { open.wait(); });
-    return gate;
+    std::promise<void> hold;
+    stream.Enqueue([released = hold.get_future().share()] { released.wait(); });
+    return hold;
   }
 
   std::vector<float> x = std::vector<float>(kWidth, 1);

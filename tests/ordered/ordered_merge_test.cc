@@ -1,5 +1,5 @@
-// Stream-ordered calls on a model's layer, whose gates the device opens: in one batch, in the
-// daemon's own graph, and as the device fails.
+// Stream-ordered calls on a model's layer, whose completion flags the device sets: in one batch, in
+// the daemon's own graph, and as the device fails.
 
 #include <sys/wait.h>
 
@@ -138,26 +138,26 @@ class OrderedLayer : public testing::Test {
 TEST_F(OrderedLayer, OneSignalReleasesEveryStreamOfABatch) {
   EnqueueBatch();
   for (Frontend& one : frontends) EXPECT_OK(one.Finish());
-  EXPECT_EQ(modules.Count("3 gates"), 1);
+  EXPECT_EQ(modules.Count("3 flags"), 1);
   EXPECT_EQ(modules.Count("launch experts"), 2);  // With the call that held the device.
 }
 
-TEST_F(OrderedLayer, StreamSpinsFromTheNoticeOnAndOnlyUnderMps) {
+TEST_F(OrderedLayer, StreamSpinsFromTheEarlySignalOnAndOnlyUnderMps) {
   Driver().mps = false;
   setenv("EXPERTD_MPS_WARNING", "0", 1);
   frontends[1].Connect(daemon.address(), 7);
   unsetenv("EXPERTD_MPS_WARNING");
-  modules.Set("hold_gates");
+  modules.Set("hold_early");
   Hold();
   for (Frontend& one : frontends) EXPECT_OK(one.EnqueueLayer());
   EXPECT_TRUE(Eventually([&] { return frontends[0].stream.waiting(); }));
   EXPECT_FALSE(frontends[0].stream.spinning());
   Release();
-  EXPECT_TRUE(modules.Await("3 gates"));
+  EXPECT_TRUE(modules.Await("3 flags"));
   EXPECT_TRUE(Eventually([&] { return frontends[0].stream.spinning(); }));
   EXPECT_TRUE(frontends[1].stream.waiting());
   EXPECT_FALSE(frontends[1].stream.spinning());
-  modules.Clear("hold_gates");
+  modules.Clear("hold_early");
   for (Frontend& one : frontends) EXPECT_OK(one.Finish());
 }
 
@@ -166,22 +166,22 @@ TEST_F(OrderedLayer, DaemonThatIsNotUnderMpsLetsNoStreamSpin) {
   setenv("EXPERTD_MPS_WARNING", "0", 1);
   Start();
   unsetenv("EXPERTD_MPS_WARNING");
-  modules.Set("hold_gates");
+  modules.Set("hold_early");
   EXPECT_OK(frontends[0].EnqueueLayer());
-  EXPECT_TRUE(modules.Await("gates"));
-  absl::SleepFor(absl::Milliseconds(100));  // For a notice to take effect.
+  EXPECT_TRUE(modules.Await("early"));
+  absl::SleepFor(absl::Milliseconds(100));  // For an early signal to take effect.
   EXPECT_TRUE(frontends[0].stream.waiting());
   EXPECT_FALSE(frontends[0].stream.spinning());
-  modules.Clear("hold_gates");
+  modules.Clear("hold_early");
   EXPECT_OK(frontends[0].Finish());
 }
 
 TEST_F(OrderedLayer, LateAnswerHidesNoSpinThatRanOut) {
   Driver().impatient = true;
-  modules.Set("hold_gates");
+  modules.Set("hold_early");
   EXPECT_OK(frontends[0].EnqueueLayer());
   frontends[0].stream.Synchronize();
-  modules.Clear("hold_gates");
+  modules.Clear("hold_early");
   frontends[1].RunAlone();  // Behind that call, which has now been answered.
   EXPECT_THAT(frontends[0].Finish(), StatusIs(Code::kDeadlineExceeded, HasSubstr("stalled")));
   Driver().impatient = false;
@@ -199,7 +199,7 @@ TEST_F(OrderedLayer, BadIdInABatchFailsAlone) {
   EXPECT_THAT(frontends[1].Finish(),
               StatusIs(Code::kInvalidArgument, HasSubstr("topk_ids[1,1] is 300")));
   EXPECT_OK(frontends[2].Finish());
-  EXPECT_EQ(modules.Count("3 gates"), 1);
+  EXPECT_EQ(modules.Count("3 flags"), 1);
 }
 
 TEST_F(OrderedLayer, DeathInABatchHarmsNoOther) {
@@ -219,33 +219,33 @@ TEST_F(OrderedLayer, DeathInABatchHarmsNoOther) {
   ASSERT_TRUE(stops());
   const double with_doomed = used("rings");
   Hold();
-  modules.Set("hold_gates");
+  modules.Set("hold_early");
   kill(doomed, SIGCONT);
   EXPECT_TRUE(stops());
   for (Frontend& one : frontends) EXPECT_OK(one.EnqueueLayer());
   Release();
-  EXPECT_TRUE(modules.Await("4 gates"));
+  EXPECT_TRUE(modules.Await("4 flags"));
   kill(doomed, SIGKILL);
   WaitFor(doomed);
   // Its lease has ended, but the device has yet to write to its ring.
   EXPECT_TRUE(Eventually([&] { return used("rings") < with_doomed; }));
-  modules.Clear("hold_gates");
+  modules.Clear("hold_early");
   for (Frontend& one : frontends) EXPECT_OK(one.Finish());
   EXPECT_TRUE(Eventually([&] { return used("rings") == rings; }));
 }
 
-TEST_F(OrderedLayer, DeviceLostBeforeItOpensTheGatesReleasesEveryStream) {
-  modules.Set("hold_gates");
+TEST_F(OrderedLayer, DeviceLostBeforeItSetsTheFlagsReleasesEveryStream) {
+  modules.Set("hold_early");
   EnqueueBatch();
-  EXPECT_TRUE(modules.Await("3 gates"));
+  EXPECT_TRUE(modules.Await("3 flags"));
   modules.Set("fail_wait");
-  modules.Clear("hold_gates");
+  modules.Clear("hold_early");
   for (Frontend& one : frontends) {
     EXPECT_THAT(one.Finish(), StatusIs(Code::kUnavailable, HasSubstr("an illegal address")));
   }
 }
 
-TEST_F(OrderedLayer, DeviceLostAfterItOpensTheGatesFailsEveryCheck) {
+TEST_F(OrderedLayer, DeviceLostAfterItSetsTheFlagsFailsEveryCheck) {
   modules.Set("hold_done");
   EnqueueBatch();
   for (Frontend& one : frontends) one.stream.Synchronize();

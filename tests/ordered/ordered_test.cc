@@ -8,7 +8,7 @@
 #include <future>
 
 #include "absl/time/clock.h"
-#include "client/cpp/interrupt.h"
+#include "client/cpp/base/interrupt.h"
 #include "tests/ordered/ordered_fixture.h"
 
 namespace expertd::test {

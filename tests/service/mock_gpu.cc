@@ -11,10 +11,10 @@
 // never merged, `coarse` from 20 tokens on, and `willing` for the rest, in another merge class.
 //
 // With the switch as_cuda it takes the CUDA module's name, and has signals and graphs. It then also
-// appends [launch graph] and [destroy graph]. A signal with N gates appends [N gates] and [gates]
-// between their notice and their opening, and [done] after; hold_gates and hold_done stop it there.
-// refuse_graph fails a graph's launch before it begins, and fail_graph after. With time_sliced the
-// device says that it is not under MPS.
+// appends [launch graph] and [destroy graph]. A signal with N completion flags appends [N flags],
+// then [early] once it has given the early signal, and [done] once it has set the flags; hold_early
+// and hold_done stop it there. refuse_graph fails a graph's launch before it begins, and fail_graph
+// after. With time_sliced the device says that it is not under MPS.
 
 #include <dlfcn.h>
 #include <sys/mman.h>
@@ -32,11 +32,11 @@
 #include <utility>
 #include <vector>
 
+#include "kernels/abi/base/support.h"
 #include "kernels/abi/module.h"
 #include "kernels/abi/ops/fused_moe.h"
 #include "kernels/abi/ops/router.h"
 #include "kernels/abi/ops/sort.h"
-#include "kernels/abi/support.h"
 #include "kernels/ops/step.h"
 
 struct ExpertdGraph {
@@ -174,10 +174,10 @@ ExpertdCode Signal(ExpertdStream* stream, const ExpertdSignal* signal, ExpertdEr
   Cpu().record(stream, &token, error);
   if (const ExpertdCode code = Cpu().wait(stream, token, 60'000'000'000, error)) return code;
   if (signal->flag_count > 0) {
-    Note(std::to_string(signal->flag_count) + " gates");
+    Note(std::to_string(signal->flag_count) + " flags");
     for (int i = 0; signal->early_value != 0 && i < signal->flag_count; ++i)
       std::atomic_ref(*signal->flags[i]) = signal->early_value;
-    NoteAndHold("gates");
+    NoteAndHold("early");
     // A device that has failed gets no further, and only a wait tells of it.
     if (On("fail_wait")) return EXPERTD_OK;
     for (int i = 0; i < signal->flag_count; ++i) std::atomic_ref(*signal->flags[i]) = signal->value;

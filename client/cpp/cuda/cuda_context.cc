@@ -1,6 +1,6 @@
 #include "client/cpp/cuda/cuda_context.h"
 
-#include "client/cpp/macros.h"
+#include "client/cpp/base/macros.h"
 #include "expertd/cuda.h"
 
 namespace expertd {

@@ -9,8 +9,8 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "client/cpp/base/fork.h"
 #include "client/cpp/cuda/cuda_driver.h"
-#include "client/cpp/fork.h"
 
 namespace expertd {
 inline namespace api {

@@ -1,4 +1,4 @@
-// Maps a daemon's device memory into the primary context, the one that CUDA's runtime uses.
+#include "client/cpp/cuda/cuda_mapping.h"
 
 #include <atomic>
 #include <cstdio>
@@ -8,11 +8,10 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
+#include "client/cpp/base/interrupt.h"
+#include "client/cpp/base/macros.h"
 #include "client/cpp/cuda/cuda_context.h"
 #include "client/cpp/cuda/stream_mark.h"
-#include "client/cpp/interrupt.h"
-#include "client/cpp/macros.h"
-#include "client/cpp/transport/mapping.h"
 #include "expertd/region.h"
 
 namespace expertd {

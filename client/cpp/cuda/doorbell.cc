@@ -12,7 +12,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/substitute.h"
-#include "client/cpp/macros.h"
+#include "client/cpp/base/macros.h"
 
 namespace expertd {
 inline namespace api {

@@ -1,6 +1,6 @@
 #include "client/cpp/cuda/pinned_words.h"
 
-#include "client/cpp/macros.h"
+#include "client/cpp/base/macros.h"
 
 namespace expertd {
 inline namespace api {

@@ -5,8 +5,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/types/span.h"
-#include "client/cpp/macros.h"
-#include "client/cpp/ops/host_tensor.h"
+#include "client/cpp/base/macros.h"
+#include "client/cpp/wire/host_tensor.h"
 
 namespace expertd {
 inline namespace api {

@@ -11,8 +11,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
-#include "client/cpp/interrupt.h"
-#include "client/cpp/macros.h"
+#include "client/cpp/base/interrupt.h"
+#include "client/cpp/base/macros.h"
 
 namespace expertd {
 inline namespace api {
@@ -52,7 +52,8 @@ absl::StatusOr<std::shared_ptr<StreamChannel>> StreamChannel::Open(
                        connection.options().address));
     }
     const v1::RingLayout sizes = {.cells = 1, .entries = kEntries, .message_bytes = kRequestBytes};
-    EXPERTD_CLIENT_ASSIGN(ring, OpenRing(connection, sizes, RingKind::kStreamOrdered, left));
+    EXPERTD_CLIENT_ASSIGN(
+        ring, OpenRing(connection.ring_source(), sizes, RingKind::kStreamOrdered, left));
     return absl::OkStatus();
   }));
   auto channel = std::make_shared<StreamChannel>(connection, std::move(doorbell), std::move(ring));

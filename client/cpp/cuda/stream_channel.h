@@ -17,8 +17,9 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "client/cpp/cuda/doorbell.h"
-#include "client/cpp/ops/wire.h"
+#include "client/cpp/transport/connection.h"
 #include "client/cpp/transport/ring.h"
+#include "client/cpp/wire/wire.h"
 #include "expertd/v1/execute.pb.h"
 
 namespace expertd {

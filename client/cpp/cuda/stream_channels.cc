@@ -14,10 +14,10 @@
 
 #include "absl/strings/cord.h"
 #include "absl/strings/str_cat.h"
+#include "client/cpp/base/interrupt.h"
+#include "client/cpp/base/macros.h"
 #include "client/cpp/cuda/poisoner.h"
 #include "client/cpp/cuda/stream_channel.h"
-#include "client/cpp/interrupt.h"
-#include "client/cpp/macros.h"
 
 namespace expertd {
 inline namespace api {
@@ -98,7 +98,7 @@ absl::StatusOr<std::weak_ptr<void>> FollowGraph(const CudaDriver& cuda, void* gr
 
 }  // namespace
 
-class StreamChannels::State {
+class CudaStreamChannels::State {
  public:
   explicit State(Connection& connection) : connection_(connection) {}
 
@@ -328,22 +328,26 @@ class StreamChannels::State {
   std::jthread watcher_;
 };
 
-StreamChannels::StreamChannels(Connection& connection)
+std::unique_ptr<StreamChannels> CudaStreamChannels::Make(Connection& connection) {
+  return std::make_unique<CudaStreamChannels>(connection);
+}
+
+CudaStreamChannels::CudaStreamChannels(Connection& connection)
     : state_(std::make_unique<State>(connection)) {}
 
-StreamChannels::~StreamChannels() {
+CudaStreamChannels::~CudaStreamChannels() {
   if (owner_.forked()) std::ignore = state_.release();
 }
 
-absl::Status StreamChannels::Enqueue(const OrderedCall& call) {
+absl::Status CudaStreamChannels::Enqueue(const OrderedCall& call) {
   return owner_.forked() ? ForkedError() : state_->Enqueue(call);
 }
 
-absl::Status StreamChannels::Check() {
+absl::Status CudaStreamChannels::Check() {
   return owner_.forked() ? ForkedError() : state_->Check(/*for_op=*/false);
 }
 
-absl::Status StreamChannels::CheckEarlierCalls() {
+absl::Status CudaStreamChannels::CheckEarlierCalls() {
   if (owner_.forked() || !state_->MayOweFailure()) return absl::OkStatus();
   absl::Status earlier = state_->Check(/*for_op=*/true);
   if (earlier.ok()) return earlier;
@@ -357,19 +361,19 @@ bool IsEarlierFailure(const absl::Status& status) {
   return status.GetPayload(kEarlierCall).has_value();
 }
 
-void StreamChannels::AddRegion(const Region& region) {
+void CudaStreamChannels::AddRegion(const Region& region) {
   if (!owner_.forked()) state_->poisoner().Add(region);
 }
 
-void StreamChannels::RemoveRegion(const Region& region) {
+void CudaStreamChannels::RemoveRegion(const Region& region) {
   if (!owner_.forked()) state_->poisoner().Remove(region);
 }
 
-void StreamChannels::Drain() {
+void CudaStreamChannels::Drain() {
   if (!owner_.forked()) state_->Drain();
 }
 
-void StreamChannels::Close() {
+void CudaStreamChannels::Close() {
   if (!owner_.forked()) state_->Close();
 }
 

@@ -6,34 +6,28 @@
 #include <memory>
 
 #include "absl/status/status.h"
-#include "client/cpp/fork.h"
+#include "client/cpp/base/fork.h"
+#include "client/cpp/transport/stream_channels.h"
 
 namespace expertd {
 inline namespace api {
 
 class Connection;
-class Region;
-struct OrderedCall;
 
-// Thread-safe.
-class StreamChannels {
+class CudaStreamChannels final : public StreamChannels {
  public:
-  explicit StreamChannels(Connection& connection);
-  ~StreamChannels();
+  static std::unique_ptr<StreamChannels> Make(Connection& connection);
 
-  absl::Status Enqueue(const OrderedCall& call);
-  // See Client::Check.
-  absl::Status Check();
-  // Before each op: what Check would give, if a stream has poisoned a call's outputs. Cheap
-  // otherwise.
-  absl::Status CheckEarlierCalls();
-  // A region may hold outputs from when it is mapped until just before it is unmapped.
-  void AddRegion(const Region& region);
-  void RemoveRegion(const Region& region);
-  // Before a release: waits for the calls that may still name the object. Not for graphs' calls.
-  void Drain();
-  // Waits for the GPU, then ends every channel. The memory of a graph's channel outlasts this.
-  void Close();
+  explicit CudaStreamChannels(Connection& connection);
+  ~CudaStreamChannels() override;
+
+  absl::Status Enqueue(const OrderedCall& call) override;
+  absl::Status Check() override;
+  absl::Status CheckEarlierCalls() override;
+  void AddRegion(const Region& region) override;
+  void RemoveRegion(const Region& region) override;
+  void Drain() override;
+  void Close() override;
 
  private:
   class State;

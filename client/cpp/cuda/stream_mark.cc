@@ -3,8 +3,8 @@
 #include <chrono>
 #include <thread>
 
-#include "client/cpp/interrupt.h"
-#include "client/cpp/macros.h"
+#include "client/cpp/base/interrupt.h"
+#include "client/cpp/base/macros.h"
 
 namespace expertd {
 inline namespace api {

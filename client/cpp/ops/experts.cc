@@ -4,11 +4,11 @@
 #include <memory>
 #include <vector>
 
-#include "client/cpp/macros.h"
-#include "client/cpp/ops/host_tensor.h"
-#include "client/cpp/ops/wire.h"
+#include "client/cpp/base/macros.h"
 #include "client/cpp/transport/connection.h"
 #include "client/cpp/transport/in_place.h"
+#include "client/cpp/wire/host_tensor.h"
+#include "client/cpp/wire/wire.h"
 #include "common/op_table.h"
 #include "expertd/client.h"
 

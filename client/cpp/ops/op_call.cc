@@ -3,11 +3,11 @@
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
+#include "client/cpp/base/macros.h"
 #include "client/cpp/cuda/stream_channel.h"
-#include "client/cpp/macros.h"
-#include "client/cpp/ops/host_tensor.h"
 #include "client/cpp/shards/shard_set.h"
 #include "client/cpp/transport/doors.h"
+#include "client/cpp/wire/host_tensor.h"
 #include "common/bulk.h"
 
 namespace expertd {

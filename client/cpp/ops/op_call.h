@@ -7,7 +7,7 @@
 
 #include "absl/container/inlined_vector.h"
 #include "absl/functional/function_ref.h"
-#include "client/cpp/ops/wire.h"
+#include "client/cpp/wire/wire.h"
 #include "expertd/client.h"
 #include "expertd/v1/execute.pb.h"
 

@@ -1,9 +1,9 @@
 // The client's op calls, encoded as common/op_table.h describes them.
 
-#include "client/cpp/macros.h"
+#include "client/cpp/base/macros.h"
 #include "client/cpp/ops/op_call.h"
-#include "client/cpp/ops/wire.h"
 #include "client/cpp/shards/sharded_layer.h"
+#include "client/cpp/wire/wire.h"
 #include "common/op_table.h"
 #include "expertd/client.h"
 

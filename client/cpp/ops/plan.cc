@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "client/cpp/base/macros.h"
 #include "client/cpp/cuda/stream_channel.h"
-#include "client/cpp/macros.h"
 #include "client/cpp/transport/doors.h"
 
 namespace expertd {

@@ -3,10 +3,11 @@
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
-#include "client/cpp/macros.h"
-#include "client/cpp/ops/wire.h"
+#include "client/cpp/base/macros.h"
+#include "client/cpp/cuda/cuda_mapping.h"
 #include "client/cpp/transport/connection.h"
 #include "client/cpp/transport/mapping.h"
+#include "client/cpp/wire/wire.h"
 #include "expertd/v1/memory.pb.h"
 
 namespace expertd {

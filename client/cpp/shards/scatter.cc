@@ -4,8 +4,8 @@
 #include <cstring>
 
 #include "absl/strings/str_cat.h"
-#include "client/cpp/ops/host_tensor.h"
-#include "kernels/abi/half.h"
+#include "client/cpp/wire/host_tensor.h"
+#include "kernels/abi/base/half.h"
 
 namespace expertd {
 inline namespace api {

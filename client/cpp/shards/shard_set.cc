@@ -11,7 +11,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/time/clock.h"
-#include "client/cpp/macros.h"
+#include "client/cpp/base/macros.h"
 #include "client/cpp/transport/addresses.h"
 #include "client/cpp/transport/connection.h"
 

@@ -13,7 +13,7 @@
 #include <vector>
 
 #include "absl/functional/function_ref.h"
-#include "client/cpp/fork.h"
+#include "client/cpp/base/fork.h"
 #include "client/cpp/shards/thread_pool.h"
 #include "expertd/client.h"
 

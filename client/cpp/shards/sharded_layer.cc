@@ -9,10 +9,10 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "client/cpp/macros.h"
-#include "client/cpp/ops/host_tensor.h"
+#include "client/cpp/base/macros.h"
 #include "client/cpp/shards/scatter.h"
 #include "client/cpp/shards/shard_set.h"
+#include "client/cpp/wire/host_tensor.h"
 
 namespace expertd {
 inline namespace api {

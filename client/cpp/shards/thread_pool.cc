@@ -4,7 +4,7 @@
 #include <atomic>
 #include <system_error>
 
-#include "client/cpp/interrupt.h"
+#include "client/cpp/base/interrupt.h"
 
 namespace expertd {
 inline namespace api {

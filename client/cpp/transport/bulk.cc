@@ -7,9 +7,9 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
-#include "client/cpp/macros.h"
-#include "client/cpp/ops/host_tensor.h"
+#include "client/cpp/base/macros.h"
 #include "client/cpp/transport/buffer.h"
+#include "client/cpp/wire/host_tensor.h"
 #include "common/bulk.h"
 
 namespace expertd {

@@ -5,8 +5,8 @@
 
 #include <string>
 
-#include "client/cpp/ops/wire.h"
 #include "client/cpp/transport/connection.h"
+#include "client/cpp/wire/wire.h"
 
 namespace expertd {
 inline namespace api {

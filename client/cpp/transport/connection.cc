@@ -14,8 +14,8 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 #include "absl/time/clock.h"
-#include "client/cpp/fork.h"
-#include "client/cpp/macros.h"
+#include "client/cpp/base/fork.h"
+#include "client/cpp/base/macros.h"
 #include "client/cpp/transport/grpc_channel.h"
 #include "client/cpp/transport/in_place.h"
 #include "client/cpp/transport/rpc.h"
@@ -80,12 +80,13 @@ struct Connection::State {
   google::protobuf::Map<std::string, std::string> model_names;
 };
 
-absl::StatusOr<std::shared_ptr<Connection>> Connection::Open(ClientOptions options) {
+absl::StatusOr<std::shared_ptr<Connection>> Connection::Open(ClientOptions options,
+                                                             MakeChannels make_channels) {
   if (GrpcIsInherited()) return ForkedError();
   // Never undone: after a large write, gRPC's shutdown would hold the last Close up for 10 s.
   static std::once_flag once;
   std::call_once(once, grpc_init);
-  auto connection = std::make_shared<Connection>(std::move(options));
+  auto connection = std::make_shared<Connection>(std::move(options), make_channels);
   const ClientOptions& settled = connection->options_;
   EXPERTD_CLIENT_TRY(connection->Relink(0, settled.connect_timeout));
   if (settled.door == Door::kAuto || settled.door == Door::kRing) {
@@ -94,10 +95,15 @@ absl::StatusOr<std::shared_ptr<Connection>> Connection::Open(ClientOptions optio
   return connection;
 }
 
-Connection::Connection(ClientOptions options)
+Connection::Connection(ClientOptions options, MakeChannels make_channels)
     : options_(std::move(options)),
       socket_path_(SocketPath(options_.address)),
-      state_(std::make_unique<State>()) {}
+      state_(std::make_unique<State>()),
+      ring_source_{options_, socket_path_, closed_,
+                   [this](const Message& request, Message* response, absl::Duration timeout) {
+                     return Call(PathOf("CreateRing"), request, response, timeout);
+                   }},
+      stream_channels_(make_channels(*this)) {}
 
 Connection::~Connection() {
   if (GrpcIsInherited()) std::ignore = state_.release();
@@ -245,7 +251,7 @@ absl::Status Connection::Execute(const Message& request, Message* response, absl
 
 void Connection::Close() {
   if (GrpcIsInherited()) return;
-  stream_channels_.Close();
+  stream_channels_->Close();
   rings_.Close();
   if (v1::CloseLeaseResponse closed; options_.grace > absl::ZeroDuration()) {
     CallDaemon(this, "CloseLease", v1::CloseLeaseRequest(), &closed, absl::Seconds(2))
@@ -262,10 +268,6 @@ void Connection::Close() {
   if (link != nullptr) link->lease_stream.Cancel();
 }
 
-std::string PathOf(absl::string_view method) {
-  return absl::StrCat("/expertd.v1.Expertd/", method);
-}
-
 absl::Status CallDaemon(Connection* connection, const char* method,
                         const Connection::Message& request, Connection::Message* response,
                         Timeout timeout) {
@@ -278,16 +280,6 @@ absl::Status CallDaemon(Connection* connection, const char* method,
     if (frees) return connection->Release(PathOf(method), request, left);
     return connection->Call(PathOf(method), request, response, left, writes);
   });
-}
-
-absl::Status ForkedError() {
-  return absl::FailedPreconditionError(
-      "this process was forked from one that had connected to expertd, and gRPC does not survive "
-      "fork(); start the process afresh (in Python, with the 'spawn' method)");
-}
-
-absl::Status NoAnswer(absl::StatusCode code, absl::string_view address, absl::string_view cause) {
-  return {code, absl::StrCat("no answer from expertd at ", address, ": ", cause)};
 }
 
 }  // namespace api

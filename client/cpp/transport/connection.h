@@ -11,9 +11,11 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
-#include "client/cpp/cuda/stream_channels.h"
-#include "client/cpp/interrupt.h"
+#include "client/cpp/base/interrupt.h"
 #include "client/cpp/transport/ring_pool.h"
+#include "client/cpp/transport/ring_source.h"
+#include "client/cpp/transport/stream_channels.h"
+#include "client/cpp/wire/protocol.h"
 #include "expertd/client.h"
 
 namespace google::protobuf {
@@ -26,8 +28,6 @@ class ByteBuffer;
 
 namespace expertd {
 inline namespace api {
-
-inline constexpr int64_t kMaxMessageBytes = 256 << 20;
 
 // For requests that only free something, so that a stuck daemon holds up no destructor
 // for long.
@@ -44,10 +44,12 @@ enum class Writes { kReplyOnly, kInPlace };
 class Connection {
  public:
   using Message = google::protobuf::Message;
+  using MakeChannels = std::unique_ptr<StreamChannels> (*)(Connection&);
 
-  static absl::StatusOr<std::shared_ptr<Connection>> Open(ClientOptions options);
+  static absl::StatusOr<std::shared_ptr<Connection>> Open(ClientOptions options,
+                                                          MakeChannels make_channels);
 
-  explicit Connection(ClientOptions options);
+  Connection(ClientOptions options, MakeChannels make_channels);
   ~Connection();
 
   // Runs `call` with the time that is left. If that finds the connection or the lease lost, and a
@@ -68,8 +70,9 @@ class Connection {
   // An ExecuteRequest, on a stream that no other call uses meanwhile.
   absl::Status Execute(const Message& request, Message* response, absl::Duration timeout,
                        Writes writes);
+  const RingSource& ring_source() const { return ring_source_; }
   RingPool& rings() { return rings_; }
-  StreamChannels& stream_channels() { return stream_channels_; }
+  StreamChannels& stream_channels() { return *stream_channels_; }
 
   // Ends the lease. Calls in flight give up within a slice of their wait.
   void Close();
@@ -108,19 +111,15 @@ class Connection {
   std::atomic<bool> loads_models_ = false;
   std::atomic<bool> orders_streams_ = false;
   std::unique_ptr<State> state_;
-  RingPool rings_{*this};
-  StreamChannels stream_channels_{*this};
+  const RingSource ring_source_;
+  RingPool rings_{ring_source_};
+  const std::unique_ptr<StreamChannels> stream_channels_;
 };
-
-std::string PathOf(absl::string_view method);
 
 // Calls a method of expertd.v1.Expertd. A null connection is a closed one.
 absl::Status CallDaemon(Connection* connection, const char* method,
                         const Connection::Message& request, Connection::Message* response,
                         Timeout timeout);
-
-absl::Status ForkedError();
-absl::Status NoAnswer(absl::StatusCode code, absl::string_view address, absl::string_view cause);
 
 }  // namespace api
 }  // namespace expertd

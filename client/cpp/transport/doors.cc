@@ -6,7 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 #include "absl/time/clock.h"
-#include "client/cpp/macros.h"
+#include "client/cpp/base/macros.h"
 #include "client/cpp/transport/in_place.h"
 #include "client/cpp/transport/ring.h"
 

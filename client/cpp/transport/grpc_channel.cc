@@ -9,9 +9,9 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
-#include "client/cpp/fork.h"
-#include "client/cpp/macros.h"
-#include "client/cpp/transport/connection.h"
+#include "client/cpp/base/fork.h"
+#include "client/cpp/base/macros.h"
+#include "client/cpp/wire/protocol.h"
 
 namespace expertd {
 inline namespace api {

@@ -10,8 +10,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
-#include "client/cpp/interrupt.h"
-#include "client/cpp/macros.h"
+#include "client/cpp/base/interrupt.h"
+#include "client/cpp/base/macros.h"
 
 namespace expertd {
 inline namespace api {

@@ -11,8 +11,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
-#include "client/cpp/fork.h"
-#include "expertd/info.h"
+#include "client/cpp/base/fork.h"
 
 namespace expertd {
 inline namespace api {
@@ -43,9 +42,8 @@ struct Redeemed {
 absl::StatusOr<Redeemed> RedeemTicket(const std::string& socket_path, const std::string& ticket,
                                       absl::Duration timeout);
 
-// Neither takes over `fd`.
+// It does not take over `fd`.
 absl::StatusOr<std::unique_ptr<Mapping>> MapHost(int fd, uint64_t bytes);
-absl::StatusOr<std::unique_ptr<Mapping>> MapCuda(int fd, uint64_t bytes, const DeviceInfo& device);
 
 }  // namespace api
 }  // namespace expertd

@@ -5,15 +5,17 @@
 
 #include <algorithm>
 
-#include "client/cpp/macros.h"
+#include "client/cpp/base/interrupt.h"
+#include "client/cpp/base/macros.h"
 #include "client/cpp/transport/in_place.h"
+#include "client/cpp/wire/protocol.h"
 
 namespace expertd {
 inline namespace api {
 
 void RingEnds::Wake() const { send(socket->get(), "", 1, MSG_DONTWAIT | MSG_NOSIGNAL); }
 
-absl::StatusOr<RingEnds> OpenRing(Connection& connection, v1::RingLayout sizes, RingKind kind,
+absl::StatusOr<RingEnds> OpenRing(const RingSource& source, v1::RingLayout sizes, RingKind kind,
                                   absl::Duration timeout) {
   v1::CreateRingRequest request;
   request.set_cells(sizes.cells);
@@ -21,9 +23,8 @@ absl::StatusOr<RingEnds> OpenRing(Connection& connection, v1::RingLayout sizes, 
   request.set_message_bytes(sizes.message_bytes);
   request.set_stream_ordered(kind == RingKind::kStreamOrdered);
   v1::CreateRingResponse response;
-  EXPERTD_CLIENT_TRY(connection.Call(PathOf("CreateRing"), request, &response, timeout));
-  absl::StatusOr<Redeemed> redeemed =
-      RedeemTicket(connection.socket_path(), response.ticket(), timeout);
+  EXPERTD_CLIENT_TRY(source.create(request, &response, timeout));
+  absl::StatusOr<Redeemed> redeemed = RedeemTicket(source.socket_path, response.ticket(), timeout);
   if (!redeemed.ok()) return redeemed.status();
   RingEnds ends = {.layout = sizes,
                    .socket = std::move(redeemed->socket),
@@ -33,14 +34,14 @@ absl::StatusOr<RingEnds> OpenRing(Connection& connection, v1::RingLayout sizes, 
   return ends;
 }
 
-absl::StatusOr<std::unique_ptr<Ring>> Ring::Open(Connection& connection, absl::Duration timeout) {
+absl::StatusOr<std::unique_ptr<Ring>> Ring::Open(const RingSource& source, absl::Duration timeout) {
   const v1::RingLayout sizes = {.cells = 1, .entries = 1, .message_bytes = kMessageBytes};
-  absl::StatusOr<RingEnds> ends = OpenRing(connection, sizes, RingKind::kPlain, timeout);
+  absl::StatusOr<RingEnds> ends = OpenRing(source, sizes, RingKind::kPlain, timeout);
   if (!ends.ok()) return ends.status();
-  return std::unique_ptr<Ring>(new Ring(connection, *std::move(ends)));
+  return std::unique_ptr<Ring>(new Ring(source, *std::move(ends)));
 }
 
-absl::Status Ring::Call(const v1::ExecuteRequest& request, Connection::Message* response,
+absl::Status Ring::Call(const v1::ExecuteRequest& request, RingSource::Message* response,
                         absl::Duration timeout) {
   v1::RingEntry& entry = ends_.layout.entry(0);
   v1::RingCell& cell = ends_.layout.cell(0);
@@ -75,11 +76,11 @@ absl::StatusOr<uint32_t> Ring::Wait(absl::Duration timeout) {
     if (state == 0 || !open) return Ended();
     const absl::Duration left = timeout - absl::FromChrono(Clock::now() - began);
     if (left <= absl::ZeroDuration()) {
-      return NoAnswer(absl::StatusCode::kDeadlineExceeded, connection_.options().address,
+      return NoAnswer(absl::StatusCode::kDeadlineExceeded, source_.options.address,
                       "the deadline passed");
     }
     if (spinner_.Spin()) continue;
-    if (connection_.closed()) return ClosedError();
+    if (source_.closed) return ClosedError();
     EXPERTD_CLIENT_TRY(CheckInterrupt());
     open = Sleep(std::min(left, absl::FromChrono(kWaitSlice)));
   }
@@ -104,8 +105,7 @@ bool Ring::Sleep(absl::Duration most) const {
 }
 
 absl::Status Ring::Ended() const {
-  return NoAnswer(absl::StatusCode::kUnavailable, connection_.options().address,
-                  "the ring has ended");
+  return NoAnswer(absl::StatusCode::kUnavailable, source_.options.address, "the ring has ended");
 }
 
 }  // namespace api

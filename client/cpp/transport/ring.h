@@ -10,8 +10,8 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
-#include "client/cpp/transport/connection.h"
 #include "client/cpp/transport/mapping.h"
+#include "client/cpp/transport/ring_source.h"
 #include "common/spinner.h"
 #include "expertd/v1/execute.pb.h"
 #include "proto/expertd/v1/ring.h"
@@ -31,7 +31,7 @@ struct RingEnds {
 
 enum class RingKind { kPlain, kStreamOrdered };
 
-absl::StatusOr<RingEnds> OpenRing(Connection& connection, v1::RingLayout sizes, RingKind kind,
+absl::StatusOr<RingEnds> OpenRing(const RingSource& source, v1::RingLayout sizes, RingKind kind,
                                   absl::Duration timeout);
 
 // It has one cell, and one user at a time.
@@ -39,10 +39,11 @@ class Ring {
  public:
   static constexpr uint32_t kMessageBytes = 64 << 10;
 
-  static absl::StatusOr<std::unique_ptr<Ring>> Open(Connection& connection, absl::Duration timeout);
+  static absl::StatusOr<std::unique_ptr<Ring>> Open(const RingSource& source,
+                                                    absl::Duration timeout);
 
   // The request's ByteSizeLong has been called, and is at most kMessageBytes.
-  absl::Status Call(const v1::ExecuteRequest& request, Connection::Message* response,
+  absl::Status Call(const v1::ExecuteRequest& request, RingSource::Message* response,
                     absl::Duration timeout);
   // Whether the daemon has yet to answer a call that was given up.
   bool busy() const { return v1::RingCell::IsCall(ends_.layout.cell(0).state); }
@@ -52,8 +53,8 @@ class Ring {
  private:
   using Clock = Spinner::Clock;
 
-  Ring(const Connection& connection, RingEnds ends)
-      : connection_(connection), ends_(std::move(ends)), spinner_(ends_.spin) {}
+  Ring(const RingSource& source, RingEnds ends)
+      : source_(source), ends_(std::move(ends)), spinner_(ends_.spin) {}
 
   // Returns the cell's state once it is answered.
   absl::StatusOr<uint32_t> Wait(absl::Duration timeout);
@@ -63,7 +64,7 @@ class Ring {
   bool Sleep(absl::Duration most) const;
   absl::Status Ended() const;
 
-  const Connection& connection_;
+  const RingSource& source_;
   const RingEnds ends_;
   Spinner spinner_;
 };

@@ -3,12 +3,13 @@
 #include <algorithm>
 
 #include "absl/time/clock.h"
+#include "client/cpp/base/interrupt.h"
 #include "client/cpp/transport/ring.h"
 
 namespace expertd {
 inline namespace api {
 
-RingPool::RingPool(Connection& connection) : connection_(connection) {}
+RingPool::RingPool(const RingSource& source) : source_(source) {}
 
 RingPool::~RingPool() = default;
 
@@ -30,14 +31,14 @@ Ring* RingPool::TakeSpare() {
 
 absl::StatusOr<Ring*> RingPool::TakeNew(absl::Duration timeout) {
   if (owner_.forked()) return ForkedError();
-  if (connection_.socket_path().empty() || !connection_.options().lease) {
+  if (source_.socket_path.empty() || !source_.options.lease) {
     return absl::FailedPreconditionError("a ring needs a Unix socket address and a lease");
   }
   std::unique_lock lock(mutex_);
   if (closed_) return ClosedError();
   if (absl::Now() < refused_until_) return refusal_;
   lock.unlock();
-  absl::StatusOr<std::unique_ptr<Ring>> ring = Ring::Open(connection_, timeout);
+  absl::StatusOr<std::unique_ptr<Ring>> ring = Ring::Open(source_, timeout);
   lock.lock();
   if (closed_) return ClosedError();
   if (ring.ok()) return rings_.emplace_back(*std::move(ring)).get();

@@ -10,18 +10,18 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
-#include "client/cpp/fork.h"
+#include "client/cpp/base/fork.h"
+#include "client/cpp/transport/ring_source.h"
 
 namespace expertd {
 inline namespace api {
 
-class Connection;
 class Ring;
 
 // Thread-safe.
 class RingPool {
  public:
-  explicit RingPool(Connection& connection);
+  explicit RingPool(const RingSource& source);
   ~RingPool();
 
   // Opens the first ring, if the connection can have one.
@@ -41,7 +41,7 @@ class RingPool {
  private:
   void DropSparesLocked();
 
-  Connection& connection_;
+  const RingSource& source_;
   const ProcessMark owner_;
   std::mutex mutex_;
   bool closed_ = false;

@@ -10,8 +10,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
-#include "client/cpp/macros.h"
-#include "client/cpp/transport/connection.h"
+#include "client/cpp/base/macros.h"
+#include "client/cpp/wire/protocol.h"
 #include "expertd/v1/execute.pb.h"
 
 namespace expertd {

@@ -12,7 +12,7 @@
 
 #include "absl/status/status.h"
 #include "absl/time/time.h"
-#include "client/cpp/interrupt.h"
+#include "client/cpp/base/interrupt.h"
 
 namespace expertd {
 inline namespace api {

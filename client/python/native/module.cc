@@ -13,7 +13,7 @@
 #include "client/python/native/signals.h"
 #include "client/python/native/support.h"
 #include "expertd/daemon.h"
-#include "kernels/abi/weight_formats.h"
+#include "kernels/abi/base/weight_formats.h"
 
 namespace expertd::python {
 namespace {

@@ -6,7 +6,7 @@
 #include <map>
 #include <memory>
 
-#include "client/cpp/fork.h"
+#include "client/cpp/base/fork.h"
 #include "expertd/client.h"
 
 namespace expertd::python {

@@ -4,7 +4,7 @@
 #define EXPERTD_CLIENT_PYTHON_NATIVE_SIGNALS_H_
 
 #include "absl/functional/function_ref.h"
-#include "client/cpp/interrupt.h"
+#include "client/cpp/base/interrupt.h"
 #include "client/python/native/support.h"
 
 namespace expertd::python {

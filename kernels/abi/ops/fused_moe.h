@@ -3,8 +3,8 @@
 #ifndef EXPERTD_KERNELS_ABI_OPS_FUSED_MOE_H_
 #define EXPERTD_KERNELS_ABI_OPS_FUSED_MOE_H_
 
-#include "kernels/abi/experts.h"
-#include "kernels/abi/types.h"
+#include "kernels/abi/base/experts.h"
+#include "kernels/abi/base/types.h"
 
 enum { EXPERTD_MAX_SEGMENTS = 16 };
 

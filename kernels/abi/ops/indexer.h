@@ -3,8 +3,8 @@
 #ifndef EXPERTD_KERNELS_ABI_OPS_INDEXER_H_
 #define EXPERTD_KERNELS_ABI_OPS_INDEXER_H_
 
-#include "kernels/abi/indexer_cache.h"
-#include "kernels/abi/types.h"
+#include "kernels/abi/base/indexer_cache.h"
+#include "kernels/abi/base/types.h"
 
 // Rows of EXPERTD_OPS, in kernels/abi/module.h.
 #define EXPERTD_INDEXER_OPS(X)                                                              \

@@ -4,7 +4,7 @@
 #ifndef EXPERTD_KERNELS_ABI_OPS_PROJECT_H_
 #define EXPERTD_KERNELS_ABI_OPS_PROJECT_H_
 
-#include "kernels/abi/types.h"
+#include "kernels/abi/base/types.h"
 
 // A row's bits must not depend on T or on its place in the batch, so that a
 // token picks the same experts whatever it is batched with.

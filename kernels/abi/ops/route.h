@@ -3,7 +3,7 @@
 #ifndef EXPERTD_KERNELS_ABI_OPS_ROUTE_H_
 #define EXPERTD_KERNELS_ABI_OPS_ROUTE_H_
 
-#include "kernels/abi/types.h"
+#include "kernels/abi/base/types.h"
 
 // The values are those of expertd.v1.Scoring.
 typedef enum ExpertdScoring {

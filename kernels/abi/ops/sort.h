@@ -3,7 +3,7 @@
 #ifndef EXPERTD_KERNELS_ABI_OPS_SORT_H_
 #define EXPERTD_KERNELS_ABI_OPS_SORT_H_
 
-#include "kernels/abi/types.h"
+#include "kernels/abi/base/types.h"
 
 // Rows of EXPERTD_OPS, in kernels/abi/module.h.
 #define EXPERTD_SORT_OPS(X)                                                   \

@@ -2,8 +2,8 @@
 
 #include "kernels/cpu/indexer/paging.h"
 #include "kernels/cpu/indexer/scorer.h"
-#include "kernels/cpu/ops.h"
-#include "kernels/cpu/tensor.h"
+#include "kernels/cpu/runtime/ops.h"
+#include "kernels/cpu/runtime/tensor.h"
 
 namespace expertd::cpu {
 

@@ -1,9 +1,9 @@
 #include <span>
 
-#include "kernels/abi/key_cache.h"
+#include "kernels/abi/base/key_cache.h"
 #include "kernels/cpu/indexer/paging.h"
-#include "kernels/cpu/ops.h"
-#include "kernels/cpu/tensor.h"
+#include "kernels/cpu/runtime/ops.h"
+#include "kernels/cpu/runtime/tensor.h"
 
 namespace expertd::cpu {
 namespace {

@@ -6,9 +6,9 @@
 #include <bit>
 #include <cstring>
 
-#include "kernels/abi/key_cache.h"
-#include "kernels/cpu/ops.h"
-#include "kernels/cpu/tensor.h"
+#include "kernels/abi/base/key_cache.h"
+#include "kernels/cpu/runtime/ops.h"
+#include "kernels/cpu/runtime/tensor.h"
 
 namespace expertd::cpu {
 namespace {

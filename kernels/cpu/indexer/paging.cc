@@ -2,7 +2,7 @@
 
 #include <cstring>
 
-#include "kernels/cpu/tensor.h"
+#include "kernels/cpu/runtime/tensor.h"
 
 namespace expertd::cpu {
 

@@ -8,9 +8,9 @@
 #include <cstdint>
 #include <span>
 
-#include "kernels/abi/key_cache.h"
-#include "kernels/abi/types.h"
-#include "kernels/cpu/isa.h"
+#include "kernels/abi/base/key_cache.h"
+#include "kernels/abi/base/types.h"
+#include "kernels/cpu/runtime/isa.h"
 
 namespace expertd::cpu {
 

@@ -8,7 +8,7 @@
 #include <cstring>
 #include <limits>
 
-#include "kernels/cpu/tensor.h"
+#include "kernels/cpu/runtime/tensor.h"
 
 namespace expertd::cpu {
 namespace {

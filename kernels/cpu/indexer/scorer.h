@@ -8,10 +8,10 @@
 #include <cstdint>
 #include <span>
 
-#include "kernels/abi/key_cache.h"
-#include "kernels/cpu/device.h"
+#include "kernels/abi/base/key_cache.h"
 #include "kernels/cpu/indexer/paging.h"
-#include "kernels/cpu/isa.h"
+#include "kernels/cpu/runtime/device.h"
+#include "kernels/cpu/runtime/isa.h"
 
 namespace expertd::cpu {
 

@@ -9,7 +9,7 @@
 #include <numeric>
 #include <span>
 
-#include "kernels/cpu/isa.h"
+#include "kernels/cpu/runtime/isa.h"
 
 namespace expertd::cpu {
 

@@ -3,7 +3,7 @@
 #include <cstring>
 #include <numeric>
 
-#include "kernels/abi/support.h"
+#include "kernels/abi/base/support.h"
 #include "kernels/cpu/moe/pack.h"
 
 namespace expertd::cpu {
@@ -86,10 +86,11 @@ void Experts::Store(int64_t expert, const ExpertdExpertSource& source) {
   const SourceMatrix up = {source.up, source.up_bias, source.up_scales, source.up_zeros};
   const SourceMatrix down = {source.down, source.down_bias, source.down_scales, source.down_zeros};
   Append(gate_up_, expert, [&](int64_t panel) {
-    if (spec_.gated) Pack(*this, gate, {gate_up_, expert, panel, 0});
-    Pack(*this, up, {gate_up_, expert, panel, gate_up_.columns - gate_up_.outputs});
+    if (spec_.gated) Pack(spec_, kernel_, gate, {gate_up_, expert, panel, 0});
+    Pack(spec_, kernel_, up, {gate_up_, expert, panel, gate_up_.columns - gate_up_.outputs});
   });
-  Append(down_, expert, [&](int64_t panel) { Pack(*this, down, {down_, expert, panel, 0}); });
+  Append(down_, expert,
+         [&](int64_t panel) { Pack(spec_, kernel_, down, {down_, expert, panel, 0}); });
   if (++stored_ < spec_.experts) return;
   for (const PackedMatrix* matrix : {&gate_up_, &down_}) {
     for (const PackedMatrix::Share& share : matrix->shares) DropPages(share.room);

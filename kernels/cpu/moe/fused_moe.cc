@@ -10,12 +10,12 @@
 #include <algorithm>
 #include <span>
 
-#include "kernels/abi/half.h"
+#include "kernels/abi/base/half.h"
 #include "kernels/cpu/moe/experts.h"
 #include "kernels/cpu/moe/panel_queue.h"
 #include "kernels/cpu/moe/sort.h"
-#include "kernels/cpu/ops.h"
-#include "kernels/cpu/tensor.h"
+#include "kernels/cpu/runtime/ops.h"
+#include "kernels/cpu/runtime/tensor.h"
 
 namespace expertd::cpu {
 namespace {

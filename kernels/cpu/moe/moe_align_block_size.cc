@@ -1,13 +1,13 @@
 #include <algorithm>
 
 #include "kernels/cpu/moe/sort.h"
-#include "kernels/cpu/ops.h"
-#include "kernels/cpu/tensor.h"
+#include "kernels/cpu/runtime/ops.h"
+#include "kernels/cpu/runtime/tensor.h"
 
 namespace expertd::cpu {
 namespace {
 
-SlotSort Carve(BumpAllocator& allocator, const ExpertdMoeAlignBlockSizeArgs& args) {
+SlotSort LayOut(BumpAllocator& allocator, const ExpertdMoeAlignBlockSizeArgs& args) {
   return {allocator, args.topk_ids.shape[0] * args.topk_ids.shape[1], args.num_experts};
 }
 
@@ -21,13 +21,13 @@ int32_t Bucket(const ExpertdMoeAlignBlockSizeArgs& args, int64_t id) {
 
 uint64_t ScratchBytes(const Device&, const ExpertdMoeAlignBlockSizeArgs& args) {
   BumpAllocator allocator(nullptr);
-  Carve(allocator, args);
+  LayOut(allocator, args);
   return allocator.bytes();
 }
 
 void Run(Device&, const ExpertdMoeAlignBlockSizeArgs& args, void* scratch) {
   BumpAllocator allocator(scratch);
-  const SlotSort sort = Carve(allocator, args);
+  const SlotSort sort = LayOut(allocator, args);
   int64_t slots = 0;
   for (int64_t t = 0; t < args.topk_ids.shape[0]; ++t) {
     for (int64_t k = 0; k < args.topk_ids.shape[1]; ++k) {

@@ -2,8 +2,8 @@
 #include <cstring>
 
 #include "kernels/cpu/moe/sort.h"
-#include "kernels/cpu/ops.h"
-#include "kernels/cpu/tensor.h"
+#include "kernels/cpu/runtime/ops.h"
+#include "kernels/cpu/runtime/tensor.h"
 
 namespace expertd::cpu {
 namespace {
@@ -14,7 +14,7 @@ int64_t LocalExperts(const ExpertdMoePermuteArgs& args) {
 
 // The buckets are the local experts, then the others by global id, then one for
 // the ids that name no expert.
-SlotSort Carve(BumpAllocator& allocator, const ExpertdMoePermuteArgs& args) {
+SlotSort LayOut(BumpAllocator& allocator, const ExpertdMoePermuteArgs& args) {
   return {allocator, args.topk_ids.shape[0] * args.topk_ids.shape[1],
           LocalExperts(args) + args.num_experts + 1};
 }
@@ -31,13 +31,13 @@ int32_t Bucket(const ExpertdMoePermuteArgs& args, int64_t id) {
 
 uint64_t ScratchBytes(const Device&, const ExpertdMoePermuteArgs& args) {
   BumpAllocator allocator(nullptr);
-  Carve(allocator, args);
+  LayOut(allocator, args);
   return allocator.bytes();
 }
 
 void Run(Device& device, const ExpertdMoePermuteArgs& args, void* scratch) {
   BumpAllocator allocator(scratch);
-  const SlotSort sort = Carve(allocator, args);
+  const SlotSort sort = LayOut(allocator, args);
   const int64_t tokens = args.topk_ids.shape[0];
   const int64_t top_k = args.topk_ids.shape[1];
   const int64_t slots = tokens * top_k;

@@ -1,7 +1,7 @@
 #include <algorithm>
 
-#include "kernels/cpu/ops.h"
-#include "kernels/cpu/tensor.h"
+#include "kernels/cpu/runtime/ops.h"
+#include "kernels/cpu/runtime/tensor.h"
 
 namespace expertd::cpu {
 namespace {

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
-#include "kernels/abi/support.h"
-#include "kernels/cpu/tensor.h"
+#include "kernels/abi/base/support.h"
+#include "kernels/cpu/runtime/tensor.h"
 
 namespace expertd::cpu {
 namespace {
@@ -77,10 +77,10 @@ struct WordOrder {
   bool interleaves_columns = false;  // See PanelLayout.
 };
 
-void PackQuantised(const Experts& experts, const WordOrder& order, const SourceMatrix& source,
-                   Range rows, const PanelPart& part) {
-  const ExpertdExpertsSpec& spec = experts.spec();
-  const BlockLayout& layout = experts.kernel().block;
+void PackQuantised(const ExpertdExpertsSpec& spec, const PanelKernel& kernel,
+                   const WordOrder& order, const SourceMatrix& source, Range rows,
+                   const PanelPart& part) {
+  const BlockLayout& layout = kernel.block;
   const int64_t columns = part.matrix.columns;
   const int64_t block_depth = part.matrix.block_depth;
   const int64_t block_row_bytes = block_depth / layout.word_inputs * layout.word_bytes;
@@ -105,13 +105,14 @@ void PackQuantised(const Experts& experts, const WordOrder& order, const SourceM
 
 }  // namespace
 
-void Pack(const Experts& experts, const SourceMatrix& source, const PanelPart& part) {
+void Pack(const ExpertdExpertsSpec& spec, const PanelKernel& kernel, const SourceMatrix& source,
+          const PanelPart& part) {
   const int64_t first_row = part.panel * part.matrix.outputs;
   const Range rows = {first_row,
                       std::min(source.weights.shape[0], first_row + part.matrix.outputs)};
-  const PanelLayout layout = experts.kernel().layout;
+  const PanelLayout layout = kernel.layout;
   const bool pairs = layout == PanelLayout::kInputPairs;
-  switch (FormatTraitsOf(experts.spec().format).values) {
+  switch (FormatTraitsOf(spec.format).values) {
     case ValueEncoding::kActivation:
       if (source.weights.dtype == EXPERTD_F32) {
         PackPlain<float>(layout, source.weights, rows, part);
@@ -120,12 +121,12 @@ void Pack(const Experts& experts, const SourceMatrix& source, const PanelPart& p
       }
       break;
     case ValueEncoding::kE4m3:
-      PackQuantised(experts, {.scatter = ScatterWords<uint16_t>, .interleaves_columns = pairs},
+      PackQuantised(spec, kernel, {.scatter = ScatterWords<uint16_t>, .interleaves_columns = pairs},
                     source, rows, part);
       break;
     case ValueEncoding::kE2m1:
     case ValueEncoding::kUint4:
-      PackQuantised(experts, {pairs ? ScatterWords<uint32_t, true> : ScatterWords<uint32_t>},
+      PackQuantised(spec, kernel, {pairs ? ScatterWords<uint32_t, true> : ScatterWords<uint32_t>},
                     source, rows, part);
       break;
   }

@@ -1,12 +1,13 @@
-// Copies an expert's matrices into panels: see experts.h.
+// Copies an expert's matrices into panels: see packed_matrix.h.
 
 #ifndef EXPERTD_KERNELS_CPU_MOE_PACK_H_
 #define EXPERTD_KERNELS_CPU_MOE_PACK_H_
 
 #include <cstdint>
 
-#include "kernels/abi/types.h"
-#include "kernels/cpu/moe/experts.h"
+#include "kernels/abi/base/experts.h"
+#include "kernels/abi/base/types.h"
+#include "kernels/cpu/moe/packed_matrix.h"
 
 namespace expertd::cpu {
 
@@ -27,7 +28,8 @@ struct PanelPart {
 };
 
 // Fills `part` from the rows of `source` that belong to its panel.
-void Pack(const Experts& experts, const SourceMatrix& source, const PanelPart& part);
+void Pack(const ExpertdExpertsSpec& spec, const PanelKernel& kernel, const SourceMatrix& source,
+          const PanelPart& part);
 
 }  // namespace expertd::cpu
 

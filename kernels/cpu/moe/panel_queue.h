@@ -13,7 +13,7 @@
 #include <optional>
 #include <span>
 
-#include "kernels/abi/support.h"
+#include "kernels/abi/base/support.h"
 #include "kernels/cpu/moe/experts.h"
 #include "kernels/cpu/moe/sort.h"
 #include "kernels/cpu/runtime/thread_pool.h"

@@ -5,8 +5,8 @@
 
 #include <cstdint>
 
-#include "kernels/abi/support.h"
-#include "kernels/cpu/tensor.h"
+#include "kernels/abi/base/support.h"
+#include "kernels/cpu/runtime/tensor.h"
 
 namespace expertd::cpu {
 

@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "kernels/cpu/ops.h"
+#include "kernels/cpu/runtime/ops.h"
 
 namespace expertd::cpu {
 namespace {

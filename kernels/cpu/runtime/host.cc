@@ -7,7 +7,7 @@
 #include <thread>
 #include <vector>
 
-#include "kernels/abi/support.h"
+#include "kernels/abi/base/support.h"
 
 namespace expertd::cpu {
 namespace {

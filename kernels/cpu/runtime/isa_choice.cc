@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <string_view>
 
-#include "kernels/abi/support.h"
+#include "kernels/abi/base/support.h"
 #include "kernels/cpu/runtime/amx_support.h"
 #include "kernels/cpu/runtime/self_test.h"
 

@@ -7,8 +7,8 @@
 #include <string>
 #include <string_view>
 
-#include "kernels/abi/experts.h"
-#include "kernels/cpu/isa.h"
+#include "kernels/abi/base/experts.h"
+#include "kernels/cpu/runtime/isa.h"
 
 namespace expertd::cpu {
 

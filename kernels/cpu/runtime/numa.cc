@@ -7,7 +7,7 @@
 #include <system_error>
 #include <thread>
 
-#include "kernels/abi/support.h"
+#include "kernels/abi/base/support.h"
 
 namespace expertd::cpu {
 namespace {

@@ -8,7 +8,7 @@
 #include <cinttypes>
 #include <system_error>
 
-#include "kernels/abi/support.h"
+#include "kernels/abi/base/support.h"
 #include "kernels/cpu/runtime/host.h"
 
 namespace expertd::cpu {

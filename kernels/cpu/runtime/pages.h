@@ -7,7 +7,7 @@
 #include <memory>
 #include <span>
 
-#include "kernels/abi/types.h"
+#include "kernels/abi/base/types.h"
 
 namespace expertd::cpu {
 

@@ -3,7 +3,7 @@
 #include <array>
 #include <vector>
 
-#include "kernels/abi/half.h"
+#include "kernels/abi/base/half.h"
 
 namespace expertd::cpu {
 namespace {

@@ -3,7 +3,7 @@
 #ifndef EXPERTD_KERNELS_CPU_RUNTIME_SELF_TEST_H_
 #define EXPERTD_KERNELS_CPU_RUNTIME_SELF_TEST_H_
 
-#include "kernels/cpu/isa.h"
+#include "kernels/cpu/runtime/isa.h"
 
 namespace expertd::cpu {
 

@@ -13,8 +13,8 @@
 #include <thread>
 #include <vector>
 
+#include "kernels/abi/base/support.h"
 #include "kernels/abi/module.h"
-#include "kernels/abi/support.h"
 #include "kernels/cpu/runtime/numa.h"
 
 namespace expertd::cpu {

@@ -1,6 +1,6 @@
 #include <immintrin.h>
 
-#include "kernels/cpu/simd/baseline.h"
+#include "kernels/cpu/simd/base/baseline.h"
 
 EXPERTD_BEGIN_TARGET("avx2,fma,f16c")
 

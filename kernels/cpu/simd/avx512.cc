@@ -1,10 +1,10 @@
 #include <immintrin.h>
 
-#include "kernels/cpu/simd/baseline.h"
+#include "kernels/cpu/simd/base/baseline.h"
 
 EXPERTD_BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl")
 
-#include "kernels/cpu/simd/avx512.h"
+#include "kernels/cpu/simd/base/avx512.h"
 #include "kernels/cpu/simd/kernels.h"
 
 EXPERTD_END_TARGET()

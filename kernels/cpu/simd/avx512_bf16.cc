@@ -2,11 +2,11 @@
 
 #include <immintrin.h>
 
-#include "kernels/cpu/simd/baseline.h"
+#include "kernels/cpu/simd/base/baseline.h"
 
 EXPERTD_BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vbmi,avx512bf16")
 
-#include "kernels/cpu/simd/bf16_pairs.h"
+#include "kernels/cpu/simd/base/bf16_pairs.h"
 #include "kernels/cpu/simd/kernels.h"
 #include "kernels/cpu/simd/moe/compact_panels.h"
 

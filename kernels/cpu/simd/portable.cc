@@ -1,6 +1,6 @@
 // No intrinsics: the compiler maps these vectors to whatever the architecture has.
 
-#include "kernels/cpu/simd/baseline.h"
+#include "kernels/cpu/simd/base/baseline.h"
 
 namespace expertd::cpu {
 namespace {

@@ -7,8 +7,8 @@
 #ifndef EXPERTD_KERNELS_CPU_SIMD_PROJECT_H_
 #define EXPERTD_KERNELS_CPU_SIMD_PROJECT_H_
 
+#include "kernels/cpu/simd/base/vector.h"
 #include "kernels/cpu/simd/moe/sum_rows.h"
-#include "kernels/cpu/simd/vector.h"
 
 namespace expertd::cpu {
 namespace {

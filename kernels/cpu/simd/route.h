@@ -8,9 +8,9 @@
 #ifndef EXPERTD_KERNELS_CPU_SIMD_ROUTE_H_
 #define EXPERTD_KERNELS_CPU_SIMD_ROUTE_H_
 
-#include "kernels/cpu/simd/math.h"
-#include "kernels/cpu/simd/select.h"
-#include "kernels/cpu/simd/vector.h"
+#include "kernels/cpu/simd/base/math.h"
+#include "kernels/cpu/simd/base/select.h"
+#include "kernels/cpu/simd/base/vector.h"
 
 namespace expertd::cpu {
 namespace {

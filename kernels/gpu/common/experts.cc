@@ -12,8 +12,8 @@ namespace {
 using portable::kTileRun;
 using portable::RowWeights;
 
-RowWeights Carve(const ExpertdExpertsSpec& spec, int32_t matrices, int32_t rows, int32_t columns,
-                 BumpAllocator& memory) {
+RowWeights LayOut(const ExpertdExpertsSpec& spec, int32_t matrices, int32_t rows, int32_t columns,
+                  BumpAllocator& memory) {
   const FormatTraits& format = FormatTraitsOf(spec.format);
   RowWeights weights{
       .matrices = matrices,
@@ -49,8 +49,8 @@ RowWeights Carve(const ExpertdExpertsSpec& spec, int32_t matrices, int32_t rows,
 uint64_t LayOut(ExpertdExperts& experts) {
   const ExpertdExpertsSpec& spec = experts.spec;
   BumpAllocator memory(experts.memory.data);
-  experts.gate_up = Carve(spec, spec.gated ? 2 : 1, spec.intermediate, spec.hidden, memory);
-  experts.down = Carve(spec, 1, spec.hidden, spec.intermediate, memory);
+  experts.gate_up = LayOut(spec, spec.gated ? 2 : 1, spec.intermediate, spec.hidden, memory);
+  experts.down = LayOut(spec, 1, spec.hidden, spec.intermediate, memory);
   return memory.bytes();
 }
 

@@ -12,7 +12,7 @@
 
 namespace expertd::gpu {
 
-// `Product` is one of kernels/gpu/portable/tile.h.
+// `Product` is one of kernels/gpu/portable/base/tile.h.
 template <typename Product>
 struct FusedMoeWith {
   using Args = ExpertdFusedMoeArgs;

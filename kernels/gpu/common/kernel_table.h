@@ -1,6 +1,7 @@
 // Each op's kernels in a module that is built from the portable bodies.
 //
-// A *target* turns a stream into a Launcher of kernels/gpu/portable/wave.h, at its device's width:
+// A *target* turns a stream into a Launcher of kernels/gpu/portable/base/wave.h, at its device's
+// width:
 //
 //   // Calls work(launcher), and returns the first failure as that of `name`.
 //   static ExpertdCode Dispatch(ExpertdStream& stream, const char* name, ExpertdError* error,
@@ -10,7 +11,7 @@
 //
 //   static constexpr char kModule[] = "hip", kName[] = "mfma";
 //   static constexpr int kWidth = 64;
-//   using Product = ...;   // One of kernels/gpu/portable/tile.h.
+//   using Product = ...;   // One of kernels/gpu/portable/base/tile.h.
 
 #ifndef EXPERTD_KERNELS_GPU_COMMON_KERNEL_TABLE_H_
 #define EXPERTD_KERNELS_GPU_COMMON_KERNEL_TABLE_H_
@@ -22,10 +23,10 @@
 #include "kernels/gpu/common/device.h"
 #include "kernels/gpu/common/fused_moe.h"
 #include "kernels/gpu/common/status_relay.h"
+#include "kernels/gpu/portable/base/tile_fma.h"
 #include "kernels/gpu/portable/indexer/logits_tiled.h"
 #include "kernels/gpu/portable/kernels.h"
 #include "kernels/gpu/portable/routing/project.h"
-#include "kernels/gpu/portable/tile_fma.h"
 
 namespace expertd::gpu {
 

@@ -8,8 +8,8 @@
 #include <span>
 #include <vector>
 
-#include "kernels/abi/fp8.h"
-#include "kernels/abi/half.h"
+#include "kernels/abi/base/fp8.h"
+#include "kernels/abi/base/half.h"
 #include "kernels/abi/ops/fused_moe.h"
 #include "kernels/abi/ops/indexer.h"
 #include "kernels/gpu/common/transfer.h"

@@ -9,8 +9,8 @@
 #include <cstdint>
 #include <utility>
 
+#include "kernels/abi/base/support.h"
 #include "kernels/abi/ops/fused_moe.h"
-#include "kernels/abi/support.h"
 #include "kernels/gpu/common/device.h"
 
 namespace expertd::gpu {

@@ -8,7 +8,7 @@
 #include <string_view>
 #include <vector>
 
-#include "kernels/abi/support.h"
+#include "kernels/abi/base/support.h"
 #include "kernels/gpu/runtime/runtime.h"
 
 namespace expertd::cuda {

@@ -1,4 +1,4 @@
-// The Launcher of kernels/gpu/portable/wave.h, and the wrapping of a kernel for the
+// The Launcher of kernels/gpu/portable/base/wave.h, and the wrapping of a kernel for the
 // module's table.
 //
 // From sm_90 on, every grid is launched as a programmatic dependent of the one

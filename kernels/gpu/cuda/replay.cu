@@ -7,7 +7,7 @@
 #include <utility>
 #include <vector>
 
-#include "kernels/abi/support.h"
+#include "kernels/abi/base/support.h"
 #include "kernels/gpu/cuda/launcher.cuh"
 
 // A graph of kernels alone is launched over 1 us sooner, so its signals' writes come after it.

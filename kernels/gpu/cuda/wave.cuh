@@ -1,4 +1,4 @@
-// The Wave of kernels/gpu/portable/wave.h, on a warp.
+// The Wave of kernels/gpu/portable/base/wave.h, on a warp.
 
 #ifndef EXPERTD_KERNELS_GPU_CUDA_WAVE_CUH_
 #define EXPERTD_KERNELS_GPU_CUDA_WAVE_CUH_
@@ -8,7 +8,7 @@
 
 #include <cstdint>
 
-#include "kernels/gpu/portable/wave.h"
+#include "kernels/gpu/portable/base/wave.h"
 
 namespace expertd::cuda {
 

@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "kernels/abi/support.h"
+#include "kernels/abi/base/support.h"
 #include "kernels/gpu/common/self_check.h"
 #include "kernels/gpu/runtime/runtime.h"
 

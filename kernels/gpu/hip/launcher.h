@@ -1,4 +1,5 @@
-// The Launcher of kernels/gpu/portable/wave.h, and the target of kernels/gpu/common/kernel_table.h.
+// The Launcher of kernels/gpu/portable/base/wave.h, and the target of
+// kernels/gpu/common/kernel_table.h.
 
 #ifndef EXPERTD_KERNELS_GPU_HIP_LAUNCHER_H_
 #define EXPERTD_KERNELS_GPU_HIP_LAUNCHER_H_

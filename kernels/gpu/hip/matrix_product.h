@@ -1,5 +1,5 @@
-// The product of kernels/gpu/portable/tile.h on AMD's 16 x 16 x 16 matrix instructions. A wave owns
-// 16 columns, and as many rows as its share of the block. This file names nothing of HIP, so
+// The product of kernels/gpu/portable/base/tile.h on AMD's 16 x 16 x 16 matrix instructions. A wave
+// owns 16 columns, and as many rows as its share of the block. This file names nothing of HIP, so
 // that tests can run it on a model of each instruction.
 //
 // In both, lane l supplies row l % 16 of one operand and column l % 16 of the other, and
@@ -8,7 +8,7 @@
 #ifndef EXPERTD_KERNELS_GPU_HIP_MATRIX_PRODUCT_H_
 #define EXPERTD_KERNELS_GPU_HIP_MATRIX_PRODUCT_H_
 
-#include "kernels/gpu/portable/tile.h"
+#include "kernels/gpu/portable/base/tile.h"
 
 namespace expertd::hip {
 

@@ -1,5 +1,5 @@
-// The Wave of kernels/gpu/portable/wave.h, on a wavefront. It uses the compiler's own functions,
-// which unlike HIP's are the same in every ROCm release.
+// The Wave of kernels/gpu/portable/base/wave.h, on a wavefront. It uses the compiler's own
+// functions, which unlike HIP's are the same in every ROCm release.
 
 #ifndef EXPERTD_KERNELS_GPU_HIP_WAVE_H_
 #define EXPERTD_KERNELS_GPU_HIP_WAVE_H_
@@ -7,7 +7,7 @@
 #include <cstdint>
 
 #include "kernels/gpu/hip/prelude.h"
-#include "kernels/gpu/portable/software_wave.h"
+#include "kernels/gpu/portable/base/software_wave.h"
 
 namespace expertd::hip {
 

@@ -9,7 +9,7 @@
 #include <map>
 #include <mutex>
 
-#include "kernels/abi/support.h"
+#include "kernels/abi/base/support.h"
 #include "kernels/gpu/runtime/runtime.h"
 
 namespace expertd::cuda {

@@ -4,7 +4,7 @@
 #include <chrono>
 #include <thread>
 
-#include "kernels/abi/support.h"
+#include "kernels/abi/base/support.h"
 #include "kernels/gpu/runtime/runtime.h"
 
 namespace expertd::cuda {

@@ -1,4 +1,4 @@
-// The product of kernels/gpu/portable/tile.h on the XMX units of Xe2 and Data Center GPU Max,
+// The product of kernels/gpu/portable/base/tile.h on the XMX units of Xe2 and Data Center GPU Max,
 // which multiply 8 x 16 by 16 x 16. Each of the 16 sub-groups owns 16 x 16 of the sums.
 
 #ifndef EXPERTD_KERNELS_GPU_XPU_JOINT_MATRIX_H_
@@ -6,7 +6,7 @@
 
 #include <sycl/sycl.hpp>
 
-#include "kernels/gpu/portable/tile.h"
+#include "kernels/gpu/portable/base/tile.h"
 #include "kernels/gpu/xpu/wave.h"
 
 namespace expertd::xpu {

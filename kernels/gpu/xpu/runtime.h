@@ -10,7 +10,7 @@
 #include <memory>
 #include <sycl/sycl.hpp>
 
-#include "kernels/abi/support.h"
+#include "kernels/abi/base/support.h"
 #include "kernels/gpu/common/device.h"
 
 struct ExpertdDevice {

@@ -1,4 +1,4 @@
-// The Wave of kernels/gpu/portable/wave.h, on a SYCL sub-group.
+// The Wave of kernels/gpu/portable/base/wave.h, on a SYCL sub-group.
 
 #ifndef EXPERTD_KERNELS_GPU_XPU_WAVE_H_
 #define EXPERTD_KERNELS_GPU_XPU_WAVE_H_
@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <sycl/sycl.hpp>
 
-#include "kernels/gpu/portable/software_wave.h"
+#include "kernels/gpu/portable/base/software_wave.h"
 
 namespace expertd::xpu {
 

@@ -7,7 +7,7 @@
 #include <optional>
 #include <vector>
 
-#include "kernels/abi/indexer_cache.h"
+#include "kernels/abi/base/indexer_cache.h"
 #include "kernels/reference/fp8.h"
 
 namespace expertd::ops {

@@ -1,4 +1,4 @@
 expertd_library(expertd_ring_transport
-  SOURCES ring.cc rings.cc
+  SOURCES create_ring.cc ring.cc rings.cc
   PUBLIC expertd_handlers
   PRIVATE expertd_proto expertd_ring absl::strings spdlog::spdlog)

@@ -11,13 +11,17 @@
 #include "proto/expertd/v1/ring.h"
 #include "service/base/file_descriptor.h"
 #include "service/handlers/session.h"
+#include "service/transport/ring/wakeup.h"
 
 namespace expertd::service {
+
+inline constexpr int64_t kLeastMessageBytes = 1024;
 
 // Its lease owns it, and so does the call that it runs. It trusts nothing in its memory.
 class Ring final : Session {
  public:
-  Ring(Daemon& daemon, Lease& lease, v1::RingLayout layout, std::shared_ptr<Region> memory);
+  Ring(Daemon& daemon, Lease& lease, const Wakeup& wakeup, v1::RingLayout layout,
+       std::shared_ptr<Region> memory);
   ~Ring();
 
   // Call it before Connect. It pins the cell, which may block.
@@ -46,6 +50,7 @@ class Ring final : Session {
   void WriteAnswer(const v1::ExecuteResponse& response);
   void Settle(const v1::ExecuteResponse& response);
 
+  const Wakeup& wakeup_;
   const v1::RingLayout layout_;
   const std::shared_ptr<Region> memory_;
   bool stream_ordered_ = false;

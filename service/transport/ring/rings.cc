@@ -11,7 +11,7 @@
 namespace expertd::service {
 namespace {
 
-constexpr uint64_t kBellKey = 0;
+constexpr uint64_t kWakeupKey = 0;
 // A thread that never sleeps must still learn of clients that have gone.
 constexpr std::chrono::milliseconds kTendEvery{2};
 
@@ -29,8 +29,8 @@ bool Watch(int epoll, int fd, uint64_t key) {
 
 absl::Status Rings::Open() {
   epoll_ = FileDescriptor(epoll_create1(EPOLL_CLOEXEC));
-  bell_ = FileDescriptor(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
-  if (Watch(epoll_.get(), bell_.get(), kBellKey)) return absl::OkStatus();
+  wakeup_.event = FileDescriptor(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
+  if (Watch(epoll_.get(), wakeup_.event.get(), kWakeupKey)) return absl::OkStatus();
   return absl::ErrnoToStatus(errno, "cannot watch rings");
 }
 
@@ -40,10 +40,8 @@ void Rings::Add(uint64_t key, const std::shared_ptr<Ring>& ring, int socket) {
     added_.push_back({key, ring, socket, ring->stream_ordered()});
     any_added_ = true;
   }
-  Wake();
+  wakeup_.Send();
 }
-
-void Rings::Wake() const { eventfd_write(bell_.get(), 1); }
 
 bool Rings::Poll() {
   if (any_added_ || (!watched_.empty() && Clock::now() - tended_ > kTendEvery)) Tend();
@@ -71,7 +69,7 @@ void Rings::Disarm() {
 }
 
 void Rings::SetAsleep(bool asleep) {
-  armed_ = asleep;
+  wakeup_.armed = asleep;
   for (const Watched& watched : watched_) {
     if (const std::shared_ptr<Ring> ring = watched.ring.lock()) ring->SetAsleep(asleep);
   }
@@ -83,7 +81,7 @@ void Rings::Tend() {
   const int count = epoll_wait(epoll_.get(), events, std::size(events), 0);
   for (const epoll_event& event : absl::MakeSpan(events, std::max(count, 0))) {
     const uint64_t key = event.data.u64;
-    if (eventfd_t rung = 0; key == kBellKey) eventfd_read(bell_.get(), &rung);
+    if (eventfd_t rung = 0; key == kWakeupKey) eventfd_read(wakeup_.event.get(), &rung);
     const auto watched = std::ranges::find(watched_, key, &Watched::key);
     const std::shared_ptr<Ring> ring = watched == watched_.end() ? nullptr : watched->ring.lock();
     if (ring == nullptr) continue;
@@ -108,7 +106,7 @@ void Rings::Tend() {
   for (const Watched& watched : added) {
     const std::shared_ptr<Ring> ring = watched.ring.lock();
     if (ring == nullptr) continue;
-    ring->SetAsleep(armed_);
+    ring->SetAsleep(wakeup_.armed);
     silent_ |= watched.stream_ordered;
     roused_ |= watched.stream_ordered;
     Watch(epoll_.get(), watched.socket, watched.key) ? watched_.push_back(watched) : ring->HangUp();

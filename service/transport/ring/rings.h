@@ -13,6 +13,7 @@
 #include "absl/status/status.h"
 #include "service/base/file_descriptor.h"
 #include "service/engine/queue.h"
+#include "service/transport/ring/wakeup.h"
 
 namespace expertd::service {
 
@@ -25,8 +26,7 @@ class Rings final : public PollSource {
 
   // From any thread. `key` is unique, and `socket` closes with the ring.
   void Add(uint64_t key, const std::shared_ptr<Ring>& ring, int socket);
-  bool armed() const { return armed_; }
-  void Wake() const;
+  const Wakeup& wakeup() const { return wakeup_; }
 
   bool Poll() override;
   void Arm() override;
@@ -48,8 +48,7 @@ class Rings final : public PollSource {
   void SetAsleep(bool asleep);
 
   FileDescriptor epoll_;
-  FileDescriptor bell_;
-  std::atomic<bool> armed_ = false;
+  Wakeup wakeup_;
   std::vector<Watched> watched_;
   Clock::time_point tended_;
   bool silent_ = false;       // Some are stream-ordered.

@@ -24,7 +24,7 @@
 #include "absl/time/clock.h"
 #include "expertd/client.h"
 #include "expertd/daemon.h"
-#include "kernels/abi/half.h"
+#include "kernels/abi/base/half.h"
 #include "tests/bench/native/echo.h"
 #include "tests/support/checkpoint.h"
 #include "tests/support/files.h"

@@ -170,7 +170,7 @@ def test_the_example_in_the_docs():
     assert_selection(torch.cat([prefill, decode]), reference.causal_scores(*inputs))
 
 
-def test_the_judge_notices_a_wrong_key():
+def test_the_comparator_finds_a_wrong_key():
     windows = [randn(5000).double()]
     indices = reference.top_k(windows, 100)
     indices[0, windows[0][indices[0]].argmin()] = windows[0].argsort(descending=True)[110]

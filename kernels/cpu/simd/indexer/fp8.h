@@ -1,9 +1,9 @@
-// Rows to and from FP8. The compiler vectorises the loops over kernels/abi/fp8.h.
+// Rows to and from FP8. The compiler vectorises the loops over kernels/abi/base/fp8.h.
 
 #ifndef EXPERTD_KERNELS_CPU_SIMD_INDEXER_FP8_H_
 #define EXPERTD_KERNELS_CPU_SIMD_INDEXER_FP8_H_
 
-#include "kernels/cpu/simd/vector.h"
+#include "kernels/cpu/simd/base/vector.h"
 
 namespace expertd::cpu {
 namespace {

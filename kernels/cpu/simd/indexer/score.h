@@ -7,9 +7,9 @@
 #ifndef EXPERTD_KERNELS_CPU_SIMD_INDEXER_SCORE_H_
 #define EXPERTD_KERNELS_CPU_SIMD_INDEXER_SCORE_H_
 
+#include "kernels/cpu/simd/base/vector.h"
 #include "kernels/cpu/simd/indexer/fp8.h"
 #include "kernels/cpu/simd/moe/panels.h"
-#include "kernels/cpu/simd/vector.h"
 
 namespace expertd::cpu {
 namespace {

@@ -8,8 +8,8 @@
 #ifndef EXPERTD_KERNELS_CPU_SIMD_INDEXER_TOP_K_H_
 #define EXPERTD_KERNELS_CPU_SIMD_INDEXER_TOP_K_H_
 
-#include "kernels/cpu/simd/select.h"
-#include "kernels/cpu/simd/vector.h"
+#include "kernels/cpu/simd/base/select.h"
+#include "kernels/cpu/simd/base/vector.h"
 
 namespace expertd::cpu {
 namespace {

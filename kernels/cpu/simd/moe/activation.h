@@ -1,9 +1,9 @@
-// The activations of kernels/abi/experts.h.
+// The activations of kernels/abi/base/experts.h.
 
 #ifndef EXPERTD_KERNELS_CPU_SIMD_MOE_ACTIVATION_H_
 #define EXPERTD_KERNELS_CPU_SIMD_MOE_ACTIVATION_H_
 
-#include "kernels/cpu/simd/math.h"
+#include "kernels/cpu/simd/base/math.h"
 
 namespace expertd::cpu {
 namespace {

@@ -10,8 +10,8 @@
 #ifndef EXPERTD_KERNELS_CPU_SIMD_MOE_CODECS_H_
 #define EXPERTD_KERNELS_CPU_SIMD_MOE_CODECS_H_
 
+#include "kernels/cpu/simd/base/vector.h"
 #include "kernels/cpu/simd/moe/panels.h"
-#include "kernels/cpu/simd/vector.h"
 
 namespace expertd::cpu {
 namespace {

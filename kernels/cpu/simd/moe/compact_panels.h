@@ -11,7 +11,7 @@
 #ifndef EXPERTD_KERNELS_CPU_SIMD_MOE_COMPACT_PANELS_H_
 #define EXPERTD_KERNELS_CPU_SIMD_MOE_COMPACT_PANELS_H_
 
-#include "kernels/cpu/simd/bf16_pairs.h"
+#include "kernels/cpu/simd/base/bf16_pairs.h"
 #include "kernels/cpu/simd/moe/panels.h"
 
 namespace expertd::cpu {

@@ -9,8 +9,8 @@
 #ifndef EXPERTD_KERNELS_CPU_SIMD_MOE_PANELS_H_
 #define EXPERTD_KERNELS_CPU_SIMD_MOE_PANELS_H_
 
+#include "kernels/cpu/simd/base/vector.h"
 #include "kernels/cpu/simd/moe/activation.h"
-#include "kernels/cpu/simd/vector.h"
 
 namespace expertd::cpu {
 namespace {

@@ -3,7 +3,7 @@
 #ifndef EXPERTD_KERNELS_CPU_SIMD_MOE_SUM_ROWS_H_
 #define EXPERTD_KERNELS_CPU_SIMD_MOE_SUM_ROWS_H_
 
-#include "kernels/cpu/simd/vector.h"
+#include "kernels/cpu/simd/base/vector.h"
 
 namespace expertd::cpu {
 namespace {

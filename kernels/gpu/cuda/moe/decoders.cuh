@@ -1,4 +1,4 @@
-// Each weight format's way from its packed values (experts.h) to pairs of 16-bit floats.
+// Each weight format's way from its packed values (packed_matrix.h) to pairs of 16-bit floats.
 //
 // Widening a value is exact. A 4-bit format's scale is then multiplied in, which for INT4
 // rounds once. An FP8 scale has too many bits for that, so a GEMM scales its sums instead.
@@ -19,7 +19,7 @@
 
 #include "kernels/gpu/cuda/moe/experts.h"
 #include "kernels/gpu/cuda/wave.cuh"
-#include "kernels/gpu/portable/element.h"
+#include "kernels/gpu/portable/base/element.h"
 
 namespace expertd::cuda {
 

@@ -17,8 +17,8 @@ int RecordBytes(const ExpertdExpertsSpec& spec) {
   return (spec.group_rows > 1 ? 4 : kPanelRows) * row_bytes;
 }
 
-PackedMatrix Carve(const ExpertdExpertsSpec& spec, int64_t outputs, int64_t columns, bool gated,
-                   BumpAllocator& memory) {
+PackedMatrix LayOut(const ExpertdExpertsSpec& spec, int64_t outputs, int64_t columns, bool gated,
+                    BumpAllocator& memory) {
   const FormatTraits& format = FormatTraitsOf(spec.format);
   PackedMatrix matrix{
       .layout = *LayoutOf(format),
@@ -45,8 +45,8 @@ PackedMatrix Carve(const ExpertdExpertsSpec& spec, int64_t outputs, int64_t colu
 uint64_t LayOut(ExpertdExperts& experts) {
   const ExpertdExpertsSpec& spec = experts.spec;
   BumpAllocator memory(experts.memory);
-  experts.gate_up = Carve(spec, spec.intermediate, spec.hidden, spec.gated, memory);
-  experts.down = Carve(spec, spec.hidden, spec.intermediate, /*gated=*/false, memory);
+  experts.gate_up = LayOut(spec, spec.intermediate, spec.hidden, spec.gated, memory);
+  experts.down = LayOut(spec, spec.hidden, spec.intermediate, /*gated=*/false, memory);
   return memory.bytes();
 }
 

@@ -11,8 +11,8 @@
 #include <algorithm>
 
 #include "kernels/gpu/cuda/kernels.h"
-#include "kernels/gpu/cuda/moe/gemm/grouped_gemm.cuh"
 #include "kernels/gpu/cuda/moe/gemv_moe.cuh"
+#include "kernels/gpu/cuda/moe/grouped_gemm.cuh"
 #include "kernels/gpu/cuda/moe/preference.h"
 #include "kernels/gpu/cuda/moe/quantise_rows.cuh"
 #include "kernels/gpu/portable/moe/fused_moe_batch.h"

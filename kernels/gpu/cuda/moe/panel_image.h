@@ -1,4 +1,4 @@
-// Repacking one panel on the host, into the layout of experts.h.
+// Repacking one panel on the host, into the layout of packed_matrix.h.
 
 #ifndef EXPERTD_KERNELS_GPU_CUDA_MOE_PANEL_IMAGE_H_
 #define EXPERTD_KERNELS_GPU_CUDA_MOE_PANEL_IMAGE_H_
@@ -6,7 +6,7 @@
 #include <array>
 #include <vector>
 
-#include "kernels/gpu/cuda/moe/experts.h"
+#include "kernels/gpu/cuda/moe/packed_matrix.h"
 
 namespace expertd::cuda {
 

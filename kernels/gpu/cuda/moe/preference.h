@@ -6,7 +6,7 @@
 
 #include <cstdint>
 
-#include "kernels/abi/weight_formats.h"
+#include "kernels/abi/base/weight_formats.h"
 
 namespace expertd::cuda {
 

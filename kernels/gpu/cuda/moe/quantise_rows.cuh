@@ -1,11 +1,11 @@
 // Activations as the FP8 GEMM reads them. A row is its e4m3fn values and then an f32 scale for
-// each 128. Each 16 values are in the order in which lanes hold the weights (experts.h).
+// each 128. Each 16 values are in the order in which lanes hold the weights (packed_matrix.h).
 
 #ifndef EXPERTD_KERNELS_GPU_CUDA_MOE_QUANTISE_ROWS_CUH_
 #define EXPERTD_KERNELS_GPU_CUDA_MOE_QUANTISE_ROWS_CUH_
 
 #include "kernels/gpu/cuda/launcher.cuh"
-#include "kernels/gpu/portable/fp8.h"
+#include "kernels/gpu/portable/base/fp8.h"
 
 namespace expertd::cuda {
 

@@ -1,5 +1,5 @@
-// From packed weights (experts.h), staged in shared memory, to the tensor cores' operands. What
-// differs between formats is in decoders.cuh.
+// From packed weights (packed_matrix.h), staged in shared memory, to the tensor cores' operands.
+// What differs between formats is in decoders.cuh.
 
 #ifndef EXPERTD_KERNELS_GPU_CUDA_MOE_WEIGHTS_CUH_
 #define EXPERTD_KERNELS_GPU_CUDA_MOE_WEIGHTS_CUH_
@@ -10,7 +10,7 @@
 #include "kernels/gpu/cuda/moe/experts.h"
 #include "kernels/gpu/cuda/ptx/mma.cuh"
 #include "kernels/gpu/cuda/wave.cuh"
-#include "kernels/gpu/portable/element.h"
+#include "kernels/gpu/portable/base/element.h"
 
 namespace expertd::cuda {
 

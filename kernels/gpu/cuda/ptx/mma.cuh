@@ -5,8 +5,8 @@
 
 #include <cstdint>
 
-#include "kernels/abi/types.h"
-#include "kernels/gpu/portable/wave.h"
+#include "kernels/abi/base/types.h"
+#include "kernels/gpu/portable/base/wave.h"
 
 namespace expertd::cuda {
 

@@ -4,7 +4,7 @@
 #ifndef EXPERTD_KERNELS_GPU_CUDA_PTX_SWIZZLE_H_
 #define EXPERTD_KERNELS_GPU_CUDA_PTX_SWIZZLE_H_
 
-#include "kernels/abi/support.h"
+#include "kernels/abi/base/support.h"
 
 namespace expertd::cuda {
 

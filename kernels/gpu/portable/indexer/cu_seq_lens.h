@@ -5,8 +5,8 @@
 
 #include <cstdint>
 
-#include "kernels/abi/support.h"
-#include "kernels/gpu/portable/wave.h"
+#include "kernels/abi/base/support.h"
+#include "kernels/gpu/portable/base/wave.h"
 
 namespace expertd::portable {
 

@@ -8,12 +8,12 @@
 #include <bit>
 #include <cstdint>
 
-#include "kernels/abi/key_cache.h"
+#include "kernels/abi/base/key_cache.h"
+#include "kernels/abi/base/support.h"
 #include "kernels/abi/ops/indexer.h"
-#include "kernels/abi/support.h"
-#include "kernels/gpu/portable/fp8.h"
-#include "kernels/gpu/portable/wave.h"
-#include "kernels/gpu/portable/words.h"
+#include "kernels/gpu/portable/base/fp8.h"
+#include "kernels/gpu/portable/base/wave.h"
+#include "kernels/gpu/portable/base/words.h"
 
 namespace expertd::portable {
 

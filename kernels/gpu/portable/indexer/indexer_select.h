@@ -9,7 +9,7 @@
 #include <cstdint>
 
 #include "kernels/abi/ops/indexer.h"
-#include "kernels/gpu/portable/fp8.h"
+#include "kernels/gpu/portable/base/fp8.h"
 #include "kernels/gpu/portable/indexer/cu_seq_lens.h"
 #include "kernels/gpu/portable/indexer/indexer_k_quant_and_cache.h"
 #include "kernels/gpu/portable/indexer/logits.h"

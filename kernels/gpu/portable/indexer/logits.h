@@ -13,9 +13,9 @@
 #include <cmath>
 #include <cstdint>
 
-#include "kernels/abi/fp8.h"
+#include "kernels/abi/base/fp8.h"
+#include "kernels/gpu/portable/base/wave.h"
 #include "kernels/gpu/portable/indexer/logits_job.h"
-#include "kernels/gpu/portable/wave.h"
 
 namespace expertd::portable {
 

@@ -6,12 +6,12 @@
 
 #include <cstdint>
 
-#include "kernels/abi/indexer_cache.h"
-#include "kernels/abi/key_cache.h"
-#include "kernels/abi/support.h"
-#include "kernels/gpu/portable/element.h"
-#include "kernels/gpu/portable/wave.h"
-#include "kernels/gpu/portable/words.h"
+#include "kernels/abi/base/indexer_cache.h"
+#include "kernels/abi/base/key_cache.h"
+#include "kernels/abi/base/support.h"
+#include "kernels/gpu/portable/base/element.h"
+#include "kernels/gpu/portable/base/wave.h"
+#include "kernels/gpu/portable/base/words.h"
 
 namespace expertd::portable {
 

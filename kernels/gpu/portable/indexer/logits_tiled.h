@@ -8,8 +8,8 @@
 #include <cmath>
 #include <cstdint>
 
+#include "kernels/gpu/portable/base/tile.h"
 #include "kernels/gpu/portable/indexer/logits.h"
-#include "kernels/gpu/portable/tile.h"
 
 namespace expertd::portable {
 

@@ -7,10 +7,10 @@
 #include <cstdint>
 
 #include "kernels/abi/ops/indexer.h"
-#include "kernels/gpu/portable/element.h"
-#include "kernels/gpu/portable/fp8.h"
-#include "kernels/gpu/portable/wave.h"
-#include "kernels/gpu/portable/words.h"
+#include "kernels/gpu/portable/base/element.h"
+#include "kernels/gpu/portable/base/fp8.h"
+#include "kernels/gpu/portable/base/wave.h"
+#include "kernels/gpu/portable/base/words.h"
 
 namespace expertd::portable {
 

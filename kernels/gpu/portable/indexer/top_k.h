@@ -9,10 +9,10 @@
 
 #include <cstdint>
 
-#include "kernels/abi/support.h"
+#include "kernels/abi/base/support.h"
+#include "kernels/gpu/portable/base/wave.h"
 #include "kernels/gpu/portable/indexer/logits_job.h"
 #include "kernels/gpu/portable/indexer/top_k_segment.h"
-#include "kernels/gpu/portable/wave.h"
 
 namespace expertd::portable {
 

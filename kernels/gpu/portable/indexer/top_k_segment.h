@@ -12,10 +12,10 @@
 #include <cmath>
 #include <cstdint>
 
-#include "kernels/gpu/portable/element.h"
-#include "kernels/gpu/portable/pack.h"
-#include "kernels/gpu/portable/scan.h"
-#include "kernels/gpu/portable/wave.h"
+#include "kernels/gpu/portable/base/element.h"
+#include "kernels/gpu/portable/base/pack.h"
+#include "kernels/gpu/portable/base/scan.h"
+#include "kernels/gpu/portable/base/wave.h"
 
 namespace expertd::portable {
 

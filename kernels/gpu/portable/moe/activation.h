@@ -1,4 +1,4 @@
-// The activations of kernels/abi/experts.h, for a GEMM's epilogue.
+// The activations of kernels/abi/base/experts.h, for a GEMM's epilogue.
 //
 // An epilogue is unrolled a hundredfold, so a switch over the kinds would swamp the
 // instruction cache. All but two are therefore one branch-free formula,
@@ -12,8 +12,8 @@
 
 #include <cmath>
 
-#include "kernels/abi/experts.h"
-#include "kernels/gpu/portable/wave.h"
+#include "kernels/abi/base/experts.h"
+#include "kernels/gpu/portable/base/wave.h"
 
 namespace expertd::portable {
 

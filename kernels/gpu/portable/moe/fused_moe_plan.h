@@ -8,11 +8,11 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "kernels/abi/base/support.h"
 #include "kernels/abi/ops/fused_moe.h"
-#include "kernels/abi/support.h"
+#include "kernels/gpu/portable/base/wave.h"
 #include "kernels/gpu/portable/moe/sort.h"
 #include "kernels/gpu/portable/moe/weighted_sum.h"
-#include "kernels/gpu/portable/wave.h"
 
 namespace expertd::portable {
 

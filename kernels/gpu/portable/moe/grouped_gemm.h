@@ -8,10 +8,10 @@
 
 #include <cstdint>
 
+#include "kernels/gpu/portable/base/tile.h"
 #include "kernels/gpu/portable/moe/activation.h"
 #include "kernels/gpu/portable/moe/fused_moe_plan.h"
 #include "kernels/gpu/portable/moe/row_weights.h"
-#include "kernels/gpu/portable/tile.h"
 
 namespace expertd::portable {
 

@@ -7,11 +7,11 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "kernels/abi/base/support.h"
 #include "kernels/abi/ops/sort.h"
-#include "kernels/abi/support.h"
+#include "kernels/gpu/portable/base/wave.h"
 #include "kernels/gpu/portable/moe/slots.h"
 #include "kernels/gpu/portable/moe/sort.h"
-#include "kernels/gpu/portable/wave.h"
 
 namespace expertd::portable {
 

@@ -6,13 +6,13 @@
 
 #include <cstdint>
 
+#include "kernels/abi/base/support.h"
 #include "kernels/abi/ops/sort.h"
-#include "kernels/abi/support.h"
-#include "kernels/gpu/portable/element.h"
+#include "kernels/gpu/portable/base/element.h"
+#include "kernels/gpu/portable/base/pack.h"
+#include "kernels/gpu/portable/base/wave.h"
 #include "kernels/gpu/portable/moe/slots.h"
 #include "kernels/gpu/portable/moe/sort.h"
-#include "kernels/gpu/portable/pack.h"
-#include "kernels/gpu/portable/wave.h"
 
 namespace expertd::portable {
 

@@ -5,13 +5,13 @@
 
 #include <cstdint>
 
+#include "kernels/abi/base/support.h"
 #include "kernels/abi/ops/sort.h"
-#include "kernels/abi/support.h"
-#include "kernels/gpu/portable/element.h"
+#include "kernels/gpu/portable/base/element.h"
+#include "kernels/gpu/portable/base/wave.h"
 #include "kernels/gpu/portable/moe/slots.h"
 #include "kernels/gpu/portable/moe/sum_terms.h"
 #include "kernels/gpu/portable/moe/weighted_sum.h"
-#include "kernels/gpu/portable/wave.h"
 
 namespace expertd::portable {
 

@@ -1,16 +1,16 @@
 // Expert weights kept row by row in their own format, and a row of them as a source of tile.h.
 //
 // A matrix has a *record*: its values, in rows padded with zeros to whole runs, then its
-// scales, zero points and bias, each dense and as kernels/abi/experts.h describes them.
+// scales, zero points and bias, each dense and as kernels/abi/base/experts.h describes them.
 
 #ifndef EXPERTD_KERNELS_GPU_PORTABLE_MOE_ROW_WEIGHTS_H_
 #define EXPERTD_KERNELS_GPU_PORTABLE_MOE_ROW_WEIGHTS_H_
 
 #include <cstdint>
 
-#include "kernels/abi/fp8.h"
-#include "kernels/abi/weight_formats.h"
-#include "kernels/gpu/portable/tile.h"
+#include "kernels/abi/base/fp8.h"
+#include "kernels/abi/base/weight_formats.h"
+#include "kernels/gpu/portable/base/tile.h"
 
 namespace expertd::portable {
 

@@ -22,9 +22,9 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "kernels/abi/support.h"
-#include "kernels/gpu/portable/scan.h"
-#include "kernels/gpu/portable/wave.h"
+#include "kernels/abi/base/support.h"
+#include "kernels/gpu/portable/base/scan.h"
+#include "kernels/gpu/portable/base/wave.h"
 
 namespace expertd::portable {
 

@@ -6,9 +6,9 @@
 
 #include <cstdint>
 
-#include "kernels/abi/support.h"
+#include "kernels/abi/base/support.h"
+#include "kernels/gpu/portable/base/wave.h"
 #include "kernels/gpu/portable/moe/weighted_sum.h"
-#include "kernels/gpu/portable/wave.h"
 
 namespace expertd::portable {
 

@@ -7,10 +7,10 @@
 #include <cmath>
 #include <cstdint>
 
+#include "kernels/abi/base/support.h"
 #include "kernels/abi/ops/project.h"
-#include "kernels/abi/support.h"
-#include "kernels/gpu/portable/element.h"
-#include "kernels/gpu/portable/wave.h"
+#include "kernels/gpu/portable/base/element.h"
+#include "kernels/gpu/portable/base/wave.h"
 
 namespace expertd::portable {
 

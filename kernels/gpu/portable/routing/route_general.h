@@ -8,11 +8,11 @@
 #include <cmath>
 #include <cstdint>
 
+#include "kernels/abi/base/support.h"
 #include "kernels/abi/ops/route.h"
-#include "kernels/abi/support.h"
-#include "kernels/gpu/portable/element.h"
+#include "kernels/gpu/portable/base/element.h"
+#include "kernels/gpu/portable/base/wave.h"
 #include "kernels/gpu/portable/routing/route_steps.h"
-#include "kernels/gpu/portable/wave.h"
 
 namespace expertd::portable {
 
@@ -47,7 +47,7 @@ struct RouteGeneralBody {
 
     uint32_t* const keys = local.pool + WaveInBlock(wave) * (p.experts + p.n_group);
     int32_t* const ids = local.ids[WaveInBlock(wave)];
-    const SoftmaxRow row = p.scoring == EXPERTD_SOFTMAX ? Survey(wave, token) : SoftmaxRow{};
+    const SoftmaxRow row = p.scoring == EXPERTD_SOFTMAX ? ReduceRow(wave, token) : SoftmaxRow{};
     if (Present(tid2eid)) {
       LookUp(wave, token, ids);
     } else {
@@ -66,7 +66,7 @@ struct RouteGeneralBody {
   }
 
   template <typename Wave>
-  EXPERTD_DEVICE SoftmaxRow Survey(const Wave& wave, uint32_t token) const {
+  EXPERTD_DEVICE SoftmaxRow ReduceRow(const Wave& wave, uint32_t token) const {
     float max = -INFINITY, sum = 0;
 #pragma unroll 1
     for (int e = wave.lane(); e < p.experts; e += Wave::kWidth) {

@@ -8,12 +8,12 @@
 #include <cmath>
 #include <cstdint>
 
+#include "kernels/abi/base/support.h"
 #include "kernels/abi/ops/route.h"
-#include "kernels/abi/support.h"
-#include "kernels/gpu/portable/element.h"
-#include "kernels/gpu/portable/pack.h"
+#include "kernels/gpu/portable/base/element.h"
+#include "kernels/gpu/portable/base/pack.h"
+#include "kernels/gpu/portable/base/wave.h"
 #include "kernels/gpu/portable/routing/route_steps.h"
-#include "kernels/gpu/portable/wave.h"
 
 namespace expertd::portable {
 

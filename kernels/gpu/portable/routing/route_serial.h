@@ -6,11 +6,11 @@
 #include <cmath>
 #include <cstdint>
 
+#include "kernels/abi/base/support.h"
 #include "kernels/abi/ops/route.h"
-#include "kernels/abi/support.h"
+#include "kernels/gpu/portable/base/wave.h"
 #include "kernels/gpu/portable/routing/route_registers.h"
 #include "kernels/gpu/portable/routing/route_steps.h"
-#include "kernels/gpu/portable/wave.h"
 
 namespace expertd::portable {
 

@@ -14,7 +14,7 @@
 #ifndef EXPERTD_KERNELS_GPU_CUDA_MOE_GEMM_GROUPED_GEMM_WGMMA_CUH_
 #define EXPERTD_KERNELS_GPU_CUDA_MOE_GEMM_GROUPED_GEMM_WGMMA_CUH_
 
-#include "kernels/gpu/cuda/moe/gemm/grouped_gemm.cuh"
+#include "kernels/gpu/cuda/moe/grouped_gemm.cuh"
 #include "kernels/gpu/cuda/ptx/ring.cuh"
 #include "kernels/gpu/cuda/ptx/wgmma.cuh"
 

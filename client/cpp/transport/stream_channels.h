@@ -1,0 +1,38 @@
+// A connection's stream-ordered calls. The connection only owns and closes them, so it needs no
+// knowledge of the GPU's driver.
+
+#ifndef EXPERTD_CLIENT_CPP_TRANSPORT_STREAM_CHANNELS_H_
+#define EXPERTD_CLIENT_CPP_TRANSPORT_STREAM_CHANNELS_H_
+
+#include "absl/status/status.h"
+
+namespace expertd {
+inline namespace api {
+
+class Region;
+struct OrderedCall;
+
+// Thread-safe.
+class StreamChannels {
+ public:
+  virtual ~StreamChannels() = default;
+
+  virtual absl::Status Enqueue(const OrderedCall& call) = 0;
+  // See Client::Check.
+  virtual absl::Status Check() = 0;
+  // Before each op: what Check would give, if a stream has poisoned a call's outputs. Cheap
+  // otherwise.
+  virtual absl::Status CheckEarlierCalls() = 0;
+  // A region may hold outputs from when it is mapped until just before it is unmapped.
+  virtual void AddRegion(const Region& region) = 0;
+  virtual void RemoveRegion(const Region& region) = 0;
+  // Before a release: waits for the calls that may still name the object. Not for graphs' calls.
+  virtual void Drain() = 0;
+  // Waits for the GPU, then ends every channel. The memory of a graph's channel outlasts this.
+  virtual void Close() = 0;
+};
+
+}  // namespace api
+}  // namespace expertd
+
+#endif  // EXPERTD_CLIENT_CPP_TRANSPORT_STREAM_CHANNELS_H_

@@ -1,0 +1,28 @@
+// bf16 and f16 as bit patterns, for host code. Conversions round to nearest even.
+
+#ifndef EXPERTD_KERNELS_ABI_BASE_HALF_H_
+#define EXPERTD_KERNELS_ABI_BASE_HALF_H_
+
+#include <bit>
+#include <cmath>
+#include <cstdint>
+
+namespace expertd {
+
+inline float Bf16ToFloat(uint16_t bits) { return std::bit_cast<float>(uint32_t{bits} << 16); }
+
+inline uint16_t FloatToBf16(float value) {
+  const auto bits = std::bit_cast<uint32_t>(value);
+  if (std::isnan(value)) return (bits >> 16) | 0x40;
+  return (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+inline float F16ToFloat(uint16_t bits) { return std::bit_cast<_Float16>(bits); }
+
+inline uint16_t FloatToF16(float value) {
+  return std::bit_cast<uint16_t>(static_cast<_Float16>(value));
+}
+
+}  // namespace expertd
+
+#endif  // EXPERTD_KERNELS_ABI_BASE_HALF_H_

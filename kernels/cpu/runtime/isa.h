@@ -1,0 +1,207 @@
+// The inner loops that are compiled once for each instruction set. Everything
+// else, including how work is split among threads, is baseline code.
+
+#ifndef EXPERTD_KERNELS_CPU_RUNTIME_ISA_H_
+#define EXPERTD_KERNELS_CPU_RUNTIME_ISA_H_
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <span>
+
+#include "kernels/abi/base/fp8.h"
+#include "kernels/abi/base/support.h"
+#include "kernels/abi/base/types.h"
+#include "kernels/abi/base/weight_formats.h"
+#include "kernels/abi/ops/project.h"
+#include "kernels/abi/ops/route.h"
+
+namespace expertd::cpu {
+
+inline constexpr int kMaxTopK = 64;
+inline constexpr int kMaxLanes = 16;
+inline constexpr int kMaxPanelRows = 192;
+inline constexpr int kRowSlack = 15;
+inline constexpr int kMaxBlockDepth = 128;
+inline constexpr int kMaxProjectTokens = 16;
+inline constexpr int kMaxProjectColumns = 48;
+inline constexpr int kMaxQuantGroup = 1024;
+inline constexpr int kMaxHeads = 128;
+inline constexpr int kMaxHeadSize = 256;
+inline constexpr int kMaxSelected = 8192;
+inline constexpr int kTileKeys = 64;
+
+struct Range {
+  int64_t size() const { return end - begin; }
+
+  int64_t begin;
+  int64_t end;
+};
+
+// Its size is not positive if they do not meet.
+constexpr Range Overlap(Range a, Range b) {
+  return {std::max(a.begin, b.begin), std::min(a.end, b.end)};
+}
+
+// out = scale * (sum of weights[i] * rows[i], in order) + addend, rounded once.
+struct RowSum {
+  void Add(const void* row, float weight) {
+    rows[count] = row;
+    weights[count++] = weight;
+  }
+
+  // Dense f32, f16 or bf16. Only the first `count` entries are set.
+  const void* rows[kMaxTopK];
+  float weights[kMaxTopK];
+  int count = 0;
+};
+
+struct RowOutput {
+  void* data;
+  ExpertdDType dtype;
+  int64_t width;
+  float scale = 1;
+  const float* addend = nullptr;
+};
+
+// Some rows times consecutive panels of one matrix: see moe/packed_matrix.h.
+struct PanelProduct {
+  std::span<const void* const> rows;  // At most kMaxPanelRows, each of `depth` operands.
+  int64_t row_pitch;                  // In bytes, for a kernel that needs evenly spaced rows.
+  const char* panels;
+  const float* bias;  // [panel_count, panel columns], or null
+  int64_t panel_count;
+  int64_t depth;        // A multiple of the kernel's depth_step.
+  int64_t block_depth;  // Of quantised weights.
+  ExpertdDType dtype;   // The experts'.
+  // With an activation the results are operands, and if `gated` there are half as
+  // many. Without one they are f32.
+  const ExpertdActivation* activation;
+  bool gated;
+  char* out;
+  int64_t out_pitch;  // In bytes.
+};
+
+// The order of a panel's plain weights. Of 4-bit weights it is the order within a word:
+// kInputPairs has the even inputs in the low half and the odd ones in the high half. With FP8
+// it means that, of each 32 columns, the first and the second 16 take turns four by four.
+enum class PanelLayout {
+  kPlain,  // [input][column]
+  // [input][column % half][column / half]: a shift and a mask widen a vector into two.
+  kColumnPairs,
+  kInputPairs,  // [input / 2][column][input % 2], for an instruction that adds both products.
+};
+
+// A quantised panel is a series of blocks, the last maybe shorter, in which a column has
+// one scale and one zero point. A block holds [column] scales, then [column] zero points,
+// then [input / word_inputs][column] words.
+struct BlockLayout {
+  constexpr int64_t HeaderBytes(int64_t columns) const {
+    return (scale_bytes + zero_bytes) * columns;
+  }
+  // Of the blocks that hold `depth` inputs.
+  constexpr int64_t Bytes(int64_t depth, int64_t block_depth, int64_t columns) const {
+    return CeilDiv(depth, block_depth) * HeaderBytes(columns) +
+           depth / word_inputs * word_bytes * columns;
+  }
+
+  int scale_bytes;
+  int zero_bytes;
+  int word_inputs;
+  int word_bytes;
+};
+
+// How weights of one format are multiplied.
+struct PanelKernel {
+  ExpertdDType operand;  // What the rows are converted to first.
+  PanelLayout layout;
+  void (*multiply)(const PanelProduct& product);
+  BlockLayout block;  // Of quantised weights.
+  int depth_step = 2;
+  // It also reads, to no effect, up to kRowSlack rows after the last.
+  bool evenly_spaced_rows = false;
+  // Optional. Such a panel is packed after a header of zeros, and then compacted in place,
+  // which returns its new size.
+  int64_t (*header_bytes)(int64_t depth) = nullptr;
+  int64_t (*compact)(char* panel, int64_t depth) = nullptr;
+};
+
+// For activations of one dtype. All have the same operand.
+struct PanelKernels {
+  PanelKernel plain;
+  PanelKernel fp8;
+  PanelKernel mxfp4;
+  PanelKernel int4;
+  PanelKernel int4_with_zeros;
+};
+
+struct FloatGroup {
+  const void* data;
+  ExpertdDType dtype;
+  int64_t count;  // At most kMaxQuantGroup.
+};
+
+// Consecutive keys, copied from wherever they lie. Unused rows may hold old keys.
+struct KeyTile {
+  alignas(64) uint8_t values[kTileKeys][kMaxHeadSize];
+  float scales[kTileKeys];
+  ExpertdDType format;
+  int64_t depth;  // The head size, padded with zeros to a multiple of 4.
+  Range keys;
+};
+
+struct TileQuery {
+  const uint32_t* steps;           // Each head's `depth` values, from Isa::decode.
+  std::span<const float> weights;  // [H]
+  Range keys;                      // Those that it scores.
+  float* out;                      // For keys.begin.
+};
+
+struct Isa {
+  const char* name;
+  bool only_experts;  // It has none of the functions below.
+  // If not null, a set that reads the same panels of quantised weights, and is faster for few rows.
+  const Isa* for_few_rows;
+  int lanes;
+  int panel_columns;
+  // Null for activations that are left to the next instruction set.
+  const PanelKernels* bf16;
+  const PanelKernels* f16;
+  const PanelKernels* f32;
+  void (*sum_rows)(const RowSum& sum, ExpertdDType dtype, const RowOutput& out);
+  // `workspace` holds RouteWorkspaceVectors(E) aligned vectors.
+  void (*route)(const ExpertdRouteArgs& args, Range tokens, float* workspace);
+  // `workspace` holds a row of PaddedWidth(H) floats for each token.
+  void (*project)(const ExpertdProjectArgs& args, Range tokens, Range columns, float* workspace);
+  // Returns the scale.
+  float (*quantise)(const FloatGroup& group, const Fp8Rule& rule, uint8_t* out);
+  // An even number of FP8 values become operands of the dtype bf16->plain.operand.
+  void (*decode)(std::span<const uint8_t> bytes, ExpertdDType format, uint32_t* steps);
+  void (*score)(const KeyTile& tile, std::span<const TileQuery> queries);
+  // The places of the best values, ascending. The window is longer than `winners`.
+  void (*top_k)(std::span<const float> window, std::span<int32_t> winners);
+};
+
+// Scores and keys of the experts, and keys of as many groups.
+constexpr int64_t RouteWorkspaceVectors(int64_t experts) { return 3 * (experts + kMaxLanes); }
+
+// Whole vectors, and at least one more, which keeps rows whose width is a power of
+// two from competing for the same cache sets.
+constexpr int64_t PaddedWidth(int64_t width) { return (width / kMaxLanes + 2) * kMaxLanes; }
+
+extern const Isa kAmx;
+extern const Isa kAvx512Bf16;
+extern const Isa kAvx512;
+extern const Isa kAvx2;
+extern const Isa kPortable;
+
+// Those that are built, best first.
+inline constexpr std::array kIsas = {
+#if defined(__x86_64__)
+    &kAmx, &kAvx512Bf16, &kAvx512, &kAvx2,
+#endif
+    &kPortable};
+
+}  // namespace expertd::cpu
+
+#endif  // EXPERTD_KERNELS_CPU_RUNTIME_ISA_H_
