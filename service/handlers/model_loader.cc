@@ -7,6 +7,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "service/base/status.h"
+#include "service/checkpoint/checkpoint.h"
 #include "service/handlers/readiness.h"
 #include "spdlog/spdlog.h"
 
