@@ -24,8 +24,9 @@ class Workspace {
   char* data() const { return buffer_.data(); }
   uint64_t bytes() const { return buffer_.bytes(); }
 
-  // Keeps `bytes` until the next Reserve. With what is lent, it may then grow up to `limit`, or
-  // 32 MiB past it. The limit cannot be lowered below what is lent.
+  // Shrinks to `bytes`, and keeps them until the next Reserve. With what is lent, it may then grow
+  // up to `limit`, and 32 MiB past it for each loan. The limit cannot be lowered below what is
+  // lent.
   absl::Status Reserve(uint64_t bytes, uint64_t limit);
 
   // For each batch. If this changes bytes(), the batch must be laid out again. ABORTED says that

@@ -7,7 +7,6 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "service/base/status.h"
-#include "service/checkpoint/checkpoint.h"
 #include "service/handlers/readiness.h"
 #include "spdlog/spdlog.h"
 
@@ -91,13 +90,8 @@ absl::StatusOr<std::vector<ModelHold>> ModelLoader::LoadAll(absl::Span<const Mod
   absl::Cleanup undo = [&] { GiveBack(shares); };
 
   EXPERTD_ASSIGN_OR_RETURN(std::vector<OpenedModel> opened, OpenModels(sources, options));
-  if (sources.data() != options_.first.data()) {
-    // The flag was checked against the first models. A later one need not have its layers.
-    std::erase_if(options.pins, [&](const Pin& pin) {
-      const auto& layers = opened.front().checkpoint->layers();
-      return layers.lower_bound(pin.first) == layers.upper_bound(pin.last);
-    });
-  }
+  // --placement was checked against the first models. A later one need not have its layers.
+  if (sources.data() != options_.first.data()) DropUnusedPins(opened.front(), options.pins);
   std::unique_lock lock(mutex_);
   ReserveWorkspaces().IgnoreError();  // What they have grown by is free for the plan.
   const Claims others = AllClaims();

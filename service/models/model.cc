@@ -88,6 +88,13 @@ absl::StatusOr<std::vector<OpenedModel>> OpenModels(absl::Span<const ModelSource
   return models;
 }
 
+void DropUnusedPins(const OpenedModel& model, std::vector<Pin>& pins) {
+  const auto& layers = model.checkpoint->layers();
+  std::erase_if(pins, [&](const Pin& pin) {
+    return layers.lower_bound(pin.first) == layers.upper_bound(pin.last);
+  });
+}
+
 absl::Status PlanModels(absl::Span<OpenedModel> models, absl::Span<Device* const> devices,
                         const ModelOptions& options, const Claims& loaded) {
   std::vector<const Checkpoint*> checkpoints;

@@ -57,6 +57,9 @@ struct OpenedModel {
 absl::StatusOr<std::vector<OpenedModel>> OpenModels(absl::Span<const ModelSource> sources,
                                                     const ModelOptions& options);
 
+// Leaves only the pins that name one of the model's MoE layers.
+void DropUnusedPins(const OpenedModel& model, std::vector<Pin>& pins);
+
 // Gives each its layout, or fails if they do not all fit beside the models that are `loaded`.
 absl::Status PlanModels(absl::Span<OpenedModel> models, absl::Span<Device* const> devices,
                         const ModelOptions& options, const Claims& loaded = {});
