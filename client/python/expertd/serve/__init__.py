@@ -1,0 +1,1 @@
+"""The `expertd-serve` command, which runs the daemon and vLLM together."""

@@ -1,0 +1,4 @@
+from expertd.serve._command import main
+
+if __name__ == "__main__":
+    main()

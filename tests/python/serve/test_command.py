@@ -1,0 +1,156 @@
+"""From expertd-serve's arguments to those of the daemon and vLLM."""
+
+import shutil
+import sys
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+import expertd
+from expertd.serve import _command, _memory, _model
+
+GIB = 1 << 30
+
+
+def device(name, total, free=None):
+    return expertd.Device(name, "", "", b"", int(total * GIB), int((free or total) * GIB), True)
+
+
+CPU, H100 = device("cpu", 64), device("cuda:0", 79.6, 79)
+
+
+def plan(*arguments, device=CPU):
+    return _command.make_plan(_command.parse(list(map(str, arguments))), device)
+
+
+@pytest.fixture
+def hub(checkpoint, tmp_path, monkeypatch):
+    """A cache that has revision `v2` of org/tiny, and no network behind it."""
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    repository, commit = tmp_path / "models--org--tiny", "0" * 40
+    (repository / "refs").mkdir(parents=True)
+    (repository / "refs/v2").write_text(commit)
+    return shutil.copytree(checkpoint, repository / "snapshots" / commit)
+
+
+def test_vllm_gets_its_arguments_unchanged(checkpoint):
+    theirs = ["--port", "9", "-cc.mode=0", "--shutdown_timeout=100", "--hf-token", "--rep=1"]
+    ours = "--daemon-flags=--spin_us=0 --model_name='a b'"
+    made = plan("--replicas=3", checkpoint, *theirs[:3], ours, *theirs[3:])
+    assert made.engines[3:] == ["3", str(checkpoint), *theirs]
+    assert made.daemon_flags == [
+        f"--model={checkpoint}",
+        "--devices=cpu",
+        "--spin_us=0",
+        "--model_name=a b",
+    ]
+    assert made.grace > 100 and not made.mps
+
+
+def test_a_hub_name_is_the_daemons_folder_and_stays_vllms_name(hub, tmp_path):
+    made = plan("org/tiny", "--revision", "v2", f"--download-dir={tmp_path}")
+    assert made.daemon_flags[0] == f"--model={hub}"
+    assert made.engines[4] == "org/tiny"
+    with pytest.raises(expertd.Error, match="'org/tiny' is no folder, and could not be had"):
+        plan("org/tiny", f"--download-dir={tmp_path}")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "required: MODEL"),
+        (["m", "--replicas=0"], "'0' is not a whole number of 1 or more"),
+        (["m", "--replicas=two"], "'two' is not a whole number"),
+        (["--port", "8000", "m"], "MODEL must come before vLLM's arguments, such as --port"),
+        (["m", "--model", "n"], "--model is not taken"),
+        (["m", "--daemon-flags='open"], "No closing quotation"),
+        (["m", "--daemon-flags=--shard=0/2"], "--shard=0/2 would leave vLLM without its daemon"),
+    ],
+)
+def test_bad_arguments(arguments, message, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        _command.parse(arguments)
+    assert message in capsys.readouterr().err
+
+
+def test_bad_models(checkpoint, tmp_path):
+    for model in "", tmp_path / "absent", checkpoint / "config.json":
+        with pytest.raises(expertd.Error, match="is neither a folder nor a Hub name"):
+            plan(model)
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
+    with pytest.raises(expertd.Error, match=r"cannot be served: .*llama"):
+        plan(tmp_path)
+
+
+def test_vllm_and_the_plugin_must_be_there(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", [str(tmp_path)])
+    with pytest.raises(expertd.Error, match="has no vLLM"):
+        _command._check_vllm()
+    site = tmp_path / "site"
+    (site / "vllm").mkdir(parents=True)
+    monkeypatch.setattr(sys, "path", [str(site)])
+    with pytest.raises(expertd.Error, match="cannot find expertd's plugin"):
+        _command._check_vllm()
+    record = tmp_path / "records/expertd-1.dist-info"
+    record.mkdir(parents=True)
+    (record / "entry_points.txt").write_text("[vllm.general_plugins]\nexpertd = a:b\n")
+    sys.path.append(str(record.parent))
+    monkeypatch.setenv("VLLM_PLUGINS", "other")
+    with pytest.raises(expertd.Error, match="does not list expertd"):
+        _command._check_vllm()
+    monkeypatch.setenv("VLLM_PLUGINS", "other,expertd")
+    _command._check_vllm()
+
+
+def test_on_a_gpu_the_daemon_has_a_budget_unless_it_is_given_one(checkpoint):
+    budget = _memory.daemon_budget(H100, 0, _model.dense_bytes(checkpoint), 1) >> 20
+    flags = plan(checkpoint, device=H100).daemon_flags
+    assert flags[1:] == ["--devices=cuda:0,cpu", f"--budget_mib={budget}"]
+    own = ["--budget_mib", "9", "--devices=cuda:0"]
+    assert plan(checkpoint, f"--daemon-flags={' '.join(own)}", device=H100).daemon_flags[1:] == own
+
+
+def test_only_replicas_on_an_nvidia_gpu_get_an_mps_server(
+    checkpoint, tmp_path, monkeypatch, caplog
+):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CUDA_MPS_PIPE_DIRECTORY", raising=False)
+    assert not plan(checkpoint, "--replicas=2", device=H100).mps
+    assert "nvidia-cuda-mps-control is not installed" in caplog.text
+    (tmp_path / "nvidia-cuda-mps-control").touch(0o755)
+    assert plan(checkpoint, "--replicas=2", device=H100).mps
+    assert not plan(checkpoint, device=H100).mps
+    assert not plan(checkpoint, "--replicas=2", device=device("hip:0", 192)).mps
+    monkeypatch.setenv("CUDA_MPS_PIPE_DIRECTORY", str(tmp_path))
+    assert not plan(checkpoint, "--replicas=2", device=H100).mps
+
+
+def test_dense_bytes_leave_out_experts_copies_and_stray_files(tmp_path):
+    names = ["lm_head", "l.0.mlp.shared_experts.up", "l.0.mlp.experts.0.up", "l.0.input_linear.w"]
+    tensors = {name: torch.zeros(10**n, dtype=torch.uint8) for n, name in enumerate(names)}
+    save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
+    save_file({"output": torch.zeros(7)}, tmp_path / "consolidated.safetensors")
+    (tmp_path / "stray.safetensors").write_text("version https")
+    assert _model.dense_bytes(tmp_path) == 11
+
+
+def test_the_budget_leaves_the_engines_their_share():
+    experts, dense = 54 * GIB, 3 * GIB  # Qwen3-30B's.
+    for replicas in 1, 2:
+        budget = _memory.daemon_budget(H100, experts, dense, replicas)
+        assert experts + GIB <= budget <= 0.92 * H100.total_bytes - replicas * (dense + 4 * GIB)
+    small = device("cuda:0", 24)
+    assert 12 * GIB <= _memory.daemon_budget(small, experts, dense, 1) <= 12.1 * GIB
+    with pytest.raises(expertd.Error, match=r"24\.0 GiB free.* 4 engine\(s\) of 7\.0 GiB"):
+        _memory.daemon_budget(small, experts, dense, 4)
+
+
+def test_replicas_divide_what_the_daemon_leaves():
+    loaded = device("cuda:0", 100, 40)
+    assert _memory.engine_fraction(loaded, None, 2) == pytest.approx(0.155)
+    assert _memory.engine_fraction(loaded, 0.96, 2) == pytest.approx(0.175)
+    assert _memory.engine_fraction(loaded, 0.2, 2) == pytest.approx(0.095)
+    assert _memory.engine_fraction(device("cpu", 100, 40), None, 1) == pytest.approx(0.32)
+    with pytest.raises(expertd.Error, match=r"8\.0 GiB free beside the daemon"):
+        _memory.engine_fraction(device("cuda:0", 100, 8), None, 2)
