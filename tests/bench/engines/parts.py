@@ -1,0 +1,203 @@
+"""The measurements. Each takes what it needs of a turn's engines, and times one at a time."""
+
+import bisect
+import statistics
+import time
+
+from engines.processes import Failure, answers
+from engines.turns import RESTART_BATCH, Memory
+
+ROUNDS = 3
+SAMPLE_STEPS = {"decode": 4, "prefill": 32}  # The tokens to compare, as multiples of --steps.
+MOST_SAMPLES = 32  # Stock takes a step to score each.
+MIB = 1 << 20
+
+
+def _distance(samples, rescored):
+    """The mean difference between the log-probabilities of the same tokens."""
+    return statistics.fmean(
+        abs(ours - theirs)
+        for (_, own), (_, other) in zip(samples, rescored, strict=True)
+        for ours, theirs in zip(own, other[-len(own) :], strict=True)
+    )
+
+
+def _rescore(engine, samples):
+    return engine.call("score", [text for text, _ in samples])
+
+
+def _rate(engines, batch, steps, seed=0):
+    """Tokens a second of engines that decode at once, while all do, after a quarter of that time.
+
+    The daemon needs that quarter to bring them into step.
+    """
+    for index, engine in enumerate(engines):
+        engine.ask("decode", batch, steps, seed * len(engines) + index)
+    runs = answers(engines)
+    begin, end = max(times[0] for times in runs), min(times[-1] for times in runs)
+    begin += (end - begin) / 4
+    rate = 0
+    for times in runs:
+        inside = times[bisect.bisect_left(times, begin) : bisect.bisect_right(times, end)]
+        if len(inside) < 2:
+            raise Failure("the engines did not decode at the same time")
+        rate += batch * (len(inside) - 1) / (inside[-1] - inside[0])
+    return rate
+
+
+class Parts:
+    def __init__(self, options, report, on_gpu):
+        self._options, self._report, self._on_gpu = options, report, on_gpu
+        self._cells = [("decode", batch) for batch in options.batch]
+        self._cells += [("prefill", tokens) for tokens in options.prompt]
+        self._samples = {}  # By format, role and cell. They wait here for stock's turn.
+
+    def run(self, turn):
+        """In the order of their worth, except that whatever disturbs an engine comes after."""
+        self._turn, parts = turn, self._options.parts
+        self._speed()
+        if "accuracy" in parts:
+            self._accuracy()
+        if "replicas" in parts:
+            self._summed_batches()
+            self._replicas("merged")
+        if "bits" in parts and self._on_gpu:
+            self._bits()
+        if self._on_gpu:
+            self._gpu_time()
+        if "restart" in parts:
+            for format in self._options.formats:
+                if (format, "daemon") in turn.daemons:
+                    with self._report.attempt("restart"):
+                        self._restart(format)
+        if "replicas" in parts:
+            self._replicas_unmerged()
+
+    def _engines(self, *roles, format=None):
+        return [
+            (own_format, role, engine)
+            for (own_format, role), engine in self._turn.engines.items()
+            if role in roles and engine.alive and format in (None, own_format)
+        ]
+
+    def _timed(self):
+        """Each cell of each format, with the plugin and then stock."""
+        for format in self._options.formats:
+            for part, size in self._cells:
+                if part in self._options.parts:
+                    for _, role, engine in self._engines("plugin", "stock", format=format):
+                        yield format, part, size, role, engine
+
+    def _speed(self):
+        for format, part, size, role, engine in self._timed():
+            with self._report.attempt(part):
+                if part == "decode":
+                    runs = [_rate([engine], size, self._options.steps, n) for n in range(ROUNDS)]
+                else:
+                    runs = [1000 * engine.call("prefill", size, n) for n in range(3 * ROUNDS)]
+                self._report.add(part, format, size, role, statistics.median(runs))
+
+    def _gpu_time(self):
+        """A model of few layers waits for vLLM's Python, which hides what the kernels gain."""
+        for format, part, size, role, engine in self._timed():
+            with self._report.attempt("profile"):
+                micros, kernels = engine.call("profile", part, size)
+                self._report.add(f"{part}, GPU", format, size, role, micros / 1000)
+                self._report.kernels[f"{format} {part} {size} {role}"] = kernels
+
+    def _accuracy(self):
+        """Stock scores what the plugin and stock in eager mode gave, by teacher forcing."""
+        for part, size in self._cells:
+            engines = self._engines("plugin", "eager")
+            for _, _, engine in engines:
+                engine.ask("sample", part, size, SAMPLE_STEPS[part] * self._options.steps)
+            for format, role, engine in engines:
+                with self._report.attempt("accuracy"):
+                    self._samples[format, role, part, size] = engine.answer()[:MOST_SAMPLES]
+        for (format, role, part, size), samples in list(self._samples.items()):
+            for _, _, stock in self._engines("stock", format=format):
+                with self._report.attempt("accuracy"):
+                    distance = _distance(samples, _rescore(stock, samples))
+                    self._report.add("distance", format, f"{part} {size}", role, distance)
+                del self._samples[format, role, part, size]
+
+    def _bits(self):
+        counts = sorted({size for _, size in self._cells})
+        for format, _, engine in self._engines("plugin"):
+            with self._report.attempt("bits"):
+                different = engine.call("compare_launches", counts, self._options.shape[0])
+                what = f"differ at {different}" if different else f"are the same at {counts}"
+                self._report.check(not different, f"{format}: mapped and served bits {what} tokens")
+
+    def _summed_batches(self):
+        for format, _, stock in self._engines("stock", format=self._options.formats[0]):
+            for count, batch in self._options.replicas:
+                with self._report.attempt("replicas"):
+                    rate = _rate([stock], count * batch, 4 * self._options.steps)
+                    self._report.add("replicas", format, f"{count}x{batch}", "stock", rate)
+
+    def _replica_engines(self):
+        return [engine for (_, role), engine in self._turn.engines.items() if "replica" in role]
+
+    def _replicas(self, label):
+        if engines := self._replica_engines():
+            for count, batch in self._options.replicas:
+                with self._report.attempt("replicas"):
+                    rate = _rate(engines[:count], batch, 4 * self._options.steps)
+                    format = self._options.formats[0]
+                    self._report.add("replicas", format, f"{count}x{batch}", label, rate)
+
+    def _replicas_unmerged(self):
+        """The same engines go on with another daemon."""
+        if daemon := self._turn.daemons.get((self._options.formats[0], "mps-daemon")):
+            with self._report.attempt("replicas"):
+                daemon.child.stop()
+                daemon.start("--nomerge")
+                daemon.wait_until_ready()
+                for engine in self._replica_engines():
+                    engine.ask("warm_up", [batch for _, batch in self._options.replicas], [])
+                answers(self._replica_engines())
+                self._replicas("unmerged")
+
+    def _restart(self, format):
+        """Kills the daemon while a mapped and a served engine generate.
+
+        Each then scores its own tokens again. Whatever a spoilt step had left in the KV cache
+        would put those further off than the tokens of an undisturbed run.
+        """
+        daemon, tokens = self._turn.daemons[format, "daemon"], 2 * self._options.steps
+        usual = {}
+        for _, _, engine in self._engines("plugin", "served", format=format):
+            with self._report.attempt("restart"):
+                engine.call("begin", RESTART_BATCH, tokens)
+                samples, _ = engine.call("finish")
+                distance = _distance(samples, _rescore(engine, samples))
+                engine.call("begin", RESTART_BATCH, tokens)
+                usual[engine] = distance
+        free = daemon.free_bytes()
+        for engine in usual:
+            engine.ask("finish")
+        killed = time.monotonic()
+        daemon.kill()
+        daemon.start()
+        daemon.wait_until_ready()
+        back = time.monotonic() - killed
+        for engine, undisturbed in usual.items():
+            with self._report.attempt("restart"):
+                samples, pause = engine.answer()
+                whole = [sample for sample in samples if len(sample[1]) == tokens]
+                distance = _distance(samples, _rescore(engine, samples)) if samples else 0
+                self._report.check(
+                    len(whole) == RESTART_BATCH and distance <= 2 * undisturbed,
+                    f"{engine.name}: {len(whole)} of {RESTART_BATCH} requests outlived the daemon; "
+                    f"longest step {pause:.2f} s; distance {distance:.4f}, and {undisturbed:.4f} "
+                    "undisturbed",
+                )
+        self._report.note(f"{daemon.name} was back in {back:.1f} s", keep=True)
+        if self._on_gpu:
+            growth, experts = free - daemon.free_bytes(), Memory(self._options).experts(format)
+            self._report.check(
+                growth < experts / 2,
+                f"{daemon.name}: one copy of {experts / MIB:.0f} MiB of experts, as the memory in "
+                f"use changed by {growth / MIB:+.0f} MiB",
+            )

@@ -1,0 +1,130 @@
+"""The benchmark's side of its engines and daemons. No wait outlasts the run's time."""
+
+import json
+import os
+import select
+import subprocess
+import sys
+import time
+from importlib.util import find_spec
+from pathlib import Path
+
+import expertd
+from expertd.serve import _children
+
+ROOT = Path(__file__).resolve().parents[3]
+VLLM = "vllm==0.32.0"
+
+
+class Failure(Exception):
+    """It costs the measurements that need that process, and the others go on."""
+
+
+class Clock:
+    def __init__(self, seconds):
+        self._start, self._seconds = time.monotonic(), seconds
+
+    def elapsed(self):
+        return time.monotonic() - self._start
+
+    def left(self):
+        return max(0.0, self._seconds - self.elapsed())
+
+    def deadline(self, share=0.5):
+        """A wait may take a share of the time left, so that a hang does not take it all."""
+        return time.monotonic() + min(self.left(), max(10, share * self.left()))
+
+
+def python_with_vllm():
+    """This interpreter if it has vLLM, or else that of an environment made on first use."""
+    if find_spec("vllm"):
+        return sys.executable
+    cache = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
+    venv = Path(os.environ.get("EXPERTD_TOOLS", cache / "expertd"), VLLM.replace("==", "-"))
+    if not (venv / "installed").exists():
+        subprocess.run([sys.executable, "-m", "venv", "--clear", venv], check=True)
+        subprocess.run([venv / "bin/python", "-m", "pip", "install", VLLM], check=True)
+        (venv / "installed").touch()
+    return str(venv / "bin/python")
+
+
+def _readable(child, deadline):
+    return bool(select.select([child], [], [], max(0, deadline - time.monotonic()))[0])
+
+
+def _tail(log):
+    return "".join(f"\n    {line[:200]}" for line in log.read_text().splitlines()[-12:])
+
+
+class Engine:
+    """A process that runs worker.py. It imports vLLM at once, and takes a model with `load`."""
+
+    def __init__(self, name, python, variables, folder, clock):
+        self.name, self._log, self._clock = name, folder / f"{name}.log", clock
+        self.alive = True
+        command = [python, str(Path(__file__).with_name("worker.py"))]
+        with self._log.open("wb") as log:
+            self.child = _children.Guarded(command, variables, log, grace=5)
+
+    def ask(self, method, *arguments):
+        """Returns at once, so that several engines can work at the same time."""
+        if self.alive:
+            self.child.write_line(json.dumps([method, *arguments]))
+
+    def answer(self, deadline=None):
+        if not self.alive:
+            raise Failure(f"{self.name} has failed before")
+        in_time = _readable(self.child, deadline or self._clock.deadline())
+        if in_time and (line := self.child.read_line()):
+            return json.loads(line)
+        self.alive = False
+        tail = _tail(self._log)
+        self.child.ask_to_stop()
+        raise Failure(f"{self.name} {'has ended' if in_time else 'is out of time'}:{tail}")
+
+    def call(self, method, *arguments):
+        self.ask(method, *arguments)
+        return self.answer()
+
+
+def answers(engines):
+    """Raises only once each has answered or failed, so that no answer is left unread."""
+    results, failures = [], []
+    for engine in engines:
+        try:
+            results.append(engine.answer())
+        except Failure as failure:
+            failures.append(str(failure))
+    if failures:
+        raise Failure("\n".join(failures))
+    return results
+
+
+class Daemon:
+    """It keeps its address from one start to the next."""
+
+    def __init__(self, name, flags, variables, folder, clock):
+        self.name, self._log, self._clock = name, folder / f"{name}.log", clock
+        self.address = f"unix:{folder}/{name}.sock"
+        self._flags, self._variables = [f"--listen={self.address}", *flags], variables
+        self.child = None
+
+    def start(self, *flags):
+        with self._log.open("ab") as log:
+            self.child = _children.Daemon([*self._flags, *flags], self._variables, log)
+
+    def wait_until_ready(self):
+        if not _readable(self.child, self._clock.deadline()):
+            raise Failure(f"{self.name} is out of time:{_tail(self._log)}")
+        try:
+            self.child.wait_until_ready()
+        except expertd.Error as error:
+            raise Failure(f"{self.name}: {error.message}") from None
+
+    def kill(self):
+        self.child.process.kill()
+        self.child.stop()
+
+    def free_bytes(self):
+        with expertd.connect(self.address, timeout=10) as client:
+            return client.devices()[0].free_bytes
