@@ -1,6 +1,7 @@
 """The plugin in the real vLLM, which is installed in an environment of its own on first use."""
 
 import dataclasses
+import json
 import os
 import shutil
 import subprocess
@@ -8,6 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 import transformers
 from families import (
     CASES,
@@ -19,6 +21,7 @@ from families import (
     save_as_published,
     save_tokenizer,
 )
+from safetensors.torch import load_file, save_file
 from sharing import Engine, Job, check_sharing, distance
 
 import expertd
@@ -28,6 +31,10 @@ pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[3]
 REQUIREMENTS = ROOT / "tests/requirements-vllm.txt"
 JOB = Job.random()
+# Where a few tokens whose picks nearly tie make up the whole distance, 512 are too small a sample.
+LONG_JOB = dataclasses.replace(
+    JOB, texts=torch.randint(3, 32, (48, 64), generator=torch.Generator().manual_seed(0)).tolist()
+)
 # vLLM's CPU build has no sparse attention, and no experts without a gate.
 NOT_ON_CPU = ("deepseek-v3.2", "glm-5", "nemotron-3-nano", "nemotron-3-super")
 # What vLLM's own layers and routers need, to compute what transformers does without it.
@@ -88,17 +95,19 @@ def in_process(vllm):
 
 
 class Checkpoint:
-    def __init__(self, case, folder):
+    def __init__(self, case, folder, job=JOB):
+        self.job = job
         model = make_model(case, runnable=True)
         self.folder = save_as_published(model, case, folder)
-        rounded, self.exact = JOB.logits(model), JOB.logits(model.float())
+        rounded, self.exact = job.logits(model), job.logits(model.float())
         self.bound = 1.5 * distance(rounded, self.exact)
 
     def check(self, engine, address, **options):
-        (result,) = engine.run(self.folder, JOB, [address], **options)
+        (result,) = engine.run(self.folder, self.job, [address], **options)
         assert ("layers run in expertd" in result["log"]) == (address is not None)
         assert distance(result["logits"], self.exact) <= self.bound
         assert len(result["generated"]) == JOB.count
+        return result["log"]
 
 
 @pytest.fixture(scope="module")
@@ -119,13 +128,19 @@ def run_python(engine, address, *arguments):
     return result.stdout
 
 
+def scenario(engine, address, name, *arguments):
+    script = Path(__file__).with_name("vllm_scenarios.py")
+    return run_python(engine, address, script, name, *arguments)
+
+
 @pytest.mark.parametrize("name", [name for name in CASES if name not in NOT_ON_CPU])
 def test_family(name, in_process, tmp_path):
     case = CASES[name]
     settings = case.settings | FOR_VLLM.get(name, {})
     if "kv_lora_rank" in settings:  # vLLM has a kernel for this rank only.
         settings["kv_lora_rank"] = 512
-    checkpoint = Checkpoint(dataclasses.replace(case, settings=settings), tmp_path)
+    job = LONG_JOB if name == "kimi-k2" else JOB
+    checkpoint = Checkpoint(dataclasses.replace(case, settings=settings), tmp_path, job)
     if name == "deepseek-v3":
         # vLLM rounds these routers' logits, which transformers keeps in f32. That alone puts it
         # past the bound, so here the stock model is vLLM's.
@@ -133,7 +148,9 @@ def test_family(name, in_process, tmp_path):
         checkpoint.bound = 1.5 * distance(stock["logits"], checkpoint.exact)
     options = {"language_model_only": True} if case.vision else {}
     with expertd.launch(devices="cpu", model=tmp_path) as client:
-        checkpoint.check(in_process, client.address, **options)
+        log = checkpoint.check(in_process, client.address, **options)
+    whole = 0 if name.startswith(("gemma", "llama")) else len(case.layers)
+    assert f"0 mapped, {whole} with their routers" in log
 
 
 def test_float16_beside_a_bfloat16_daemon(in_process, small, address):
@@ -149,6 +166,84 @@ def test_a_compiled_graph_is_not_confused_with_the_stock_one(in_process, small, 
     engine = with_variables(in_process, VLLM_CACHE_ROOT=str(tmp_path))
     for daemon in None, address, address:
         small.check(engine, daemon, enforce_eager=False)
+
+
+def test_graphs_fit_served_layers(in_process, small, address):
+    scenario(in_process, address, "graphs", small.folder)
+
+
+def test_padding_picks_no_other_experts(in_process, small, address):
+    scenario(in_process, address, "padding", small.folder)
+
+
+def save_adapter(folder, modules):
+    """Takes each module's [out, in] by its name, and returns what the adapter adds to it."""
+    folder.mkdir()
+    tensors, changes = {}, {}
+    for name, (rows, columns) in modules.items():
+        a, b = (torch.randn(shape).mul(0.1).bfloat16() for shape in ((8, columns), (rows, 8)))
+        tensors |= {
+            f"base_model.model.{name}.lora_{key}.weight": t for key, t in (("A", a), ("B", b))
+        }
+        changes[name] = b.float() @ a.float()
+    save_file(tensors, folder / "adapter_model.safetensors")
+    targets = sorted({name.rpartition(".")[2] for name in modules})
+    config = {"r": 8, "lora_alpha": 8, "target_modules": targets}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    return changes
+
+
+def test_lora_on_attention_and_shared_experts(in_process, tmp_path):
+    model = make_model(CASES["qwen1.5"], runnable=True)
+    folder = save_as_published(model, CASES["qwen1.5"], tmp_path / "model")
+    names = ["model.layers.0.self_attn.o_proj", "model.layers.1.mlp.shared_expert.down_proj"]
+    shapes = {name: model.get_submodule(name).weight.shape for name in names}
+    changes = save_adapter(tmp_path / "others", shapes)
+    save_adapter(tmp_path / "experts", {"model.layers.1.mlp.experts.0.down_proj": (96, 48)})
+    for name, change in changes.items():
+        model.float().get_submodule(name).weight.data += change
+    exact, rounded = JOB.logits(model), JOB.logits(model.bfloat16())
+
+    paths = [tmp_path / "others", tmp_path / "experts", json.dumps(JOB.texts), tmp_path / "logits"]
+    with expertd.launch(devices="cpu", model=folder) as client:
+        scenario(in_process, client.address, "lora", folder, *paths)
+    assert distance(torch.load(tmp_path / "logits"), exact) <= 1.5 * distance(rounded, exact)
+
+
+def speculate(engine, models, **config):
+    """The first model's tokens, and the count of experts' weights that vLLM holds."""
+    config = json.dumps(config | {"num_speculative_tokens": 2}, default=str) if config else "null"
+    with expertd.launch(devices="cpu", model=models) as client:
+        output = scenario(engine, client.address, "speculate", models[0], config)
+    return json.loads(output.partition("result:")[2].splitlines()[0])
+
+
+def test_a_draft_model_uses_the_daemon_if_that_has_it(in_process, small, tmp_path):
+    draft = make_model(CASES["qwen3"], runnable=True)
+    draft.save_pretrained(tmp_path)
+    tokens, _ = speculate(in_process, [small.folder])
+    config = {"method": "draft_model", "model": tmp_path}
+    assert speculate(in_process, [small.folder, tmp_path], **config) == [tokens, 0]
+    drafted, held = speculate(in_process, [small.folder], **config)
+    assert drafted == tokens and held >= 2 * 12 * 3 * 96 * 48
+
+
+def test_vllm_keeps_the_experts_of_an_mtp_layer(in_process, tmp_path):
+    case = CASES["glm-4.5"]
+    settings = case.settings | FOR_VLLM["glm-4.5"] | {"num_nextn_predict_layers": 1}
+    make_model(dataclasses.replace(case, settings=settings), runnable=True).save_pretrained(
+        tmp_path
+    )
+    tensors = load_file(tmp_path / "model.safetensors")
+    last = "model.layers.2."
+    mtp = {name.removeprefix(last): t.clone() for name, t in tensors.items() if last in name}
+    mtp |= {f"{name}.weight": torch.ones(96) for name in ("enorm", "hnorm", "shared_head.norm")}
+    mtp["eh_proj.weight"] = torch.randn(96, 192) / 14
+    tensors |= {f"model.layers.3.{name}": tensor for name, tensor in mtp.items()}
+    save_file(tensors, tmp_path / "model.safetensors")
+    tokens, _ = speculate(in_process, [tmp_path])
+    drafted, held = speculate(in_process, [tmp_path], method="mtp")
+    assert drafted == tokens and 1 <= held / (12 * 3 * 96 * 48) < 2
 
 
 def test_a_dense_model_needs_no_daemon(in_process, tmp_path):

@@ -12,6 +12,7 @@ import pytest
 
 import expertd
 from expertd.integrations import _steps
+from expertd.integrations.vllm import _daemon
 
 
 class AsyncOutput:
@@ -32,6 +33,10 @@ class Failing:
 @pytest.fixture
 def hooked(monkeypatch: pytest.MonkeyPatch) -> Iterator[tuple[Any, Failing]]:
     class Worker:
+        vllm_config = SimpleNamespace(
+            compilation_config=object(), parallel_config=SimpleNamespace(pipeline_parallel_size=1)
+        )
+
         def execute_model(self, output: object) -> object:
             assert _steps.within()
             return output
@@ -42,8 +47,11 @@ def hooked(monkeypatch: pytest.MonkeyPatch) -> Iterator[tuple[Any, Failing]]:
     monkeypatch.setitem(sys.modules, "vllm.v1.outputs", outputs)
     monkeypatch.setitem(sys.modules, "vllm.v1.worker.gpu_worker", SimpleNamespace(Worker=Worker))
     client = Failing()
-    importlib.import_module("expertd.integrations.vllm._check").add_checks(client)
-    yield Worker(), client
+    monkeypatch.setattr(_daemon, "connect", lambda: client)
+    importlib.import_module("expertd.integrations.vllm._check").install()
+    worker = Worker()
+    worker.daemon = _daemon.Daemon.connect(worker.vllm_config)
+    yield worker, client
     del sys.modules["expertd.integrations.vllm._check"]
 
 

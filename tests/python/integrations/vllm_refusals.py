@@ -14,7 +14,6 @@ import torch
 from frontend import Vllm
 from safetensors.torch import load_file, save_file
 from vllm import EngineArgs
-from vllm.config import CUDAGraphMode
 from vllm.model_executor.model_loader import get_model, get_model_loader
 
 import expertd
@@ -41,19 +40,17 @@ for message, options in {
     "tensor parallelism": {"tensor_parallel_size": 2},
     "expert parallelism": {"enable_expert_parallel": True},
     "data parallelism": {"data_parallel_size": 2},
-    "LoRA": {"enable_lora": True},
+    "names the experts": {"enable_lora": True, "lora_target_modules": ["o_proj", "experts"]},
     "load-strategy": {"safetensors_load_strategy": "eager"},
-    "draft model": {"speculative_config": {"model": other, "num_speculative_tokens": 1}},
     "was overridden": {"hf_overrides": {"hidden_act": "gelu"}},
 }.items():
     with refused(message):
         get_model(vllm_config=config(**options))
 
-# The CPU build would turn these down itself.
+# The CPU build would turn this down itself.
 on_a_gpu = config()
-on_a_gpu.compilation_config.cudagraph_mode = CUDAGraphMode.PIECEWISE
 on_a_gpu.model_config.quantization = "fp8"
-with refused("online quantisation, piecewise CUDA graphs (pass"):
+with refused("online quantisation"):
     get_model(vllm_config=on_a_gpu)
 
 # The daemon would pick SERVED's weights in both of these folders, and vLLM picks OTHER's.

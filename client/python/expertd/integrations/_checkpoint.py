@@ -12,7 +12,7 @@ from typing import Any
 
 from expertd import _programs
 from expertd._client import Client
-from expertd._core._types import Error, LayerRef
+from expertd._core._types import Error, LayerRef, Model
 from expertd.integrations._remote import Remote
 
 _MAX_HEADER_BYTES = 100_000_000  # The safetensors format's limit.
@@ -80,7 +80,16 @@ class Checkpoint:
                 raise Error("ABORTED", f"{self.folder / name} was changed while it was read")
 
     def bind(self, client: Client, config: str) -> dict[int, Remote]:
-        """The daemon's layers, by number, if they are those of this checkpoint.
+        """The layers of the model that `find` gives, by number."""
+        model = self.find(client, config)
+        # By fingerprint, as the name may have stood for other weights, or come to.
+        return {
+            layer.layer: Remote(client, LayerRef(layer.layer, model.fingerprint), layer.experts)
+            for layer in model.layers
+        }
+
+    def find(self, client: Client, config: str) -> Model:
+        """The daemon's model that was loaded from this checkpoint. Raises if it has none.
 
         `config` is the JSON of the settings that the frontend runs with. So an override that the
         daemon would not follow, such as another activation, makes it another checkpoint.
@@ -101,11 +110,7 @@ class Checkpoint:
                 "or a setting of the MoE layers differs or was overridden. This frontend loads "
                 f"{self._names[0]}{others}",
             )
-        # By fingerprint, as the name may have stood for other weights, or come to.
-        return {
-            layer.layer: Remote(client, LayerRef(layer.layer, fingerprint), layer.experts)
-            for layer in model.layers
-        }
+        return model
 
     def _fingerprint(self, settings: dict[str, Any]) -> str:
         """The daemon's program computes it, from a folder of links to these files and no others."""

@@ -4,74 +4,53 @@ from __future__ import annotations
 
 import functools
 import sys
-import threading
-import weakref
 from collections.abc import Callable
 from typing import Any
 
 from vllm.v1.outputs import AsyncModelRunnerOutput
 
-from expertd._client import Client
-from expertd._core._types import Error
 from expertd.integrations import _steps
-
-# Each client's first failure. Steps overlap, so the one whose check finds it may not be the one
-# that it has spoilt, and every later check raises it too.
-_failures: weakref.WeakKeyDictionary[Client, tuple[str, str] | None] = weakref.WeakKeyDictionary()
-_checking = threading.Lock()  # Outputs are fetched on another thread.
-
-
-def _check() -> None:
-    with _checking:
-        for client, failure in list(_failures.items()):
-            if failure is not None:
-                raise Error(*failure)
-            try:
-                client.check()
-            except Error as error:
-                _failures[client] = error.code, error.message
-                raise
+from expertd.integrations.vllm._daemon import Daemon
 
 
 class _CheckedOutput(AsyncModelRunnerOutput):
     """With asynchronous scheduling, the tokens reach the host only in `get_output`."""
 
-    def __init__(self, unchecked: Any) -> None:
+    def __init__(self, unchecked: Any, daemon: Daemon) -> None:
         self._unchecked = unchecked
+        self._daemon = daemon
 
     def get_output(self) -> Any:
         output = self._unchecked.get_output()
-        _check()
+        self._daemon.check()
         return output
 
 
 def _checked(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
-    def run(*args: Any, **kwargs: Any) -> Any:
+    def run(worker: Any, *args: Any, **kwargs: Any) -> Any:
+        daemon = Daemon.of(worker.vllm_config)
+        # A stage hands its activations on before any check, so there each served call waits.
+        if daemon is None or worker.vllm_config.parallel_config.pipeline_parallel_size > 1:
+            return method(worker, *args, **kwargs)
         _steps.begin(sys._getframe())
         try:
-            output = method(*args, **kwargs)
+            output = method(worker, *args, **kwargs)
         finally:
             _steps.end()
         if isinstance(output, AsyncModelRunnerOutput):
-            return _CheckedOutput(output)
+            return _CheckedOutput(output, daemon)
         if output is not None:
-            _check()
+            daemon.check()
         return output
 
     return run
 
 
 @functools.cache
-def _hook_workers() -> None:
+def install() -> None:
     # The workers of the other platforms derive from it.
     from vllm.v1.worker.gpu_worker import Worker
 
     Worker.execute_model = _checked(Worker.execute_model)
     Worker.sample_tokens = _checked(Worker.sample_tokens)
-
-
-def add_checks(client: Client) -> None:
-    _hook_workers()
-    with _checking:
-        _failures.setdefault(client, None)

@@ -4,6 +4,7 @@ vLLM only logs a failure to import this module, and then runs without it. So wha
 inside `register`.
 """
 
+import functools
 import os
 
 from expertd._core._types import Error
@@ -23,6 +24,12 @@ def register() -> None:
             f"expertd's plugin is for vLLM {_RELEASE}, not {vllm.__version__}; "
             "unset EXPERTD_ADDRESS to run without it",
         )
-    from expertd.integrations.vllm import _model as _vllm_model
+    _install()
 
-    _vllm_model.install()
+
+@functools.cache
+def _install() -> None:
+    from expertd.integrations.vllm import _layers, _loader
+
+    _layers.install()
+    _loader.install()

@@ -1,0 +1,99 @@
+"""A vLLM worker's calls to the daemon."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from expertd._client import Client, connect
+from expertd._core._types import Error, Layer, LayerRef
+from expertd.integrations import _drain, _steps
+
+# A process may hold several engines. Each has one CompilationConfig, which its draft model shares.
+_daemons: weakref.WeakValueDictionary[int, Daemon] = weakref.WeakValueDictionary()
+
+
+class Daemon:
+    """The connection of a worker, which its model and its draft model share."""
+
+    def __init__(self, client: Client) -> None:
+        self.client = client
+        self._key: object = None  # Held, so that no other object gets its id.
+        # Steps overlap, so the one whose check finds a failure may not be the one that it has
+        # spoilt. So the first failure is kept, and every later check gives it too.
+        self._failure: Error | None = None
+        self._checking = threading.Lock()  # Outputs are fetched on another thread.
+        _drain.install()
+
+    @staticmethod
+    def of(vllm_config: Any) -> Daemon | None:
+        """That of the worker with this `VllmConfig`, if it has built any of the daemon's layers."""
+        return _daemons.get(id(vllm_config.compilation_config))
+
+    @staticmethod
+    def connect(vllm_config: Any) -> Daemon:
+        """`of`, or a new connection, which lasts as long as the layers that use it."""
+        daemon = Daemon.of(vllm_config) or Daemon(connect())
+        daemon._key = vllm_config.compilation_config
+        _daemons[id(daemon._key)] = daemon
+        return daemon
+
+    def check(self) -> None:
+        """Raises if a call has failed. Call it once a step's results have reached the host."""
+        with self._checking:
+            if self._failure is None:
+                try:
+                    self.client.check()
+                except Error as error:
+                    self._failure = Error(error.code, error.message)
+            if self._failure is not None:
+                raise Error(self._failure.code, self._failure.message)
+
+
+class DaemonLayer:
+    """Takes x [T, H] of any float dtype, and writes `out` of the same shape and dtype."""
+
+    def __init__(self, daemon: Daemon, fingerprint: str, info: Layer, device: torch.device) -> None:
+        self.daemon = daemon
+        self.info = info
+        # By fingerprint, as the model's name may have stood for other weights, or come to.
+        self.ref = LayerRef(info.layer, fingerprint)
+        self.mapped = device.type == "cuda" and daemon.client.map_layer(self.ref, device.index)
+        """Whether the worker launches the kernels itself. Otherwise the layer is served."""
+        self._dtype: torch.dtype = getattr(torch, info.experts.dtype)
+
+    def moe_layer(self, x: torch.Tensor, out: torch.Tensor) -> None:
+        """The router, the routed experts and the shared experts."""
+        self._call(self.daemon.client.moe_layer, x, out)
+
+    def fused_moe(
+        self,
+        x: torch.Tensor,
+        out: torch.Tensor,
+        weights: torch.Tensor,
+        ids: torch.Tensor,
+        *,
+        on_input: bool,
+    ) -> None:
+        """The routed experts alone, for weights and ids [T, K]. An id of -1 is skipped."""
+        op = self.daemon.client.fused_moe
+        self._call(op, x, out, weights.float(), ids, apply_router_weight_on_input=on_input)
+
+    def _call(
+        self, op: Callable[..., Any], x: torch.Tensor, out: torch.Tensor, *args: Any, **options: Any
+    ) -> None:
+        if x.dtype != self._dtype:
+            # The result is rounded only once on its way to x's dtype.
+            exact = torch.empty_like(out, dtype=torch.float32)
+            self._call(op, x.to(self._dtype), exact, *args, **options)
+            out.copy_(exact)
+            return
+        _drain.note(x)
+        # Only a stream-ordered call is mapped, and vLLM's profiling run must see a mapped call's
+        # scratch. A served call waits, unless it is part of a step, which a check follows.
+        ordered = self.mapped or _steps.within()
+        op(x, self.ref, *args, out=out, stream_ordered=ordered, **options)

@@ -1,0 +1,51 @@
+"""Fits vLLM's CUDA graphs to served layers. Mapped layers are captured like any kernel."""
+
+from typing import Any
+
+import torch
+from vllm.config import CUDAGraphMode
+from vllm.logger import init_logger
+
+from expertd._client import Client
+from expertd._core._arrays import torch_drives_other_gpus
+from expertd.integrations.vllm._layers import SERVED_OP, ExpertdRunner
+
+_logger = init_logger("vllm.plugins.expertd")
+
+
+def fit_graphs(config: Any, client: Client, served: list[torch.nn.Module]) -> None:
+    """Leaves the served runners out of piecewise graphs, and turns off graphs that cannot be had.
+
+    Each graph with a served call holds a ring and a buffer. vLLM makes a full graph for each size
+    of batch, but a piecewise one for each size and layer.
+    """
+    compilation, parallel = config.compilation_config, config.parallel_config
+    mode = compilation.cudagraph_mode
+    if not served or mode == CUDAGraphMode.NONE:
+        return
+    if compilation.splitting_ops and SERVED_OP not in compilation.splitting_ops:
+        compilation.splitting_ops.append(SERVED_OP)
+
+    # A model's own kind of runner has no op to split at.
+    splits = all(isinstance(runner, ExpertdRunner) for runner in served)
+    # A captured call is stream-ordered, so a check must follow before its results leave the worker.
+    checked = parallel.pipeline_parallel_size == 1 and parallel.worker_cls.startswith("vllm.")
+    captures = checked and client.orders_streams and not torch_drives_other_gpus()
+    if splits and captures:
+        return
+    if captures and mode.has_full_cudagraphs():
+        compilation.cudagraph_mode = CUDAGraphMode.FULL_DECODE_ONLY
+    elif splits and mode.has_piecewise_cudagraphs():
+        compilation.cudagraph_mode = CUDAGraphMode.PIECEWISE
+    else:
+        compilation.cudagraph_mode = CUDAGraphMode.NONE
+    if compilation.cudagraph_mode != mode:
+        _logger.warning(
+            "expertd changes cudagraph_mode from %s to %s, since %s",
+            mode.name,
+            compilation.cudagraph_mode.name,
+            "served calls are captured only from an NVIDIA GPU over a Unix socket, and not in a "
+            "pipeline or with a --worker-cls"
+            if splits
+            else "this model's graph cannot be split at its served layers",
+        )

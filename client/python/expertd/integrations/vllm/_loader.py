@@ -1,0 +1,179 @@
+"""Loads a vLLM model whose routed experts are the daemon's.
+
+The loader finds the checkpoint among the daemon's models, and withholds the experts' tensors.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from vllm.logger import init_logger
+from vllm.model_executor.layers.fused_moe import MoERunner
+from vllm.model_executor.model_loader import (
+    DefaultModelLoader,
+    get_model_cls,
+    register_model_loader,
+)
+from vllm.model_executor.model_loader.weight_utils import _natural_sort_key
+
+from expertd._core._types import Error, Model
+from expertd.integrations._checkpoint import Checkpoint
+from expertd.integrations.vllm import _check, _layers, _lora
+from expertd.integrations.vllm._daemon import Daemon, DaemonLayer
+from expertd.integrations.vllm._graphs import fit_graphs
+from expertd.integrations.vllm._memory import memory_taken
+from expertd.integrations.vllm._settings import LOAD_FORMATS, check_settings
+
+_logger = init_logger("vllm.plugins.expertd")
+
+# Granite calls its stacked experts input_linear and output_linear.
+_EXPERT_TENSOR = re.compile(r"layers\.\d+\.(\w+\.)?(experts|input_linear|output_linear)\.")
+
+
+def install() -> None:
+    for load_format in LOAD_FORMATS:
+        register_model_loader(load_format)(ExpertdLoader)
+
+
+def _settings(model_config: Any) -> str:
+    return str(model_config.hf_config.to_json_string(use_diff=False))
+
+
+def _without_experts(
+    weights: Iterator[tuple[str, torch.Tensor]], checkpoint: Checkpoint
+) -> Iterator[tuple[str, torch.Tensor]]:
+    # The tensors are views of mapped files: one that is dropped was never read.
+    yield from ((name, tensor) for name, tensor in weights if not _EXPERT_TENSOR.search(name))
+    checkpoint.check_unchanged()
+
+
+def _is_draft(vllm_config: Any, model_config: Any) -> bool:
+    speculative = vllm_config.speculative_config
+    # Methods without a draft model, such as ngram, name the target as the draft.
+    return (
+        speculative is not None
+        and model_config is speculative.draft_model_config
+        and model_config is not speculative.target_model_config
+    )
+
+
+def _worker_device(vllm_config: Any) -> torch.device:
+    if vllm_config.device_config.device_type == "cuda":
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device(vllm_config.device_config.device_type)
+
+
+class ExpertdLoader(DefaultModelLoader):
+    """Leaves a dense model to the default loader, and so a draft model that the daemon lacks."""
+
+    def get_external_weight_memory(self, vllm_config: Any) -> int:
+        if not vllm_config.model_config.is_moe:
+            return 0
+        return memory_taken(vllm_config.cache_config, *torch.cuda.mem_get_info())
+
+    def create_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
+        found = self._find_model(vllm_config, model_config)
+        if found is None:
+            with _layers.built_from(None):
+                return super().create_model(vllm_config, model_config, prefix)
+        daemon, held = found
+        infos, device = {info.layer: info for info in held.layers}, _worker_device(vllm_config)
+
+        def layer(number: int) -> DaemonLayer | None:
+            info = infos.pop(number, None)
+            return info and DaemonLayer(daemon, held.fingerprint, info, device)
+
+        get_model_cls(model_config)  # Imports the model's own kind of RoutedExperts, if it has one.
+        with _layers.built_from(layer):
+            model = super().create_model(vllm_config, model_config, prefix)
+        self._adopt(model, daemon, vllm_config)
+        return model
+
+    def _find_model(self, vllm_config: Any, model_config: Any) -> tuple[Daemon, Model] | None:
+        """None if vLLM is to keep the model's experts."""
+        if not model_config.is_moe:
+            return None
+        draft = _is_draft(vllm_config, model_config)
+        # The daemon reads whole models, and not the layers of MTP or EAGLE.
+        if draft and vllm_config.speculative_config.method != "draft_model":
+            _logger.info("The draft layers' experts stay in vLLM")
+            return None
+        try:
+            check_settings(vllm_config)
+            daemon = Daemon.connect(vllm_config)
+            checkpoint = self._find_files(model_config)
+            return daemon, checkpoint.find(daemon.client, _settings(model_config))
+        except Error as error:
+            if not draft:
+                raise
+            _logger.info("The draft model's experts stay in vLLM: %s", error.message)
+            return None
+
+    def _adopt(self, model: torch.nn.Module, daemon: Daemon, vllm_config: Any) -> None:
+        """Sets the engine up for the model's MoE layers."""
+        runners = [module for module in model.modules() if isinstance(module, MoERunner)]
+        layers = [layer for runner in runners if (layer := _layers.daemon_layer(runner))]
+        # A pipeline stage may hold dense layers only.
+        staged = vllm_config.parallel_config.pipeline_parallel_size > 1
+        if len(layers) < len(runners) or not (layers or staged):
+            raise Error(
+                "UNIMPLEMENTED",
+                f"{type(model).__name__}'s MoE layers are of a kind that expertd cannot take over",
+            )
+        mapped = [layer.mapped for layer in layers]
+        whole = [getattr(runner, "whole", False) for runner in runners]
+        served = [runner for runner, maps in zip(runners, mapped, strict=True) if not maps]
+        fit_graphs(vllm_config, daemon.client, served)
+        _check.install()
+        if vllm_config.lora_config is not None:
+            _lora.install()
+        # This is part of the compile cache's key, and decides which op each layer calls.
+        vllm_config.additional_config[f"expertd {type(model).__name__}"] = [mapped, whole]
+        _logger.info(
+            "The experts of %d layers run in expertd: %d mapped, %d with their routers",
+            len(layers),
+            sum(mapped),
+            sum(whole),
+        )
+
+    def get_all_weights(
+        self, model_config: Any, model: torch.nn.Module
+    ) -> Iterator[tuple[str, torch.Tensor]]:
+        weights: Iterator[tuple[str, torch.Tensor]] = super().get_all_weights(model_config, model)
+        layers = [_layers.daemon_layer(m) for m in model.modules() if isinstance(m, MoERunner)]
+        if not model_config.is_moe or None in layers:
+            return weights
+        checkpoint = self._find_files(model_config)
+        if layers and layers[0]:
+            # vLLM can reload a model from another checkpoint, which must have the same experts.
+            found = checkpoint.find(layers[0].daemon.client, _settings(model_config))
+            if found.fingerprint != layers[0].ref.model:
+                raise Error(
+                    "FAILED_PRECONDITION",
+                    f"{checkpoint.folder} has the daemon's model {found.name}, but this engine was "
+                    f"started on another ({layers[0].ref.model[:12]})",
+                )
+        # Left unset, it reads whole files ahead on a network file system.
+        self.load_config.safetensors_load_strategy = "lazy"
+        return _without_experts(weights, checkpoint)
+
+    def _find_files(self, model_config: Any) -> Checkpoint:
+        """Unlike the daemon, vLLM ignores `transformers_weights` and prefers an index."""
+        folder, files, *_ = self._prepare_weights(
+            model_config.model,
+            subfolder=None,
+            revision=model_config.revision,
+            fall_back_to_pt=False,
+            allow_patterns_overrides=None,
+        )
+        if any(Path(file).name.startswith("consolidated") for file in files):
+            raise Error(
+                "UNIMPLEMENTED",
+                f"the daemon does not read Mistral's format, which vLLM picked in {folder}; "
+                "pass --config-format=hf --load-format=hf",
+            )
+        return Checkpoint(Path(folder), sorted(files, key=_natural_sort_key))
