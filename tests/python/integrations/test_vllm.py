@@ -262,11 +262,12 @@ def test_refusals(in_process, small, address, tmp_path):
     assert "all refused" in run_python(in_process, address, script, small.folder, tmp_path)
 
 
-def test_the_plugin_is_off_without_the_variable_and_checks_the_release(vllm):
+def test_the_plugin_is_off_without_the_variable_and_checks_for_its_hooks(vllm):
     script = """
-import os, sys, vllm, expertd
+import os, expertd
+from vllm.model_executor.layers.fused_moe import RoutedExperts
 from expertd.integrations.vllm._plugin import register
-vllm.__version__ = "0.33.0"
+del RoutedExperts._get_quant_method
 register()
 os.environ["EXPERTD_ADDRESS"] = "unix:absent.sock"
 try:
@@ -274,7 +275,8 @@ try:
 except expertd.Error as error:
     print(error)
 """
-    assert "is for vLLM 0.32, not 0.33.0" in run_python(vllm, None, "-c", script)
+    output = run_python(vllm, None, "-c", script)
+    assert "lacks what expertd's plugin needs" in output and "_get_quant_method" in output
 
 
 def test_the_example(vllm, small, address):

@@ -25,6 +25,9 @@ class _CheckedOutput(AsyncModelRunnerOutput):
         self._daemon.check()
         return output
 
+    def get_kv_connector_output(self) -> Any:
+        return self._unchecked.get_kv_connector_output()
+
 
 def _checked(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)

@@ -6,30 +6,48 @@ inside `register`.
 
 import functools
 import os
+import pkgutil
 
 from expertd._core._types import Error
 
-_RELEASE = "0.32"
+# What the plugin overrides. If vLLM dropped one of these, the override would silently not be used.
+_HOOKS = {
+    "vllm.model_executor.layers.fused_moe": (
+        "RoutedExperts.register_oot",
+        "RoutedExperts._get_quant_method",
+        "MoERunner.register_oot",
+        "MoERunner._encode_layer_name",
+    ),
+    "vllm.model_executor.model_loader": (
+        "DefaultModelLoader.create_model",
+        "DefaultModelLoader.get_all_weights",
+        "DefaultModelLoader.get_external_weight_memory",
+        "DefaultModelLoader._prepare_weights",
+    ),
+}
 
 
 def register() -> None:
     """Opens no connection: this process may yet fork its workers, which gRPC does not survive."""
-    if not os.environ.get("EXPERTD_ADDRESS"):
-        return
-    import vllm
-
-    if not vllm.__version__.startswith(f"{_RELEASE}."):
-        raise Error(
-            "FAILED_PRECONDITION",
-            f"expertd's plugin is for vLLM {_RELEASE}, not {vllm.__version__}; "
-            "unset EXPERTD_ADDRESS to run without it",
-        )
-    _install()
+    if os.environ.get("EXPERTD_ADDRESS"):
+        _install()
 
 
 @functools.cache
 def _install() -> None:
-    from expertd.integrations.vllm import _layers, _loader
+    import vllm
 
-    _layers.install()
-    _loader.install()
+    try:
+        for module, names in _HOOKS.items():
+            for name in names:
+                pkgutil.resolve_name(f"{module}:{name}")
+        from expertd.integrations.vllm import _layers, _loader
+
+        _layers.install()
+        _loader.install()
+    except (ImportError, AttributeError) as error:
+        raise Error(
+            "FAILED_PRECONDITION",
+            f"vLLM {vllm.__version__} lacks what expertd's plugin needs ({error}); it is tested "
+            "with 0.32 and 0.36. Unset EXPERTD_ADDRESS to run without it",
+        ) from error

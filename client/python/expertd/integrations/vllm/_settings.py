@@ -21,6 +21,9 @@ def check_settings(config: Any) -> None:
         "--lora-target-modules that names the experts": any(
             name.rpartition(".")[2] == "experts" for name in lora_targets
         ),
+        "--monokernel, which reads the experts itself": getattr(
+            config.kernel_config, "monokernel", False
+        ),
         "weight transfer": config.weight_transfer_config is not None,
         "a --safetensors-load-strategy that reads the experts": (
             config.load_config.safetensors_load_strategy not in (None, "lazy")
