@@ -13,11 +13,12 @@ namespace {
 
 // Up to this size the memory stays, as it serves calls that are too short to hide an allocation.
 constexpr uint64_t kKeptBytes = 32 << 20;
+constexpr uint64_t kLeastBytes = 1 << 20;
 constexpr std::chrono::seconds kShrinkAfter{3};
 
 // At most an eighth more, so that calls which grow a token at a time seldom reallocate.
 uint64_t WithHeadroom(uint64_t bytes) {
-  return RoundUp(bytes, std::max<uint64_t>(std::bit_floor(bytes) / 8, 1 << 20));
+  return RoundUp(bytes, std::max<uint64_t>(std::bit_floor(bytes) / 8, kLeastBytes));
 }
 
 }  // namespace
@@ -38,7 +39,7 @@ absl::Status Workspace::Reserve(uint64_t bytes, uint64_t limit) {
   }
   limit_ = limit;
   const bool same = std::exchange(reserved_bytes_, bytes) == bytes;
-  const bool grown = buffer_.bytes() > device_.Footprint(bytes);
+  const bool grown = buffer_.bytes() > std::max(device_.Footprint(bytes), kLeastBytes);
   if (same && !grown && buffer_.bytes() + lent_bytes_ <= limit) return absl::OkStatus();
   return Replace(lent_bytes_ > 0 ? 0 : bytes);
 }

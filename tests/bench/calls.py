@@ -114,7 +114,8 @@ def beside(options: argparse.Namespace) -> None:
                 time.sleep(0.01)
     print(
         f"Beside a long call ({long.exception() or 'finished'}), {len(times)} one-token calls took "
-        f"{statistics.median(times) * 1e3:.1f} ms at the median, and {max(times) * 1e3:.1f} at most."
+        f"{statistics.median(times) * 1e3:.1f} ms at the median, "
+        f"and {max(times) * 1e3:.1f} at most."
     )
 
 

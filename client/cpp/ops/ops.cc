@@ -3,6 +3,7 @@
 #include "client/cpp/base/macros.h"
 #include "client/cpp/ops/op_call.h"
 #include "client/cpp/shards/sharded_layer.h"
+#include "client/cpp/transport/connection.h"
 #include "client/cpp/wire/wire.h"
 #include "common/op_table.h"
 #include "expertd/client.h"

@@ -221,9 +221,12 @@ def test_a_name_that_came_later_keeps_its_weights_through_a_restart(name, expect
         admin.load_model("m")
         assert torch.equal(call(client, name), expected["a"])
     write(tmp_path / "m", 2)
-    with client, launch(tmp_path, tmp_path / "m", listen=address):
-        with pytest.raises(expertd.Error, match="NOT_FOUND.*no longer loaded"):
-            call(client, name)
+    with (
+        client,
+        launch(tmp_path, tmp_path / "m", listen=address),
+        pytest.raises(expertd.Error, match=r"NOT_FOUND.*no longer loaded"),
+    ):
+        call(client, name)
 
 
 def test_a_client_that_has_moved_to_another_model_outlasts_a_restart(root, expected, tmp_path):
