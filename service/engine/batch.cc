@@ -4,6 +4,7 @@
 #include <atomic>
 #include <bit>
 #include <iterator>
+#include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "kernels/layer/router.h"
@@ -20,12 +21,6 @@ bool CanShareLaunch(const ops::FusedMoeCall& a, const ops::FusedMoeCall& b) {
          a.args.global_experts == b.args.global_experts &&
          a.args.weight_on_input == b.args.weight_on_input &&
          a.segment.topk_ids.shape[1] == b.segment.topk_ids.shape[1];
-}
-
-// 0 also if no kernel takes the call, which then fails alone.
-uint8_t MergeClass(Device& device, const ops::FusedMoeCall& call) {
-  const absl::StatusOr<KernelChoice> alone = device.ChooseKernel(EXPERTD_OP_FUSED_MOE, &call.args);
-  return alone.ok() ? alone->kernel->merge_class : 0;
 }
 
 Stream& StreamOf(const Stage& stage, const BatchStreams& streams) {
@@ -120,16 +115,48 @@ const ops::FusedMoeCall* Batch::NextExperts(const Member& member) {
   return stage.experts() == nullptr || stage.step()->empty() ? nullptr : stage.experts();
 }
 
-void Batch::PlaceAlone(size_t index) {
-  Member& member = members_[index];
-  Instruction& instruction = program_.emplace_back();
-  instruction.shares.push_back({index, member.placed});
-  const ops::Step* const step = member.stages[member.placed++].step();
-  if (step == nullptr || member.placed == member.stages.size()) return;
-  const ops::Step* const next = member.stages[member.placed].step();
-  const auto router = next == nullptr ? std::nullopt : layer::AsRouter(*step, *next);
-  instruction.routes = router && device_.ChooseKernel(EXPERTD_OP_ROUTER, &*router).ok();
-  member.placed += instruction.routes ? 1 : 0;
+const ExpertdKernel* Batch::NextRouter(const Member& member) {
+  if (member.placed + 2 > member.stages.size()) return nullptr;
+  const ops::Step* const step = member.stages[member.placed].step();
+  const ops::Step* const next = member.stages[member.placed + 1].step();
+  const auto router = step && next ? layer::AsRouter(*step, *next) : std::nullopt;
+  if (!router) return nullptr;
+  const absl::StatusOr<KernelChoice> choice = device_.ChooseKernel(EXPERTD_OP_ROUTER, &*router);
+  return choice.ok() ? choice->kernel : nullptr;
+}
+
+// Of the kernel that the call has alone. 0 also if none takes the call, which then fails alone.
+uint8_t Batch::MergeClass(size_t member, const ops::FusedMoeCall& call) {
+  // The job's cost has it for the routed experts, unless the job runs them in several launches.
+  const JobCost& cost = jobs_[member].job->cost();
+  if (call.args.experts == cost.experts.handle && call.segment.x.shape[0] == cost.tokens)
+    return cost.experts.merge_class;
+  const absl::StatusOr<KernelChoice> alone = device_.ChooseKernel(EXPERTD_OP_FUSED_MOE, &call.args);
+  return alone.ok() ? alone->kernel->merge_class : 0;
+}
+
+// Each round runs every member up to its next Router, and then launches those.
+void Batch::PlaceUpToExperts() {
+  while (true) {
+    Instruction routers = {.routes = true};
+    for (size_t i = 0; i < members_.size(); ++i) {
+      Member& member = members_[i];
+      while (member.placed < member.stages.size() && !NextExperts(member)) {
+        const ExpertdKernel* const router = NextRouter(member);
+        if (router == nullptr) {
+          program_.emplace_back().shares.push_back({i, member.placed++});
+          continue;
+        }
+        if (routers.shares.empty() || routers.kernel == router) {
+          routers.kernel = router;
+          routers.shares.push_back({i, std::exchange(member.placed, member.placed + 2)});
+        }
+        break;
+      }
+    }
+    if (routers.shares.empty()) return;
+    program_.push_back(std::move(routers));
+  }
 }
 
 // Each round runs every member up to its next FusedMoe, and then launches one of those.
@@ -140,21 +167,18 @@ void Batch::Interleave() {
                          [](const Stage& stage) { return stage.experts() != nullptr; });
   };
   while (true) {
-    for (size_t i = 0; i < members_.size(); ++i) {
-      while (members_[i].placed < members_[i].stages.size() && !NextExperts(members_[i]))
-        PlaceAlone(i);
-    }
+    PlaceUpToExperts();
     // Shared experts come first, so a job that skips them waits at the routed ones.
     const auto leader = std::ranges::max_element(members_, {}, experts_ahead);
     const ops::FusedMoeCall* const experts = NextExperts(*leader);
     if (experts == nullptr) return;
     Instruction& launch = program_.emplace_back();
-    if (members_.size() > 1) launch.merge_class = MergeClass(device_, *experts);
+    if (members_.size() > 1) launch.merge_class = MergeClass(leader - members_.begin(), *experts);
     for (size_t i = 0; i < members_.size(); ++i) {
       const ops::FusedMoeCall* const own = NextExperts(members_[i]);
       if (own == experts ||
           (launch.merge_class != 0 && own != nullptr && CanShareLaunch(*own, *experts) &&
-           MergeClass(device_, *own) == launch.merge_class)) {
+           MergeClass(i, *own) == launch.merge_class)) {
         launch.shares.push_back({i, members_[i].placed++});
       }
     }
@@ -166,8 +190,13 @@ template <typename Use>
 auto Batch::WithArguments(const Instruction& instruction, Use use) {
   const Stage& first = StageOf(instruction.shares[0]);
   if (instruction.routes) {
-    const ExpertdRouterArgs router = layer::RouterOf(*first.step(), *(&first)[1].step());
-    return use(EXPERTD_OP_ROUTER, &router);
+    ExpertdRouterArgs routers[EXPERTD_MAX_SEGMENTS];
+    for (size_t i = 0; i < instruction.shares.size(); ++i) {
+      const Stage* const stages = &StageOf(instruction.shares[i]);
+      routers[i] = layer::RouterOf(*stages[0].step(), *stages[1].step());
+      if (i > 0) routers[i - 1].next = &routers[i];
+    }
+    return use(EXPERTD_OP_ROUTER, routers);
   }
   if (instruction.shares.size() == 1) return use(first.step()->op(), first.step()->args());
   const ExpertdMoeSegment* segments[EXPERTD_MAX_SEGMENTS];
@@ -201,7 +230,8 @@ absl::StatusOr<uint64_t> Batch::LayOut(char* workspace) {
     const ops::Step* const step = StageOf(instruction.shares[0]).step();
     if (step == nullptr || step->empty()) continue;
     const auto find_kernel = [&](ExpertdOp op, const void* args) {
-      if (instruction.shares.size() == 1) return device_.ChooseKernel(op, args);
+      if (instruction.shares.size() == 1 || instruction.routes)
+        return device_.ChooseKernel(op, args);
       return device_.ChooseMergedKernel(*static_cast<const ExpertdFusedMoeArgs*>(args),
                                         instruction.merge_class);
     };

@@ -29,7 +29,7 @@ struct BatchStreams {
 
 // Each job's stages keep their order. Where several jobs have a FusedMoe on the same experts, one
 // launch takes them as its segments, so that the weights are read once. That never changes a job's
-// bits: see ExpertdKernel::merge_class.
+// bits: see ExpertdKernel::merge_class. Their routers share a launch too.
 //
 // An object is reused, to spare its allocations: Reset, LayOut, Launch and Complete, in that order.
 class Batch {
@@ -85,7 +85,7 @@ class Batch {
     IdSampler sampler;
   };
 
-  // One stage, or the same FusedMoe of several members.
+  // One stage, or the same FusedMoe or Router of several members.
   struct Instruction {
     struct Share {
       size_t member;
@@ -103,7 +103,10 @@ class Batch {
   void Expand(const Job& job, Member& member, BumpAllocator& allocator);
   // The FusedMoe with tokens that is the member's next stage, or null.
   static const ops::FusedMoeCall* NextExperts(const Member& member);
-  void PlaceAlone(size_t index);
+  // The Router kernel that runs the member's next two stages, or null.
+  const ExpertdKernel* NextRouter(const Member& member);
+  uint8_t MergeClass(size_t member, const ops::FusedMoeCall& call);
+  void PlaceUpToExperts();
   void Interleave();
   template <typename Use>
   auto WithArguments(const Instruction& instruction, Use use);

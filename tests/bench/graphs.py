@@ -35,7 +35,11 @@ class ProjectArgs(c.Structure):
 
 
 class RouterArgs(c.Structure):
-    _fields_ = (("project", c.POINTER(ProjectArgs)), ("route", c.POINTER(route.Args)))
+    _fields_ = (
+        ("project", c.POINTER(ProjectArgs)),
+        ("route", c.POINTER(route.Args)),
+        ("next", c.c_void_p),
+    )
 
 
 class Linked:

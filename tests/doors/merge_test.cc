@@ -169,7 +169,7 @@ TEST_F(Merging, RouterOfAFewTokensIsOneKernelWhereTheDeviceHasIt) {
   EXPECT_EQ(daemon->modules.Count("launch router"), 2);
 }
 
-TEST_F(Merging, EachCallOfABatchHasItsOwnRouter) {
+TEST_F(Merging, RoutersOfABatchShareOneLaunch) {
   Start("mock:0");
   daemon->modules.Set("router");
   Hold();
@@ -180,7 +180,7 @@ TEST_F(Merging, EachCallOfABatchHasItsOwnRouter) {
   for (const int index : {0, 1, 2, 3}) {
     EXPECT_EQ(std::ranges::count(members[index].kernels, "router"), index != 2);
   }
-  EXPECT_EQ(daemon->modules.Count("launch router"), 3);
+  EXPECT_EQ(daemon->modules.Count("launch router"), 1);
   EXPECT_EQ(daemon->modules.Count("launch experts") - before, 2);
 }
 

@@ -289,8 +289,9 @@ constexpr ExpertdKernel kCoarse = ForTokens<20, INT64_MAX>("coarse", 2);
 
 uint64_t RouterScratch(const ExpertdDevice* device, const void* args) {
   const auto& router = *static_cast<const ExpertdRouterArgs*>(args);
-  return std::max(kWilling<EXPERTD_OP_PROJECT>.scratch_bytes(device, router.project),
-                  kWilling<EXPERTD_OP_ROUTE>.scratch_bytes(device, router.route));
+  return std::max({kWilling<EXPERTD_OP_PROJECT>.scratch_bytes(device, router.project),
+                   kWilling<EXPERTD_OP_ROUTE>.scratch_bytes(device, router.route),
+                   router.next == nullptr ? 0 : RouterScratch(device, router.next)});
 }
 
 ExpertdCode LaunchRouter(ExpertdStream* stream, const void* args, void* scratch,
@@ -298,9 +299,11 @@ ExpertdCode LaunchRouter(ExpertdStream* stream, const void* args, void* scratch,
   const auto note = [](ExpertdError*) { return Note("launch router"), EXPERTD_OK; };
   if (capture == nullptr) note(error);
   if (capture != nullptr) capture->nodes.emplace_back(note);
-  const auto& router = *static_cast<const ExpertdRouterArgs*>(args);
-  const ExpertdCode code = Launch<EXPERTD_OP_PROJECT>(stream, router.project, scratch, error);
-  return code != EXPERTD_OK ? code : Launch<EXPERTD_OP_ROUTE>(stream, router.route, scratch, error);
+  for (auto* call = static_cast<const ExpertdRouterArgs*>(args); call; call = call->next) {
+    if (auto code = Launch<EXPERTD_OP_PROJECT>(stream, call->project, scratch, error)) return code;
+    if (auto code = Launch<EXPERTD_OP_ROUTE>(stream, call->route, scratch, error)) return code;
+  }
+  return EXPERTD_OK;
 }
 
 constexpr ExpertdKernel kRouter = {"router", kWilling<EXPERTD_OP_ROUTE>.supports, RouterScratch,

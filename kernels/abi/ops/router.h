@@ -10,6 +10,9 @@
 typedef struct ExpertdRouterArgs {
   const ExpertdProjectArgs* project;
   const ExpertdRouteArgs* route;
+  // Optional: another call, for which the same kernel was chosen, and which may run at the same
+  // time as this one. `supports` and `preferred` do not read it.
+  const struct ExpertdRouterArgs* next;
 } ExpertdRouterArgs;
 
 #endif  // EXPERTD_KERNELS_ABI_OPS_ROUTER_H_

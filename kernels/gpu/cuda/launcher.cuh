@@ -57,6 +57,7 @@ struct Grid {
   int threads;
   size_t shared_bytes = 0;
   unsigned cluster_blocks = 1;  // More needs sm_90.
+  unsigned copies = 1;          // Of those blocks, told apart by blockIdx.y.
 };
 
 class Launcher {
@@ -93,7 +94,7 @@ class Launcher {
     attributes[0].val.programmaticStreamSerializationAllowed = stream_.device->overlaps_grids;
     attributes[1].val.clusterDim = {grid.cluster_blocks, 1, 1};
     cudaLaunchConfig_t config{};
-    config.gridDim = dim3(grid.blocks);
+    config.gridDim = dim3(grid.blocks, grid.copies);
     config.blockDim = dim3(grid.threads);
     config.dynamicSmemBytes = grid.shared_bytes;
     config.stream = stream_.handle;

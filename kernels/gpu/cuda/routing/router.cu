@@ -1,11 +1,13 @@
 // A layer's router for a few tokens, in one launch. One cluster of blocks makes the logits, and
-// after its barrier the first of them pick the experts.
+// after its barrier the first of them pick the experts. Merged calls share launches, with a cluster
+// for each call.
 
 #include "kernels/abi/ops/router.h"
 
 #include <cooperative_groups.h>
 
 #include <algorithm>
+#include <cstring>
 
 #include "kernels/gpu/cuda/kernels.h"
 #include "kernels/gpu/cuda/routing/project.cuh"
@@ -39,6 +41,61 @@ struct RouterBody {
   }
 };
 
+constexpr size_t kParameterBytes = 4096;  // The most that every driver takes.
+
+// As many calls' bodies as fit a launch's parameters.
+template <typename Body>
+struct SideBySide {
+  static constexpr int kThreads = Body::kThreads;
+  using Local = typename Body::Local;
+
+  alignas(Body) char bodies[kParameterBytes / sizeof(Body)][sizeof(Body)];
+
+  EXPERTD_DEVICE void operator()(const Wave& wave, Local& local) const {
+    (*reinterpret_cast<const Body*>(bodies[blockIdx.y]))(wave, local);
+  }
+};
+
+// Gathers consecutive calls whose bodies have one type, and launches them together.
+class Gatherer {
+ public:
+  explicit Gatherer(Launcher& launcher) : launcher_(launcher) {}
+
+  Launcher& launcher() const { return launcher_; }
+
+  template <typename Body>
+  void Add(const Body& body, unsigned blocks) {
+    if (launch_ != &Gatherer::Launch<Body> || (count_ + 1) * sizeof body > sizeof bodies_) Flush();
+    launch_ = &Gatherer::Launch<Body>;
+    std::memcpy(bodies_ + count_++ * sizeof body, &body, sizeof body);
+    blocks_ = std::max(blocks_, blocks);  // A body ignores the blocks that it has no work for.
+  }
+
+  void Flush() {
+    if (count_ > 0) (this->*launch_)();
+    count_ = blocks_ = 0;
+  }
+
+ private:
+  template <typename Body>
+  void Launch() {
+    const Grid grid = {
+        .blocks = blocks_, .threads = Body::kThreads, .cluster_blocks = blocks_, .copies = count_};
+    if (count_ == 1) {
+      launcher_.Launch<RunBody<Body>>(grid, *reinterpret_cast<const Body*>(bodies_));
+    } else {
+      using Several = SideBySide<Body>;
+      launcher_.Launch<RunBody<Several>>(grid, *reinterpret_cast<const Several*>(bodies_));
+    }
+  }
+
+  Launcher& launcher_;
+  void (Gatherer::*launch_)() = nullptr;
+  unsigned count_ = 0;
+  unsigned blocks_ = 0;
+  alignas(16) char bodies_[kParameterBytes];
+};
+
 // Stands in for the launcher of a Route kernel.
 template <ExpertdDType kDType>
 struct AfterProject {
@@ -46,18 +103,14 @@ struct AfterProject {
   void Run(int64_t route_blocks, const Route& route) {
     using Body = RouterBody<kDType, Route>;
     if (!HasAlignedRows(args)) {  // Too rare to be worth more code.
-      LaunchProject(launcher, args);
-      return launcher.Run(route_blocks, route);
+      LaunchProject(gatherer.launcher(), args);
+      return gatherer.launcher().Run(route_blocks, route);
     }
-    const int64_t blocks =
-        std::max(CeilDiv(args.out.shape[1], Body::Project::kOutputs), route_blocks);
-    launcher.Launch<RunBody<Body>>({.blocks = blocks,
-                                    .threads = Body::kThreads,
-                                    .cluster_blocks = static_cast<unsigned>(blocks)},
-                                   Body{{args}, route, static_cast<int32_t>(route_blocks)});
+    gatherer.Add(Body{{args}, route, static_cast<int32_t>(route_blocks)},
+                 std::max(CeilDiv(args.out.shape[1], Body::Project::kOutputs), route_blocks));
   }
 
-  Launcher& launcher;
+  Gatherer& gatherer;
   const ExpertdProjectArgs& args;
 };
 
@@ -75,8 +128,8 @@ struct RouterKernel : HopperOnly {
   }
 
   template <ExpertdDType kDType>
-  static void LaunchAs(Launcher& launcher, const Args& args) {
-    AfterProject<kDType> after{launcher, *args.project};
+  static void AddAs(Gatherer& gatherer, const Args& args) {
+    AfterProject<kDType> after{gatherer, *args.project};
     if (ExpertdError unused;
         portable::RouteSerialKernel::Supports(*args.route, &unused) == EXPERTD_OK) {
       portable::RouteSerialKernel::Launch(after, *args.route, nullptr);
@@ -86,11 +139,15 @@ struct RouterKernel : HopperOnly {
   }
 
   static void Launch(Launcher& launcher, const Args& args, void* /*scratch*/) {
-    if (args.project->x.dtype == EXPERTD_BF16) {
-      LaunchAs<EXPERTD_BF16>(launcher, args);
-    } else {
-      LaunchAs<EXPERTD_F16>(launcher, args);
+    Gatherer gatherer(launcher);
+    for (const Args* call = &args; call != nullptr; call = call->next) {
+      if (call->project->x.dtype == EXPERTD_BF16) {
+        AddAs<EXPERTD_BF16>(gatherer, *call);
+      } else {
+        AddAs<EXPERTD_F16>(gatherer, *call);
+      }
     }
+    gatherer.Flush();
   }
 };
 
