@@ -47,7 +47,7 @@ function(expertd_module name)
   add_library(${target} MODULE ${arg_SOURCES})
   expertd_expose_headers(${target} PRIVATE)
   target_link_libraries(${target} PRIVATE expertd_abi ${arg_PRIVATE})
-  target_link_options(${target} PRIVATE LINKER:--version-script=${exports})
+  target_link_options(${target} PRIVATE LINKER:--version-script=${exports} LINKER:--build-id)
   if(NOT EXPERTD_SANITIZE)  # Else it needs the sanitizer's runtime, which is in the program.
     target_link_options(${target} PRIVATE LINKER:--no-undefined)
   endif()

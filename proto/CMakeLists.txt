@@ -1,7 +1,8 @@
 # expertd_proto holds the messages and expertd_grpc the service's stubs. They are
 # apart because gRPC's headers are slow to compile, and few files need them.
 
-set(topics device execute experts indexer memory metrics route service sort tensor weights)
+set(topics device execute experts indexer mapping memory metrics route service sort tensor
+           weights)
 list(TRANSFORM topics REPLACE "(.+)" "${CMAKE_CURRENT_SOURCE_DIR}/expertd/v1/\\1.proto"
      OUTPUT_VARIABLE protos)
 set(out ${CMAKE_CURRENT_BINARY_DIR})

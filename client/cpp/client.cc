@@ -8,9 +8,10 @@
 #include <algorithm>
 #include <cstdlib>
 
+#include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "client/cpp/base/macros.h"
-#include "client/cpp/cuda/stream_channels.h"
+#include "client/cpp/ordered/stream_channels.h"
 #include "client/cpp/shards/shard_set.h"
 #include "client/cpp/transport/addresses.h"
 #include "client/cpp/transport/connection.h"
@@ -54,12 +55,26 @@ std::string DefaultAddress() {
   return absl::StrCat("unix:", folder.empty() ? "/run" : folder, "/expertd/expertd.sock");
 }
 
+absl::StatusOr<LaunchMode> LaunchModeNamed(std::string_view setting, std::string_view name) {
+  if (name == "auto") return LaunchMode::kAuto;
+  if (name == "mapped") return LaunchMode::kMapped;
+  if (name == "served") return LaunchMode::kServed;
+  return absl::InvalidArgumentError(absl::StrCat(std::string(setting), " is \"",
+                                                 absl::CHexEscape(std::string(name)),
+                                                 "\", but must be auto, mapped or served"));
+}
+
 absl::StatusOr<Client> Client::Connect(const ClientOptions& options) {
   ClientOptions resolved = options;
   if (resolved.address.empty()) resolved.address = DefaultAddress();
   if (resolved.tls.ca.empty()) resolved.tls.ca = Variable("EXPERTD_TLS_CA");
   if (resolved.tls.cert.empty()) resolved.tls.cert = Variable("EXPERTD_TLS_CERT");
   if (resolved.tls.key.empty()) resolved.tls.key = Variable("EXPERTD_TLS_KEY");
+  if (resolved.module_dir.empty()) resolved.module_dir = Variable("EXPERTD_MODULE_DIR");
+  if (const std::string name = Variable("EXPERTD_LAUNCH"); !resolved.launch) {
+    EXPERTD_CLIENT_ASSIGN(resolved.launch,
+                          LaunchModeNamed("$EXPERTD_LAUNCH", name.empty() ? "auto" : name));
+  }
   const auto addresses = SplitAddresses(resolved.address);
   if (!addresses.ok()) return addresses.status();
   Client client;
@@ -105,6 +120,14 @@ std::string Client::lease() const { return connection_ ? connection_->lease() : 
 bool Client::local() const { return connection_ && !connection_->socket_path().empty(); }
 
 bool Client::orders_streams() const { return connection_ && connection_->orders_streams(); }
+
+absl::StatusOr<bool> Client::MapLayer(const LayerRef& layer, int ordinal, Timeout timeout) const {
+  if (shard_set_) return false;
+  if (!connection_) return ClosedError();
+  if (layer.fingerprint.empty())
+    EXPERTD_CLIENT_TRY(connection_->LearnModelName(layer.model, timeout));
+  return connection_->stream_channels().MapLayer(layer, ordinal, timeout);
+}
 
 absl::Status Client::Check() const {
   if (shard_set_) return absl::OkStatus();

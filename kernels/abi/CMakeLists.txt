@@ -1,7 +1,8 @@
 expertd_library(expertd_abi)
 
-# The daemon loads only modules with its own hash, so any change here parts old from new.
-file(GLOB_RECURSE headers CONFIGURE_DEPENDS *.h)
+# A program loads only modules with its own hash, so any change here parts old from new. So does one
+# in kernels/layer, on which the daemon and a frontend that maps its weights must agree.
+file(GLOB_RECURSE headers CONFIGURE_DEPENDS *.h ../layer/*.h ../layer/*.cc)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${headers})
 set(hash "")
 foreach(header IN LISTS headers)

@@ -13,6 +13,7 @@
 #include "kernels/abi/base/types.h"
 #include "kernels/abi/ops/fused_moe.h"
 #include "kernels/abi/ops/indexer.h"
+#include "kernels/abi/ops/mapped_call.h"
 #include "kernels/abi/ops/project.h"
 #include "kernels/abi/ops/route.h"
 #include "kernels/abi/ops/sort.h"
@@ -127,8 +128,40 @@ typedef struct ExpertdKernel {
   int (*preferred)(const ExpertdDevice* device, const void* args);
 } ExpertdKernel;
 
+// For weights in memory that processes share. The daemon stores them, and frontends that load the
+// same module launch its kernels on them.
+typedef struct ExpertdSharing {
+  // The memory that place_experts needs.
+  uint64_t (*experts_bytes)(const ExpertdExpertsSpec* spec);
+  // As create_experts, but in borrowed memory, aligned to 256 bytes, whose contents stay as they
+  // are. Over null memory the weights serve only to choose kernels.
+  ExpertdCode (*place_experts)(ExpertdDevice* device, const ExpertdExpertsSpec* spec, void* memory,
+                               ExpertdExperts** experts, ExpertdError* error);
+  // Sets `same` to whether store_expert would change no byte.
+  ExpertdCode (*compare_expert)(ExpertdExperts* experts, int64_t index,
+                                const ExpertdExpertSource* source, int32_t* same,
+                                ExpertdError* error);
+
+  // Maps a whole exported allocation, for reading only. It lasts until it is unmapped, whatever
+  // becomes of its maker. `fd` is borrowed for the call.
+  ExpertdCode (*map_memory)(ExpertdDevice* device, int32_t fd, uint64_t bytes, void** data,
+                            ExpertdError* error);
+  // No work may be using it.
+  void (*unmap_memory)(ExpertdDevice* device, void* data, uint64_t bytes);
+
+  // The caller's own stream, by its vendor's handle. It takes launches and copies, and may be
+  // capturing a graph.
+  ExpertdStream* (*borrow_stream)(ExpertdDevice* device, void* native);
+  void (*return_stream)(ExpertdStream* stream);
+  // These only enqueue. The first sets every bit of a record in device memory. The second follows
+  // at least one of the call's launches, and two if the call makes its own ids.
+  ExpertdCode (*begin_call)(ExpertdStream* stream, ExpertdStatusRecord* record,
+                            ExpertdError* error);
+  ExpertdCode (*end_call)(ExpertdStream* stream, const ExpertdCallEnd* end, ExpertdError* error);
+} ExpertdSharing;
+
 typedef struct ExpertdModule {
-  uint64_t abi_hash;  // EXPERTD_ABI_HASH, which the build derives from this folder's headers.
+  uint64_t abi_hash;  // EXPERTD_ABI_HASH, derived from this folder and kernels/layer.
   const char* name;   // "cpu", "cuda"
 
   // EXPERTD_UNAVAILABLE and the reason where there is no driver.
@@ -184,6 +217,8 @@ typedef struct ExpertdModule {
   // bytes stand for the same weights in any others of the same spec, and an expert may be stored
   // again. Weights that stay in host memory are streamed through the device this way.
   void* (*experts_memory)(ExpertdExperts* experts);
+
+  const ExpertdSharing* sharing;  // Optional.
 
   // The rest is optional, all or none.
   // Only enqueues. A device that has failed never signals: `wait` tells of that.

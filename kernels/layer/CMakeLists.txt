@@ -1,2 +1,6 @@
-# Turns a layer into kernel launches. It knows nothing of the daemon, so a client can link it.
-expertd_library(expertd_layer SOURCES moe_layer.cc PUBLIC expertd_ops)
+# Turns a layer into a module's kernel launches. It knows nothing of the daemon, and the client
+# links it too.
+expertd_library(expertd_layer
+  SOURCES layer_memory.cc module.cc moe_layer.cc program.cc
+  PUBLIC expertd_ops
+  PRIVATE ${CMAKE_DL_LIBS})

@@ -7,28 +7,13 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "kernels/abi/base/support.h"
+#include "kernels/layer/kernel_choice.h"
+#include "kernels/layer/module.h"
 #include "service/base/host_memory.h"
-#include "service/device/module.h"
+#include "service/base/status.h"
 #include "spdlog/spdlog.h"
 
 namespace expertd::service {
-namespace {
-
-// Of the kernels that are `eligible`, the first that is preferred for `args`, or else the first.
-template <typename Eligible>
-const ExpertdKernel* Pick(const ExpertdKernel* const* kernels, const ExpertdDevice* device,
-                          const void* args, const Eligible& eligible) {
-  const ExpertdKernel* first = nullptr;
-  for (; kernels != nullptr && *kernels != nullptr; ++kernels) {
-    const ExpertdKernel& kernel = **kernels;
-    if (!eligible(kernel)) continue;
-    if (kernel.preferred == nullptr || kernel.preferred(device, args)) return &kernel;
-    if (first == nullptr) first = &kernel;
-  }
-  return first;
-}
-
-}  // namespace
 
 absl::Status Stream::Launch(const ExpertdKernel& kernel, const void* args, void* scratch) {
   return CallModule(kernel.launch, handle(), args, scratch);
@@ -101,6 +86,13 @@ absl::Status Experts::Store(int64_t index, ExpertdExpertSource source) {
   return CallModule(device_->module().store_expert, experts_.get(), index, &source);
 }
 
+absl::StatusOr<bool> Experts::Holds(int64_t index, ExpertdExpertSource source) const {
+  int32_t same = 0;
+  EXPERTD_RETURN_IF_ERROR(
+      CallModule(device_->module().sharing->compare_expert, experts_.get(), index, &source, &same));
+  return same != 0;
+}
+
 void* Experts::memory() const { return device_->module().experts_memory(experts_.get()); }
 
 absl::StatusOr<std::unique_ptr<Device>> Device::Open(const ExpertdModule& module, int index,
@@ -146,6 +138,8 @@ absl::StatusOr<std::unique_ptr<Device>> Device::Open(const std::string& module_d
   return Open(**module, index, options);
 }
 
+std::string Device::module_build() const { return BuildIdOf(*module_); }
+
 absl::StatusOr<uint64_t> Device::FreeBytes() const {
   if (is_host()) return AvailableHostBytes();
   ExpertdDeviceInfo now = {};
@@ -186,46 +180,68 @@ absl::StatusOr<Stream> Device::CreateStream() {
   return Stream(module_, {stream, module_->destroy_stream});
 }
 
-absl::StatusOr<Experts> Device::CreateExperts(ExpertdExpertsSpec spec) {
-  if (spec.dtype == EXPERTD_F32 && !is_host()) {
-    return absl::UnimplementedError(
-        absl::StrCat("the experts are f32, but ", name_, " needs bf16 or f16"));
-  }
+absl::Status Device::CheckDType(const ExpertdExpertsSpec& spec) const {
+  if (spec.dtype != EXPERTD_F32 || is_host()) return absl::OkStatus();
+  return absl::UnimplementedError(
+      absl::StrCat("the experts are f32, but ", name_, " needs bf16 or f16"));
+}
+
+Experts Device::Own(ExpertdExperts* made, const ExpertdExpertsSpec& spec, uint64_t bytes) {
   Experts experts;
-  ExpertdExperts* created = nullptr;
-  absl::Status status =
-      CallModule(module_->create_experts, handle(), &spec, &created, &experts.bytes_);
-  if (!status.ok()) return status;
   experts.device_ = this;
   experts.spec_ = spec;
-  experts.experts_ = {created, module_->destroy_experts};
+  experts.bytes_ = bytes;
+  experts.experts_ = {made, module_->destroy_experts};
   return experts;
+}
+
+absl::StatusOr<Experts> Device::CreateExperts(ExpertdExpertsSpec spec) {
+  EXPERTD_RETURN_IF_ERROR(CheckDType(spec));
+  ExpertdExperts* made = nullptr;
+  uint64_t bytes = 0;
+  EXPERTD_RETURN_IF_ERROR(CallModule(module_->create_experts, handle(), &spec, &made, &bytes));
+  return Own(made, spec, bytes);
+}
+
+absl::StatusOr<Experts> Device::PlaceExperts(ExpertdExpertsSpec spec, void* memory) {
+  EXPERTD_RETURN_IF_ERROR(CheckDType(spec));
+  const ExpertdSharing& sharing = *module_->sharing;
+  ExpertdExperts* made = nullptr;
+  EXPERTD_RETURN_IF_ERROR(CallModule(sharing.place_experts, handle(), &spec, memory, &made));
+  return Own(made, spec, sharing.experts_bytes(&spec));
+}
+
+absl::StatusOr<Buffer> Device::Import(FileDescriptor exported, uint64_t bytes) {
+  void* data = nullptr;
+  EXPERTD_RETURN_IF_ERROR(
+      CallModule(module_->sharing->map_memory, handle(), exported.get(), bytes, &data));
+  Buffer buffer;
+  buffer.allocation_ = {data, bytes, exported.get()};
+  buffer.owner_ = {data,
+                   [this, bytes, kept = std::make_shared<FileDescriptor>(std::move(exported))](
+                       void* mapped) { module_->sharing->unmap_memory(handle(), mapped, bytes); }};
+  return buffer;
 }
 
 absl::StatusOr<KernelChoice> Device::ChooseKernel(ExpertdOp op, const void* args) {
   const ExpertdKernel* const* const kernels = module_->kernels(op);
   ExpertdError reason;
-  const ExpertdKernel* const kernel = Pick(kernels, handle(), args, [&](const ExpertdKernel& each) {
-    if (each.supports(handle(), args, &reason) == EXPERTD_OK) return true;
-    LogFallback(each, reason.message);
-    return false;
-  });
+  const ExpertdKernel* const kernel =
+      layer::PickKernel(kernels, handle(), args, [&](const ExpertdKernel& each) {
+        if (each.supports(handle(), args, &reason) == EXPERTD_OK) return true;
+        LogFallback(each, reason.message);
+        return false;
+      });
   if (kernel != nullptr) return KernelChoice{kernel, kernel->scratch_bytes(handle(), args)};
-  // The kernels are asked again for their reasons, so that a call which finds a kernel builds no
-  // text.
-  std::string message = absl::StrCat(name_, " has no kernel for this call");
-  for (const ExpertdKernel* const* next = kernels; next != nullptr && *next != nullptr; ++next) {
-    (*next)->supports(handle(), args, &reason);
-    absl::StrAppend(&message, "; ", (*next)->name, ": ", reason.message);
-  }
-  return absl::UnimplementedError(message);
+  return absl::UnimplementedError(absl::StrCat(name_, " has no kernel for this call",
+                                               layer::Refusals(kernels, handle(), args)));
 }
 
 absl::StatusOr<KernelChoice> Device::ChooseMergedKernel(const ExpertdFusedMoeArgs& args,
                                                         uint8_t merge_class) const {
   ExpertdError reason;
-  const ExpertdKernel* const kernel =
-      Pick(module_->kernels(EXPERTD_OP_FUSED_MOE), handle(), &args, [&](const ExpertdKernel& each) {
+  const ExpertdKernel* const kernel = layer::PickKernel(
+      module_->kernels(EXPERTD_OP_FUSED_MOE), handle(), &args, [&](const ExpertdKernel& each) {
         return each.merge_class == merge_class &&
                each.supports(handle(), &args, &reason) == EXPERTD_OK;
       });

@@ -15,8 +15,10 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "absl/strings/string_view.h"
 #include "kernels/abi/module.h"
 #include "kernels/abi/ops/fused_moe.h"
+#include "service/base/file_descriptor.h"
 
 namespace expertd::service {
 
@@ -29,7 +31,7 @@ class Buffer {
   char* data() const { return static_cast<char*>(owner_.get()); }
   // At least what was asked for.
   uint64_t bytes() const { return owner_ ? allocation_.bytes : 0; }
-  // Borrowed; -1 unless the buffer was exported.
+  // Borrowed; -1 unless the buffer was exported or imported.
   int fd() const { return owner_ ? allocation_.fd : -1; }
 
  private:
@@ -88,6 +90,8 @@ class Experts {
  public:
   // Returns when the expert is in place.
   absl::Status Store(int64_t index, ExpertdExpertSource source);
+  // Whether Store would change nothing. For a device that shares().
+  absl::StatusOr<bool> Holds(int64_t index, ExpertdExpertSource source) const;
 
   const ExpertdExperts* handle() const { return experts_.get(); }
   const ExpertdExpertsSpec& spec() const { return spec_; }
@@ -136,6 +140,12 @@ class Device {
   bool is_host() const { return info_.host_memory != 0; }
   // Whether its streams have signals and graphs.
   bool replays() const { return module_->signal != nullptr; }
+  // Whether frontends can map weights on it.
+  bool shares() const { return module_->sharing != nullptr && info_.can_export != 0; }
+  absl::string_view uuid() const {
+    return {reinterpret_cast<const char*>(info_.uuid), sizeof info_.uuid};
+  }
+  std::string module_build() const;
   absl::StatusOr<uint64_t> FreeBytes() const;
   // How much of the device's memory an allocation of `bytes` takes.
   uint64_t Footprint(uint64_t bytes) const;
@@ -145,6 +155,10 @@ class Device {
   absl::StatusOr<Pinning> Pin(void* data, uint64_t bytes);
   absl::StatusOr<Stream> CreateStream();
   absl::StatusOr<Experts> CreateExperts(ExpertdExpertsSpec spec);
+
+  // These two are for a device that shares(). See ExpertdSharing.
+  absl::StatusOr<Buffer> Import(FileDescriptor exported, uint64_t bytes);
+  absl::StatusOr<Experts> PlaceExperts(ExpertdExpertsSpec spec, void* memory);
 
   // Of the op's kernels that support `args`, the first that is preferred, or else the first. A
   // kernel that is passed over for lack of support is logged once, with its reason. UNIMPLEMENTED
@@ -159,6 +173,8 @@ class Device {
 
  private:
   Device() = default;
+  absl::Status CheckDType(const ExpertdExpertsSpec& spec) const;
+  Experts Own(ExpertdExperts* made, const ExpertdExpertsSpec& spec, uint64_t bytes);
   void LogFallback(const ExpertdKernel& refused, const char* reason);
 
   const ExpertdModule* module_ = nullptr;

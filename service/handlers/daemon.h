@@ -18,7 +18,9 @@
 #include "service/engine/queue.h"
 #include "service/memory/leases.h"
 #include "service/memory/lingering_pages.h"
+#include "service/memory/region.h"
 #include "service/memory/tickets.h"
+#include "service/memory/weight_access.h"
 #include "service/models/model_set.h"
 #include "service/observe/metrics.h"
 
@@ -45,6 +47,7 @@ struct Daemon {
   int64_t max_call_tokens = 0;
   uint64_t max_call_scores = 0;
   std::chrono::microseconds spin{};
+  WeightAccess weight_access;
   std::atomic<bool> stopping = false;
   std::atomic<bool> out_of_patience = false;  // The stop waits no longer for calls in flight.
   std::atomic<int64_t> in_flight = 0;         // Calls whose reply has not left.

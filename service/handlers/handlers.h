@@ -11,6 +11,7 @@
 #include "expertd/v1/execute.pb.h"
 #include "expertd/v1/experts.pb.h"
 #include "expertd/v1/indexer.pb.h"
+#include "expertd/v1/mapping.pb.h"
 #include "expertd/v1/memory.pb.h"
 #include "expertd/v1/metrics.pb.h"
 #include "expertd/v1/route.pb.h"
@@ -41,6 +42,14 @@ absl::Status Handle(const v1::ReleaseExpertsRequest&, v1::ReleaseExpertsResponse
 absl::Status Handle(const v1::CreatePlanRequest&, v1::CreatePlanResponse&, Daemon&, Lease&);
 absl::Status Handle(const v1::ReleasePlanRequest&, v1::ReleasePlanResponse&, Daemon&, Lease&);
 absl::Status Handle(const v1::CreateRingRequest&, v1::CreateRingResponse&, Daemon&, Lease&);
+
+// The connection that a call came by. It stays open during the call.
+struct UnixSocket {
+  int fd = -1;  // -1 for TCP.
+};
+absl::Status Handle(const v1::MapLayerRequest&, v1::MapLayerResponse&, Daemon&, Lease&, UnixSocket);
+absl::Status Handle(const v1::ReportMappedRequest&, v1::ReportMappedResponse&, Daemon&, Lease&,
+                    UnixSocket);
 
 // These need a caller that may change the models. The last argument tells whether it has given up.
 absl::Status Handle(const v1::LoadModelRequest&, v1::LoadModelResponse&, Daemon&,

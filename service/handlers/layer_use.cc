@@ -4,7 +4,6 @@
 #include "service/base/status.h"
 
 namespace expertd::service {
-namespace {
 
 absl::Status CheckShard(const Model& model, const v1::LayerRef& named, LayerUse use) {
   const Shard& own = model.shard;
@@ -19,8 +18,6 @@ absl::Status CheckShard(const Model& model, const v1::LayerRef& named, LayerUse 
       "the daemon has only shard ", own.index, "/", own.count,
       " of the experts: connect to all the shards, or name this one to get its partial sum"));
 }
-
-}  // namespace
 
 absl::StatusOr<const ModelLayer*> UseLayer(const v1::LayerRef& named,
                                            const v1::CallOptions& options, const v1::Tensor& x,

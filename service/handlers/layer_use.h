@@ -13,6 +13,9 @@ struct LayerUse {
   bool streamable = true;  // It could run on a GPU that the experts are streamed through.
 };
 
+// That the daemon has the share of the experts that the call expects.
+absl::Status CheckShard(const Model& model, const v1::LayerRef& named, LayerUse use);
+
 // Also makes `call` hold the model, and gives it the weights' device. `x` is unchecked.
 absl::StatusOr<const ModelLayer*> UseLayer(const v1::LayerRef& named,
                                            const v1::CallOptions& options, const v1::Tensor& x,

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
-#include "service/device/module.h"
+#include "kernels/layer/module.h"
 #include "spdlog/spdlog.h"
 
 namespace expertd::service {

@@ -14,9 +14,9 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "common/repeated_flags.h"
+#include "kernels/layer/module.h"
 #include "kernels/ops/checker.h"
 #include "service/base/status.h"
-#include "service/device/module.h"
 #include "service/observe/log.h"
 #include "spdlog/spdlog.h"
 
@@ -55,6 +55,9 @@ ABSL_FLAG(std::vector<std::string>, listen, {expertd::service::DefaultAddress()}
     .OnUpdate(Repeatable<FLAGS_listen>);
 ABSL_FLAG(bool, insecure, false, "Allow TCP beyond loopback without TLS");
 ABSL_FLAG(std::string, socket_group, "", "The group of the Unix sockets, by name or number");
+ABSL_FLAG(std::string, map_weights, "user",
+          "Who may map a GPU's weights and launch on them: the daemon's own user, the sockets' "
+          "group, or off");
 ABSL_FLAG(std::string, tls_cert, "", "A PEM certificate chain, which turns TLS on for TCP");
 ABSL_FLAG(std::string, tls_key, "", "Its PEM key");
 ABSL_FLAG(std::string, tls_client_ca, "",
@@ -91,7 +94,7 @@ ABSL_FLAG(std::string, stream_tokens, "auto",
           "From so many tokens, layers in host memory run on a GPU; auto measures it, and off "
           "spares their second copy");
 ABSL_FLAG(bool, describe, false, "Print what --model would load, as JSON, and exit");
-ABSL_FLAG(std::string, module_dir, expertd::service::DefaultModuleDirectory(),
+ABSL_FLAG(std::string, module_dir, expertd::DefaultModuleDirectory(),
           "The folder of the kernel modules");
 ABSL_FLAG(uint16_t, cpu_threads, 0,
           "Threads of the CPU device; 0 for all that the process may use");
@@ -205,6 +208,15 @@ absl::StatusOr<std::vector<ModelSource>> ReadSources() {
   return sources;
 }
 
+absl::StatusOr<WeightAccess::Scope> ReadMapWeights() {
+  const std::string scope = GetFlag(FLAGS_map_weights);
+  if (scope == "user") return WeightAccess::Scope::kUser;
+  if (scope == "group") return WeightAccess::Scope::kGroup;
+  if (scope == "off") return WeightAccess::Scope::kOff;
+  return absl::InvalidArgumentError(
+      absl::StrCat("--map_weights is ", Quoted(scope), ", but must be user, group or off"));
+}
+
 absl::Status ReadModels(LoaderOptions& models) {
   EXPERTD_ASSIGN_OR_RETURN(models.first, ReadSources());
   if (const std::string root = GetFlag(FLAGS_model_root); !root.empty()) {
@@ -258,6 +270,8 @@ absl::Status ParseFlags(int argc, char** argv, Flags& flags) {
 
   flags.describe = GetFlag(FLAGS_describe);
   EXPERTD_RETURN_IF_ERROR(ReadModels(flags.models));
+  EXPERTD_ASSIGN_OR_RETURN(flags.map_weights, ReadMapWeights());
+  flags.models.each.mappable = flags.map_weights != WeightAccess::Scope::kOff;
   flags.devices = {.module_directory = GetFlag(FLAGS_module_dir),
                    .names = GetFlag(FLAGS_devices),
                    .cpu = {GetFlag(FLAGS_cpu_threads), GetFlag(FLAGS_cpu_isa)},

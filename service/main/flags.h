@@ -19,6 +19,7 @@ struct Flags {
   int parent_fd = -1;
   bool describe = false;
   LoaderOptions models;
+  WeightAccess::Scope map_weights = WeightAccess::Scope::kOff;
   DeviceFlags devices;
   QueueOptions queue;
   ListenOptions listen;

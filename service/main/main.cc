@@ -89,6 +89,7 @@ absl::Status Serve(const Flags& flags, Lifetime& lifetime) {
   Daemon daemon(WithDescriptorLimits(flags.limits));
   daemon.rings = &rings;
   daemon.spin = std::chrono::duration_cast<std::chrono::microseconds>(flags.queue.spin);
+  daemon.weight_access = {flags.map_weights, endpoints.front().group()};
   daemon.max_request_bytes = flags.max_request_bytes;
   daemon.indexer_scratch_bytes = flags.indexer_scratch_bytes;
   for (Workers* workers : {&daemon.housekeeping, &daemon.loading, &daemon.watching})
@@ -106,7 +107,11 @@ absl::Status Serve(const Flags& flags, Lifetime& lifetime) {
                            StartWatchdog(daemon, flags.stuck, on_stuck));
   // First, so that a broken device costs no load.
   EXPERTD_RETURN_IF_ERROR(ProbeDevices(daemon));
-  ModelLoader loader(daemon, flags.models);
+  LoaderOptions models = flags.models;
+  for (const Endpoint& endpoint : endpoints) {
+    if (endpoint.local()) models.socket_paths.push_back(endpoint.path());
+  }
+  ModelLoader loader(daemon, std::move(models));
   daemon.loader = &loader;
   daemon.loads_models = flags.models.root.has_value();
   const absl::Status loaded = loader.LoadFirst([&] { return lifetime.StopRequested(); });

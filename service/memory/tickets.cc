@@ -5,9 +5,9 @@
 #include <sys/socket.h>
 
 #include <chrono>
-#include <cstring>
 #include <vector>
 
+#include "common/local_sockets.h"
 #include "service/base/descriptors.h"
 #include "service/base/status.h"
 #include "service/base/threads.h"
@@ -22,7 +22,7 @@ constexpr std::chrono::seconds kLapse{5};
 
 std::string Tickets::Issue(Claim claim) {
   const std::lock_guard lock(mutex_);
-  std::erase_if(tickets_, [](const auto& entry) { return entry.second.claim.region.expired(); });
+  std::erase_if(tickets_, [](const auto& entry) { return entry.second.claim.owner.expired(); });
   return tickets_.emplace(RandomToken(), Entry{std::move(claim)}).first->first;
 }
 
@@ -91,24 +91,10 @@ void TicketServer::Answer(FileDescriptor connection) {
   const ssize_t length = recv(connection.get(), ticket, sizeof ticket, 0);
   if (length < 0) return;
   const Tickets::Claim claim = tickets_.Redeem(std::string(ticket, length));
-  const std::shared_ptr<Region> region = claim.region.lock();
-
-  char refused = region == nullptr;
-  iovec payload = {&refused, 1};
-  msghdr message = {.msg_iov = &payload, .msg_iovlen = 1};
-  alignas(cmsghdr) char control[CMSG_SPACE(sizeof(int))] = {};
-  if (region != nullptr) {
-    message.msg_control = control;
-    message.msg_controllen = sizeof control;
-    cmsghdr* const header = CMSG_FIRSTHDR(&message);
-    header->cmsg_level = SOL_SOCKET;
-    header->cmsg_type = SCM_RIGHTS;
-    header->cmsg_len = CMSG_LEN(sizeof(int));
-    const int fd = region->fd();
-    std::memcpy(CMSG_DATA(header), &fd, sizeof fd);
-  }
-  sendmsg(connection.get(), &message, MSG_NOSIGNAL);
-  if (region != nullptr && claim.adopt) claim.adopt(std::move(connection));
+  const std::shared_ptr<const void> owner = claim.owner.lock();
+  const char refused = owner == nullptr;
+  SendWithDescriptor(connection.get(), {&refused, 1}, owner == nullptr ? -1 : claim.fd);
+  if (owner != nullptr && claim.adopt) claim.adopt(std::move(connection));
 }
 
 }  // namespace expertd::service

@@ -1,4 +1,5 @@
-// Handing a region's descriptor to a local client, which gRPC cannot do.
+// Handing the descriptor of a region, or of a layer's weights, to a local client, which gRPC cannot
+// do.
 
 #ifndef EXPERTD_SERVICE_MEMORY_TICKETS_H_
 #define EXPERTD_SERVICE_MEMORY_TICKETS_H_
@@ -13,15 +14,15 @@
 
 #include "absl/status/status.h"
 #include "service/base/file_descriptor.h"
-#include "service/memory/region.h"
 
 namespace expertd::service {
 
-// One-time claims on regions. Safe to use from several threads.
+// One-time claims on descriptors. Safe to use from several threads.
 class Tickets {
  public:
   struct Claim {
-    std::weak_ptr<Region> region;
+    std::weak_ptr<const void> owner;  // It keeps `fd` open.
+    int fd = -1;
     // Optional: takes over the connection on which the ticket was redeemed.
     std::function<void(FileDescriptor)> adopt;
     // Optional: the ticket then lapses after a few seconds, and this frees what it stood for.

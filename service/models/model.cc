@@ -14,10 +14,11 @@ namespace expertd::service {
 namespace {
 
 absl::StatusOr<ModelLayer> CreateAsLaidOut(const Checkpoint& checkpoint, const Layout& layout,
-                                           int64_t number) {
+                                           const ModelOptions& options, int64_t number) {
   const StoredLayer& stored = checkpoint.layers().at(number);
-  EXPERTD_ASSIGN_OR_RETURN(ModelLayer layer,
-                           CreateLayer(checkpoint, stored, *layout.homes.at(number)));
+  Device& home = *layout.homes.at(number);
+  if (options.mappable && home.shares()) return CreateMappableLayer(checkpoint, stored, home);
+  EXPERTD_ASSIGN_OR_RETURN(ModelLayer layer, CreateLayer(checkpoint, stored, home));
   if (!layout.streamed.contains(number)) return layer;
   EXPERTD_ASSIGN_OR_RETURN(layer.streamed,
                            CreateStreamedLayer(checkpoint, stored, layer, *layout.slots));
@@ -28,20 +29,42 @@ absl::Status InLayer(int64_t number, const absl::Status& status) {
   return {status.code(), absl::StrCat("layer ", number, ": ", status.message())};
 }
 
+absl::Status AdoptLayers(const Checkpoint& checkpoint, HeldLayers held, const ModelOptions& options,
+                         Model& model) {
+  for (auto& [number, layer] : held) {
+    if (layer.device != model.layout.homes.at(number)) continue;
+    absl::StatusOr<std::optional<ModelLayer>> adopted =
+        AdoptLayer(checkpoint, checkpoint.layers().at(number), std::move(layer), options.cancelled);
+    if (!adopted.ok()) return InLayer(number, adopted.status());
+    if (!adopted->has_value()) continue;
+    model.bytes += (*adopted)->bytes();
+    model.layers.emplace(number, **std::move(adopted));
+    ++model.adopted_layers;
+  }
+  return absl::OkStatus();
+}
+
+// Those that the model does not have yet.
 absl::Status LoadLayers(const Checkpoint& checkpoint, const ModelOptions& options, Model& model) {
+  LoadProgress progress = {.layers_done = model.adopted_layers, .bytes_done = model.bytes};
   // All the memory first, in case another process takes some meanwhile.
+  std::vector<int64_t> numbers;
   for (const auto& [number, stored] : checkpoint.layers()) {
-    absl::StatusOr<ModelLayer> layer = CreateAsLaidOut(checkpoint, model.layout, number);
+    if (model.layers.contains(number)) continue;
+    absl::StatusOr<ModelLayer> layer = CreateAsLaidOut(checkpoint, model.layout, options, number);
     if (!layer.ok()) return InLayer(number, layer.status());
     model.bytes += layer->bytes();
     model.layers.emplace(number, *std::move(layer));
+    numbers.push_back(number);
   }
 
-  LoadProgress progress = {.layers = std::ssize(model.layers), .bytes = model.bytes};
+  progress.layers = std::ssize(model.layers);
+  progress.bytes = model.bytes;
   if (options.progress) options.progress(progress);
-  for (auto& [number, layer] : model.layers) {
-    const auto fill = [&, &stored = checkpoint.layers().at(number), &empty = layer] {
-      return FillLayer(checkpoint, stored, options.cancelled, empty);
+  for (const int64_t number : numbers) {
+    ModelLayer& layer = model.layers.at(number);
+    const auto fill = [&] {
+      return FillLayer(checkpoint, checkpoint.layers().at(number), options.cancelled, layer);
     };
     // Host pages are taken only as they are written, and clients may have had them since the plan.
     const absl::Status status =
@@ -97,12 +120,14 @@ void DropUnusedPins(const OpenedModel& model, std::vector<Pin>& pins) {
 
 absl::Status PlanModels(absl::Span<OpenedModel> models, absl::Span<Device* const> devices,
                         const ModelOptions& options, const Claims& loaded) {
-  std::vector<const Checkpoint*> checkpoints;
-  for (const OpenedModel& model : models) checkpoints.push_back(model.checkpoint.get());
-  absl::StatusOr<std::vector<Layout>> layouts = PlanLayouts(checkpoints, devices, options, loaded);
+  std::vector<Candidate> candidates;
+  for (const OpenedModel& model : models)
+    candidates.push_back({model.checkpoint.get(), &model.held});
+  absl::StatusOr<std::vector<Layout>> layouts = PlanLayouts(candidates, devices, options, loaded);
   if (!layouts.ok()) {
     // A change would explain the fault.
-    for (const Checkpoint* each : checkpoints) EXPERTD_RETURN_IF_ERROR(each->CheckUnchanged());
+    for (const OpenedModel& each : models)
+      EXPERTD_RETURN_IF_ERROR(each.checkpoint->CheckUnchanged());
     return layouts.status();
   }
   for (size_t i = 0; i < models.size(); ++i) models[i].layout = std::move((*layouts)[i]);
@@ -115,7 +140,9 @@ absl::StatusOr<Model> ReadModel(OpenedModel opened, const ModelOptions& options)
                  .family = checkpoint.settings().model_type,
                  .shard = options.shard,
                  .layout = std::move(opened.layout)};
-  if (absl::Status status = LoadLayers(checkpoint, options, model); !status.ok()) {
+  absl::Status status = AdoptLayers(checkpoint, std::move(opened.held), options, model);
+  if (status.ok()) status = LoadLayers(checkpoint, options, model);
+  if (!status.ok()) {
     EXPERTD_RETURN_IF_ERROR(checkpoint.CheckUnchanged());  // A change would explain the fault.
     return status;
   }

@@ -1,10 +1,10 @@
 #include "service/models/model_layer.h"
 
 #include <algorithm>
-#include <array>
 #include <utility>
 #include <vector>
 
+#include "kernels/layer/layer_memory.h"
 #include "kernels/ops/tensor.h"
 #include "service/base/status.h"
 #include "service/checkpoint/checkpoint.h"
@@ -15,46 +15,15 @@ namespace {
 
 constexpr int64_t kSlabBytes = int64_t{256} << 20;
 
-// Moves the dense host tensors of `view` into one new buffer.
-absl::StatusOr<Buffer> UploadTensors(Device& device, ops::Layer& view) {
-  const std::array tensors = {
-      &view.router,      &view.router_bias, &view.routing.bias, &view.routing.expert_scale,
-      &view.shared_gate, &view.zero,        &view.one,          &view.latent_in,
-      &view.latent_out};
-  const auto bytes = [](const ExpertdTensor* tensor) {
-    return Present(*tensor) ? ops::ElementCount(*tensor) * ElementBytes(tensor->dtype) : 0;
-  };
-  BumpAllocator counter(nullptr);
-  for (const ExpertdTensor* tensor : tensors) counter.Take<char>(bytes(tensor));
-  EXPERTD_ASSIGN_OR_RETURN(Buffer buffer, device.Allocate(counter.bytes()));
-
-  EXPERTD_ASSIGN_OR_RETURN(Stream stream, device.CreateStream());
-  BumpAllocator allocator(buffer.data());
-  absl::Status status;
-  for (ExpertdTensor* tensor : tensors) {
-    if (!Present(*tensor)) continue;
-    const void* const host = std::exchange(tensor->data, allocator.Take<char>(bytes(tensor)));
-    status.Update(stream.Copy(tensor->data, host, bytes(tensor)));
-  }
-  status.Update(stream.Synchronize());  // Also after a failure: earlier copies may be under way.
-  EXPERTD_RETURN_IF_ERROR(status);
-  return buffer;
-}
-
 // `copy` may be null.
 absl::Status StoreExperts(const Checkpoint& checkpoint, absl::Span<const StoredExpert> stored,
                           const std::function<bool()>& cancelled, Experts& experts,
                           StreamedLayer* copy) {
-  for (int64_t e = 0; e < std::ssize(stored); ++e) {
-    if (cancelled && cancelled()) return absl::CancelledError("the load was stopped");
-    Converter converter;
-    const ExpertdExpertSource source = checkpoint.ReadExpert(stored[e], converter);
-    EXPERTD_RETURN_IF_ERROR(converter.status());
-    EXPERTD_RETURN_IF_ERROR(experts.Store(e, source));
-    if (copy != nullptr) EXPERTD_RETURN_IF_ERROR(copy->policy.Store(experts, e, source));
-    checkpoint.Evict(stored[e]);
-  }
-  return absl::OkStatus();
+  const auto store = [&](int64_t index, const ExpertdExpertSource& source) {
+    EXPERTD_RETURN_IF_ERROR(experts.Store(index, source));
+    return copy == nullptr ? absl::OkStatus() : copy->policy.Store(experts, index, source);
+  };
+  return ForEachExpert(checkpoint, stored, cancelled, store);
 }
 
 absl::StatusOr<uint64_t> CallBytes(const ops::Layer& layer, const StagePolicy& policy,
@@ -92,31 +61,66 @@ absl::StatusOr<uint64_t> CallBytes(const ops::Layer& layer, const StagePolicy& p
 absl::StatusOr<Buffer> UploadLayer(const Checkpoint& checkpoint, const StoredLayer& stored,
                                    Device& device, ops::Layer& view) {
   Converter converter;
-  view = checkpoint.ReadLayer(stored, converter);
+  const ops::Layer on_host = view = checkpoint.ReadLayer(stored, converter);
   EXPERTD_RETURN_IF_ERROR(converter.status());
-  EXPERTD_ASSIGN_OR_RETURN(Buffer tensors, UploadTensors(device, view));
+  BumpAllocator counter(nullptr);
+  layer::PlaceTensors(view, counter);
+  EXPERTD_ASSIGN_OR_RETURN(Buffer tensors, device.Allocate(counter.bytes()));
+  BumpAllocator memory(tensors.data());
+  layer::PlaceTensors(view, memory);
+  EXPERTD_RETURN_IF_ERROR(UploadTensors(device, on_host, view));
   checkpoint.Evict(stored);
   return tensors;
 }
 
 }  // namespace
 
+absl::Status UploadTensors(Device& device, ops::Layer on_host, ops::Layer placed) {
+  EXPERTD_ASSIGN_OR_RETURN(Stream stream, device.CreateStream());
+  const auto from = layer::TensorsOf(on_host), to = layer::TensorsOf(placed);
+  absl::Status status;
+  for (size_t i = 0; i < from.size(); ++i)
+    status.Update(stream.Copy(to[i]->data, from[i]->data, layer::BytesOf(*from[i])));
+  status.Update(stream.Synchronize());  // Also after a failure: earlier copies may be under way.
+  return status;
+}
+
+ModelLayer AssembleLayer(ops::Layer view, Experts routed, std::optional<Experts> shared,
+                         Buffer memory) {
+  view.routed.handle = routed.handle();
+  view.shared.handle = shared ? shared->handle() : nullptr;
+  view.slab_tokens = kSlabBytes / (4 * view.router.shape[1]);
+  return {.view = view,
+          .routed = {std::move(routed), view.first_expert, view.router.shape[0]},
+          .shared = std::move(shared),
+          .memory = std::move(memory)};
+}
+
+absl::Status ForEachExpert(
+    const Checkpoint& checkpoint, absl::Span<const StoredExpert> stored,
+    const std::function<bool()>& cancelled,
+    absl::FunctionRef<absl::Status(int64_t, const ExpertdExpertSource&)> use) {
+  for (int64_t e = 0; e < std::ssize(stored); ++e) {
+    if (cancelled && cancelled()) return absl::CancelledError("the load was stopped");
+    Converter converter;
+    const ExpertdExpertSource source = checkpoint.ReadExpert(stored[e], converter);
+    EXPERTD_RETURN_IF_ERROR(converter.status());
+    EXPERTD_RETURN_IF_ERROR(use(e, source));
+    checkpoint.Evict(stored[e]);
+  }
+  return absl::OkStatus();
+}
+
 absl::StatusOr<ModelLayer> CreateLayer(const Checkpoint& checkpoint, const StoredLayer& stored,
                                        Device& device) {
   ops::Layer view = {};
   EXPERTD_ASSIGN_OR_RETURN(Buffer tensors, UploadLayer(checkpoint, stored, device, view));
   EXPERTD_ASSIGN_OR_RETURN(Experts routed, device.CreateExperts(view.routed.spec));
-  view.routed.handle = routed.handle();
-  view.slab_tokens = kSlabBytes / (4 * view.router.shape[1]);
   std::optional<Experts> shared;
   if (!stored.shared.empty()) {
     EXPERTD_ASSIGN_OR_RETURN(shared, device.CreateExperts(view.shared.spec));
-    view.shared.handle = shared->handle();
   }
-  return ModelLayer{.view = view,
-                    .routed = {std::move(routed), view.first_expert, view.router.shape[0]},
-                    .shared = std::move(shared),
-                    .tensors = std::move(tensors)};
+  return AssembleLayer(view, std::move(routed), std::move(shared), std::move(tensors));
 }
 
 // It has no slabs, since each would fetch the weights again.

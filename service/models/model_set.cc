@@ -15,10 +15,19 @@ bool AnswersTo(const Model& model, absl::string_view name) {
 }
 
 // Every reason for which a model must stay. No call can find the model while this is asked.
-absl::Status CheckUnloadable(const Model& model) {
-  if (model.in_root) return absl::OkStatus();
-  return absl::FailedPreconditionError(
-      absl::StrCat(Quoted(model.name), " was loaded from outside --model_root, and so stays"));
+absl::Status CheckUnloadable(const Model& model, absl::Span<const Mapper> mappers) {
+  if (!model.in_root) {
+    return absl::FailedPreconditionError(
+        absl::StrCat(Quoted(model.name), " was loaded from outside --model_root, and so stays"));
+  }
+  std::vector<std::string> names;
+  for (const Mapper& mapper : mappers) {
+    if (mapper.alive()) names.push_back(mapper.name);
+  }
+  if (names.empty()) return absl::OkStatus();
+  return absl::FailedPreconditionError(absl::StrCat(Quoted(model.name), " is mapped by ",
+                                                    absl::StrJoin(names, ", "),
+                                                    ", and stays until those clients have closed"));
 }
 
 }  // namespace
@@ -49,13 +58,30 @@ absl::StatusOr<ModelSet::Withdrawn> ModelSet::Withdraw(absl::string_view name) {
   const auto entry =
       std::ranges::find_if(entries_, [&](const Entry& each) { return each->name == name; });
   if (entry == entries_.end()) return NoSuchModel(name);
-  EXPERTD_RETURN_IF_ERROR(CheckUnloadable(entry->served->model));
+  EXPERTD_RETURN_IF_ERROR(CheckUnloadable(entry->served->model, entry->mappers));
   entry->served->withdrawn = true;
   Withdrawn withdrawn = std::move(entry->parting);
   entries_.erase(entry);
   unloaded_.insert(withdrawn.model->fingerprint);
   for (auto& [number, lease] : leases_) AddNamesTo(lease.names);  // One model may be left alone.
   return withdrawn;
+}
+
+absl::Status ModelSet::NoteMapped(const Model& model, Mapper mapper) {
+  const std::lock_guard lock(mutex_);
+  const auto entry = std::ranges::find_if(
+      entries_, [&](const Entry& each) { return &each.served->model == &model; });
+  if (entry == entries_.end()) return NoSuchModel(model.name);
+  std::erase_if(entry->mappers,
+                [&](const Mapper& each) { return each.lease == mapper.lease || !each.alive(); });
+  entry->mappers.push_back(std::move(mapper));
+  return absl::OkStatus();
+}
+
+void ModelSet::NoteUnmapped(uint64_t lease) {
+  const std::lock_guard lock(mutex_);
+  for (Entry& entry : entries_)
+    std::erase_if(entry.mappers, [&](const Mapper& each) { return each.lease == lease; });
 }
 
 void ModelSet::Preview(const Model& model, const std::string& secret,

@@ -31,6 +31,13 @@ struct ServedModel {
 // Keeps a model's memory, and makes its unload wait.
 using ModelHold = std::shared_ptr<const ServedModel>;
 
+// A lease whose frontend maps some of a model's weights.
+struct Mapper {
+  uint64_t lease;
+  std::string name;  // For messages.
+  std::function<bool()> alive;
+};
+
 // Fingerprints by name. The empty name is that of a daemon's only model.
 using ModelNames = std::map<std::string, std::string, std::less<>>;
 
@@ -49,6 +56,11 @@ class ModelSet {
   ModelHold Add(Model model);
   bool Has(absl::string_view name) const;
   absl::StatusOr<Withdrawn> Withdraw(absl::string_view name);
+
+  // A mapped model cannot be withdrawn, as that would not free its memory. NOT_FOUND if it has
+  // been.
+  absl::Status NoteMapped(const Model& model, Mapper mapper);
+  void NoteUnmapped(uint64_t lease);
 
   // For the daemon's own calls on a model that it has yet to add. While `calls` runs, the name
   // `secret` stands for `model`. One thread at a time may do this.
@@ -73,6 +85,7 @@ class ModelSet {
 
     std::shared_ptr<ServedModel> served;
     Withdrawn parting;  // What Withdraw will return.
+    std::vector<Mapper> mappers;
   };
   struct LeaseNames {
     std::weak_ptr<const void> alive;

@@ -23,18 +23,18 @@ std::string KindOf(const StoredLayer& layer) {
 
 class Planner {
  public:
-  Planner(absl::Span<const Checkpoint* const> checkpoints, absl::Span<Device* const> devices,
+  Planner(absl::Span<const Candidate> models, absl::Span<Device* const> devices,
           const ModelOptions& options, Claims loaded)
-      : checkpoints_(checkpoints),
+      : models_(models),
         devices_(devices),
         options_(options),
         loaded_(std::move(loaded)),
         host_(std::ranges::find_if(devices, &Device::is_host) - devices.begin()),
         gpu_(std::ranges::find_if(devices, [](auto* d) { return StreamingSlots::Suits(*d); }) -
              devices.begin()),
-        layouts_(checkpoints.size()) {
-    for (size_t model = 0; model < checkpoints.size(); ++model) {
-      for (const auto& [number, stored] : checkpoints[model]->layers()) {
+        layouts_(models.size()) {
+    for (size_t model = 0; model < models.size(); ++model) {
+      for (const auto& [number, stored] : models[model].checkpoint->layers()) {
         numbers_.push_back(number);
         layers_.push_back({model, &stored, KindOf(stored)});
       }
@@ -70,6 +70,13 @@ class Planner {
       EXPERTD_ASSIGN_OR_RETURN(uint64_t free, device->FreeBytes());
       // New layers share the workspace that is there. The host's takes memory only once it is used.
       if (!device->is_host()) free += loaded.workspace;
+      std::set<size_t> held;
+      for (size_t index = 0; index < layers_.size(); ++index) {
+        if (const uint64_t kept = HeldBytes(index, *device); kept > 0) {
+          held.insert(index);
+          free += kept;
+        }
+      }
       uint64_t bytes = free;
       if (const std::optional<uint64_t> budget = BudgetOf(options_.budgets, *device)) {
         const uint64_t taken = std::min(*budget, loaded.weights + loaded.streaming_workspace);
@@ -80,18 +87,36 @@ class Planner {
                         .budgeted = bytes < free,
                         .open = options_.spill || !device->is_host() || devices_.size() == 1,
                         .loaded = {loaded.weights, loaded.workspace},
+                        .held = std::move(held),
                         .cost = std::bind_front(&Planner::CostOf, this, std::ref(*device), bytes)});
     }
     return absl::OkStatus();
   }
 
+  // What a frontend keeps of the layer on `device`. 0 also if the layer is pinned elsewhere.
+  uint64_t HeldBytes(size_t index, const Device& device) const {
+    const int64_t number = numbers_[index];
+    const HeldLayers& held = *models_[layers_[index].model].held;
+    const auto layer = held.find(number);
+    const bool pinned_away = std::ranges::any_of(options_.pins, [&](const Pin& pin) {
+      return number >= pin.first && number <= pin.last && pin.device != device.name();
+    });
+    if (layer == held.end() || layer->second.device != &device || pinned_away) return 0;
+    return layer->second.memory.bytes();
+  }
+
   absl::StatusOr<Cost> CostOf(Device& device, uint64_t room, size_t index) {
     const Layer& layer = layers_[index];
-    const Checkpoint& checkpoint = *checkpoints_[layer.model];
+    const Checkpoint& checkpoint = *models_[layer.model].checkpoint;
     const uint64_t unpadded = checkpoint.LayerBytes(*layer.stored);
     if (unpadded > room) return Cost{unpadded};
     const std::tuple key(&device, layer.model, layer.kind);
     if (const auto known = costs_.find(key); known != costs_.end()) return known->second;
+    if (options_.mappable && device.shares()) {
+      EXPERTD_ASSIGN_OR_RETURN(const Cost cost, MappableCost(checkpoint, *layer.stored, device,
+                                                             options_.reserve_tokens));
+      return costs_[key] = cost;
+    }
     const absl::StatusOr<ModelLayer> trial = CreateLayer(checkpoint, *layer.stored, device);
     if (absl::IsResourceExhausted(trial.status())) return costs_[key] = {room + 1};
     EXPERTD_RETURN_IF_ERROR(trial.status());
@@ -100,7 +125,7 @@ class Planner {
         WorkspaceBytes(trial->view, kResident, device, options_.reserve_tokens));
     return costs_[key] = {device.Footprint(trial->routed.weights.bytes()) +
                               device.Footprint(trial->shared_bytes()) +
-                              device.Footprint(trial->tensors.bytes()),
+                              device.Footprint(trial->memory.bytes()),
                           device.Footprint(workspace)};
   }
 
@@ -138,7 +163,7 @@ class Planner {
 
   // What streaming the model through `slots` takes of the GPU. It also sets each `copy_bytes`.
   absl::StatusOr<Claim> StreamingCost(size_t model, StreamingSlots& slots) {
-    const Checkpoint& checkpoint = *checkpoints_[model];
+    const Checkpoint& checkpoint = *models_[model].checkpoint;
     Device& gpu = slots.device();
     struct Bytes {
       uint64_t on_gpu, on_host;
@@ -212,7 +237,7 @@ class Planner {
     return taken;
   }
 
-  const absl::Span<const Checkpoint* const> checkpoints_;
+  const absl::Span<const Candidate> models_;
   const absl::Span<Device* const> devices_;
   const ModelOptions& options_;
   Claims loaded_;
@@ -233,10 +258,10 @@ void Layout::AddClaimsTo(Claims& all) const {
   }
 }
 
-absl::StatusOr<std::vector<Layout>> PlanLayouts(absl::Span<const Checkpoint* const> checkpoints,
+absl::StatusOr<std::vector<Layout>> PlanLayouts(absl::Span<const Candidate> models,
                                                 absl::Span<Device* const> devices,
                                                 const ModelOptions& options, Claims loaded) {
-  return Planner(checkpoints, devices, options, std::move(loaded)).Plan();
+  return Planner(models, devices, options, std::move(loaded)).Plan();
 }
 
 }  // namespace expertd::service

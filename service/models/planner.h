@@ -12,6 +12,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
+#include "service/models/mappable_layer.h"
 #include "service/placement/budget.h"
 #include "service/placement/model_options.h"
 #include "service/placement/streaming.h"
@@ -33,10 +34,16 @@ struct Layout {
   void AddClaimsTo(Claims& all) const;
 };
 
-// One layout for each checkpoint, which together fit beside the models that are `loaded`. Earlier
-// checkpoints get the earlier devices. It reads no expert: a layer's cost is found by making an
-// empty one, as modules pad weights.
-absl::StatusOr<std::vector<Layout>> PlanLayouts(absl::Span<const Checkpoint* const> checkpoints,
+// A model to lay out. Both are borrowed.
+struct Candidate {
+  const Checkpoint* checkpoint;
+  const HeldLayers* held;
+};
+
+// One layout for each, which together fit beside the models that are `loaded`. Earlier ones get the
+// earlier devices. It reads no expert: a layer's cost is found by making an empty one, as modules
+// pad weights.
+absl::StatusOr<std::vector<Layout>> PlanLayouts(absl::Span<const Candidate> models,
                                                 absl::Span<Device* const> devices,
                                                 const ModelOptions& options, Claims loaded = {});
 

@@ -96,6 +96,8 @@ struct Metrics::State final : prometheus::Collectable {
 
   prometheus::Registry registry;
   prometheus::Family<Counter>& calls = NewCounter("expertd_calls_total", "Calls answered");
+  prometheus::Family<Counter>& mapped =
+      NewCounter("expertd_mapped_calls_total", "Of the calls, those that frontends launched");
   prometheus::Family<Counter>& errors = NewCounter("expertd_errors_total", "Calls that failed");
   prometheus::Family<Counter>& tokens =
       NewCounter("expertd_tokens_total", "Rows that calls ran on");
@@ -171,6 +173,26 @@ void Metrics::CountRun(Op& op, const std::string& device, const JobCost& cost,
     layer.tokens[id] += sample.weight;
     ++layer.sampled_ids;
   }
+}
+
+void Metrics::CountMapped(Op& op, uint64_t calls, uint64_t tokens, uint64_t failures) {
+  op.calls->Increment(calls);
+  state_->mapped.Add(op.labels).Increment(calls);
+  state_->tokens.Add(op.labels).Increment(tokens);
+  if (failures == 0) return;
+  Labels labels = op.labels;
+  labels["code"] = absl::StatusCodeToString(absl::StatusCode::kInvalidArgument);
+  state_->errors.Add(labels).Increment(failures);
+}
+
+void Metrics::CountExperts(const ExpertdExperts* experts, absl::Span<const uint64_t> tokens,
+                           uint64_t sampled_ids) {
+  const std::lock_guard lock(state_->layers_mutex);
+  const auto watched = state_->layers.find(experts);
+  if (watched == state_->layers.end()) return;
+  LayerCounts& layer = watched->second;
+  for (size_t expert = 0; expert < tokens.size(); ++expert) layer.tokens[expert] += tokens[expert];
+  layer.sampled_ids += sampled_ids;
 }
 
 void Metrics::WatchExperts(const ExpertdExperts* experts, const std::string& model, int64_t layer,

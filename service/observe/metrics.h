@@ -13,6 +13,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
+#include "absl/types/span.h"
 #include "service/scheduler/job.h"
 
 namespace expertd::service {
@@ -41,6 +42,12 @@ class Metrics {
   void CountCall(Op& op, absl::StatusCode code);
   // For a call that reached `device`.
   void CountRun(Op& op, const std::string& device, const JobCost& cost, const Outcome& outcome);
+
+  // For calls that a frontend has launched itself. Those that failed had a bad id.
+  void CountMapped(Op& op, uint64_t calls, uint64_t tokens, uint64_t failures);
+  // `tokens` has one for each of the layer's experts.
+  void CountExperts(const ExpertdExperts* experts, absl::Span<const uint64_t> tokens,
+                    uint64_t sampled_ids);
 
   // Counts the tokens of a layer's `count` experts. An empty `model` leaves that label out.
   void WatchExperts(const ExpertdExperts* experts, const std::string& model, int64_t layer,

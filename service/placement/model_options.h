@@ -42,6 +42,7 @@ struct ModelOptions {
   int64_t reserve_tokens = 0;  // Each device that has layers keeps a workspace for so many.
   bool spill = true;           // Host memory takes layers that are not pinned to it.
   bool stream = false;         // Layers in host memory are streamed through a GPU, if they can be.
+  bool mappable = false;  // Layers on a device that can share them are made for frontends to map.
   // Optional. Called once the checkpoint has been validated, and after each layer.
   std::function<void(const LoadProgress&)> progress;
   // Optional. Asked before each expert; true ends the load with CANCELLED.

@@ -72,16 +72,24 @@ absl::StatusOr<Placement> PlaceLayers(absl::Span<const int64_t> layers,
   Placement placement;
   for (const Site& site : sites) placement.used.push_back({.workspace = site.loaded.workspace});
   for (const Pin& pin : pins) EXPERTD_RETURN_IF_ERROR(PlacePinned(layers, sites, pin, placement));
+  Cost cost;  // Of the layer that was tried last.
+  const auto try_on = [&](size_t site, size_t layer) -> absl::Status {
+    if (placement.site_of.contains(layer)) return absl::OkStatus();
+    EXPERTD_ASSIGN_OR_RETURN(cost, sites[site].cost(layer));
+    const Cost used = Plus(placement.used[site], cost);
+    if (used.weights + used.workspace > sites[site].bytes) return absl::OkStatus();
+    placement.used[site] = used;
+    placement.site_of[layer] = site;
+    return absl::OkStatus();
+  };
+  for (size_t site = 0; site < sites.size(); ++site) {
+    for (const size_t layer : sites[site].held) EXPERTD_RETURN_IF_ERROR(try_on(site, layer));
+  }
   Cost left_over;
   for (size_t layer = 0; layer < layers.size(); ++layer) {
-    Cost cost;
-    for (size_t i = 0; i < sites.size() && !placement.site_of.contains(layer); ++i) {
-      if (!sites[i].open) continue;
-      EXPERTD_ASSIGN_OR_RETURN(cost, sites[i].cost(layer));
-      const Cost used = Plus(placement.used[i], cost);
-      if (used.weights + used.workspace > sites[i].bytes) continue;
-      placement.used[i] = used;
-      placement.site_of[layer] = i;
+    cost = {};
+    for (size_t site = 0; site < sites.size(); ++site) {
+      if (sites[site].open) EXPERTD_RETURN_IF_ERROR(try_on(site, layer));
     }
     if (!placement.site_of.contains(layer)) left_over = Plus(left_over, cost);
   }

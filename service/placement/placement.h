@@ -7,6 +7,7 @@
 #include <functional>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -29,6 +30,7 @@ struct Site {
   bool budgeted = false;  // `bytes` is a budget, and not what is free.
   bool open = true;       // It takes layers that are not pinned to it.
   Cost loaded;  // Of models that are there already. `bytes` has room for their workspace alone.
+  std::set<size_t> held;  // The indices of layers that lie here already. `bytes` includes them.
   // Of the layer at an index in the list. Asked only if the layer is tried here.
   std::function<absl::StatusOr<Cost>(size_t index)> cost;
 };
@@ -39,8 +41,8 @@ struct Placement {
 };
 
 // `layers` are the numbers of one model's layers after another's, and a pin applies to each model.
-// Pinned layers go first. Each of the others, in order, goes on the first open site with room.
-// RESOURCE_EXHAUSTED gives the bytes that are needed and found.
+// Pinned layers go first, and then held ones. Each of the others, in order, goes on the first open
+// site with room. RESOURCE_EXHAUSTED gives the bytes that are needed and found.
 absl::StatusOr<Placement> PlaceLayers(absl::Span<const int64_t> layers,
                                       absl::Span<const Site> sites, absl::Span<const Pin> pins);
 

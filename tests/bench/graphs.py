@@ -1,7 +1,8 @@
 """What a layer costs a torch frontend's CUDA graph, over the same kernels in its own process.
 
-Both graphs have the same tokens and routers, so they read as many experts. Run it through
-tests/python/mps.py for the figures under MPS.
+The call is mapped, or else served on tensors in regions or on ordinary ones. All graphs have the
+same tokens and routers, so they read as many experts. Run it through tests/python/mps.py for the
+figures under MPS.
 """
 
 import argparse
@@ -98,22 +99,26 @@ def time_layers(layer: Layer, x: torch.Tensor, inputs: torch.Tensor) -> float:
     return time_in_graph([functools.partial(call, index) for index in range(CALLS)], replays=41)
 
 
-def compare(client: expertd.Client, linked: Linked, tokens: int, rounds: int) -> None:
+def compare(
+    client: expertd.Client, mapped: expertd.Client, linked: Linked, tokens: int, rounds: int
+) -> None:
     inputs = torch.randn(CALLS, tokens, HIDDEN, dtype=torch.bfloat16)
-    x, out = torch.empty_like(inputs[:2])
+    x, out, mapped_out = torch.empty_like(inputs[:3])
     shared_x, shared_out = client.empty((2, tokens, HIDDEN), x.dtype, "cuda")
     ways = {
         "in process": (linked.on(x), x),
+        "mapped": (lambda layer: mapped.moe_layer(x, layer, out=mapped_out), x),
         "regions": (lambda layer: client.moe_layer(shared_x, layer, out=shared_out), shared_x),
         "ordinary": (lambda layer: client.moe_layer(x, layer, out=out), x),
     }
     times = [[time_layers(*way, inputs) for way in ways.values()] for _ in range(rounds)]
     client.check()
+    mapped.check()
     expected = client.moe_layer(x, (CALLS - 1) % LAYERS)
-    if not (torch.equal(out, expected) and torch.equal(shared_out, expected)):
+    if not all(torch.equal(each, expected) for each in (out, mapped_out, shared_out)):
         raise SystemExit("a graph's result is not that of a plain call")
-    own, *served = map(statistics.median, zip(*times, strict=True))
-    print(f"{tokens:7}{own:12.1f}" + "".join(f"{time - own:+12.1f}" for time in served))
+    own, *others = map(statistics.median, zip(*times, strict=True))
+    print(f"{tokens:7}{own:12.1f}" + "".join(f"{time - own:+12.1f}" for time in others))
 
 
 def main() -> None:
@@ -128,10 +133,14 @@ def main() -> None:
         write_model(Path(folder), LAYERS)
         torch.set_default_device("cuda")
         linked = Linked(Path(folder))
-        with expertd.launch(devices="cuda:0", model=folder, timeout=20) as client:
-            print(f"{'tokens':>7}{'in process':>12}{'regions':>12}{'ordinary':>12}")
+        with (
+            expertd.launch(devices="cuda:0", model=folder, timeout=20, launch="served") as client,
+            expertd.connect(client.address, timeout=20, launch="mapped") as mapped,
+        ):
+            print(f"{'tokens':>7}{'in process':>12}{'mapped':>12}{'regions':>12}{'ordinary':>12}")
             for tokens in options.tokens:
-                compare(client, linked, tokens, options.rounds)
+                compare(client, mapped, linked, tokens, options.rounds)
+            mapped.close()
             print(
                 f"Idle with these rings open, the daemon uses {idle_share(client):.2%} of a core."
             )

@@ -14,7 +14,7 @@
 #include <thread>
 
 #include "absl/time/clock.h"
-#include "client/cpp/cuda/stream_channels.h"
+#include "client/cpp/ordered/stream_channels.h"
 #include "client/cpp/transport/connection.h"
 #include "expertd/daemon.h"
 #include "expertd/v1/memory.pb.h"

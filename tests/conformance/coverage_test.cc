@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "conformance/table.h"
-#include "service/device/module.h"
+#include "kernels/layer/module.h"
 #include "tests/support/files.h"
 #include "tests/support/status.h"
 
@@ -37,7 +37,7 @@ INSTANTIATE_TEST_SUITE_P(, Coverage, testing::Values("cpu", "cuda", "hip", "xpu"
                          [](const auto& info) { return info.param; });
 
 TEST_P(Coverage, EachKernelHasACaseAloneAndMerged) {
-  const auto module = service::LoadModule(test::ModuleDir(), GetParam());
+  const auto module = LoadModule(test::ModuleDir(), GetParam());
   if (absl::IsNotFound(module.status())) GTEST_SKIP() << module.status();
   ASSERT_OK(module);
   static const std::vector<Reach> reaches = Reaches();

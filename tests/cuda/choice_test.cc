@@ -8,9 +8,9 @@
 #include "absl/strings/strip.h"
 #include "kernels/gpu/cuda/moe/experts.h"
 #include "kernels/gpu/runtime/runtime.h"
+#include "kernels/layer/module.h"
 #include "kernels/ops/tensor.h"
 #include "service/device/device.h"
-#include "service/device/module.h"
 #include "tests/support/files.h"
 #include "tests/support/status.h"
 
@@ -30,8 +30,7 @@ struct Call {
 class CudaChoice : public testing::Test {
  protected:
   void SetUp() override {
-    ASSERT_OK_AND_ASSIGN(const ExpertdModule* const real,
-                         service::LoadModule(test::ModuleDir(), "cuda"));
+    ASSERT_OK_AND_ASSIGN(const ExpertdModule* const real, LoadModule(test::ModuleDir(), "cuda"));
     module_ = *real;
     module_.open_device = [](int32_t, const ExpertdDeviceOptions*, ExpertdDevice** device,
                              ExpertdError*) {

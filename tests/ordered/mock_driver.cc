@@ -4,6 +4,7 @@
 
 #include <atomic>
 #include <bit>
+#include <cstdlib>
 #include <cstring>
 #include <future>
 #include <mutex>
@@ -58,6 +59,7 @@ struct MockGraph {
 struct MockStream::State {
   const uint64_t id = ++last_id;
   std::shared_ptr<MockGraph> capture;
+  std::shared_ptr<void> allocated;  // Until it is freed.
   std::mutex mutex;
   std::shared_future<void> last;
   std::atomic<bool> waiting = false, spinning = false;
@@ -176,6 +178,21 @@ int cuMemcpyAsync(void* to, const void* from, size_t bytes, MockStream* stream) 
   return 0;
 }
 
+int cuMemAllocAsync(void** data, size_t bytes, MockStream* stream) {
+  *data = std::memset(std::aligned_alloc(256, bytes), 0xab, bytes);
+  stream->state->allocated.reset(*data, std::free);
+  return 0;
+}
+
+// The memory lasts as long as this piece of work does, which in a graph is for good.
+int cuMemFreeAsync(void*, MockStream* stream) {
+  stream->Enqueue([memory = std::move(stream->state->allocated)] {});
+  return 0;
+}
+
+// For the mock GPU module.
+void EnqueueOnMockStream(MockStream* stream, const Work* work) { stream->Enqueue(*work); }
+
 int cuStreamWaitValue64_v2(MockStream* stream, std::atomic<uint32_t>* words, uint64_t bits) {
   stream->Enqueue([=] {
     running->waiting = true;
@@ -189,6 +206,7 @@ int cuStreamWaitValue64_v2(MockStream* stream, std::atomic<uint32_t>* words, uin
 
 // The doorbell's kernel.
 int cuLaunchKernelEx(const CudaDriver::LaunchConfig* config, void*, DoorbellArgs** parameters) {
+  ++std::atomic_ref(Driver().launches);
   if (Driver().before_next_launch) std::exchange(Driver().before_next_launch, {})();
   if (std::cmp_greater(config->grid[0], Driver().cluster_blocks)) return 1;
   auto* const stream = static_cast<MockStream*>(config->stream);

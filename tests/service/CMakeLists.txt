@@ -1,5 +1,7 @@
 # Beside the real modules, not among them: no daemon finds it unless a test says where it is.
-add_library(expertd_mock MODULE mock_gpu.cc)
+add_library(expertd_mock MODULE mock_gpu.cc mock_sharing.cc)
+expertd_expose_headers(expertd_mock PRIVATE)
+target_link_options(expertd_mock PRIVATE LINKER:--build-id)
 target_link_libraries(expertd_mock PRIVATE expertd_ops ${CMAKE_DL_LIBS})
 expertd_use_precompiled(expertd_mock expertd_headers)
 set_target_properties(expertd_mock PROPERTIES
@@ -14,7 +16,7 @@ add_dependencies(expertd_service_harness expertd expertd_cpu expertd_mock)
 
 expertd_test(service_test
   SOURCES inline_test.cc lifetime_test.cc limits_test.cc log_test.cc memory_test.cc parse_test.cc
-          requests_test.cc
+          requests_test.cc weight_access_test.cc
   PRIVATE expertd_grpc_transport expertd_proto expertd_ring expertd_service_harness ${CMAKE_DL_LIBS})
 
 expertd_test(scheduler_test SOURCES scheduler_test.cc PRIVATE expertd_scheduler)

@@ -15,6 +15,11 @@
 // then [early] once it has given the early signal, and [done] once it has set the flags; hold_early
 // and hold_done stop it there. refuse_graph fails a graph's launch before it begins, and fail_graph
 // after. With time_sliced the device says that it is not under MPS.
+//
+// With `sharing`, frontends can map its weights: see mock_sharing.cc. With `small` a device has
+// 6 MiB, and with `crowded` another process has taken 4 of them.
+
+#include "tests/service/mock_gpu.h"
 
 #include <dlfcn.h>
 #include <sys/mman.h>
@@ -22,6 +27,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cstdlib>
 #include <cstring>
 #include <filesystem>
 #include <fstream>
@@ -39,10 +45,6 @@
 #include "kernels/abi/ops/sort.h"
 #include "kernels/ops/step.h"
 
-struct ExpertdGraph {
-  std::vector<std::function<ExpertdCode(ExpertdError*)>> nodes;
-};
-
 namespace expertd::test {
 namespace {
 
@@ -50,14 +52,11 @@ constexpr uint64_t kMemoryBytes = 256 << 20;
 constexpr uint64_t kGranule = 2 << 20;
 
 std::filesystem::path Folder() {
+  // A process loads the module once, so one that runs several tests names each test's folder.
+  if (const char* const named = std::getenv("EXPERTD_MOCK_FOLDER")) return named;
   Dl_info self = {};
   dladdr(reinterpret_cast<void*>(&Folder), &self);
   return std::filesystem::path(self.dli_fname).parent_path();
-}
-
-const ExpertdModule& Cpu() {
-  static void* const library = dlopen((Folder() / "libexpertd_cpu.so").c_str(), RTLD_NOW);
-  return *reinterpret_cast<decltype(&ExpertdGetModule)>(dlsym(library, "ExpertdGetModule"))();
 }
 
 bool On(const char* name) { return exists(Folder() / name); }
@@ -101,7 +100,8 @@ ExpertdCode CountDevices(int32_t* count, ExpertdError* error) {
 
 ExpertdCode Describe(ExpertdDevice* device, ExpertdDeviceInfo* info, ExpertdError* error) {
   if (On("fail_describe")) return Fail(error, EXPERTD_INTERNAL, "the card has left the bus");
-  *info = {"Mock GPU", "mock", {}, kMemoryBytes, kMemoryBytes};
+  const uint64_t total = On("small") ? 6 << 20 : kMemoryBytes;
+  *info = {"Mock GPU", "mock", {}, total, total - (On("crowded") ? 4 << 20 : 0)};
   info->compute_units = 1;
   info->can_export = 1;
   info->time_sliced = On("time_sliced");
@@ -122,27 +122,23 @@ ExpertdCode Allocate(ExpertdDevice* device, uint64_t bytes, int32_t exported,
   std::memset(data, 0xab, bytes);
   if (!exported) close(fd);
   *allocation = {data, bytes, exported ? fd : -1};
-  const std::lock_guard lock(mutex);
-  blocks[static_cast<char*>(data)] = {device, bytes};
+  AddBlock(device, data, bytes);
   return EXPERTD_OK;
 }
 
 void Release(ExpertdDevice*, const ExpertdAllocation* allocation) {
-  const std::lock_guard lock(mutex);
-  blocks.erase(static_cast<char*>(allocation->data));
+  RemoveBlock(allocation->data);
   munmap(allocation->data, allocation->bytes);
   if (allocation->fd >= 0) close(allocation->fd);
   Note("release");
 }
 
-ExpertdCode CreateStream(ExpertdDevice* device, ExpertdStream** stream, ExpertdError* error) {
-  const ExpertdCode code = Cpu().create_stream(device, stream, error);
-  const std::lock_guard lock(mutex);
-  streams[*stream] = device;
-  return code;
-}
-
 ExpertdCode Copy(ExpertdStream* stream, const ExpertdCopy* copy, ExpertdError* error) {
+  if (capture != nullptr) {
+    capture->nodes.emplace_back(
+        [=, own = *copy](auto* to) { return Cpu().copy(stream, &own, to); });
+    return EXPERTD_OK;
+  }
   const ExpertdDevice* const device = DeviceOf(stream);
   const ExpertdDevice* const to = Owner(copy->to);
   const ExpertdDevice* const from = Owner(copy->from);
@@ -162,8 +158,6 @@ const ExpertdKernel& CpuKernel(const ExpertdDevice* device, const void* args) {
   while ((*kernel)->supports(device, args, &reason) != EXPERTD_OK) ++kernel;
   return **kernel;
 }
-
-thread_local ExpertdGraph* capture = nullptr;
 
 ExpertdCode Signal(ExpertdStream* stream, const ExpertdSignal* signal, ExpertdError* error) {
   if (capture != nullptr) {
@@ -341,7 +335,8 @@ ExpertdModule MakeModule() {
   module.count_devices = CountDevices;
   module.open_device = [](int32_t, const ExpertdDeviceOptions* options, ExpertdDevice** device,
                           ExpertdError* error) {
-    return Cpu().open_device(0, options, device, error);
+    const ExpertdDeviceOptions uncapped = {.threads = options->threads};
+    return Cpu().open_device(0, &uncapped, device, error);
   };
   module.describe_device = Describe;
   module.allocate = Allocate;
@@ -366,19 +361,45 @@ ExpertdModule MakeModule() {
                            const ExpertdExpertSource* source, ExpertdError* error) {
     NoteAndHold("store");
     if (Owner(source->up.data)) return Fail(error, EXPERTD_INTERNAL, "the source is on a device");
+    StoreInPlace(experts, index, *source);
     return Cpu().store_expert(experts, index, source, error);
   };
   module.destroy_experts = [](ExpertdExperts* experts) {
+    ForgetPlace(experts);
     Cpu().destroy_experts(experts);
     Note("destroy_experts");
   };
   module.kernels = Kernels;
   if (On("other_abi")) ++module.abi_hash;
+  if (On("sharing")) module.sharing = &Sharing();
   if (On("as_cuda")) ActAsCuda(module);
   return module;
 }
 
 }  // namespace
+
+const ExpertdModule& Cpu() {
+  static void* const library = dlopen((Folder() / "libexpertd_cpu.so").c_str(), RTLD_NOW);
+  return *reinterpret_cast<decltype(&ExpertdGetModule)>(dlsym(library, "ExpertdGetModule"))();
+}
+
+void AddBlock(const ExpertdDevice* device, void* data, uint64_t bytes) {
+  const std::lock_guard lock(mutex);
+  blocks[static_cast<char*>(data)] = {device, bytes};
+}
+
+void RemoveBlock(void* data) {
+  const std::lock_guard lock(mutex);
+  blocks.erase(static_cast<char*>(data));
+}
+
+ExpertdCode CreateStream(ExpertdDevice* device, ExpertdStream** stream, ExpertdError* error) {
+  const ExpertdCode code = Cpu().create_stream(device, stream, error);
+  const std::lock_guard lock(mutex);
+  streams[*stream] = device;
+  return code;
+}
+
 }  // namespace expertd::test
 
 const ExpertdModule* ExpertdGetModule() {

@@ -47,6 +47,8 @@ absl::StatusOr<const CudaDriver*> Load() {
   find(driver.launch, "cuLaunchKernelEx");
   find(driver.largest_cluster, "cuOccupancyMaxPotentialClusterSize");
   find(driver.copy, "cuMemcpyAsync");
+  find(driver.allocate_async, "cuMemAllocAsync");
+  find(driver.free_async, "cuMemFreeAsync");
   find(driver.stream_wait, "cuStreamWaitValue64_v2");
   find(driver.stream_get_id, "cuStreamGetId");
   find(driver.stream_is_capturing, "cuStreamIsCapturing");

@@ -88,6 +88,8 @@ struct CudaDriver {
   int (*launch)(const LaunchConfig* config, void* function, void** parameters, void** extra);
   int (*largest_cluster)(int* blocks, void* function, const LaunchConfig* config);
   int (*copy)(uint64_t to, uint64_t from, size_t bytes, void* stream);
+  int (*allocate_async)(void** data, size_t bytes, void* stream);
+  int (*free_async)(void* data, void* stream);
   int (*stream_wait)(void* stream, uint64_t address, uint64_t value, unsigned flags);
   int (*stream_get_id)(void* stream, uint64_t* id);
   int (*stream_is_capturing)(void* stream, int* status);

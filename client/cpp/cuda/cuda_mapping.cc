@@ -93,12 +93,13 @@ void WarnOfTimeSlices(const CudaContext& context, const DeviceInfo& device) {
       (wanted != nullptr && std::string_view(wanted) == "0") || warned.exchange(true)) {
     return;
   }
-  std::fprintf(stderr,
-               "expertd: warning: this process and the daemon share %s, but are not both under "
-               "MPS, so every call pays for two context switches: about 280 us, against 10 under "
-               "MPS. Run `nvidia-cuda-mps-control -d`, then start both as the same user, with the "
-               "same CUDA_MPS_PIPE_DIRECTORY. EXPERTD_MPS_WARNING=0 silences this.\n",
-               device.name.c_str());
+  std::fprintf(
+      stderr,
+      "expertd: warning: this process and the daemon share %s, but are not both under "
+      "MPS, so every served call pays for two context switches: about 280 us, against 10 under "
+      "MPS. Run `nvidia-cuda-mps-control -d`, then start both as the same user, with the "
+      "same CUDA_MPS_PIPE_DIRECTORY. EXPERTD_MPS_WARNING=0 silences this.\n",
+      device.name.c_str());
 }
 
 }  // namespace

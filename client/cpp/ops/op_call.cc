@@ -49,6 +49,11 @@ absl::Status OpCall::CheckEarlierCalls() const {
   return client_.connection_->stream_channels().CheckEarlierCalls();
 }
 
+bool OpCall::MayBeMapped() const {
+  return options_.stream && client_.connection_ && !options_.report && options_.record == nullptr &&
+         options_.door == Door::kAuto;
+}
+
 bool OpCall::MayBeUnary() const {
   Door door = options_.door;
   if (door == Door::kAuto && client_.shard_set_) door = client_.shard_set_->options().door;

@@ -46,8 +46,11 @@ class OpCall {
     return EncodeAndSend(tensors);
   }
 
- private:
   absl::Status CheckEarlierCalls() const;
+  // Whether it is stream-ordered, and asks for nothing that only the daemon can do.
+  bool MayBeMapped() const;
+
+ private:
   bool MayBeUnary() const;
   Client::Result EncodeAndSend(const OpTensors& tensors);
   Client::Result Enqueue(CudaStream stream, const OpTensors& tensors);

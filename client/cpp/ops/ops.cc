@@ -58,6 +58,12 @@ Client::Result RunOp(const Client& client, Connection* connection, ShardSet* sha
     EncodeWeights(args, request);
     if (connection != nullptr && request.has_layer() && request.layer().fingerprint().empty())
       EXPERTD_CLIENT_TRY(connection->LearnModelName(request.layer().model(), options.timeout));
+    if (call.MayBeMapped()) {
+      EXPERTD_CLIENT_TRY(call.CheckEarlierCalls());
+      bool mapped = false;
+      EXPERTD_CLIENT_ASSIGN(mapped, connection->stream_channels().LaunchMapped(args, options));
+      if (mapped) return CallReport();
+    }
   }
   if constexpr (Op::kCache != op_table::Cache::kNone) {
     EXPERTD_CLIENT_TRY(EncodeCache(args.cache, request.mutable_cache()));

@@ -68,7 +68,7 @@ absl::StatusOr<Region> Client::CreateRegion(const RegionOptions& options, Timeou
       gpu ? MapCuda(fd, response.mapped_bytes(), *gpu) : MapHost(fd, response.mapped_bytes());
   if (!mapping.ok()) return mapping.status();
   region.mapping_ = *std::move(mapping);
-  connection_->stream_channels().AddRegion(region);
+  connection_->stream_channels().AddRegion(region, region.mapping_);
   return region;
 }
 

@@ -12,6 +12,7 @@
 #include "absl/time/clock.h"
 #include "client/cpp/base/interrupt.h"
 #include "client/cpp/base/macros.h"
+#include "common/local_sockets.h"
 
 namespace expertd {
 inline namespace api {
@@ -64,20 +65,10 @@ absl::Status Persist(const std::string& path, absl::Time deadline, SystemCall ca
 
 absl::StatusOr<int> ReceiveDescriptor(int socket, const std::string& path, absl::Time deadline) {
   char answer = 1;
-  iovec payload = {.iov_base = &answer, .iov_len = 1};
-  alignas(cmsghdr) char control[CMSG_SPACE(sizeof(int))] = {};
-  msghdr message = {.msg_iov = &payload,
-                    .msg_iovlen = 1,
-                    .msg_control = control,
-                    .msg_controllen = sizeof control};
+  int fd = -1;
   EXPERTD_CLIENT_TRY(
-      Persist(path, deadline, [&] { return recvmsg(socket, &message, MSG_CMSG_CLOEXEC); }));
-  const cmsghdr* const header = CMSG_FIRSTHDR(&message);
-  if (header != nullptr && header->cmsg_type == SCM_RIGHTS) {
-    int fd = -1;
-    std::memcpy(&fd, CMSG_DATA(header), sizeof fd);
-    return fd;
-  }
+      Persist(path, deadline, [&] { return ReceiveWithDescriptor(socket, {&answer, 1}, fd); }));
+  if (fd >= 0) return fd;
   if (answer == 0) {
     return absl::ResourceExhaustedError("this process has no descriptor left to map a region");
   }

@@ -4,7 +4,10 @@
 #ifndef EXPERTD_CLIENT_CPP_TRANSPORT_STREAM_CHANNELS_H_
 #define EXPERTD_CLIENT_CPP_TRANSPORT_STREAM_CHANNELS_H_
 
-#include "absl/status/status.h"
+#include <memory>
+
+#include "absl/status/statusor.h"
+#include "expertd/ops.h"
 
 namespace expertd {
 inline namespace api {
@@ -18,13 +21,21 @@ class StreamChannels {
   virtual ~StreamChannels() = default;
 
   virtual absl::Status Enqueue(const OrderedCall& call) = 0;
+  // Each launches the call from this process, or is false if the daemon is to serve it.
+  virtual absl::StatusOr<bool> LaunchMapped(const MoeLayerArgs& args,
+                                            const CallOptions& options) = 0;
+  virtual absl::StatusOr<bool> LaunchMapped(const FusedMoeArgs& args,
+                                            const CallOptions& options) = 0;
+  // See Client::MapLayer.
+  virtual absl::StatusOr<bool> MapLayer(const LayerRef& layer, int ordinal, Timeout timeout) = 0;
   // See Client::Check.
   virtual absl::Status Check() = 0;
   // Before each op: what Check would give, if a stream has poisoned a call's outputs. Cheap
   // otherwise.
   virtual absl::Status CheckEarlierCalls() = 0;
-  // A region may hold outputs from when it is mapped until just before it is unmapped.
-  virtual void AddRegion(const Region& region) = 0;
+  // A region may hold outputs from when it is mapped until just before it is released. A graph
+  // with a mapped call on it keeps `mapping`.
+  virtual void AddRegion(const Region& region, std::shared_ptr<const void> mapping) = 0;
   virtual void RemoveRegion(const Region& region) = 0;
   // Before a release: waits for the calls that may still name the object. Not for graphs' calls.
   virtual void Drain() = 0;

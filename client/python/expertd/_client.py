@@ -8,7 +8,7 @@ import os
 import sys
 import weakref
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from expertd import _native, _programs
 from expertd._core import _arrays
 from expertd._core._arrays import Array, DType
 from expertd._core._staging import Stager
-from expertd._core._types import Device, Error, Model
+from expertd._core._types import Device, Error, LayerRef, Model
 from expertd._ops._all import Ops
 from expertd._ops._sglang import SglangOps
 from expertd._ops._vllm import VllmOps
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from typing_extensions import Self
 
 _Path: TypeAlias = str | os.PathLike[str]
+_Launch: TypeAlias = Literal["auto", "mapped", "served"]
 
 _TIMEOUT = 300.0
 _TOO_MANY_ELEMENTS = 1 << 56  # Below it, a size in bytes fits the request.
@@ -83,6 +84,15 @@ class Client(Ops):
         the results have reached the host, and before they are used.
         """
         self._session.check()
+
+    @untraced
+    def map_layer(self, layer: int | LayerRef, gpu: int) -> bool:
+        """Maps the layer now, as its first stream-ordered call on that CUDA device would.
+
+        Returns whether such calls are mapped. Otherwise the daemon serves them.
+        """
+        number, model = layer if isinstance(layer, LayerRef) else (layer, "")
+        return self._session.map_layer(model, number, gpu)
 
     @untraced
     def check_health(self) -> None:
@@ -166,13 +176,15 @@ def connect(
     tls_cert: _Path | None = None,
     tls_key: _Path | None = None,
     grace: float = 0.0,
+    launch: _Launch | None = None,
 ) -> Client:
     """Connects to "unix:PATH" or "HOST:PORT"; by default to $EXPERTD_ADDRESS, or the usual socket.
 
     Several addresses, or a host name that has several, are the shards of the same models.
     `timeout` is the limit, in seconds, of each call that sets none. `tls_ca` turns TLS on for TCP;
     the three PEM files default to $EXPERTD_TLS_CA, $EXPERTD_TLS_CERT and $EXPERTD_TLS_KEY. If the
-    connection is lost, the daemon keeps what the client owns for `grace` seconds.
+    connection is lost, the daemon keeps what the client owns for `grace` seconds. `launch` says who
+    launches the kernels of stream-ordered calls on a model's layers; by default $EXPERTD_LAUNCH.
     """
     ca, cert, key = (
         os.fsencode(os.path.expanduser(path or "")) for path in (tls_ca, tls_cert, tls_key)
@@ -181,7 +193,10 @@ def connect(
         if not address:
             raise Error("INVALID_ARGUMENT", "the list of addresses is empty")
         address = ",".join(address)
-    return Client(_native.Session(os.fsencode(address or ""), timeout, ca, cert, key, grace))
+    target, modules = os.fsencode(address or ""), os.fsencode(_programs.modules())
+    return Client(
+        _native.Session(target, timeout, ca, cert, key, grace, launch=launch, module_dir=modules)
+    )
 
 
 def launch(
@@ -192,12 +207,13 @@ def launch(
     flags: Sequence[str] = (),
     log_file: _Path | None = None,
     timeout: float | None = _TIMEOUT,
+    launch: _Launch | None = None,
 ) -> Client:
     """Starts a private daemon, which ends with the client or with this process.
 
     `model` is a checkpoint's folder, or several. `listen` adds addresses to the private socket, and
     `flags` adds arguments of `expertd`. Without a `log_file`, the daemon writes its warnings to
-    this process's standard error.
+    this process's standard error. `timeout` and `launch` are as in `connect`.
     """
     folders = [model] if isinstance(model, (str, bytes, os.PathLike)) else model or []
     words = [f"--model={os.fsdecode(os.path.expanduser(folder))}" for folder in folders]
@@ -212,7 +228,8 @@ def launch(
         os.fsencode(log_file or ""),
     )
     try:
-        session = _native.Session(os.fsencode(daemon.addresses[0]), timeout, alone=True)
+        target, modules = os.fsencode(daemon.addresses[0]), os.fsencode(_programs.modules())
+        session = _native.Session(target, timeout, alone=True, launch=launch, module_dir=modules)
         return Client(session, daemon)
     except BaseException:
         daemon.stop()

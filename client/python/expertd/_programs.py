@@ -13,6 +13,11 @@ def path(name: str) -> Path:
     return Path(_native.__file__).parent / "bin" / name
 
 
+def modules() -> str | Path:
+    """The folder of the kernel modules that mapped launches use."""
+    return os.environ.get("EXPERTD_MODULE_DIR") or Path(_native.__file__).parent / "lib/expertd"
+
+
 def _become(name: str) -> NoReturn:
     # Python ignores it, and the program would inherit that.
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)

@@ -58,6 +58,41 @@ Options Parse(const nb::dict& given) {
   return options;
 }
 
+// A mapped launch's scratch, from torch's allocator, on the stream that torch now has for the GPU.
+// torch gives it only to that stream's later work once it is freed, and keeps it for a graph.
+class TorchScratch {
+ public:
+  explicit TorchScratch(int ordinal) : ordinal_(ordinal) {}
+
+  // Without the GIL.
+  absl::StatusOr<void*> Allocate(uint64_t bytes) {
+    return ParkedAtShutdown([&]() -> absl::StatusOr<void*> {
+      const PyGILState_STATE state = PyGILState_Ensure();
+      void* data = nullptr;
+      try {
+        tensor_ = nb::module_::import_("expertd._core._arrays").attr("scratch")(bytes, ordinal_);
+        data = PyLong_AsVoidPtr(tensor_.attr("data_ptr")().ptr());
+      } catch (nb::python_error& error) {
+        raised_.emplace(std::move(error));
+      }
+      PyGILState_Release(state);
+      if (raised_)
+        return absl::ResourceExhaustedError("torch has no memory for the call's scratch");
+      return data;
+    });
+  }
+
+  // Raises what torch has, if it has.
+  void Rethrow() {
+    if (raised_) throw std::move(*raised_);
+  }
+
+ private:
+  const int ordinal_;
+  nb::object tensor_;
+  std::optional<nb::python_error> raised_;
+};
+
 }  // namespace
 
 Timeout TimeoutOf(nb::handle seconds) {
@@ -170,14 +205,18 @@ uint32_t Call::RunOp(const nb::dict& options,
       if (const uint32_t strided = unstaged_ & ~dense_cuda_) return strided | kStageDensely;
       parsed.call.stream = stream_;
       session_.NoteEnqueued();
+      TorchScratch scratch(stream_->ordinal);
+      parsed.call.allocate = [&scratch](uint64_t bytes) { return scratch.Allocate(bytes); };
       const absl::Status enqueued = Interruptibly([&] { return op(parsed.call).status(); });
+      scratch.Rethrow();
       if (enqueued.ok() || captured || absl::IsDeadlineExceeded(enqueued) ||
-          IsEarlierFailure(enqueued)) {
+          IsEarlierFailure(enqueued) || IsMappingRefusal(enqueued)) {
         Check(enqueued);
         return 0;
       }
       // It may lack only a ring, a buffer or a recent driver. Any other fault will show again.
       parsed.call.stream.reset();
+      parsed.call.allocate = nullptr;
     } else if (captured) {
       Check(absl::UnimplementedError(
           absl::StrCat("the call cannot be captured in a CUDA graph: ", obstacle)));

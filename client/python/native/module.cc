@@ -84,12 +84,20 @@ void UnloadModel(const Session& session, const std::string& name, nb::handle sec
   Check(Interruptibly([&] { return session.client().UnloadModel(name, timeout); }));
 }
 
+bool MapLayer(const Session& session, std::string model, int64_t number, int ordinal) {
+  const LayerRef layer = {std::move(model), number};
+  return Check(Interruptibly([&] { return session.client().MapLayer(layer, ordinal); }));
+}
+
 void Connect(Session* self, const nb::bytes& address, nb::handle timeout, const nb::bytes& ca,
-             const nb::bytes& cert, const nb::bytes& key, double grace, bool alone) {
+             const nb::bytes& cert, const nb::bytes& key, double grace, bool alone,
+             const std::optional<std::string>& launch, const nb::bytes& module_dir) {
   ClientOptions options = {.address = Text(address),
                            .tls = {Text(ca), Text(cert), Text(key)},
                            .grace = absl::Seconds(grace),
-                           .alone = alone};
+                           .alone = alone,
+                           .module_dir = Text(module_dir)};
+  if (launch) options.launch = Check(LaunchModeNamed("launch", *launch));
   options.timeout = TimeoutOf(timeout).value_or(absl::InfiniteDuration());
   options.connect_timeout = std::min(options.connect_timeout, options.timeout);
   new (self) Session(Check(Interruptibly([&] { return Client::Connect(options); })));
@@ -206,7 +214,8 @@ NB_MODULE(_native, module) {
   nb::class_<Session> session(module, "Session");
   session
       .def("__init__", Connect, "address"_a, "timeout"_a.none(), "ca"_a = nb::bytes(""),
-           "cert"_a = nb::bytes(""), "key"_a = nb::bytes(""), "grace"_a = 0.0, "alone"_a = false)
+           "cert"_a = nb::bytes(""), "key"_a = nb::bytes(""), "grace"_a = 0.0, "alone"_a = false,
+           "launch"_a = nb::none(), "module_dir"_a = nb::bytes(""))
       .def_prop_ro("lease", [](const Session& self) { return self.client().lease(); })
       .def_prop_ro("address", [](const Session& self) { return self.client().address(); })
       .def_prop_ro("local", &Session::local)
@@ -221,6 +230,7 @@ NB_MODULE(_native, module) {
            })
       .def("close", &Session::Close)
       .def("devices", Devices, nb::arg().none() = nb::none())
+      .def("map_layer", MapLayer)
       .def("models", Models)
       .def("load_model", LoadModel, nb::arg(), nb::arg().none())
       .def("unload_model", UnloadModel, nb::arg(), nb::arg().none());

@@ -25,6 +25,7 @@ list(APPEND plain_targets -gencode=arch=compute_${newest},code=compute_${newest}
 
 set(kernels
     indexer/scoring.cu
+    mapped_call.cu
     moe/fused_moe.cu
     moe/gemm/mma_fp8.cu
     moe/gemm/mma_int4.cu

@@ -27,11 +27,27 @@ const ExpertdKernel* const* Kernels(ExpertdOp op) {
   }
 }
 
+ExpertdSharing MakeSharing() {
+  ExpertdSharing sharing{
+      .borrow_stream =
+          [](ExpertdDevice* device, void* native) {
+            return new ExpertdStream{.device = device, .handle = static_cast<cudaStream_t>(native)};
+          },
+      .return_stream = [](ExpertdStream* stream) { delete stream; },
+  };
+  AddMemoryFunctions(sharing);
+  AddExpertsFunctions(sharing);
+  AddMappedCallFunctions(sharing);
+  return sharing;
+}
+
 ExpertdModule MakeModule() {
+  static const ExpertdSharing sharing = MakeSharing();
   ExpertdModule module{
       .abi_hash = EXPERTD_ABI_HASH,
       .name = "cuda",
       .kernels = Kernels,
+      .sharing = &sharing,
   };
   AddDeviceFunctions(module);
   AddMemoryFunctions(module);

@@ -1,4 +1,5 @@
-// Device memory, exported or not, and pinned host memory. The HIP module compiles this too.
+// Device memory, whether private, exported or imported, and pinned host memory. The HIP module
+// compiles this too.
 
 #include <cuda.h>
 #include <dlfcn.h>
@@ -31,6 +32,7 @@ struct Driver {
   EXPERTD_DRIVER_FUNCTION(cuMemCreate);
   EXPERTD_DRIVER_FUNCTION(cuMemExportToShareableHandle);
   EXPERTD_DRIVER_FUNCTION(cuMemGetAllocationGranularity);
+  EXPERTD_DRIVER_FUNCTION(cuMemImportFromShareableHandle);
   EXPERTD_DRIVER_FUNCTION(cuMemMap);
   EXPERTD_DRIVER_FUNCTION(cuMemRelease);
   EXPERTD_DRIVER_FUNCTION(cuMemSetAccess);
@@ -44,30 +46,53 @@ const Driver& TheDriver() {
   return driver;
 }
 
-// Maps `handle` for the device and exports it, or leaves nothing behind.
-CUresult MapAndExport(CUmemGenericAllocationHandle handle, const CUmemLocation& location,
-                      ExpertdAllocation& allocation) {
+void Unmap(void* data, uint64_t bytes) {
+  TheDriver().cuMemUnmap(reinterpret_cast<CUdeviceptr>(data), bytes);
+  TheDriver().cuMemAddressFree(reinterpret_cast<CUdeviceptr>(data), bytes);
+}
+
+// Maps all of `handle`, or leaves nothing behind.
+CUresult Map(CUmemGenericAllocationHandle handle, uint64_t bytes, const CUmemAccessDesc& access,
+             void*& data) {
   const Driver& driver = TheDriver();
   CUdeviceptr address = {};
-  CUresult result = driver.cuMemAddressReserve(&address, allocation.bytes, 0, {}, 0);
+  CUresult result = driver.cuMemAddressReserve(&address, bytes, 0, {}, 0);
   if (result != CUDA_SUCCESS) return result;
-  result = driver.cuMemMap(address, allocation.bytes, 0, handle, 0);
-  if (result == CUDA_SUCCESS) {
-    const CUmemAccessDesc access{location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
-    result = driver.cuMemSetAccess(address, allocation.bytes, &access, 1);
-    if (result == CUDA_SUCCESS) {
-      result = driver.cuMemExportToShareableHandle(&allocation.fd, handle,
-                                                   CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0);
-    }
-    if (result != CUDA_SUCCESS) driver.cuMemUnmap(address, allocation.bytes);
-  }
+  data = reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
+  result = driver.cuMemMap(address, bytes, 0, handle, 0);
   if (result != CUDA_SUCCESS) {
-    driver.cuMemAddressFree(address, allocation.bytes);
+    driver.cuMemAddressFree(address, bytes);
     return result;
   }
-  fcntl(allocation.fd, F_SETFD, FD_CLOEXEC);
-  allocation.data = reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
-  return CUDA_SUCCESS;
+  result = driver.cuMemSetAccess(address, bytes, &access, 1);
+  if (result != CUDA_SUCCESS) Unmap(data, bytes);
+  return result;
+}
+
+CUresult MapAndExport(CUmemGenericAllocationHandle handle, const CUmemLocation& location,
+                      ExpertdAllocation& allocation) {
+  CUresult result = Map(handle, allocation.bytes, {location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE},
+                        allocation.data);
+  if (result != CUDA_SUCCESS) return result;
+  result = TheDriver().cuMemExportToShareableHandle(&allocation.fd, handle,
+                                                    CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0);
+  if (result == CUDA_SUCCESS) {
+    fcntl(allocation.fd, F_SETFD, FD_CLOEXEC);
+  } else {
+    Unmap(allocation.data, allocation.bytes);
+  }
+  return result;
+}
+
+// `doing` is such as "exporting".
+ExpertdCode TranslateDriver(CUresult result, const char* doing, uint64_t bytes,
+                            ExpertdError* error) {
+  if (result == CUDA_SUCCESS) return EXPERTD_OK;
+  const char* text = nullptr;
+  TheDriver().cuGetErrorString(result, &text);
+  return Fail(error,
+              result == CUDA_ERROR_OUT_OF_MEMORY ? EXPERTD_RESOURCE_EXHAUSTED : EXPERTD_INTERNAL,
+              "%s %lu bytes of device memory: %s", doing, bytes, text ? text : "unknown error");
 }
 
 CUresult AllocateExported(int device_index, ExpertdAllocation& allocation) {
@@ -104,13 +129,7 @@ ExpertdCode Allocate(ExpertdDevice* device, uint64_t bytes, int32_t exported,
     EXPERTD_CUDA_TRY(cudaMalloc(&allocation->data, allocation->bytes));
     return EXPERTD_OK;
   }
-  const CUresult result = AllocateExported(device->index, *allocation);
-  if (result == CUDA_SUCCESS) return EXPERTD_OK;
-  const char* text = nullptr;
-  TheDriver().cuGetErrorString(result, &text);
-  return Fail(error,
-              result == CUDA_ERROR_OUT_OF_MEMORY ? EXPERTD_RESOURCE_EXHAUSTED : EXPERTD_INTERNAL,
-              "exporting %lu bytes of device memory: %s", bytes, text ? text : "unknown error");
+  return TranslateDriver(AllocateExported(device->index, *allocation), "exporting", bytes, error);
 }
 
 void Release(ExpertdDevice* device, const ExpertdAllocation* allocation) {
@@ -119,9 +138,7 @@ void Release(ExpertdDevice* device, const ExpertdAllocation* allocation) {
     cudaFree(allocation->data);
     return;
   }
-  const auto address = reinterpret_cast<CUdeviceptr>(allocation->data);
-  TheDriver().cuMemUnmap(address, allocation->bytes);
-  TheDriver().cuMemAddressFree(address, allocation->bytes);
+  Unmap(allocation->data, allocation->bytes);
   close(allocation->fd);
 }
 
@@ -156,6 +173,27 @@ bool CanExport(int device_index) {
   TheDriver().cuDeviceGetAttribute(
       &supported, CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED, device_index);
   return supported != 0;
+}
+
+void AddMemoryFunctions(ExpertdSharing& sharing) {
+  sharing.map_memory = [](ExpertdDevice* device, int32_t fd, uint64_t bytes, void** data,
+                          ExpertdError* error) {
+    EXPERTD_CUDA_TRY(cudaSetDevice(device->index));
+    CUmemGenericAllocationHandle handle;
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): the descriptor itself is the pointer.
+    void* const descriptor = reinterpret_cast<void*>(intptr_t{fd});
+    CUresult result = TheDriver().cuMemImportFromShareableHandle(
+        &handle, descriptor, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
+    if (result != CUDA_SUCCESS) return TranslateDriver(result, "importing", bytes, error);
+    const CUmemLocation location{CU_MEM_LOCATION_TYPE_DEVICE, device->index};
+    result = Map(handle, bytes, {location, CU_MEM_ACCESS_FLAGS_PROT_READ}, *data);
+    TheDriver().cuMemRelease(handle);  // The mapping keeps the memory.
+    return TranslateDriver(result, "mapping", bytes, error);
+  };
+  sharing.unmap_memory = [](ExpertdDevice* device, void* data, uint64_t bytes) {
+    cudaSetDevice(device->index);
+    Unmap(data, bytes);
+  };
 }
 #endif
 

@@ -13,7 +13,7 @@ absl::Status Handle(const v1::ListDevicesRequest&, v1::ListDevicesResponse& resp
     message.set_name(device->name());
     message.set_description(info.description);
     message.set_isa(info.isa);
-    message.set_uuid(info.uuid, sizeof info.uuid);
+    message.set_uuid(std::string(device->uuid()));
     message.set_total_bytes(info.total_bytes);
     message.set_free_bytes(free_bytes);
     message.set_mappable_regions(device->is_host() || info.can_export != 0);

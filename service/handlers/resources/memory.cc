@@ -63,7 +63,7 @@ absl::Status Handle(const v1::CreateRegionRequest& request, v1::CreateRegionResp
   response.set_region(handle);
   if (request.map()) {
     EXPERTD_ASSIGN_OR_RETURN(const auto region, lease.Find<Region>("region", handle));
-    response.set_ticket(daemon.tickets.Issue({region}));
+    response.set_ticket(daemon.tickets.Issue({region, region->fd()}));
   }
   return absl::OkStatus();
 }

@@ -8,6 +8,7 @@
 
 #include <csignal>
 
+#include "common/local_sockets.h"
 #include "service/base/descriptors.h"
 
 namespace expertd::service {
@@ -23,12 +24,10 @@ AcceptedSocket::AcceptedSocket(int fd) : fd_(fd) {
 }
 
 void AcceptedSocket::WatchProcess() {
-  ucred peer = {};
-  socklen_t length = sizeof peer;
-  if (getsockopt(fd_, SOL_SOCKET, SO_PEERCRED, &peer, &length) == 0) pid_ = peer.pid;
+  pid_ = PeerOf(fd_).value_or(ucred{}).pid;
   // The first way needs Linux 6.5, and reaches into other pid namespaces. The second needs 5.3.
   int pidfd = -1;
-  length = sizeof pidfd;
+  socklen_t length = sizeof pidfd;
   if (getsockopt(fd_, SOL_SOCKET, kPeerPidfd, &pidfd, &length) != 0)
     pidfd = pid_ > 0 ? static_cast<int>(syscall(SYS_pidfd_open, pid_, 0)) : -1;
   pidfd_ = FileDescriptor(pidfd);

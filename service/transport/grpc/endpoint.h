@@ -4,6 +4,7 @@
 #define EXPERTD_SERVICE_TRANSPORT_GRPC_ENDPOINT_H_
 
 #include <sys/types.h>
+#include <unistd.h>
 
 #include <map>
 #include <string>
@@ -35,6 +36,9 @@ class Endpoint {
   ~Endpoint();
 
   bool local() const { return !path_.empty(); }
+  const std::string& path() const { return path_; }
+  // Of its sockets.
+  gid_t group() const { return group_ == static_cast<gid_t>(-1) ? getegid() : group_; }
   // -1 for TCP.
   int ticket_listener() const { return ticket_listener_.get(); }
 

@@ -47,6 +47,8 @@ class Rpc {
     return door_.daemon.leases.Find({entry->second.data(), entry->second.size()});
   }
 
+  // -1 for TCP.
+  static int UnixSocketOf(const grpc::ServerContext& context);
   // PERMISSION_DENIED unless the caller may load and unload models.
   absl::Status CheckMayChangeModels(const grpc::ServerContext& context) const;
 

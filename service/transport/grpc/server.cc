@@ -63,6 +63,8 @@ void AcceptOneOfEach(Door& door) {
   Accept(door, &Service::RequestCopyRegion, {&daemon.housekeeping});
   Accept(door, &Service::RequestCreatePlan, {&daemon.housekeeping});
   Accept(door, &Service::RequestCreateRing, {&daemon.housekeeping});
+  Accept(door, &Service::RequestMapLayer, {&daemon.housekeeping});
+  Accept(door, &Service::RequestReportMapped, {&daemon.housekeeping});
   Accept(door, &Service::RequestLoadExperts, {&daemon.loading});
   Accept(door, &Service::RequestLoadModel, {&daemon.managing});
   Accept(door, &Service::RequestUnloadModel, {&daemon.managing});

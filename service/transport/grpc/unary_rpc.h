@@ -62,6 +62,8 @@ class UnaryRpc final : Rpc, Caller {
  private:
   static constexpr bool kChangesModels =
       std::same_as<Request, v1::LoadModelRequest> || std::same_as<Request, v1::UnloadModelRequest>;
+  static constexpr bool kMapsWeights =
+      std::same_as<Request, v1::MapLayerRequest> || std::same_as<Request, v1::ReportMappedRequest>;
 
   void OnArrived(bool ok) {
     if (!ok) return delete this;
@@ -100,6 +102,8 @@ class UnaryRpc final : Rpc, Caller {
     }
     if constexpr (kChangesModels) {
       return Handle(request_, response_, door_.daemon, [this] { return Abandoned(); });
+    } else if constexpr (kMapsWeights) {
+      return Handle(request_, response_, door_.daemon, *lease_, {UnixSocketOf(context_)});
     } else {
       EXPERTD_RETURN_IF_ERROR(Handle(request_, response_, door_.daemon, *lease_));
     }

@@ -49,7 +49,7 @@ absl::Status Handle(const v1::CreateRingRequest& request, v1::CreateRingResponse
   const auto lapse = [owner = lease.weak_from_this(), handle] {
     if (const auto alive = owner.lock()) alive->Release<Ring>("ring", handle).IgnoreError();
   };
-  response.set_ticket(daemon.tickets.Issue({memory, adopt, lapse}));
+  response.set_ticket(daemon.tickets.Issue({memory, memory->fd(), adopt, lapse}));
   response.set_mapped_bytes(memory->mapped_bytes());
   response.set_spin_us(daemon.spin.count());
   return absl::OkStatus();

@@ -7,11 +7,11 @@
 #include <random>
 #include <vector>
 
+#include "kernels/layer/module.h"
 #include "kernels/ops/step.h"
 #include "kernels/ops/tensor.h"
 #include "service/base/status.h"
 #include "service/device/device.h"
-#include "service/device/module.h"
 
 namespace expertd::service {
 namespace {

@@ -1,4 +1,4 @@
-"""Stream-ordered calls and CUDA graphs. tests/ordered/ordered_test.cc needs no GPU."""
+"""Served stream-ordered calls and CUDA graphs. tests/ordered/ordered_test.cc needs no GPU."""
 
 import gc
 import os
@@ -21,6 +21,13 @@ from expertd.integrations._remote import Remote
 
 TIMEOUT = 20.0  # It also bounds each wait on the GPU.
 not_under_mps = pytest.mark.skipif(mps.active(), reason="under MPS this could harm other processes")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def served() -> Iterator[None]:
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("EXPERTD_LAUNCH", "served")
+        yield
 
 
 @pytest.fixture(scope="module", params=["the same GPU", "the CPU"])

@@ -177,9 +177,10 @@ def test_an_interrupt_ends_the_step(model):
 
 
 @pytest.fixture
-def on_gpu(cuda, folder):
+def on_gpu(request, cuda, folder):
     """A daemon, and a model on it."""
-    with expertd.launch(devices=cuda, model=folder, timeout=20) as client:
+    launch = getattr(request, "param", "auto")
+    with expertd.launch(devices=cuda, model=folder, timeout=20, launch=launch) as client:
         yield client, from_pretrained(folder, client, device_map=cuda)
 
 
@@ -212,6 +213,23 @@ def test_a_layer_in_a_cuda_graph(on_gpu):
 
 @pytest.mark.skipif(mps.active(), reason="under MPS this could harm other processes")
 @pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("on_gpu", ["mapped"], indirect=True)
+@torch.no_grad()
+def test_mapped_layers_outlive_the_daemon(on_gpu, compiled):
+    client, model = on_gpu
+    forward = torch.compile(model, mode="reduce-overhead", fullgraph=True) if compiled else model
+    tokens = TOKENS.to(model.device)
+    for _ in range(4):
+        expected = forward(tokens, use_cache=False).logits.clone()
+    assert typical_distance(expected.cpu().float(), logits_of(model)) <= 2e-2
+    os.kill(client.pid, signal.SIGKILL)
+    time.sleep(1)
+    assert torch.equal(forward(tokens, use_cache=False).logits, expected)
+
+
+@pytest.mark.skipif(mps.active(), reason="under MPS this could harm other processes")
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("on_gpu", ["served"], indirect=True)
 @torch.no_grad()
 def test_a_dead_daemon_gives_no_logits(on_gpu, compiled):
     client, model = on_gpu

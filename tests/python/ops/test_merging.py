@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from reference import randn
+from reference import HIDDEN, randn
 
 import expertd
 
@@ -50,4 +50,24 @@ def test_merged_calls_have_the_bits_that_they_have_alone(device, form, tokens):
         merged = []
         with ThreadPoolExecutor(CLIENTS) as pool:
             list(pool.map(repeat, range(CLIENTS)))
+        assert sum(merged) >= 50
+
+
+def test_merged_layers_route_as_they_do_alone(device, checkpoint):
+    """More calls than one launch of a GPU's router takes, and of different sizes."""
+    with expertd.launch(devices=device, model=checkpoint) as client:
+
+        def repeat(count):
+            x = randn(count, HIDDEN, dtype=torch.bfloat16)
+            alone = client.moe_layer(x, 0, merge=False)
+            report = expertd.Report()
+            for _ in range(2000):
+                assert torch.equal(client.moe_layer(x, 0, report=report), alone), report.kernels
+                merged.append(report.batch_calls > 7)
+                if sum(merged) >= 50:
+                    break
+
+        merged = []
+        with ThreadPoolExecutor(14) as pool:
+            list(pool.map(repeat, range(3, 17)))
         assert sum(merged) >= 50

@@ -5,7 +5,9 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -34,6 +36,17 @@ struct TlsOptions {
   std::string server_name;  // That the certificate must have; by default the address's host.
 };
 
+// Who launches the kernels of a stream-ordered FusedMoe or MoeLayer on a model's layer. Results do
+// not depend on it. docs/mapped.md has the rules.
+enum class LaunchMode {
+  kAuto,    // Mapped where that can be done, unless this process and the daemon are under MPS.
+  kMapped,  // This process, on the daemon's weights. A call for which it cannot fails.
+  kServed,  // The daemon.
+};
+
+// "auto", "mapped" or "served". `setting` names the source of `name` in an error.
+absl::StatusOr<LaunchMode> LaunchModeNamed(std::string_view setting, std::string_view name);
+
 struct ClientOptions {
   // "unix:PATH" or "HOST:PORT", or several with commas between; by default DefaultAddress().
   std::string address;
@@ -48,6 +61,10 @@ struct ClientOptions {
   // If the daemon at a single address holds a shard, a client with a lease looks for the other
   // shards at all of that host name's addresses. This keeps it to the one daemon.
   bool alone = false;
+  std::optional<LaunchMode> launch;  // By default $EXPERTD_LAUNCH, or kAuto.
+  // Of the kernel modules, for mapped launches. By default $EXPERTD_MODULE_DIR, else ../lib/expertd
+  // from this program, else where expertd was configured to be installed.
+  std::string module_dir;
 };
 
 class ShardSet;
@@ -115,6 +132,10 @@ class Client {
   // first, and if there is a failure gives that and does not run.
   absl::Status Check() const;
 
+  // Maps the layer now, as its first stream-ordered call on that GPU would, and tells whether such
+  // calls are mapped.
+  absl::StatusOr<bool> MapLayer(const LayerRef& layer, int ordinal, Timeout timeout = {}) const;
+
   // OK if the daemon is serving.
   absl::Status CheckHealth(Timeout timeout = {}) const;
   absl::StatusOr<DeviceList> ListDevices(Timeout timeout = {}) const;
@@ -123,7 +144,7 @@ class Client {
 
   // For a folder in the daemon's --model_root, as docs/several-models.md describes. Neither has a
   // timeout unless it is given one. A load that times out changes nothing. An unload returns once
-  // the calls in flight have ended.
+  // the calls in flight have ended, and is refused while a client maps the model.
   absl::StatusOr<ModelInfo> LoadModel(const std::string& name, Timeout timeout = {}) const;
   absl::Status UnloadModel(const std::string& name, Timeout timeout = {}) const;
 

@@ -22,6 +22,9 @@ bool IsCapturing(const CudaStream& stream);
 // run.
 bool IsEarlierFailure(const absl::Status& status);
 
+// Whether a call has failed only because it cannot be mapped, under LaunchMode::kMapped.
+bool IsMappingRefusal(const absl::Status& status);
+
 }  // namespace api
 }  // namespace expertd
 

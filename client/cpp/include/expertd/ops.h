@@ -5,10 +5,12 @@
 #define EXPERTD_OPS_H_
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 #include <variant>
 
+#include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "expertd/cuda.h"
 #include "expertd/info.h"
@@ -38,6 +40,10 @@ struct CallOptions {
   // before its later work, and can be captured in a graph. Client::Check returns its failure. Its
   // tensors lie in regions or are Tensor::Cuda, and it has no report.
   std::optional<CudaStream> stream;
+  // For a mapped launch: gives memory of the stream's GPU, aligned to 256 bytes. It is asked at
+  // most once, and only work that the call enqueues uses the result. By default it is
+  // cuMemAllocAsync.
+  std::function<absl::StatusOr<void*>(uint64_t bytes)> allocate;
 };
 
 struct TopkSoftmaxArgs {

@@ -75,7 +75,7 @@ class Region {
   std::shared_ptr<Connection> connection_;
   uint64_t id_ = 0;
   uint64_t bytes_ = 0;
-  std::unique_ptr<Mapping> mapping_;
+  std::shared_ptr<Mapping> mapping_;
 };
 
 // The number that CUDA gives one of the daemon's GPUs in this process.

@@ -73,6 +73,12 @@ def empty_like(like: Array, shape: Sequence[int], dtype: DType | None = None) ->
     return like.new_empty(shape, dtype=dtype) if is_torch(like) else np.empty(shape, dtype)
 
 
+def scratch(size: int, gpu: int) -> Array:
+    """Bytes for a mapped launch on torch's current stream. The extension calls this."""
+    torch = sys.modules["torch"]
+    return torch.empty(size, dtype=torch.uint8, device=torch.device("cuda", gpu))
+
+
 def reinterpret(array: Array, dtype: DType) -> Array:
     """The bytes of an adopted array, as another dtype."""
     return array.view(_dtype_like(array, dtype))

@@ -10,6 +10,7 @@ struct ExpertdExperts {
   int device_index;
   ExpertdExpertsSpec spec;
   void* memory;  // Holds both matrices.
+  bool owns_memory;
   expertd::cuda::PackedMatrix gate_up;
   expertd::cuda::PackedMatrix down;
 };

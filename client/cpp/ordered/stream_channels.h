@@ -1,7 +1,8 @@
-// A channel for each CUDA stream that calls, and for each stream of each captured graph.
+// A client's stream-ordered calls, and their failures. Those that are served have a channel for
+// each CUDA stream that calls, and for each stream of each captured graph.
 
-#ifndef EXPERTD_CLIENT_CPP_CUDA_STREAM_CHANNELS_H_
-#define EXPERTD_CLIENT_CPP_CUDA_STREAM_CHANNELS_H_
+#ifndef EXPERTD_CLIENT_CPP_ORDERED_STREAM_CHANNELS_H_
+#define EXPERTD_CLIENT_CPP_ORDERED_STREAM_CHANNELS_H_
 
 #include <memory>
 
@@ -22,9 +23,12 @@ class CudaStreamChannels final : public StreamChannels {
   ~CudaStreamChannels() override;
 
   absl::Status Enqueue(const OrderedCall& call) override;
+  absl::StatusOr<bool> LaunchMapped(const MoeLayerArgs& args, const CallOptions& options) override;
+  absl::StatusOr<bool> LaunchMapped(const FusedMoeArgs& args, const CallOptions& options) override;
+  absl::StatusOr<bool> MapLayer(const LayerRef& layer, int ordinal, Timeout timeout) override;
   absl::Status Check() override;
   absl::Status CheckEarlierCalls() override;
-  void AddRegion(const Region& region) override;
+  void AddRegion(const Region& region, std::shared_ptr<const void> mapping) override;
   void RemoveRegion(const Region& region) override;
   void Drain() override;
   void Close() override;
@@ -39,4 +43,4 @@ class CudaStreamChannels final : public StreamChannels {
 }  // namespace api
 }  // namespace expertd
 
-#endif  // EXPERTD_CLIENT_CPP_CUDA_STREAM_CHANNELS_H_
+#endif  // EXPERTD_CLIENT_CPP_ORDERED_STREAM_CHANNELS_H_

@@ -1,4 +1,4 @@
-#include "client/cpp/cuda/stream_channels.h"
+#include "client/cpp/ordered/stream_channels.h"
 
 #include <algorithm>
 #include <atomic>
@@ -16,8 +16,11 @@
 #include "absl/strings/str_cat.h"
 #include "client/cpp/base/interrupt.h"
 #include "client/cpp/base/macros.h"
+#include "client/cpp/cuda/capture.h"
 #include "client/cpp/cuda/poisoner.h"
 #include "client/cpp/cuda/stream_channel.h"
+#include "client/cpp/mapped/graph_keeper.h"
+#include "client/cpp/mapped/mapped_launches.h"
 
 namespace expertd {
 inline namespace api {
@@ -65,42 +68,21 @@ void Retire(std::vector<ChannelUse> uses) {
 // `graph` is null unless the stream is capturing.
 absl::Status Identify(const CudaDriver& cuda, const CudaStream& stream, ChannelUser& user,
                       void*& graph) {
-  int capturing = 0;
-  uint64_t capture = 0;
-  EXPERTD_CLIENT_TRY(
-      cuda.Check(cuda.capture_info(stream.handle, &capturing, &capture, &graph, nullptr, nullptr),
-                 "cuStreamGetCaptureInfo"));
+  std::optional<Capture> capture;
+  EXPERTD_CLIENT_ASSIGN(capture, CaptureOf(cuda, stream.handle));
   user.ordinal = stream.ordinal;
-  if (capturing == 0) {
-    return cuda.Check(cuda.stream_get_id(stream.handle, &user.stream), "cuStreamGetId");
-  }
+  if (!capture) return cuda.Check(cuda.stream_get_id(stream.handle, &user.stream), "cuStreamGetId");
   user.stream = reinterpret_cast<uint64_t>(stream.handle);
-  user.capture = capture;
-  if (capturing == CudaDriver::kCaptureActive) return absl::OkStatus();
-  return absl::FailedPreconditionError("an earlier error has spoilt the stream's capture");
-}
-
-absl::StatusOr<std::weak_ptr<void>> FollowGraph(const CudaDriver& cuda, void* graph) {
-  using Token = std::shared_ptr<void>;
-  Token token = std::make_shared<char>();
-  auto* const held = new Token(token);
-  const auto destroy = [](void* owned) { delete static_cast<Token*>(owned); };
-  void* object = nullptr;
-  if (const int made = cuda.user_object_create(&object, held, destroy, 1, CudaDriver::kNoSync)) {
-    destroy(held);
-    return cuda.Check(made, "cuUserObjectCreate");
-  }
-  const int retained = cuda.graph_retain(graph, object, 1, 0);
-  cuda.user_object_release(object, 1);
-  EXPERTD_CLIENT_TRY(cuda.Check(retained, "cuGraphRetainUserObject"));
-  return token;
+  user.capture = capture->id;
+  graph = capture->graph;
+  return absl::OkStatus();
 }
 
 }  // namespace
 
 class CudaStreamChannels::State {
  public:
-  explicit State(Connection& connection) : connection_(connection) {}
+  explicit State(Connection& connection) : connection_(connection), mapped_(connection) {}
 
   absl::Status Enqueue(const OrderedCall& call) {
     std::shared_ptr<const Doorbell> doorbell;
@@ -126,11 +108,23 @@ class CudaStreamChannels::State {
     });
   }
 
+  template <typename Args>
+  absl::StatusOr<bool> LaunchMapped(const Args& args, const CallOptions& options) {
+    {
+      // First, as another thread may find this call's failure before the launch has returned.
+      const std::lock_guard lock(mutex_);
+      owed_.try_emplace(std::this_thread::get_id());
+      used_ = true;
+    }
+    return mapped_.Launch(args, options);
+  }
+
   // `for_op` says that the check precedes an op, and is not Client::Check.
   absl::Status Check(bool for_op) {
     const std::lock_guard checking(checking_);
     const std::thread::id self = std::this_thread::get_id();
     absl::Status failure = std::exchange(unreported_, {});
+    failure.Update(mapped_.mapper().TakeFailure());
     {
       const std::lock_guard lock(mutex_);
       for (const auto& [ordinal, doorbell] : doorbells_) doorbell->any_poisoned() = 0;
@@ -161,6 +155,7 @@ class CudaStreamChannels::State {
 
   bool MayOweFailure() {
     if (!used_.load(std::memory_order_relaxed)) return false;
+    if (mapped_.mapper().has_failure()) return true;
     const std::lock_guard lock(mutex_);
     const auto own = owed_.find(std::this_thread::get_id());
     return (own != owed_.end() && !own->second.ok()) ||
@@ -169,11 +164,13 @@ class CudaStreamChannels::State {
   }
 
   Poisoner& poisoner() { return poisoner_; }
+  MappedLaunches& mapped() { return mapped_; }
 
   void Drain() {
     for (const ChannelUse& one : Uses()) {
       if (!one.user.capture) one.channel->Drain(kReleaseTimeout);
     }
+    GraphKeeper::Get().Sweep();
   }
 
   void Close() {
@@ -189,6 +186,8 @@ class CudaStreamChannels::State {
     lock.unlock();
     for (const ChannelUse& one : ended) one.channel->End();
     if (!ended.empty()) Retire(std::move(ended));
+    mapped_.mapper().Close();
+    GraphKeeper::Get().Sweep();
   }
 
  private:
@@ -310,6 +309,7 @@ class CudaStreamChannels::State {
   }
 
   Connection& connection_;
+  MappedLaunches mapped_;
   Poisoner poisoner_;
   std::atomic<bool> used_ = false;
   // Taken before mutex_. A signal handler may check while its thread waits in a check.
@@ -343,6 +343,24 @@ absl::Status CudaStreamChannels::Enqueue(const OrderedCall& call) {
   return owner_.forked() ? ForkedError() : state_->Enqueue(call);
 }
 
+absl::StatusOr<bool> CudaStreamChannels::LaunchMapped(const MoeLayerArgs& args,
+                                                      const CallOptions& options) {
+  if (owner_.forked()) return ForkedError();
+  return state_->LaunchMapped(args, options);
+}
+
+absl::StatusOr<bool> CudaStreamChannels::LaunchMapped(const FusedMoeArgs& args,
+                                                      const CallOptions& options) {
+  if (owner_.forked()) return ForkedError();
+  return state_->LaunchMapped(args, options);
+}
+
+absl::StatusOr<bool> CudaStreamChannels::MapLayer(const LayerRef& layer, int ordinal,
+                                                  Timeout timeout) {
+  if (owner_.forked()) return ForkedError();
+  return state_->mapped().Map(layer, ordinal, timeout);
+}
+
 absl::Status CudaStreamChannels::Check() {
   return owner_.forked() ? ForkedError() : state_->Check(/*for_op=*/false);
 }
@@ -361,12 +379,19 @@ bool IsEarlierFailure(const absl::Status& status) {
   return status.GetPayload(kEarlierCall).has_value();
 }
 
-void CudaStreamChannels::AddRegion(const Region& region) {
-  if (!owner_.forked()) state_->poisoner().Add(region);
+void CudaStreamChannels::AddRegion(const Region& region, std::shared_ptr<const void> mapping) {
+  if (owner_.forked()) return;
+  state_->poisoner().Add(region);
+  if (const std::optional<int> ordinal = region.cuda_ordinal()) {
+    state_->mapped().AddRegion(region.id(), {*ordinal, static_cast<char*>(region.data()),
+                                             region.bytes(), std::move(mapping)});
+  }
 }
 
 void CudaStreamChannels::RemoveRegion(const Region& region) {
-  if (!owner_.forked()) state_->poisoner().Remove(region);
+  if (owner_.forked()) return;
+  state_->poisoner().Remove(region);
+  state_->mapped().RemoveRegion(region.id());
 }
 
 void CudaStreamChannels::Drain() {

@@ -1,13 +1,16 @@
-#include "service/device/module.h"
+#include "kernels/layer/module.h"
 
 #include <dlfcn.h>
+#include <link.h>
 
 #include <filesystem>
+#include <span>
 
 #include "absl/strings/str_cat.h"
 #include "expertd_abi_hash.h"
+#include "kernels/abi/base/support.h"
 
-namespace expertd::service {
+namespace expertd {
 
 std::string DefaultModuleDirectory() {
   std::error_code ignored;
@@ -37,10 +40,30 @@ absl::StatusOr<const ExpertdModule*> LoadModule(const std::string& directory,
   return module;
 }
 
+std::string BuildIdOf(const ExpertdModule& module) {
+  Dl_info file = {};
+  if (dladdr(reinterpret_cast<void*>(module.kernels), &file) == 0) return "";
+  // A shared library is mapped from the start of its file, and its addresses count from there.
+  const auto* const base = static_cast<const char*>(file.dli_fbase);
+  const auto& header = *reinterpret_cast<const ElfW(Ehdr)*>(base);
+  const auto* const segments = reinterpret_cast<const ElfW(Phdr)*>(base + header.e_phoff);
+  for (const ElfW(Phdr) & segment : std::span(segments, header.e_phnum)) {
+    if (segment.p_type != PT_NOTE) continue;
+    const int64_t alignment = segment.p_align == 8 ? 8 : 4;
+    for (uint64_t at = segment.p_vaddr; at < segment.p_vaddr + segment.p_memsz;) {
+      const auto& note = *reinterpret_cast<const ElfW(Nhdr)*>(base + at);
+      at = RoundUp(at + sizeof note + note.n_namesz, alignment);
+      if (note.n_type == NT_GNU_BUILD_ID) return {base + at, note.n_descsz};
+      at = RoundUp(at + note.n_descsz, alignment);
+    }
+  }
+  return "";
+}
+
 absl::StatusOr<int> CountDevices(const ExpertdModule& module) {
   int32_t count = 0;
   if (absl::Status status = CallModule(module.count_devices, &count); !status.ok()) return status;
   return count;
 }
 
-}  // namespace expertd::service
+}  // namespace expertd

@@ -1,7 +1,7 @@
 // Finding and loading kernel modules.
 
-#ifndef EXPERTD_SERVICE_DEVICE_MODULE_H_
-#define EXPERTD_SERVICE_DEVICE_MODULE_H_
+#ifndef EXPERTD_KERNELS_LAYER_MODULE_H_
+#define EXPERTD_KERNELS_LAYER_MODULE_H_
 
 #include <string>
 
@@ -9,7 +9,7 @@
 #include "absl/status/statusor.h"
 #include "kernels/abi/module.h"
 
-namespace expertd::service {
+namespace expertd {
 
 // ../lib/expertd, seen from the running executable.
 std::string DefaultModuleDirectory();
@@ -18,6 +18,10 @@ std::string DefaultModuleDirectory();
 // is no such file. A module stays loaded for good: vendor runtimes leave threads and exit handlers.
 absl::StatusOr<const ExpertdModule*> LoadModule(const std::string& directory,
                                                 const std::string& name);
+
+// The hash that the linker gave the module's file: the same only for the same code. Empty if the
+// file has none.
+std::string BuildIdOf(const ExpertdModule& module);
 
 // UNAVAILABLE and the reason where there is no driver.
 absl::StatusOr<int> CountDevices(const ExpertdModule& module);
@@ -32,6 +36,6 @@ absl::Status CallModule(Function* function, Arguments... arguments) {
   return {static_cast<absl::StatusCode>(code), error.message};
 }
 
-}  // namespace expertd::service
+}  // namespace expertd
 
-#endif  // EXPERTD_SERVICE_DEVICE_MODULE_H_
+#endif  // EXPERTD_KERNELS_LAYER_MODULE_H_

@@ -1,0 +1,44 @@
+// Keeps the memory that a graph's mapped calls use for as long as the graph can be launched: its
+// kernels would fault on memory that had been unmapped.
+
+#ifndef EXPERTD_CLIENT_CPP_MAPPED_GRAPH_KEEPER_H_
+#define EXPERTD_CLIENT_CPP_MAPPED_GRAPH_KEEPER_H_
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <set>
+
+#include "absl/status/status.h"
+#include "client/cpp/cuda/capture.h"
+
+namespace expertd {
+inline namespace api {
+
+// There is one for the process, since graphs outlive clients. Thread-safe.
+class GraphKeeper {
+ public:
+  static GraphKeeper& Get();
+
+  // Call it with the context current.
+  absl::Status Keep(const CudaDriver& cuda, const Capture& capture,
+                    std::shared_ptr<const void> memory);
+  // Lets go of what only ended graphs used, which may wait for the GPU. CUDA cannot be called when
+  // it reports the end of a graph, so this is left to the next release or Close.
+  void Sweep();
+
+ private:
+  struct Kept {
+    std::weak_ptr<void> graph;
+    std::set<std::shared_ptr<const void>> memory;
+  };
+
+  std::mutex mutex_;
+  std::map<uint64_t, Kept> graphs_;  // By their captures' ids. Guarded by mutex_.
+};
+
+}  // namespace api
+}  // namespace expertd
+
+#endif  // EXPERTD_CLIENT_CPP_MAPPED_GRAPH_KEEPER_H_

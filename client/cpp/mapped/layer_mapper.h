@@ -1,0 +1,73 @@
+// Decides which layers a client maps, and gets them from the daemon.
+
+#ifndef EXPERTD_CLIENT_CPP_MAPPED_LAYER_MAPPER_H_
+#define EXPERTD_CLIENT_CPP_MAPPED_LAYER_MAPPER_H_
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <tuple>
+
+#include "absl/status/statusor.h"
+#include "client/cpp/mapped/mapped_layer.h"
+#include "client/cpp/mapped/reporter.h"
+#include "expertd/ops.h"
+
+namespace expertd {
+inline namespace api {
+
+// Thread-safe.
+class LayerMapper {
+ public:
+  struct Found {
+    std::shared_ptr<const MappedLayer> layer;
+    int64_t index;  // In layers().
+  };
+
+  explicit LayerMapper(Connection& connection) : connection_(connection) {}
+
+  // Maps the layer on that GPU, unless it has done so. An error says why it cannot. Once a layer is
+  // mapped, this needs no daemon.
+  absl::StatusOr<Found> Find(const LayerRef& named, int ordinal, Timeout timeout);
+
+  // In the order of mapping. Until Close, the list only grows.
+  MappedLayers layers() const;
+  bool has_failure() const;
+  // The first failure that a GPU has left. One thread at a time.
+  absl::Status TakeFailure();
+
+  // Waits for the GPUs, and lets go of every layer.
+  void Close();
+
+ private:
+  // The fields of a LayerRef, and a GPU.
+  using Key = std::tuple<std::string, std::string, int64_t, int64_t, int64_t, int>;
+
+  absl::StatusOr<Found> Map(const LayerRef& named, int ordinal, Timeout timeout);
+  absl::StatusOr<MappedGpu::Identity> FindGpu(const CudaContext& context, Timeout timeout) const;
+  absl::Status StartReporter(int ticket_socket);
+  // Tells the user, once for each client, of a refusal that was not asked for.
+  void ExplainOnce(const absl::Status& refusal);
+
+  Connection& connection_;
+
+  // Held while a layer is mapped, and taken before `mutex_`. A signal handler may call meanwhile.
+  std::recursive_mutex mapping_;
+  bool explained_ = false;  // Guarded by mapping_, as is the next.
+  std::unique_ptr<Reporter> reporter_;
+
+  mutable std::mutex mutex_;  // Guards the rest.
+  bool closed_ = false;
+  std::map<int, std::shared_ptr<MappedGpu>> gpus_;
+  MappedLayers layers_;
+  std::map<Key, int64_t> indices_;
+  std::map<Key, absl::Status> refusals_;
+  std::string refused_lease_;  // Another lease may be another daemon's, which is asked again.
+};
+
+}  // namespace api
+}  // namespace expertd
+
+#endif  // EXPERTD_CLIENT_CPP_MAPPED_LAYER_MAPPER_H_

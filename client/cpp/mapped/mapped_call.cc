@@ -1,0 +1,152 @@
+#include "client/cpp/mapped/mapped_call.h"
+
+#include <utility>
+#include <vector>
+
+#include "absl/cleanup/cleanup.h"
+#include "client/cpp/base/macros.h"
+#include "kernels/layer/module.h"
+#include "kernels/layer/program.h"
+#include "kernels/ops/limits.h"
+#include "kernels/ops/status_record.h"
+#include "kernels/ops/tensor.h"
+
+namespace expertd {
+inline namespace api {
+namespace {
+
+// What differs between the two ops.
+struct Work {
+  absl::FunctionRef<std::vector<ops::Step>(BumpAllocator& temporaries)> steps;
+  ExpertdCallCounts* counts;
+  int64_t tokens;
+  bool has_callers_ids;  // Only those can be bad.
+  const ExpertdTensor& out;
+};
+
+ops::FusedMoeCall OnRoutedExperts(const MappedLayer& layer, const ExpertdMoeSegment& segment,
+                                  bool weight_on_input) {
+  const ExpertdFusedMoeArgs options = {.first_expert = layer.view().first_expert,
+                                       .global_experts = layer.experts(),
+                                       .weight_on_input = weight_on_input};
+  return {layer.view().routed, options, segment};
+}
+
+ExpertdCallEnd EndOf(const MappedCall& call, const Work& work, absl::Span<const ops::Step> steps,
+                     const ExpertdStatusRecord* record) {
+  const MappedLayer& layer = call.layer;
+  ExpertdCallEnd end = {.counts = work.counts,
+                        .tokens = work.tokens,
+                        .experts = layer.experts(),
+                        .expert_tokens = layer.expert_tokens(),
+                        .status = work.has_callers_ids ? record : nullptr,
+                        .out = work.out,
+                        .failure = layer.gpu().failure_slot()};
+  for (const ops::Step& step : steps) {
+    const auto* const moe = std::get_if<ops::FusedMoeCall>(&step.arguments());
+    if (moe == nullptr || moe->args.experts != layer.view().routed.handle) continue;
+    // If the tokens run in several slabs, the first one's ids are the start of them all.
+    end.ids = moe->segment.topk_ids;
+    end.ids.shape[0] = work.tokens;
+    end.label = {{call.layer_index, end.ids.shape[1], moe->segment.expert_map.shape[0]}};
+    break;
+  }
+  return end;
+}
+
+// Its memory holds, in this order: the status record, copies of the inputs that the call
+// overwrites, the temporaries, and the kernels' scratch.
+absl::Status EnqueueIn(void* base, const MappedCall& call, const Work& work,
+                       const layer::Program& program) {
+  const MappedGpu& gpu = call.layer.gpu();
+  const ExpertdSharing& sharing = gpu.sharing();
+  const std::unique_ptr<ExpertdStream, void (*)(ExpertdStream*)> stream(
+      sharing.borrow_stream(gpu.device(), call.options.stream->handle), sharing.return_stream);
+  BumpAllocator memory(base);
+  auto* const record = memory.Take<ExpertdStatusRecord>(1);
+  for (const Operands::Operand& operand : call.operands.all()) {
+    if (!operand.overwritten) continue;
+    char* const to = memory.Take<char>(operand.bytes);
+    const ExpertdCopy copy = {to, std::exchange(operand.view->data, to), operand.bytes, /*rows=*/1};
+    EXPERTD_CLIENT_TRY(CallModule(gpu.module().copy, stream.get(), &copy));
+  }
+  std::vector<ops::Step> steps = work.steps(memory);
+  for (ops::Step& step : steps) step.set_status(record);
+  if (work.has_callers_ids)
+    EXPERTD_CLIENT_TRY(CallModule(sharing.begin_call, stream.get(), record));
+  EXPERTD_CLIENT_TRY(
+      program.Enqueue(stream.get(), steps, memory.Take<char>(program.scratch_bytes())));
+  const ExpertdCallEnd end = EndOf(call, work, steps, record);
+  return CallModule(sharing.end_call, stream.get(), &end);
+}
+
+absl::Status Enqueue(const MappedCall& call, const Work& work) {
+  if (work.tokens == 0) return absl::OkStatus();
+  const MappedGpu& gpu = call.layer.gpu();
+  BumpAllocator counter(nullptr);
+  counter.Take<ExpertdStatusRecord>(1);
+  for (const Operands::Operand& operand : call.operands.all()) {
+    if (operand.overwritten) counter.Take<char>(operand.bytes);
+  }
+  const absl::StatusOr<layer::Program> program =
+      layer::Program::Choose(gpu.module(), gpu.device(), work.steps(counter));
+  if (!program.ok()) return program.status();
+  counter.Take<char>(program->scratch_bytes());
+
+  void* base = nullptr;
+  if (call.options.allocate) {
+    EXPERTD_CLIENT_ASSIGN(base, call.options.allocate(counter.bytes()));
+    if (base == nullptr || reinterpret_cast<uintptr_t>(base) % 256 != 0)
+      return absl::InvalidArgumentError("CallOptions::allocate must align its memory to 256 bytes");
+    return EnqueueIn(base, call, work, *program);
+  }
+  const CudaDriver& cuda = gpu.context().cuda();
+  void* const stream = call.options.stream->handle;
+  EXPERTD_CLIENT_TRY(
+      cuda.Check(cuda.allocate_async(&base, counter.bytes(), stream), "cuMemAllocAsync"));
+  const absl::Cleanup free = [&] { cuda.free_async(base, stream); };
+  return EnqueueIn(base, call, work, *program);
+}
+
+}  // namespace
+
+absl::Status LaunchMapped(const MappedCall& call, const MoeLayerArgs& /*args*/,
+                          ops::MoeLayerArgs& bound) {
+  const ops::Layer& view = call.layer.view();
+  EXPERTD_CLIENT_TRY(ops::Check(view, bound));
+  const auto steps = [&](BumpAllocator& temporaries) {
+    return ops::LayerSteps(view, bound, temporaries);
+  };
+  return Enqueue(call, {.steps = steps,
+                        .counts = &call.layer.totals()->moe_layer,
+                        .tokens = bound.x.shape[0],
+                        .has_callers_ids = Present(bound.given_ids),
+                        .out = bound.out});
+}
+
+absl::Status LaunchMapped(const MappedCall& call, const FusedMoeArgs& args,
+                          ExpertdMoeSegment& bound) {
+  const bool on_input = args.apply_router_weight_on_input;
+  EXPERTD_CLIENT_TRY(ops::Check(OnRoutedExperts(call.layer, bound, on_input)));
+  const auto steps = [&](BumpAllocator& /*temporaries*/) {
+    return std::vector{ops::Step(OnRoutedExperts(call.layer, bound, on_input))};
+  };
+  return Enqueue(call, {.steps = steps,
+                        .counts = &call.layer.totals()->fused_moe,
+                        .tokens = bound.x.shape[0],
+                        .has_callers_ids = true,
+                        .out = bound.out});
+}
+
+// A message needs only the shapes that the label has.
+absl::Status DescribeFailure(const ExpertdFailureSlot& failure, const MappedLayers& layers) {
+  const auto [index, k, mapped_experts] = failure.label.words;
+  ExpertdMoeSegment segment = {.topk_ids =
+                                   ops::DenseView(nullptr, EXPERTD_I32, {ops::kMaxTokens, k})};
+  if (mapped_experts > 0)
+    segment.expert_map = ops::DenseView(nullptr, EXPERTD_I32, {mapped_experts});
+  return ops::ToStatus(failure.record, ops::Step(OnRoutedExperts(*layers[index], segment, false)));
+}
+
+}  // namespace api
+}  // namespace expertd

@@ -1,0 +1,103 @@
+#include "client/cpp/mapped/mapped_launches.h"
+
+#include <utility>
+
+#include "absl/strings/cord.h"
+#include "absl/strings/str_cat.h"
+#include "client/cpp/base/macros.h"
+#include "client/cpp/mapped/graph_keeper.h"
+#include "client/cpp/mapped/mapped_call.h"
+#include "client/cpp/transport/connection.h"
+
+namespace expertd {
+inline namespace api {
+namespace {
+
+constexpr char kNotMapped[] = "expertd/not-mapped";  // A Status payload.
+
+absl::Status KeepIfCaptured(const std::shared_ptr<const MappedLayer>& layer,
+                            const Operands& operands, void* stream) {
+  const CudaDriver& cuda = layer->gpu().context().cuda();
+  std::optional<Capture> capture;
+  EXPERTD_CLIENT_ASSIGN(capture, CaptureOf(cuda, stream));
+  if (!capture) return absl::OkStatus();
+  for (const auto& mapping : operands.mappings())
+    EXPERTD_CLIENT_TRY(GraphKeeper::Get().Keep(cuda, *capture, mapping));
+  return GraphKeeper::Get().Keep(cuda, *capture, layer);
+}
+
+}  // namespace
+
+MappedLaunches::MappedLaunches(Connection& connection)
+    : mode_(connection.options().launch.value_or(LaunchMode::kAuto)), mapper_(connection) {}
+
+absl::StatusOr<bool> MappedLaunches::ServeInstead(const absl::Status& reason) const {
+  if (absl::IsCancelled(reason) || absl::IsDeadlineExceeded(reason)) return reason;
+  if (mode_ != LaunchMode::kMapped) return false;
+  absl::Status refusal(reason.code(),
+                       absl::StrCat("the call cannot be mapped: ", reason.message()));
+  refusal.SetPayload(kNotMapped, absl::Cord());
+  return refusal;
+}
+
+bool IsMappingRefusal(const absl::Status& status) {
+  return status.GetPayload(kNotMapped).has_value();
+}
+
+template <typename Bound, typename Args>
+absl::StatusOr<bool> MappedLaunches::LaunchOn(const LayerRef& named, const Args& args,
+                                              const CallOptions& options) {
+  if (mode_ == LaunchMode::kServed) return false;
+  const CudaStream& stream = *options.stream;
+  const absl::StatusOr<LayerMapper::Found> found =
+      mapper_.Find(named, stream.ordinal, options.timeout);
+  if (!found.ok()) return ServeInstead(found.status());
+  const MappedGpu& gpu = found->layer->gpu();
+  if (!options.device.empty() && options.device != gpu.identity().name) {
+    return ServeInstead(absl::FailedPreconditionError(absl::StrCat(
+        "it asks for ", options.device, ", but the layer is on ", gpu.identity().name)));
+  }
+  Bound bound = {};
+  Operands operands(stream.ordinal);
+  std::unique_lock lock(mutex_);
+  const absl::Status reached = operands.Bind(args, regions_, bound);
+  lock.unlock();
+  if (!reached.ok()) return ServeInstead(reached);
+  EXPERTD_CLIENT_TRY(gpu.context().Run([&] {
+    EXPERTD_CLIENT_TRY(KeepIfCaptured(found->layer, operands, stream.handle));
+    return LaunchMapped({*found->layer, found->index, operands, options}, args, bound);
+  }));
+  return true;
+}
+
+absl::StatusOr<bool> MappedLaunches::Launch(const MoeLayerArgs& args, const CallOptions& options) {
+  return LaunchOn<ops::MoeLayerArgs>(args.layer, args, options);
+}
+
+absl::StatusOr<bool> MappedLaunches::Launch(const FusedMoeArgs& args, const CallOptions& options) {
+  const auto* const named = std::get_if<LayerRef>(&args.experts);
+  if (named == nullptr) return false;
+  return LaunchOn<ExpertdMoeSegment>(*named, args, options);
+}
+
+absl::StatusOr<bool> MappedLaunches::Map(const LayerRef& layer, int ordinal, Timeout timeout) {
+  if (mode_ == LaunchMode::kServed) return false;
+  const absl::Status status = mapper_.Find(layer, ordinal, timeout).status();
+  if (status.ok()) return true;
+  // A caller that settles on served calls should not do so because of a passing fault.
+  if (absl::IsUnavailable(status) || absl::IsNotFound(status)) return status;
+  return ServeInstead(status);
+}
+
+void MappedLaunches::AddRegion(uint64_t id, GpuRegion region) {
+  const std::lock_guard lock(mutex_);
+  regions_[id] = std::move(region);
+}
+
+void MappedLaunches::RemoveRegion(uint64_t id) {
+  const std::lock_guard lock(mutex_);
+  regions_.erase(id);
+}
+
+}  // namespace api
+}  // namespace expertd

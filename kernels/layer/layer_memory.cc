@@ -1,0 +1,48 @@
+#include "kernels/layer/layer_memory.h"
+
+#include <cstring>
+
+#include "kernels/ops/tensor.h"
+
+namespace expertd::layer {
+
+std::array<ExpertdTensor*, 9> TensorsOf(ops::Layer& layer) {
+  return {&layer.router,      &layer.router_bias, &layer.routing.bias, &layer.routing.expert_scale,
+          &layer.shared_gate, &layer.zero,        &layer.one,          &layer.latent_in,
+          &layer.latent_out};
+}
+
+uint64_t BytesOf(const ExpertdTensor& dense) {
+  return Present(dense) ? ops::ElementCount(dense) * ElementBytes(dense.dtype) : 0;
+}
+
+void PlaceTensors(ops::Layer& layer, BumpAllocator& memory) {
+  for (ExpertdTensor* const tensor : TensorsOf(layer)) {
+    if (Present(*tensor)) tensor->data = memory.Take<char>(BytesOf(*tensor));
+  }
+}
+
+LayerMemory LayOutLayer(const ExpertdSharing& sharing, ops::Layer& layer, void* base) {
+  BumpAllocator memory(base);
+  LayerMemory parts = {.routed = memory.Take<char>(sharing.experts_bytes(&layer.routed.spec))};
+  if (layer.shared.spec.experts != 0)
+    parts.shared = memory.Take<char>(sharing.experts_bytes(&layer.shared.spec));
+  PlaceTensors(layer, memory);
+  parts.bytes = memory.bytes();
+  return parts;
+}
+
+std::string DescribeLayer(ops::Layer layer) {
+  for (ExpertdTensor* const tensor : TensorsOf(layer)) tensor->data = nullptr;
+  layer.routed.handle = layer.shared.handle = nullptr;
+  return {reinterpret_cast<const char*>(&layer), sizeof layer};
+}
+
+std::optional<ops::Layer> ReadLayerDescription(absl::string_view description) {
+  ops::Layer layer;
+  if (description.size() != sizeof layer) return std::nullopt;
+  std::memcpy(&layer, description.data(), sizeof layer);
+  return layer;
+}
+
+}  // namespace expertd::layer

@@ -1,0 +1,40 @@
+// A layer in one allocation, which the daemon fills and frontends map. Both find its parts here.
+
+#ifndef EXPERTD_KERNELS_LAYER_LAYER_MEMORY_H_
+#define EXPERTD_KERNELS_LAYER_LAYER_MEMORY_H_
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "absl/strings/string_view.h"
+#include "kernels/abi/module.h"
+#include "kernels/layer/moe_layer.h"
+
+namespace expertd::layer {
+
+// All but its experts. They are dense, and some may be absent.
+std::array<ExpertdTensor*, 9> TensorsOf(ops::Layer& layer);
+uint64_t BytesOf(const ExpertdTensor& dense);
+
+// Points those tensors into `memory`.
+void PlaceTensors(ops::Layer& layer, BumpAllocator& memory);
+
+struct LayerMemory {
+  void* routed;
+  void* shared;  // Null without shared experts.
+  uint64_t bytes;
+};
+
+// Places the experts from `base` on, and the tensors after them. Over a null base it only counts.
+LayerMemory LayOutLayer(const ExpertdSharing& sharing, ops::Layer& layer, void* base);
+
+// The layer's shapes and options, without its addresses. Only a program with the same
+// EXPERTD_ABI_HASH can read them.
+std::string DescribeLayer(ops::Layer layer);
+std::optional<ops::Layer> ReadLayerDescription(absl::string_view description);
+
+}  // namespace expertd::layer
+
+#endif  // EXPERTD_KERNELS_LAYER_LAYER_MEMORY_H_
