@@ -92,7 +92,9 @@ class Client(Ops):
         Returns whether such calls are mapped. Otherwise the daemon serves them.
         """
         number, model = layer if isinstance(layer, LayerRef) else (layer, "")
-        return self._session.map_layer(model, number, gpu)
+        mapped = self._session.map_layer(model, number, gpu)
+        self._top_k_of(LayerRef(number, model))  # So that no later call has to ask the daemon.
+        return mapped
 
     @untraced
     def check_health(self) -> None:
