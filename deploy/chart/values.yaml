@@ -52,6 +52,8 @@ supplementalGroups: []
 
 node:
   socketDir: /run/expertd # On the node. Frontends mount it as a hostPath.
+  # Who is handed the weights, and so could change them: "off", user or group. See docs/daemon.md.
+  mapWeights: "off"
 
 network:
   port: 7070

@@ -23,7 +23,7 @@ import expertd
 from expertd import _programs
 
 # Clients, the tokens of each, and its pause between layers.
-WALKS = [(8, 16, "0"), (3, 16, "100us"), (8, 1, "0"), (3, 1, "0"), (2, 1, "0"), (4, 1, "100us")]
+WALKS = [(8, 16, "0"), (3, 16, "100us"), (8, 1, "0"), (4, 1, "100us")]
 
 
 def bench(client: expertd.Client, **flags: object) -> list[dict[str, Any]]:

@@ -191,6 +191,14 @@ def test_several_models():
     assert flags(loadable=True, admins=["x", "y"]) == "--model_root=/models --model_admins=x,y"
 
 
+@pytest.mark.parametrize(
+    ("node", "scope"), [("{}", "off"), ("{mapWeights: off}", "off"), ("{mapWeights: user}", "user")]
+)
+def test_a_nodes_pods_get_no_weights_unless_asked(node, scope):
+    daemon = container(render({"mode": "node", "node": yaml.safe_load(node)}))
+    assert f"--map_weights={scope}" in daemon["args"]
+
+
 def test_text_stays_text():
     model = {"volume": {"emptyDir": {}}, "path": "a: b # $(HOME)"}
     daemon = container(render({"mode": "node", "model": model}))

@@ -37,6 +37,9 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
   {{- else }}
     {{- fail "set network.tls.secret, or network.insecure=true for plaintext without client certificates" }}
   {{- end }}
+{{- else }}
+  {{- /* YAML reads a bare `off` as false. */}}
+  {{- $args = append $args (print "--map_weights=" ($v.node.mapWeights | default "off")) }}
 {{- end }}
 
 {{- /* Named, so that a missing driver fails the start and does not leave the work to the CPU. */}}
