@@ -4,8 +4,10 @@
 #define EXPERTD_COMMON_LOCAL_SOCKETS_H_
 
 #include <sys/socket.h>
+#include <sys/stat.h>
 #include <sys/un.h>
 
+#include <cerrno>
 #include <cstring>
 #include <optional>
 #include <span>
@@ -15,6 +17,13 @@ namespace expertd {
 
 // After the path of a daemon's socket: the folder in which frontends that map its weights listen.
 inline constexpr char kHoldersSuffix[] = ".held";
+
+// Whether that folder is there now. Frontends and the daemon may be different users. Each end
+// checks the other's credentials, so the folder's mode need keep nobody out.
+inline bool MakeHoldersFolder(const std::string& path) {
+  if (mkdir(path.c_str(), 0700) != 0) return errno == EEXIST;
+  return chmod(path.c_str(), S_ISVTX | 0777) == 0;
+}
 
 // As sendmsg. The message carries `fd`, unless that is negative.
 inline ssize_t SendWithDescriptor(int socket, std::span<const char> bytes, int fd) {

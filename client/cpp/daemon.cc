@@ -21,6 +21,7 @@
 #include "client/cpp/base/fork.h"
 #include "client/cpp/base/interrupt.h"
 #include "client/cpp/base/macros.h"
+#include "client/cpp/mapped/graph_keeper.h"
 
 namespace expertd {
 inline namespace api {
@@ -182,6 +183,7 @@ class Daemon::Process {
 };
 
 absl::StatusOr<Daemon> Daemon::Launch(const LaunchOptions& options) {
+  GraphKeeper::OfLayers().Sweep();  // An earlier daemon's weights may take the room that it needs.
   absl::StatusOr<std::string> folder = MakePrivateFolder();
   if (!folder.ok()) return folder.status();
   auto process = std::make_unique<Process>(*std::move(folder));

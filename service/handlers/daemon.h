@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -48,6 +49,7 @@ struct Daemon {
   uint64_t max_call_scores = 0;
   std::chrono::microseconds spin{};
   WeightAccess weight_access;
+  std::vector<std::string> holder_folders;  // Where frontends offer the weights that they map.
   std::atomic<bool> stopping = false;
   std::atomic<bool> out_of_patience = false;  // The stop waits no longer for calls in flight.
   std::atomic<int64_t> in_flight = 0;         // Calls whose reply has not left.

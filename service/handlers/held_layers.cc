@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <chrono>
 #include <filesystem>
+#include <map>
 #include <utility>
 #include <vector>
 
@@ -15,6 +16,7 @@
 #include "service/base/file_descriptor.h"
 #include "service/base/status.h"
 #include "service/checkpoint/checkpoint.h"
+#include "service/models/mappable_layer.h"
 #include "spdlog/spdlog.h"
 
 namespace expertd::service {
@@ -22,11 +24,12 @@ namespace {
 
 constexpr std::chrono::seconds kHoldersPatience{10};
 
+using HeldLayers = std::map<int64_t, HeldLayer>;  // By the checkpoint's numbers.
+
 // Connects to the holders that the daemon would hand its own weights to: only those could change
 // them anyway. It removes the sockets of processes that have ended.
-void ConnectToHolders(const std::string& socket_path, const WeightAccess& access,
+void ConnectToHolders(const std::string& path, const WeightAccess& access,
                       std::vector<FileDescriptor>& holders) {
-  const std::string path = socket_path + kHoldersSuffix;
   const FileDescriptor folder(open(path.c_str(), O_PATH | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC));
   if (!folder.valid()) return;
   std::error_code error;
@@ -62,36 +65,54 @@ bool ReceiveOffer(int holder, std::chrono::steady_clock::time_point deadline, v1
 }
 
 void Accept(const Daemon& daemon, const v1::HeldLayer& offer, FileDescriptor memory,
-            OpenedModel& model) {
+            const OpenedModel& model, HeldLayers& held) {
   const auto device = std::ranges::find_if(daemon.devices, [&](const auto& each) {
     return each->shares() && each->uuid() == offer.gpu_uuid() &&
            each->module_build() == offer.module_build();
   });
-  if (device == daemon.devices.end() || model.held.contains(offer.layer()) ||
+  if (device == daemon.devices.end() || held.contains(offer.layer()) ||
       !model.checkpoint->layers().contains(offer.layer())) {
     return;
   }
   if (absl::StatusOr<Buffer> mapped = (*device)->Import(std::move(memory), offer.bytes());
       mapped.ok()) {
-    model.held[offer.layer()] = {device->get(), *std::move(mapped)};
+    held[offer.layer()] = {device->get(), *std::move(mapped)};
   } else {
     spdlog::warn("layer {} of {} cannot be adopted: {}", offer.layer(), Quoted(model.name),
                  std::string(mapped.status().message()));
   }
 }
 
+absl::Status Adopt(HeldLayers held, const std::function<bool()>& cancelled, OpenedModel& model) {
+  if (held.empty()) return absl::OkStatus();
+  const Checkpoint& checkpoint = *model.checkpoint;
+  for (auto& [number, layer] : held) {
+    absl::StatusOr<std::optional<ModelLayer>> adopted =
+        AdoptLayer(checkpoint, checkpoint.layers().at(number), std::move(layer), cancelled);
+    if (!adopted.ok()) {
+      EXPERTD_RETURN_IF_ERROR(checkpoint.CheckUnchanged());  // A change would explain the fault.
+      return adopted.status();
+    }
+    if (adopted->has_value()) model.adopted.emplace(number, **std::move(adopted));
+  }
+  spdlog::info("adopted {} of the {} layers of {} that frontends still map", model.adopted.size(),
+               held.size(), Quoted(model.name));
+  return absl::OkStatus();
+}
+
 }  // namespace
 
-absl::Status FindHeldLayers(const Daemon& daemon, absl::Span<const std::string> socket_paths,
-                            absl::Span<OpenedModel> models) {
+absl::Status AdoptHeldLayers(const Daemon& daemon, absl::Span<OpenedModel> models,
+                             const std::function<bool()>& cancelled) {
   std::vector<FileDescriptor> holders;
-  for (const std::string& path : socket_paths)
-    ConnectToHolders(path, daemon.weight_access, holders);
+  for (const std::string& folder : daemon.holder_folders)
+    ConnectToHolders(folder, daemon.weight_access, holders);
   if (holders.empty()) return absl::OkStatus();
   std::vector<std::string> fingerprints;
   for (const OpenedModel& model : models) {
     EXPERTD_ASSIGN_OR_RETURN(fingerprints.emplace_back(), model.checkpoint->Fingerprint());
   }
+  std::vector<HeldLayers> held(models.size());
   const auto deadline = std::chrono::steady_clock::now() + kHoldersPatience;
   for (const FileDescriptor& holder : holders) {
     v1::HeldLayer offer;
@@ -99,9 +120,11 @@ absl::Status FindHeldLayers(const Daemon& daemon, absl::Span<const std::string> 
       const size_t index =
           std::ranges::find(fingerprints, offer.fingerprint()) - fingerprints.begin();
       if (index < models.size())
-        Accept(daemon, offer, std::exchange(memory, FileDescriptor()), models[index]);
+        Accept(daemon, offer, std::exchange(memory, FileDescriptor()), models[index], held[index]);
     }
   }
+  for (size_t i = 0; i < models.size(); ++i)
+    EXPERTD_RETURN_IF_ERROR(Adopt(std::move(held[i]), cancelled, models[i]));
   return absl::OkStatus();
 }
 

@@ -1,10 +1,10 @@
-// Finding the weights of an earlier daemon that frontends still map. mapping.proto has the
+// Adopting the weights of an earlier daemon that frontends still map. mapping.proto has the
 // protocol.
 
 #ifndef EXPERTD_SERVICE_HANDLERS_HELD_LAYERS_H_
 #define EXPERTD_SERVICE_HANDLERS_HELD_LAYERS_H_
 
-#include <string>
+#include <functional>
 
 #include "absl/status/status.h"
 #include "absl/types/span.h"
@@ -12,10 +12,11 @@
 
 namespace expertd::service {
 
-// Gives each model the layers that frontends of these sockets hold under its fingerprint. Their
-// contents are yet to be verified. A frontend that does not answer within seconds is passed over.
-absl::Status FindHeldLayers(const Daemon& daemon, absl::Span<const std::string> socket_paths,
-                            absl::Span<OpenedModel> models);
+// Gives each model the layers that frontends hold under its fingerprint, and that prove to be its
+// checkpoint's. A frontend that does not answer within seconds is passed over. `cancelled` is as in
+// ModelOptions.
+absl::Status AdoptHeldLayers(const Daemon& daemon, absl::Span<OpenedModel> models,
+                             const std::function<bool()>& cancelled);
 
 }  // namespace expertd::service
 

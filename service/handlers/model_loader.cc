@@ -93,7 +93,7 @@ absl::StatusOr<std::vector<ModelHold>> ModelLoader::LoadAll(absl::Span<const Mod
   EXPERTD_ASSIGN_OR_RETURN(std::vector<OpenedModel> opened, OpenModels(sources, options));
   // --placement was checked against the first models. A later one need not have its layers.
   if (sources.data() != options_.first.data()) DropUnusedPins(opened.front(), options.pins);
-  EXPERTD_RETURN_IF_ERROR(FindHeldLayers(daemon_, options_.socket_paths, absl::MakeSpan(opened)));
+  EXPERTD_RETURN_IF_ERROR(AdoptHeldLayers(daemon_, absl::MakeSpan(opened), cancelled));
   std::unique_lock lock(mutex_);
   ReserveWorkspaces().IgnoreError();  // What they have grown by is free for the plan.
   const Claims others = AllClaims();
@@ -113,12 +113,7 @@ absl::StatusOr<std::vector<ModelHold>> ModelLoader::LoadAll(absl::Span<const Mod
       spdlog::info("loaded {} of {} layers, {} of {} MiB, of {}", progress.layers_done,
                    progress.layers, progress.bytes_done >> 20, progress.bytes >> 20, name);
     };
-    const size_t held = opened[i].held.size();
     EXPERTD_ASSIGN_OR_RETURN(Model model, ReadModel(std::move(opened[i]), options));
-    if (held > 0) {
-      spdlog::info("adopted {} of the {} layers of {} that frontends still map",
-                   model.adopted_layers, held, Quoted(model.name));
-    }
     for (const Model& other : models) EXPERTD_RETURN_IF_ERROR(CheckDistinct(model, other));
     for (const ModelHold& other : daemon_.models.List())
       EXPERTD_RETURN_IF_ERROR(CheckDistinct(model, other->model));

@@ -22,8 +22,7 @@ struct LoaderOptions {
   std::vector<ModelSource> first;  // The models to start with.
   std::optional<ModelRoot> root;
   ModelOptions each;
-  std::optional<int64_t> stream_tokens;   // None to measure it for each model.
-  std::vector<std::string> socket_paths;  // Beside which frontends offer the weights that they map.
+  std::optional<int64_t> stream_tokens;  // None to measure it for each model.
 };
 
 // Safe to use from several threads, whose calls block. Loads take turns, and unloads wait for none.

@@ -6,6 +6,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "common/local_sockets.h"
 #include "kernels/ops/limits.h"
 #include "service/base/descriptors.h"
 #include "service/base/host_memory.h"
@@ -90,6 +91,9 @@ absl::Status Serve(const Flags& flags, Lifetime& lifetime) {
   daemon.rings = &rings;
   daemon.spin = std::chrono::duration_cast<std::chrono::microseconds>(flags.queue.spin);
   daemon.weight_access = {flags.map_weights, endpoints.front().group()};
+  for (const Endpoint& endpoint : endpoints) {
+    if (endpoint.local()) daemon.holder_folders.push_back(endpoint.path() + kHoldersSuffix);
+  }
   daemon.max_request_bytes = flags.max_request_bytes;
   daemon.indexer_scratch_bytes = flags.indexer_scratch_bytes;
   for (Workers* workers : {&daemon.housekeeping, &daemon.loading, &daemon.watching})
@@ -107,11 +111,7 @@ absl::Status Serve(const Flags& flags, Lifetime& lifetime) {
                            StartWatchdog(daemon, flags.stuck, on_stuck));
   // First, so that a broken device costs no load.
   EXPERTD_RETURN_IF_ERROR(ProbeDevices(daemon));
-  LoaderOptions models = flags.models;
-  for (const Endpoint& endpoint : endpoints) {
-    if (endpoint.local()) models.socket_paths.push_back(endpoint.path());
-  }
-  ModelLoader loader(daemon, std::move(models));
+  ModelLoader loader(daemon, flags.models);
   daemon.loader = &loader;
   daemon.loads_models = flags.models.root.has_value();
   const absl::Status loaded = loader.LoadFirst([&] { return lifetime.StopRequested(); });

@@ -5,7 +5,6 @@
 
 #include <cstdint>
 #include <functional>
-#include <map>
 #include <optional>
 
 #include "absl/status/statusor.h"
@@ -19,7 +18,6 @@ struct HeldLayer {
   Device* device;
   Buffer memory;
 };
-using HeldLayers = std::map<int64_t, HeldLayer>;  // By the checkpoint's numbers.
 
 // All of these are for a device that shares().
 

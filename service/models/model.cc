@@ -29,24 +29,10 @@ absl::Status InLayer(int64_t number, const absl::Status& status) {
   return {status.code(), absl::StrCat("layer ", number, ": ", status.message())};
 }
 
-absl::Status AdoptLayers(const Checkpoint& checkpoint, HeldLayers held, const ModelOptions& options,
-                         Model& model) {
-  for (auto& [number, layer] : held) {
-    if (layer.device != model.layout.homes.at(number)) continue;
-    absl::StatusOr<std::optional<ModelLayer>> adopted =
-        AdoptLayer(checkpoint, checkpoint.layers().at(number), std::move(layer), options.cancelled);
-    if (!adopted.ok()) return InLayer(number, adopted.status());
-    if (!adopted->has_value()) continue;
-    model.bytes += (*adopted)->bytes();
-    model.layers.emplace(number, **std::move(adopted));
-    ++model.adopted_layers;
-  }
-  return absl::OkStatus();
-}
-
 // Those that the model does not have yet.
 absl::Status LoadLayers(const Checkpoint& checkpoint, const ModelOptions& options, Model& model) {
-  LoadProgress progress = {.layers_done = model.adopted_layers, .bytes_done = model.bytes};
+  for (const auto& [number, layer] : model.layers) model.bytes += layer.bytes();
+  LoadProgress progress = {.layers_done = std::ssize(model.layers), .bytes_done = model.bytes};
   // All the memory first, in case another process takes some meanwhile.
   std::vector<int64_t> numbers;
   for (const auto& [number, stored] : checkpoint.layers()) {
@@ -122,7 +108,7 @@ absl::Status PlanModels(absl::Span<OpenedModel> models, absl::Span<Device* const
                         const ModelOptions& options, const Claims& loaded) {
   std::vector<Candidate> candidates;
   for (const OpenedModel& model : models)
-    candidates.push_back({model.checkpoint.get(), &model.held});
+    candidates.push_back({model.checkpoint.get(), &model.adopted});
   absl::StatusOr<std::vector<Layout>> layouts = PlanLayouts(candidates, devices, options, loaded);
   if (!layouts.ok()) {
     // A change would explain the fault.
@@ -140,9 +126,11 @@ absl::StatusOr<Model> ReadModel(OpenedModel opened, const ModelOptions& options)
                  .family = checkpoint.settings().model_type,
                  .shard = options.shard,
                  .layout = std::move(opened.layout)};
-  absl::Status status = AdoptLayers(checkpoint, std::move(opened.held), options, model);
-  if (status.ok()) status = LoadLayers(checkpoint, options, model);
-  if (!status.ok()) {
+  model.layers = std::move(opened.adopted);
+  std::erase_if(model.layers, [&](const auto& entry) {
+    return &entry.second.device() != model.layout.homes.at(entry.first);
+  });
+  if (absl::Status status = LoadLayers(checkpoint, options, model); !status.ok()) {
     EXPERTD_RETURN_IF_ERROR(checkpoint.CheckUnchanged());  // A change would explain the fault.
     return status;
   }

@@ -29,8 +29,7 @@ struct Model {
   std::string fingerprint;  // docs/models.md defines it.
   Shard shard;
   uint64_t bytes = 0;
-  int64_t adopted_layers = 0;  // Their memory is an earlier daemon's.
-  bool in_root = false;        // Its folder lies in --model_root, so it can be loaded again.
+  bool in_root = false;  // Its folder lies in --model_root, so it can be loaded again.
   Layout layout;
   int64_t stream_tokens = 0;             // Calls of so many or more take a layer's `streamed`.
   std::map<int64_t, ModelLayer> layers;  // By the checkpoint's numbers; dense layers are absent.
@@ -51,8 +50,8 @@ struct ModelSource {
 struct OpenedModel {
   std::string name;
   std::shared_ptr<const Checkpoint> checkpoint;
-  HeldLayers held;  // They are adopted if they prove to be this checkpoint's.
-  Layout layout;    // Once it has been planned.
+  std::map<int64_t, ModelLayer> adopted;  // Whole already, in an earlier daemon's memory.
+  Layout layout;                          // Once it has been planned.
 };
 
 // Validates the checkpoints, and that their names differ.

@@ -8,7 +8,7 @@
 #include "absl/strings/str_cat.h"
 #include "service/base/status.h"
 #include "service/checkpoint/checkpoint.h"
-#include "service/models/model_layer.h"
+#include "service/models/mappable_layer.h"
 #include "service/placement/placement.h"
 
 namespace expertd::service {
@@ -96,12 +96,12 @@ class Planner {
   // What a frontend keeps of the layer on `device`. 0 also if the layer is pinned elsewhere.
   uint64_t HeldBytes(size_t index, const Device& device) const {
     const int64_t number = numbers_[index];
-    const HeldLayers& held = *models_[layers_[index].model].held;
+    const std::map<int64_t, ModelLayer>& held = *models_[layers_[index].model].adopted;
     const auto layer = held.find(number);
     const bool pinned_away = std::ranges::any_of(options_.pins, [&](const Pin& pin) {
       return number >= pin.first && number <= pin.last && pin.device != device.name();
     });
-    if (layer == held.end() || layer->second.device != &device || pinned_away) return 0;
+    if (layer == held.end() || &layer->second.device() != &device || pinned_away) return 0;
     return layer->second.memory.bytes();
   }
 

@@ -12,7 +12,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
-#include "service/models/mappable_layer.h"
+#include "service/models/model_layer.h"
 #include "service/placement/budget.h"
 #include "service/placement/model_options.h"
 #include "service/placement/streaming.h"
@@ -37,7 +37,7 @@ struct Layout {
 // A model to lay out. Both are borrowed.
 struct Candidate {
   const Checkpoint* checkpoint;
-  const HeldLayers* held;
+  const std::map<int64_t, ModelLayer>* adopted;  // Its layers that lie on a device already.
 };
 
 // One layout for each, which together fit beside the models that are `loaded`. Earlier ones get the

@@ -104,6 +104,50 @@ TEST_F(Adoption, OneChangedByteAnywhereKeepsItsLayerOut) {
   }
 }
 
+TEST_F(Adoption, LayersThatDifferGoWhereThereIsRoom) {
+  MapAndKill();
+  modules.Set("small");
+  modules.Set("crowded");
+  StartDaemon({"--dtype=f16"}, "cuda:0,cpu");
+  EXPECT_THAT(Log(), HasSubstr("adopted 0 of the 2 layers"));
+  const ModelInfo model = Must(Connect().ListModels())[0];
+  for (const LayerInfo& layer : model.layers) EXPECT_EQ(layer.experts.device, "cpu");
+}
+
+TEST_F(Adoption, ClientListensAgainIfItsFolderIsRemoved) {
+  MapAndKill();
+  const std::filesystem::path holders = modules.path() / "socket.held";
+  std::filesystem::rename(holders, modules.path() / "gone");
+  ASSERT_TRUE(Eventually([&] { return exists(holders) && !is_empty(holders); }));
+  StartDaemon();
+  EXPECT_EQ(modules.Count("store"), 0);
+}
+
+TEST_F(Adoption, AnotherShardIsMappedAnew) {
+  const auto share = [&](int64_t index) {
+    const MoeLayerArgs args = {.layer = {.shard = Shard{index, 2}},
+                               .x = Tensor::Cuda(x.data(), DType::kBf16, {kRows, kHidden}),
+                               .out = Tensor::Cuda(out.data(), DType::kF32, {kRows, kHidden})};
+    EXPECT_OK(client.MoeLayer(args, {.stream = stream.handle()}));
+    EXPECT_OK(Finish());
+    return out;
+  };
+  StartDaemon({"--shard=0/2"});
+  ClientOptions options = {.address = address,
+                           .alone = true,
+                           .launch = LaunchMode::kMapped,
+                           .module_dir = modules.path()};
+  client = Must(Client::Connect(options));
+  const std::vector<float> first = share(0);
+  Kill();
+  StartDaemon({"--shard=1/2"});
+  const std::vector<float> second = share(1);
+  EXPECT_NE(second, first);
+  options.launch = LaunchMode::kServed;
+  client = Must(Client::Connect(options));
+  EXPECT_EQ(share(1), second);
+}
+
 TEST_F(Adoption, DaemonThatHandsOutNoWeightsTakesNone) {
   MapAndKill();
   StartDaemon({"--map_weights=off"});

@@ -1,5 +1,8 @@
 // Mapped launches: their results, their failures, and when calls are served instead.
 
+#include <csignal>
+#include <future>
+
 #include "tests/ordered/mapped_fixture.h"
 
 namespace expertd::test {
@@ -150,6 +153,33 @@ TEST_F(Mapped, GraphKeepsItsRegionsAndWeights) {
   stream.Replay(graph);
   stream.Synchronize();
   EXPECT_EQ(out, expected);
+}
+
+TEST_F(Mapped, ReleaseDoesNotWaitForWhatAnEndedGraphHasKept) {
+  Start();
+  Region region = Must(client.CreateRegion({.bytes = 4096, .device = "cuda:0"}));
+  auto graph = stream.Capture([&] {
+    EXPECT_OK(client.MoeLayer({.x = region.View(DType::kBf16, {kRows, kHidden}),
+                               .out = region.View(DType::kF32, {kRows, kHidden}, 1024)},
+                              {.stream = stream.handle()}));
+  });
+  ASSERT_OK(region.Release());
+  client = Connect();
+  graph.reset();
+  Driver().context_waits = 0;
+  EXPECT_OK(Must(client.CreateRegion({.bytes = 4096})).Release());
+  EXPECT_EQ(Driver().context_waits, 0);
+}
+
+TEST_F(Mapped, CloseEndsAnotherThreadsWaitForALayer) {
+  Start();
+  kill(daemon.pid(), SIGSTOP);
+  auto first = std::async(std::launch::async, [&] { return client.MapLayer({}, 0); });
+  EXPECT_THAT(client.MapLayer({.layer = 1}, 0, absl::Milliseconds(200)),
+              StatusIs(Code::kDeadlineExceeded, testing::_));
+  client.Close();
+  EXPECT_FALSE(first.get().value_or(false));
+  kill(daemon.pid(), SIGCONT);
 }
 
 TEST_F(Mapped, MappedModelStaysUntilItsClientsHaveClosed) {

@@ -168,6 +168,7 @@ int cuMemMap(void* address, size_t bytes, size_t, intptr_t fd) {
 }
 
 int cuCtxSynchronize() {
+  ++std::atomic_ref(Driver().context_waits);
   const std::lock_guard lock(streams_mutex);
   for (MockStream* stream : streams) stream->Synchronize();
   return 0;

@@ -19,6 +19,7 @@ struct MockDriver {
   int cluster_blocks = 8;                    // The most that a launch may have.
   bool impatient = false;                    // The clock of a kernel that spins runs out at once.
   std::function<void()> before_next_launch;  // On the thread that enqueues.
+  int context_waits = 0;                     // Each would spoil a capture.
   int launches = 0;                          // Of the kernel that served calls have.
 };
 MockDriver& Driver();

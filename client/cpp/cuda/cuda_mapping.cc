@@ -25,12 +25,7 @@ class CudaMapping final : public Mapping {
 
   ~CudaMapping() override {
     const auto unmap = [this] {
-      if (mapped_) {
-        // Unlike cudaFree, cuMemUnmap does not wait for kernels that use the memory.
-        const InterruptScope deaf([] { return false; });
-        if (!marked_ || !last_use_.Await().ok()) cuda_.context_synchronize();
-        cuda_.unmap(address_, bytes_);
-      }
+      if (mapped_) cuda_.unmap(address_, bytes_);
       if (address_ != 0) cuda_.address_free(address_, bytes_);
       return absl::OkStatus();
     };
@@ -55,6 +50,16 @@ class CudaMapping final : public Mapping {
     absl::Status status = last_use_.Set(stream);
     marked_ = status.ok();
     return status;
+  }
+
+  // Unlike cudaFree, cuMemUnmap does not wait for kernels that use the memory.
+  void AwaitLastUse() override {
+    const auto wait = [this] {
+      const InterruptScope deaf([] { return false; });
+      if (!marked_ || !last_use_.Await().ok()) cuda_.context_synchronize();
+      return absl::OkStatus();
+    };
+    context_->Run(wait).IgnoreError();
   }
 
   // The driver keeps exported memory for as long as anyone maps it.

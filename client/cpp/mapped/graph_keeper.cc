@@ -8,8 +8,14 @@
 namespace expertd {
 inline namespace api {
 
-GraphKeeper& GraphKeeper::Get() {
-  static auto& keeper = *new GraphKeeper;  // CUDA may have gone before a static's destructor runs.
+// Neither is destroyed, as CUDA may have gone before a static's destructor runs.
+GraphKeeper& GraphKeeper::OfRegions() {
+  static auto& keeper = *new GraphKeeper;
+  return keeper;
+}
+
+GraphKeeper& GraphKeeper::OfLayers() {
+  static auto& keeper = *new GraphKeeper;
   return keeper;
 }
 
@@ -36,6 +42,7 @@ absl::Status GraphKeeper::Keep(const CudaDriver& cuda, const Capture& capture,
 }
 
 void GraphKeeper::Sweep() {
+  if (owner_.forked()) return;     // CUDA does not survive fork(), and the lock may be held.
   std::map<uint64_t, Kept> ended;  // It is destroyed after the lock.
   const std::lock_guard lock(mutex_);
   for (auto entry = graphs_.begin(); entry != graphs_.end();) {

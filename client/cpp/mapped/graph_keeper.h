@@ -11,21 +11,25 @@
 #include <set>
 
 #include "absl/status/status.h"
+#include "client/cpp/base/fork.h"
 #include "client/cpp/cuda/capture.h"
 
 namespace expertd {
 inline namespace api {
 
-// There is one for the process, since graphs outlive clients. Thread-safe.
+// They are the process's, since graphs outlive clients. Thread-safe.
 class GraphKeeper {
  public:
-  static GraphKeeper& Get();
+  // Letting go of a region's mapping waits for nothing. Letting go of a layer waits for the whole
+  // GPU, which would spoil another thread's capture, so those are swept only where that is
+  // expected.
+  static GraphKeeper& OfRegions();
+  static GraphKeeper& OfLayers();
 
   // Call it with the context current.
   absl::Status Keep(const CudaDriver& cuda, const Capture& capture,
                     std::shared_ptr<const void> memory);
-  // Lets go of what only ended graphs used, which may wait for the GPU. CUDA cannot be called when
-  // it reports the end of a graph, so this is left to the next release or Close.
+  // Lets go of what only ended graphs used. CUDA cannot be called when it reports the end of one.
   void Sweep();
 
  private:
@@ -34,6 +38,7 @@ class GraphKeeper {
     std::set<std::shared_ptr<const void>> memory;
   };
 
+  const ProcessMark owner_;
   std::mutex mutex_;
   std::map<uint64_t, Kept> graphs_;  // By their captures' ids. Guarded by mutex_.
 };

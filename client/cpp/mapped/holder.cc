@@ -8,7 +8,6 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "client/cpp/base/macros.h"
 #include "common/local_sockets.h"
 #include "expertd/v1/mapping.pb.h"
 #include "kernels/layer/module.h"
@@ -16,58 +15,47 @@
 namespace expertd {
 inline namespace api {
 
-absl::StatusOr<std::unique_ptr<Holder>> Holder::Listen(const std::string& daemon_socket,
-                                                       uid_t daemon_user) {
-  auto holder = std::make_unique<Holder>(daemon_socket + kHoldersSuffix, daemon_user);
-  absl::Status status = holder->Bind();
-  // The last holder to leave removes the folder, and may have done so just now.
-  if (absl::IsNotFound(status)) status = holder->Bind();
-  if (!status.ok()) return status;
-  return holder;
-}
+// Processes in different pid namespaces may share the folder.
+Holder::Holder(const std::string& daemon_socket, uid_t daemon_user)
+    : folder_(daemon_socket + kHoldersSuffix),
+      daemon_user_(daemon_user),
+      name_(absl::StrCat(getpid(), "-", absl::Hex(std::random_device()()))) {}
 
-Holder::Holder(std::string folder, uid_t daemon_user)
-    : folder_(std::move(folder)), daemon_user_(daemon_user) {}
-
-// Frontends and the daemon may be different users. Each end checks the other's credentials, so the
-// files' modes need keep nobody out.
-absl::Status Holder::Bind() {
+absl::Status Holder::Listen() {
+  const std::string path = absl::StrCat(folder_, "/", name_);
+  if (listener_ != nullptr && access(path.c_str(), F_OK) == 0) return absl::OkStatus();
+  listener_.reset();
   const auto failure = [this] {
     return absl::ErrnoToStatus(errno, absl::StrCat("cannot listen in ", folder_));
   };
-  if (mkdir(folder_.c_str(), 0700) == 0) {
-    chmod(folder_.c_str(), S_ISVTX | 0777);
-  } else if (errno != EEXIST) {
-    return failure();
-  }
+  if (!MakeHoldersFolder(folder_)) return failure();
   const int opened = open(folder_.c_str(), O_PATH | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
   if (opened < 0) return failure();
   const UnsharedFd folder(opened);
   const int fd = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
   if (fd < 0) return failure();
-  listener_ = std::make_unique<UnsharedFd>(fd);
-  // Processes in different pid namespaces may share the folder.
-  const std::string name = absl::StrCat(getpid(), "-", absl::Hex(std::random_device()()));
-  const sockaddr_un address = AddressIn(folder.get(), name);
-  if (bind(fd, reinterpret_cast<const sockaddr*>(&address), sizeof address) != 0) return failure();
-  name_ = name;
-  if (listen(fd, SOMAXCONN) != 0 ||
-      fchmodat(folder.get(), name.c_str(), 0666, AT_SYMLINK_NOFOLLOW) != 0) {
+  auto listener = std::make_unique<UnsharedFd>(fd);
+  unlinkat(folder.get(), name_.c_str(), 0);
+  const sockaddr_un address = AddressIn(folder.get(), name_);
+  if (bind(fd, reinterpret_cast<const sockaddr*>(&address), sizeof address) != 0 ||
+      listen(fd, SOMAXCONN) != 0 ||
+      fchmodat(folder.get(), name_.c_str(), 0666, AT_SYMLINK_NOFOLLOW) != 0) {
     return failure();
   }
+  listener_ = std::move(listener);
   return absl::OkStatus();
 }
 
 Holder::~Holder() {
-  if (!name_.empty()) unlink(absl::StrCat(folder_, "/", name_).c_str());
-  rmdir(folder_.c_str());
+  unlink(absl::StrCat(folder_, "/", name_).c_str());
+  rmdir(folder_.c_str());  // If it was the last.
 }
 
-void Holder::Answer(const MappedLayers& layers) const {
+bool Holder::Answer(const MappedLayers& layers) const {
   const int fd = accept4(listener(), nullptr, nullptr, SOCK_CLOEXEC);
-  if (fd < 0) return;
+  if (fd < 0) return false;
   const UnsharedFd daemon(fd);
-  if (const std::optional<ucred> peer = PeerOf(fd); !peer || peer->uid != daemon_user_) return;
+  if (const std::optional<ucred> peer = PeerOf(fd); !peer || peer->uid != daemon_user_) return true;
   const timeval patience = {.tv_sec = 10};  // The daemon reads one holder after another.
   setsockopt(fd, SOL_SOCKET, SO_SNDTIMEO, &patience, sizeof patience);
   for (const auto& layer : layers) {
@@ -78,8 +66,9 @@ void Holder::Answer(const MappedLayers& layers) const {
     offer.set_gpu_uuid(layer->gpu().identity().uuid);
     offer.set_module_build(BuildIdOf(layer->gpu().module()));
     offer.set_bytes(source.bytes);
-    if (SendWithDescriptor(fd, offer.SerializeAsString(), source.memory->get()) < 0) return;
+    if (SendWithDescriptor(fd, offer.SerializeAsString(), source.memory->get()) < 0) break;
   }
+  return true;
 }
 
 }  // namespace api

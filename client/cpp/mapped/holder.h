@@ -9,7 +9,7 @@
 #include <memory>
 #include <string>
 
-#include "absl/status/statusor.h"
+#include "absl/status/status.h"
 #include "client/cpp/base/fork.h"
 #include "client/cpp/mapped/mapped_layer.h"
 
@@ -19,24 +19,23 @@ inline namespace api {
 class Holder {
  public:
   // Only processes of `daemon_user` are answered.
-  static absl::StatusOr<std::unique_ptr<Holder>> Listen(const std::string& daemon_socket,
-                                                        uid_t daemon_user);
-
-  Holder(std::string folder, uid_t daemon_user);
+  Holder(const std::string& daemon_socket, uid_t daemon_user);
   Holder(const Holder&) = delete;
   Holder& operator=(const Holder&) = delete;
   ~Holder();
 
-  int listener() const { return listener_->get(); }
-  // When the listener is readable.
-  void Answer(const MappedLayers& layers) const;
+  // Listens, unless its socket is there already. A supervisor may remove the folder between
+  // daemons.
+  absl::Status Listen();
+  // -1 while it does not listen.
+  int listener() const { return listener_ ? listener_->get() : -1; }
+  // When the listener is readable. False if no connection could be accepted.
+  bool Answer(const MappedLayers& layers) const;
 
  private:
-  absl::Status Bind();
-
   const std::string folder_;
   const uid_t daemon_user_;
-  std::string name_;  // Of its socket in the folder, once that is there.
+  const std::string name_;  // Of its socket in the folder.
   std::unique_ptr<UnsharedFd> listener_;
 };
 

@@ -5,6 +5,8 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
+#include "client/cpp/base/interrupt.h"
 #include "client/cpp/base/macros.h"
 #include "client/cpp/mapped/mapped_call.h"
 #include "client/cpp/transport/connection.h"
@@ -13,6 +15,7 @@
 #include "common/local_sockets.h"
 #include "expertd/v1/device.pb.h"
 #include "expertd/v1/mapping.pb.h"
+#include "kernels/layer/layer_memory.h"
 #include "kernels/layer/module.h"
 
 namespace expertd {
@@ -25,39 +28,55 @@ absl::StatusOr<const ExpertdModule*> LoadCudaModule(const ClientOptions& options
   return absl::IsNotFound(beside.status()) ? LoadModule(EXPERTD_INSTALLED_MODULES, "cuda") : beside;
 }
 
-// Whether asking the same daemon again could give another answer.
-bool IsPassing(const absl::Status& refusal) {
-  return absl::IsUnavailable(refusal) || absl::IsNotFound(refusal) || absl::IsCancelled(refusal) ||
-         absl::IsDeadlineExceeded(refusal) || absl::IsResourceExhausted(refusal);
+// How long it is of no use to ask the same daemon again.
+absl::Duration LifeOf(const absl::Status& refusal) {
+  if (absl::IsUnavailable(refusal) || absl::IsNotFound(refusal) || absl::IsCancelled(refusal) ||
+      absl::IsDeadlineExceeded(refusal)) {
+    return absl::ZeroDuration();
+  }
+  return absl::IsResourceExhausted(refusal) ? absl::Seconds(10) : absl::InfiniteDuration();
+}
+
+// A fingerprint is a checkpoint's, of which a daemon may hold any shard, in any dtype.
+bool IsSameShare(const ops::Layer& mapped, const std::string& description) {
+  const std::optional<ops::Layer> other = layer::ReadLayerDescription(description);
+  return other && other->first_expert == mapped.first_expert &&
+         other->routed.spec.experts == mapped.routed.spec.experts &&
+         other->routed.spec.dtype == mapped.routed.spec.dtype;
 }
 
 }  // namespace
+
+std::optional<absl::StatusOr<LayerMapper::Found>> LayerMapper::Recall(const Key& key) {
+  const std::lock_guard lock(mutex_);
+  if (closed_) return ClosedError();
+  if (const auto known = indices_.find(key); known != indices_.end())
+    return Found{layers_[known->second], known->second};
+  if (std::string lease = connection_.lease(); lease != refused_lease_) {
+    refusals_.clear();
+    refused_lease_ = std::move(lease);
+  }
+  const auto known = refusals_.find(key);
+  if (known == refusals_.end() || absl::Now() >= known->second.until) return std::nullopt;
+  return known->second.reason;
+}
 
 absl::StatusOr<LayerMapper::Found> LayerMapper::Find(const LayerRef& named, int ordinal,
                                                      Timeout timeout) {
   const Shard shard = named.shard.value_or(Shard{0, 0});
   const Key key = {named.model, named.fingerprint, named.layer, shard.index, shard.count, ordinal};
-  const auto recall = [&]() -> std::optional<absl::StatusOr<Found>> {
-    const std::lock_guard lock(mutex_);
-    if (closed_) return ClosedError();
-    if (const auto known = indices_.find(key); known != indices_.end())
-      return Found{layers_[known->second], known->second};
-    if (std::string lease = connection_.lease(); lease != refused_lease_) {
-      refusals_.clear();
-      refused_lease_ = std::move(lease);
-    }
-    if (const auto known = refusals_.find(key); known != refusals_.end()) return known->second;
-    return std::nullopt;
-  };
-  if (auto known = recall()) return *std::move(known);
-  const std::lock_guard mapping(mapping_);
-  if (auto known = recall()) return *std::move(known);
+  if (auto known = Recall(key)) return *std::move(known);
+  const WaitLimit limit = {absl::Now() + timeout.value_or(connection_.options().timeout), closed_};
+  std::unique_lock mapping(mapping_, std::defer_lock);
+  while (!mapping.try_lock_until(absl::ToChronoTime(limit.SliceEnd())))
+    EXPERTD_CLIENT_TRY(limit.Check());
+  if (auto known = Recall(key)) return *std::move(known);
   absl::StatusOr<Found> found = Map(named, ordinal, timeout);
-  const bool refused = !found.ok() && !IsPassing(found.status());
-  if (refused) ExplainOnce(found.status());
+  const absl::Duration life = found.ok() ? absl::ZeroDuration() : LifeOf(found.status());
+  if (life > absl::ZeroDuration()) ExplainOnce(found.status());
   const std::lock_guard lock(mutex_);
   if (found.ok()) indices_[key] = found->index;
-  if (refused) refusals_[key] = found.status();
+  if (life > absl::ZeroDuration()) refusals_[key] = {found.status(), absl::Now() + life};
   return found;
 }
 
@@ -107,7 +126,8 @@ absl::StatusOr<LayerMapper::Found> LayerMapper::Map(const LayerRef& named, int o
   std::unique_lock lock(mutex_);
   const auto twin = std::ranges::find_if(layers_, [&](const auto& each) {
     return each->source().fingerprint == response.fingerprint() &&
-           each->source().number == named.layer && each->gpu().context().ordinal() == ordinal;
+           each->source().number == named.layer && each->gpu().context().ordinal() == ordinal &&
+           IsSameShare(each->view(), response.description());
   });
   if (twin != layers_.end()) return Found{*twin, twin - layers_.begin()};  // By another name.
   std::shared_ptr<MappedGpu> gpu = gpus_.contains(ordinal) ? gpus_[ordinal] : nullptr;
@@ -120,33 +140,27 @@ absl::StatusOr<LayerMapper::Found> LayerMapper::Map(const LayerRef& named, int o
   std::shared_ptr<const MappedLayer> layer;
   EXPERTD_CLIENT_ASSIGN(layer, MappedLayer::Map(gpu, std::move(source), response.description()));
   lock.lock();
+  if (closed_) return ClosedError();
   gpus_[ordinal] = gpu;
   layers_.push_back(layer);
   return Found{layer, std::ssize(layers_) - 1};
 }
 
 absl::Status LayerMapper::StartReporter(int ticket_socket) {
-  if (const std::lock_guard lock(mutex_); closed_) return ClosedError();  // By a signal handler.
-  if (reporter_ != nullptr) return absl::OkStatus();
   const std::optional<ucred> daemon = PeerOf(ticket_socket);
   if (!daemon) return absl::ErrnoToStatus(errno, "cannot tell the daemon's user");
-  absl::StatusOr<std::unique_ptr<Holder>> holder =
-      Holder::Listen(connection_.socket_path(), daemon->uid);
-  if (!holder.ok()) {
-    std::fprintf(stderr,
-                 "expertd: warning: a daemon that restarts cannot adopt the weights that this "
-                 "process maps, and needs room for a second copy: %s\n",
-                 std::string(holder.status().message()).c_str());
-  }
-  auto reporter = std::make_unique<Reporter>(
-      connection_, [this] { return layers(); }, std::move(holder).value_or(nullptr));
+  const std::lock_guard lock(mutex_);
+  if (closed_) return ClosedError();
+  if (reporter_ != nullptr) return absl::OkStatus();
+  auto reporter = std::make_unique<Reporter>(connection_, [this] { return layers(); }, daemon->uid);
   EXPERTD_CLIENT_TRY(reporter->Start());
   reporter_ = std::move(reporter);
   return absl::OkStatus();
 }
 
 void LayerMapper::ExplainOnce(const absl::Status& refusal) {
-  // The first code is that of settings and of placement, and the second of the call's own faults.
+  // FAILED_PRECONDITION follows from settings and placement, and so was asked for. INVALID_ARGUMENT
+  // is the call's own fault, which the daemon will report.
   if (absl::IsFailedPrecondition(refusal) || absl::IsInvalidArgument(refusal) ||
       connection_.options().launch == LaunchMode::kMapped || std::exchange(explained_, true)) {
     return;
@@ -177,13 +191,11 @@ absl::Status LayerMapper::TakeFailure() {
 void LayerMapper::Close() {
   std::unique_lock lock(mutex_);
   closed_ = true;
-  lock.unlock();
-  const std::lock_guard mapping(mapping_);
-  lock.lock();
   const auto gpus = std::exchange(gpus_, {});
+  std::unique_ptr<Reporter> reporter = std::move(reporter_);
   lock.unlock();
   for (const auto& [ordinal, gpu] : gpus) gpu->context().Synchronize().IgnoreError();
-  reporter_.reset();
+  reporter.reset();
   lock.lock();
   const MappedLayers unmapped = std::exchange(layers_, {});
   lock.unlock();

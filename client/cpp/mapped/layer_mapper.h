@@ -3,14 +3,17 @@
 #ifndef EXPERTD_CLIENT_CPP_MAPPED_LAYER_MAPPER_H_
 #define EXPERTD_CLIENT_CPP_MAPPED_LAYER_MAPPER_H_
 
+#include <atomic>
 #include <cstdint>
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <tuple>
 
 #include "absl/status/statusor.h"
+#include "absl/time/time.h"
 #include "client/cpp/mapped/mapped_layer.h"
 #include "client/cpp/mapped/reporter.h"
 #include "expertd/ops.h"
@@ -44,7 +47,13 @@ class LayerMapper {
  private:
   // The fields of a LayerRef, and a GPU.
   using Key = std::tuple<std::string, std::string, int64_t, int64_t, int64_t, int>;
+  struct Refusal {
+    absl::Status reason;
+    absl::Time until;
+  };
 
+  // What an earlier Find has settled.
+  std::optional<absl::StatusOr<Found>> Recall(const Key& key);
   absl::StatusOr<Found> Map(const LayerRef& named, int ordinal, Timeout timeout);
   absl::StatusOr<MappedGpu::Identity> FindGpu(const CudaContext& context, Timeout timeout) const;
   absl::Status StartReporter(int ticket_socket);
@@ -54,16 +63,16 @@ class LayerMapper {
   Connection& connection_;
 
   // Held while a layer is mapped, and taken before `mutex_`. A signal handler may call meanwhile.
-  std::recursive_mutex mapping_;
-  bool explained_ = false;  // Guarded by mapping_, as is the next.
-  std::unique_ptr<Reporter> reporter_;
+  std::recursive_timed_mutex mapping_;
+  bool explained_ = false;  // Guarded by mapping_.
 
-  mutable std::mutex mutex_;  // Guards the rest.
-  bool closed_ = false;
+  mutable std::mutex mutex_;          // Guards the rest.
+  std::atomic<bool> closed_ = false;  // It may be read without the lock.
+  std::unique_ptr<Reporter> reporter_;
   std::map<int, std::shared_ptr<MappedGpu>> gpus_;
   MappedLayers layers_;
   std::map<Key, int64_t> indices_;
-  std::map<Key, absl::Status> refusals_;
+  std::map<Key, Refusal> refusals_;
   std::string refused_lease_;  // Another lease may be another daemon's, which is asked again.
 };
 

@@ -22,8 +22,8 @@ absl::Status KeepIfCaptured(const std::shared_ptr<const MappedLayer>& layer,
   EXPERTD_CLIENT_ASSIGN(capture, CaptureOf(cuda, stream));
   if (!capture) return absl::OkStatus();
   for (const auto& mapping : operands.mappings())
-    EXPERTD_CLIENT_TRY(GraphKeeper::Get().Keep(cuda, *capture, mapping));
-  return GraphKeeper::Get().Keep(cuda, *capture, layer);
+    EXPERTD_CLIENT_TRY(GraphKeeper::OfRegions().Keep(cuda, *capture, mapping));
+  return GraphKeeper::OfLayers().Keep(cuda, *capture, layer);
 }
 
 }  // namespace

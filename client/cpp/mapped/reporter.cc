@@ -4,12 +4,14 @@
 #include <sys/eventfd.h>
 
 #include <algorithm>
+#include <chrono>
+#include <cstdio>
 #include <cstring>
 #include <system_error>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "absl/time/clock.h"
+#include "absl/time/time.h"
 #include "client/cpp/transport/connection.h"
 #include "expertd/v1/mapping.pb.h"
 
@@ -17,7 +19,7 @@ namespace expertd {
 inline namespace api {
 namespace {
 
-constexpr absl::Duration kReportEvery = absl::Seconds(1);
+constexpr std::chrono::seconds kReportEvery{1};
 // A daemon that is starting waits for the holder meanwhile.
 constexpr absl::Duration kReportTimeout = absl::Seconds(2);
 
@@ -45,15 +47,22 @@ void EncodeGrowth(std::vector<uint64_t> counters, const std::vector<uint64_t>& b
 
 }  // namespace
 
-Reporter::Reporter(Connection& connection, std::function<MappedLayers()> layers,
-                   std::unique_ptr<Holder> holder)
-    : connection_(connection), layers_(std::move(layers)), holder_(std::move(holder)) {}
+Reporter::Reporter(Connection& connection, std::function<MappedLayers()> layers, uid_t daemon_user)
+    : connection_(connection),
+      layers_(std::move(layers)),
+      holder_(connection.socket_path(), daemon_user) {}
 
 absl::Status Reporter::Start() {
   constexpr char kCannot[] = "cannot start the thread that reports mapped calls";
   const int fd = eventfd(0, EFD_CLOEXEC);
   if (fd < 0) return absl::ErrnoToStatus(errno, kCannot);
   wakeup_ = std::make_unique<UnsharedFd>(fd);
+  if (const absl::Status listens = holder_.Listen(); !listens.ok()) {
+    std::fprintf(stderr,
+                 "expertd: warning: a daemon that restarts cannot adopt the weights that this "
+                 "process maps, and needs room for a second copy: %s\n",
+                 std::string(listens.message()).c_str());
+  }
   try {
     thread_ = std::jthread(std::bind_front(&Reporter::Run, this));
   } catch (const std::system_error& error) {
@@ -63,23 +72,26 @@ absl::Status Reporter::Start() {
 }
 
 Reporter::~Reporter() {
-  if (thread_.joinable()) {
-    thread_.request_stop();
-    eventfd_write(wakeup_->get(), 1);
-    thread_.join();
-  }
+  if (!thread_.joinable()) return;
+  thread_.request_stop();
+  eventfd_write(wakeup_->get(), 1);
+  thread_.join();
   Report(/*last=*/true);
 }
 
 void Reporter::Run(const std::stop_token& stop) {
-  pollfd watched[] = {{holder_ ? holder_->listener() : -1, POLLIN}, {wakeup_->get(), POLLIN}};
-  for (absl::Time due = absl::Now() + kReportEvery; !stop.stop_requested();) {
-    const absl::Duration left = std::clamp(due - absl::Now(), absl::ZeroDuration(), kReportEvery);
-    const int ready = poll(watched, std::size(watched), absl::ToInt64Milliseconds(left));
-    if (ready > 0 && watched[0].revents != 0) holder_->Answer(layers_());
-    if (ready != 0) continue;
+  // Sooner than a new daemon has opened its GPU, and looks for holders.
+  constexpr int kListenEveryMs = 100;
+  auto due = std::chrono::steady_clock::now() + kReportEvery;
+  for (bool accepts = true; !stop.stop_requested();) {
+    holder_.Listen().IgnoreError();
+    // After a failed accept, as for want of descriptors, the listener stays readable.
+    pollfd watched[] = {{accepts ? holder_.listener() : -1, POLLIN}, {wakeup_->get(), POLLIN}};
+    poll(watched, std::size(watched), kListenEveryMs);
+    accepts = watched[0].revents == 0 || holder_.Answer(layers_());
+    if (stop.stop_requested() || std::chrono::steady_clock::now() < due) continue;
     Report(/*last=*/false);
-    due = absl::Now() + kReportEvery;
+    due = std::chrono::steady_clock::now() + kReportEvery;
   }
 }
 

@@ -22,9 +22,8 @@ class Connection;
 
 class Reporter {
  public:
-  // `layers` is called from the thread, and only ever adds to its list. `holder` may be null.
-  Reporter(Connection& connection, std::function<MappedLayers()> layers,
-           std::unique_ptr<Holder> holder);
+  // `layers` is called from the thread, and only ever adds to its list.
+  Reporter(Connection& connection, std::function<MappedLayers()> layers, uid_t daemon_user);
   // Sends the last report, after which the daemon may unload the models.
   ~Reporter();
 
@@ -36,7 +35,7 @@ class Reporter {
 
   Connection& connection_;
   const std::function<MappedLayers()> layers_;
-  const std::unique_ptr<Holder> holder_;
+  Holder holder_;
   std::vector<std::vector<uint64_t>> reported_;  // Each layer's counters, as the daemon knows them.
   std::unique_ptr<UnsharedFd> wakeup_;           // An eventfd.
   std::jthread thread_;

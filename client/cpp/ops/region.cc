@@ -151,6 +151,7 @@ absl::Status Region::Release() {
     connection_->stream_channels().Drain();
     connection_->stream_channels().RemoveRegion(*this);
   }
+  if (mapping_) mapping_->AwaitLastUse();
   mapping_.reset();
   bytes_ = 0;
   v1::ReleaseRegionRequest request;

@@ -170,7 +170,7 @@ class CudaStreamChannels::State {
     for (const ChannelUse& one : Uses()) {
       if (!one.user.capture) one.channel->Drain(kReleaseTimeout);
     }
-    GraphKeeper::Get().Sweep();
+    GraphKeeper::OfRegions().Sweep();
   }
 
   void Close() {
@@ -187,7 +187,8 @@ class CudaStreamChannels::State {
     for (const ChannelUse& one : ended) one.channel->End();
     if (!ended.empty()) Retire(std::move(ended));
     mapped_.mapper().Close();
-    GraphKeeper::Get().Sweep();
+    GraphKeeper::OfRegions().Sweep();
+    GraphKeeper::OfLayers().Sweep();
   }
 
  private:

@@ -29,6 +29,8 @@ class Mapping {
   virtual absl::Status Synchronize(std::optional<void*> stream) const = 0;
   // See Region::NoteLastUse.
   virtual absl::Status NoteLastUse(void* /*stream*/) { return absl::OkStatus(); }
+  // Before the region lets go of it: waits for this process's work that may use the memory.
+  virtual void AwaitLastUse() {}
   // See Region::Unshare.
   virtual absl::Status Unshare() = 0;
 };

@@ -55,7 +55,8 @@ EXPERTD_DEVICE void TellHost(const ExpertdCallEnd& end) {
   state = EXPERTD_HAS_FAILURE;
 }
 
-// It counts while the call's last grid runs. The ids are older than that grid and the one before.
+// It counts before its wait, while the call's last grid runs. The ids may be read so early because
+// they were written at least two grids before this one.
 __global__ __launch_bounds__(kEndThreads) void EndCall(const __grid_constant__ ExpertdCallEnd end) {
   __shared__ uint32_t earlier;
   if (threadIdx.x == 0) {

@@ -142,9 +142,10 @@ void Release(ExpertdDevice* device, const ExpertdAllocation* allocation) {
   close(allocation->fd);
 }
 
-// CUDA registers a range once for all GPUs, so their pins are counted.
+// CUDA registers a range once for all GPUs, so their pins are counted. The map is never destroyed,
+// since a frontend's static client may unpin after this module's statics have gone.
 std::mutex pins_mutex;
-std::map<void*, int> pins;
+std::map<void*, int>& pins = *new std::map<void*, int>;
 
 ExpertdCode Pin(ExpertdDevice* device, void* data, uint64_t bytes, ExpertdError* error) {
   const std::lock_guard lock(pins_mutex);

@@ -1,3 +1,6 @@
+#include <unistd.h>
+
+#include <algorithm>
 #include <cstring>
 #include <set>
 #include <vector>
@@ -16,7 +19,10 @@ namespace {
 absl::StatusOr<Mapper> MapperFor(Daemon& daemon, Lease& lease, UnixSocket socket) {
   EXPERTD_RETURN_IF_ERROR(daemon.weight_access.Check(socket.fd));
   if (lease.number() == 0) return absl::FailedPreconditionError("mapping weights needs a lease");
-  const pid_t process = PeerOf(socket.fd).value_or(ucred{}).pid;  // 0 in another pid namespace.
+  const ucred peer = PeerOf(socket.fd).value_or(ucred{});
+  // Another user may not be able to write beside the daemon's sockets.
+  if (peer.uid != geteuid()) std::ranges::for_each(daemon.holder_folders, MakeHoldersFolder);
+  const pid_t process = peer.pid;  // 0 in another pid namespace.
   return Mapper{.lease = lease.number(),
                 .name = absl::StrCat("lease ", lease.number(),
                                      process == 0 ? "" : absl::StrCat(" (process ", process, ")")),
