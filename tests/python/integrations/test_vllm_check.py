@@ -1,5 +1,6 @@
-"""The check before a vLLM worker's tokens leave, on stand-ins for the two classes that it uses."""
+"""The check before a vLLM worker's tokens leave, on stand-ins for the classes that it uses."""
 
+import dataclasses
 import importlib
 import sys
 import threading
@@ -9,6 +10,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import pytest
+import torch
 
 import expertd
 from expertd.integrations import _steps
@@ -20,21 +22,30 @@ class AsyncOutput:
         return "tokens"
 
 
+@dataclasses.dataclass
+class Output:
+    req_ids: list[str]
+    req_id_to_index: dict[str, int]
+
+
 class Failing:
     def __init__(self) -> None:
         self.failures = 0
+        self.code = "INTERNAL"
 
     def check(self) -> None:
         if self.failures:
             self.failures -= 1
-            raise expertd.Error("UNAVAILABLE", "the daemon has gone")
+            raise expertd.Error(self.code, "the daemon has gone")
 
 
 @pytest.fixture
 def hooked(monkeypatch: pytest.MonkeyPatch) -> Iterator[tuple[Any, Failing]]:
     class Worker:
         vllm_config = SimpleNamespace(
-            compilation_config=object(), parallel_config=SimpleNamespace(pipeline_parallel_size=1)
+            compilation_config=object(),
+            kv_transfer_config=None,
+            parallel_config=SimpleNamespace(pipeline_parallel_size=1),
         )
 
         def execute_model(self, output: object) -> object:
@@ -43,7 +54,7 @@ def hooked(monkeypatch: pytest.MonkeyPatch) -> Iterator[tuple[Any, Failing]]:
 
         sample_tokens = execute_model
 
-    outputs = SimpleNamespace(AsyncModelRunnerOutput=AsyncOutput)
+    outputs = SimpleNamespace(AsyncModelRunnerOutput=AsyncOutput, ModelRunnerOutput=Output)
     monkeypatch.setitem(sys.modules, "vllm.v1.outputs", outputs)
     monkeypatch.setitem(sys.modules, "vllm.v1.worker.gpu_worker", SimpleNamespace(Worker=Worker))
     client = Failing()
@@ -77,7 +88,7 @@ def test_a_step_without_tokens_takes_no_failure_from_the_one_before(
     pending = worker.sample_tokens(AsyncOutput())
     client.failures = 1
     for leave in lambda: worker.execute_model("no tokens"), pending.get_output:
-        with pytest.raises(expertd.Error, match="UNAVAILABLE: the daemon has gone"):
+        with pytest.raises(expertd.Error, match="INTERNAL: the daemon has gone"):
             leave()
 
 
@@ -91,7 +102,7 @@ def test_no_output_leaves_while_another_thread_finds_the_failure(
         if not taken.is_set():
             taken.set()
             left.wait(0.2)  # Only a wrong output ends this wait early.
-            raise expertd.Error("UNAVAILABLE", "the daemon has gone")
+            raise expertd.Error("INTERNAL", "the daemon has gone")
 
     monkeypatch.setattr(client, "check", check)
     with ThreadPoolExecutor() as pool:
@@ -101,3 +112,48 @@ def test_no_output_leaves_while_another_thread_finds_the_failure(
             pending.get_output()
             left.set()
         assert isinstance(step.exception(), expertd.Error)
+
+
+def test_an_outage_discards_every_step_until_it_is_forgotten(hooked: tuple[Any, Failing]) -> None:
+    worker, client = hooked
+    pending = worker.sample_tokens(AsyncOutput())
+    client.failures, client.code = 1, "UNAVAILABLE"
+    for output in worker.execute_model("tokens"), pending.get_output():
+        assert (output.cause, output.req_ids) == ("the daemon has gone", [])
+    client.failures = 1  # From a discarded step's later calls.
+    worker.daemon.forget_failure()
+    assert worker.execute_model("tokens") == "tokens"
+
+
+def test_an_outage_is_fatal_with_a_kv_connector(hooked: tuple[Any, Failing]) -> None:
+    worker, client = hooked
+    worker.vllm_config.kv_transfer_config = object()
+    client.failures, client.code = 1, "UNAVAILABLE"
+    with pytest.raises(expertd.Error, match="has gone"):
+        worker.execute_model("tokens")
+
+
+def test_a_failed_call_raises_outside_a_step_and_at_the_check_within_one(client: Any) -> None:
+    (model,) = client.models()
+    daemon = _daemon.Daemon(client)
+    absent = dataclasses.replace(model.layers[0], layer=999)
+    layer = _daemon.DaemonLayer(daemon, model.fingerprint, absent, torch.device("cpu"))
+    x, out = torch.ones(2, 2, absent.hidden, dtype=torch.bfloat16)
+    with pytest.raises(expertd.Error, match="NOT_FOUND"):
+        layer.moe_layer(x, out)
+    daemon.check()
+
+    _steps.begin(sys._getframe())
+    try:
+        layer.moe_layer(x, out)
+    finally:
+        _steps.end()
+    with pytest.raises(expertd.Error, match="NOT_FOUND"):
+        daemon.check()
+
+
+def test_why_a_daemon_is_absent(client: Any, tmp_path: Any) -> None:
+    (model,) = client.models()
+    assert _daemon.why_absent(client.address, [model.fingerprint]) is None
+    assert "lacks the model 0123" in _daemon.why_absent(client.address, ["0123"])
+    assert "absent.sock" in _daemon.why_absent(f"unix:{tmp_path}/absent.sock", [])

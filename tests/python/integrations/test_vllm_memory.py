@@ -18,6 +18,7 @@ GIB = 1 << 30
         (0.97, 60, 37),
         (0.5, 60, 32),
         (0.2, 60, 20),  # A small fraction is the engine's own, though the weights are larger.
+        (0.04, 95, 4),
     ],
 )
 def test_the_share_of_a_card_of_100_gib(fraction, used, share):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import test_vllm
+import test_vllm_restart
 from test_vllm import ROOT, address, in_process, run_python, small, vllm  # noqa: F401
 
 pytestmark = pytest.mark.slow
@@ -56,6 +57,11 @@ def test_lora(newest, tmp_path):
 def test_graphs_and_padding(newest, small, address):  # noqa: F811
     test_vllm.test_graphs_fit_served_layers(newest, small, address)
     test_vllm.test_padding_picks_no_other_experts(newest, small, address)
+
+
+@pytest.mark.parametrize("overlapping", [False, True])
+def test_restarts(overlapping, newest, small, tmp_path):  # noqa: F811
+    test_vllm_restart.test_no_request_is_lost(overlapping, newest, small, tmp_path)
 
 
 def test_what_only_a_gpu_reaches(newest, small, address):  # noqa: F811

@@ -2,28 +2,50 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import sys
 from collections.abc import Callable
 from typing import Any
 
-from vllm.v1.outputs import AsyncModelRunnerOutput
+from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
 
+from expertd._core._types import Error
 from expertd.integrations import _steps
 from expertd.integrations.vllm._daemon import Daemon
+
+
+# The daemon has died, hangs, or is back without the model.
+_OUTAGES = ("UNAVAILABLE", "DEADLINE_EXCEEDED", "NOT_FOUND")
+
+
+@dataclasses.dataclass
+class DiscardedStep(ModelRunnerOutput):
+    """Takes the place of the output of a step that needed the daemon and did not get it."""
+
+    cause: str = ""
+
+
+def _vetted(output: Any, daemon: Daemon, config: Any) -> Any:
+    try:
+        daemon.check()
+    except Error as error:
+        # A connector may have sent the step's keys and values elsewhere already.
+        if error.code not in _OUTAGES or config.kv_transfer_config is not None:
+            raise
+        return DiscardedStep([], {}, cause=error.message)
+    return output
 
 
 class _CheckedOutput(AsyncModelRunnerOutput):
     """With asynchronous scheduling, the tokens reach the host only in `get_output`."""
 
-    def __init__(self, unchecked: Any, daemon: Daemon) -> None:
+    def __init__(self, unchecked: Any, vet: Callable[[Any], Any]) -> None:
         self._unchecked = unchecked
-        self._daemon = daemon
+        self._vet = vet
 
     def get_output(self) -> Any:
-        output = self._unchecked.get_output()
-        self._daemon.check()
-        return output
+        return self._vet(self._unchecked.get_output())
 
     def get_kv_connector_output(self) -> Any:
         return self._unchecked.get_kv_connector_output()
@@ -41,11 +63,10 @@ def _checked(method: Callable[..., Any]) -> Callable[..., Any]:
             output = method(worker, *args, **kwargs)
         finally:
             _steps.end()
+        vet = functools.partial(_vetted, daemon=daemon, config=worker.vllm_config)
         if isinstance(output, AsyncModelRunnerOutput):
-            return _CheckedOutput(output, daemon)
-        if output is not None:
-            daemon.check()
-        return output
+            return _CheckedOutput(output, vet)
+        return None if output is None else vet(output)
 
     return run
 

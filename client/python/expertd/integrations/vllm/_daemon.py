@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ import torch
 from expertd._client import Client, connect
 from expertd._core._types import Error, Layer, LayerRef
 from expertd.integrations import _drain, _steps
+
+_PROBE_SECONDS = 5.0
 
 # A process may hold several engines. Each has one CompilationConfig, which its draft model shares.
 _daemons: weakref.WeakValueDictionary[int, Daemon] = weakref.WeakValueDictionary()
@@ -23,9 +26,11 @@ class Daemon:
     def __init__(self, client: Client) -> None:
         self.client = client
         self._key: object = None  # Held, so that no other object gets its id.
+        self.served: set[str] = set()
+        """The fingerprints of the models of which some layer is served."""
         # Steps overlap, so the one whose check finds a failure may not be the one that it has
         # spoilt. So the first failure is kept, and every later check gives it too.
-        self._failure: Error | None = None
+        self.failure: tuple[str, str] | None = None
         self._checking = threading.Lock()  # Outputs are fetched on another thread.
         _drain.install()
 
@@ -45,13 +50,32 @@ class Daemon:
     def check(self) -> None:
         """Raises if a call has failed. Call it once a step's results have reached the host."""
         with self._checking:
-            if self._failure is None:
-                try:
-                    self.client.check()
-                except Error as error:
-                    self._failure = Error(error.code, error.message)
-            if self._failure is not None:
-                raise Error(self._failure.code, self._failure.message)
+            try:
+                self.client.check()
+            except Error as error:
+                self.note(error)
+            if self.failure is not None:
+                raise Error(*self.failure)
+
+    def note(self, error: Error) -> None:
+        self.failure = self.failure or (error.code, error.message)
+
+    def forget_failure(self) -> None:
+        """Once no step that it may have spoilt is left, on the device or the host."""
+        with contextlib.suppress(Error):
+            self.check()
+        self.failure = None
+
+
+def why_absent(address: str | None, fingerprints: Collection[str]) -> str | None:
+    """None if the daemon is serving these models. It answers soon even if the daemon hangs."""
+    try:
+        with connect(address, timeout=_PROBE_SECONDS) as client:
+            client.check_health()
+            missing = set(fingerprints) - {model.fingerprint for model in client.models()}
+    except Error as error:
+        return error.message
+    return f"the daemon lacks the model {min(missing)[:12]}" if missing else None
 
 
 class DaemonLayer:
@@ -64,6 +88,8 @@ class DaemonLayer:
         self.ref = LayerRef(info.layer, fingerprint)
         self.mapped = device.type == "cuda" and daemon.client.map_layer(self.ref, device.index)
         """Whether the worker launches the kernels itself. Otherwise the layer is served."""
+        if not self.mapped:
+            daemon.served.add(fingerprint)
         self._dtype: torch.dtype = getattr(torch, info.experts.dtype)
 
     def moe_layer(self, x: torch.Tensor, out: torch.Tensor) -> None:
@@ -93,7 +119,17 @@ class DaemonLayer:
             out.copy_(exact)
             return
         _drain.note(x)
-        # Only a stream-ordered call is mapped, and vLLM's profiling run must see a mapped call's
-        # scratch. A served call waits, unless it is part of a step, which a check follows.
-        ordered = self.mapped or _steps.within()
-        op(x, self.ref, *args, out=out, stream_ordered=ordered, **options)
+        if not _steps.within():
+            # No check follows, so a served call waits. But only a stream-ordered call is mapped,
+            # and vLLM's profiling run must see a mapped call's scratch.
+            op(x, self.ref, *args, out=out, stream_ordered=self.mapped, **options)
+            return
+        # A step runs to its end even after a failure, which its check reports: an exception from
+        # the middle of the model would leave vLLM's model runner unable to go on.
+        if self.daemon.failure is None:
+            try:
+                op(x, self.ref, *args, out=out, stream_ordered=True, **options)
+                return
+            except Error as error:
+                self.daemon.note(error)
+        out.zero_()

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from vllm.compilation.cuda_graph import CUDAGraphWrapper
 from vllm.config import CUDAGraphMode
 from vllm.logger import init_logger
 
@@ -49,3 +50,24 @@ def fit_graphs(config: Any, client: Client, served: list[torch.nn.Module]) -> No
             if splits
             else "this model's graph cannot be split at its served layers",
         )
+
+
+def recapture(runner: Any) -> None:
+    """Captures a model runner's full graphs anew: their served calls ring a daemon that is gone."""
+    if not runner.vllm_config.compilation_config.cudagraph_mode.has_full_cudagraphs():
+        return
+    from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
+
+    # They are held until the end, since torch cannot capture into a pool whose graphs are all gone.
+    stale = []
+    for owner in filter(None, (runner, getattr(runner, "speculator", None))):
+        for manager in vars(owner).values():
+            if isinstance(manager, CudaGraphManager):
+                stale += manager.graphs.values()
+                manager.release_graphs()
+    # The older model runner keeps them here.
+    for wrapper in CUDAGraphWrapper._all_instances:
+        if wrapper.runtime_mode == CUDAGraphMode.FULL:
+            stale += wrapper.concrete_cudagraph_entries.values()
+            wrapper.clear_graphs()
+    runner.capture_model()

@@ -18,4 +18,6 @@ def memory_taken(cache_config: Any, free: int, total: int) -> int:
         return 0  # vLLM sizes such a cache from the memory that it finds free.
     fraction = cache_config.gpu_memory_utilization or _SAFE_UTILISATION
     room = max(fraction, _SAFE_UTILISATION) * total - (total - free)
+    if room <= 0:
+        return 0  # vLLM then starts only if the fraction is free.
     return max(0, math.ceil(fraction * total - room))

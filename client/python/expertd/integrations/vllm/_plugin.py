@@ -10,7 +10,7 @@ import pkgutil
 
 from expertd._core._types import Error
 
-# What the plugin overrides. If vLLM dropped one of these, the override would silently not be used.
+# What the plugin overrides, or calls only later. A lost override would silently not be used.
 _HOOKS = {
     "vllm.model_executor.layers.fused_moe": (
         "RoutedExperts.register_oot",
@@ -24,6 +24,7 @@ _HOOKS = {
         "DefaultModelLoader.get_external_weight_memory",
         "DefaultModelLoader._prepare_weights",
     ),
+    "vllm.v1.core.sched.scheduler": ("Scheduler.reset_prefix_cache", "Scheduler.set_pause_state"),
 }
 
 
@@ -41,10 +42,10 @@ def _install() -> None:
         for module, names in _HOOKS.items():
             for name in names:
                 pkgutil.resolve_name(f"{module}:{name}")
-        from expertd.integrations.vllm import _layers, _loader
+        from expertd.integrations.vllm import _health, _layers, _loader, _restart
 
-        _layers.install()
-        _loader.install()
+        for part in _layers, _loader, _restart, _health:
+            part.install()
     except (ImportError, AttributeError) as error:
         raise Error(
             "FAILED_PRECONDITION",
