@@ -14,7 +14,6 @@ from expertd._core._types import Error
 from expertd.integrations import _steps
 from expertd.integrations.vllm._daemon import Daemon
 
-
 # The daemon has died, hangs, or is back without the model.
 _OUTAGES = ("UNAVAILABLE", "DEADLINE_EXCEEDED", "NOT_FOUND")
 

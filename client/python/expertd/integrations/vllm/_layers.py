@@ -161,10 +161,9 @@ class ExpertdRunner(MoERunner):
     def forward(
         self, hidden_states: torch.Tensor, router_logits: torch.Tensor, *args: Any, **kwargs: Any
     ) -> torch.Tensor:
-        result: torch.Tensor
         if args or kwargs or not (self.whole or self.served):
-            result = super().forward(hidden_states, router_logits, *args, **kwargs)
-            return result
+            own: torch.Tensor = super().forward(hidden_states, router_logits, *args, **kwargs)
+            return own
         # The op writes to a given tensor, since the next piece of a graph reads a fixed address.
         result = hidden_states.new_empty(hidden_states.shape)
         op = torch.ops.vllm.expertd_served if self.served else torch.ops.vllm.expertd_mapped

@@ -85,7 +85,7 @@ class ExpertdLoader(DefaultModelLoader):
 
         def layer(number: int) -> DaemonLayer | None:
             info = infos.pop(number, None)
-            return info and DaemonLayer(daemon, held.fingerprint, info, device)
+            return None if info is None else DaemonLayer(daemon, held.fingerprint, info, device)
 
         get_model_cls(model_config)  # Imports the model's own kind of RoutedExperts, if it has one.
         with _layers.built_from(layer):
