@@ -144,6 +144,16 @@ def test_an_engine_that_ignores_sigterm_is_killed(start):
         assert supervisor.wait() == 0
 
 
+def test_a_second_signal_does_not_wait_for_the_engine(start):
+    with start(STUCK_ENGINE, grace=600) as supervisor:
+        _, address = engine_of(supervisor)
+        supervisor.signal_group(signal.SIGINT)
+        supervisor.expect("stopping")
+        supervisor.signal_group(signal.SIGINT)
+        assert supervisor.process.wait(60) == -signal.SIGINT
+    shutil.rmtree(folder_of(address))
+
+
 def test_nothing_outlives_a_killed_supervisor(start):
     with start(STUCK_ENGINE, grace=0.2, mps=MPS_CONTROL) as supervisor:
         _, address = engine_of(supervisor)
