@@ -82,7 +82,7 @@ absl::StatusOr<bool> MappedLaunches::Launch(const FusedMoeArgs& args, const Call
 
 absl::StatusOr<bool> MappedLaunches::Map(const LayerRef& layer, int ordinal, Timeout timeout) {
   if (mode_ == LaunchMode::kServed) return false;
-  const absl::Status status = mapper_.Find(layer, ordinal, timeout).status();
+  absl::Status status = mapper_.Find(layer, ordinal, timeout).status();
   if (status.ok()) return true;
   // A caller that settles on served calls should not do so because of a passing fault.
   if (absl::IsUnavailable(status) || absl::IsNotFound(status)) return status;

@@ -18,7 +18,7 @@ absl::StatusOr<std::shared_ptr<const MappedLayer>> MappedLayer::Map(
     return absl::InternalError(
         absl::StrCat("the daemon's description of layer ", source.number, " makes no sense"));
   }
-  const auto mapped = std::make_shared<MappedLayer>(std::move(gpu), std::move(source));
+  auto mapped = std::make_shared<MappedLayer>(std::move(gpu), std::move(source));
   mapped->view_ = *view;
   EXPERTD_CLIENT_TRY(mapped->gpu_->context().Run([&] { return mapped->Place(); }));
   EXPERTD_CLIENT_TRY(mapped->gpu_->RunAside([&](ExpertdStream* stream) {

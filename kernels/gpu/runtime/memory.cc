@@ -142,6 +142,23 @@ void Release(ExpertdDevice* device, const ExpertdAllocation* allocation) {
   close(allocation->fd);
 }
 
+#ifndef __HIP_PLATFORM_AMD__
+ExpertdCode MapMemory(ExpertdDevice* device, int32_t fd, uint64_t bytes, void** data,
+                      ExpertdError* error) {
+  EXPERTD_CUDA_TRY(cudaSetDevice(device->index));
+  CUmemGenericAllocationHandle handle;
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): the descriptor itself is the pointer.
+  void* const descriptor = reinterpret_cast<void*>(intptr_t{fd});
+  CUresult result = TheDriver().cuMemImportFromShareableHandle(
+      &handle, descriptor, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
+  if (result != CUDA_SUCCESS) return TranslateDriver(result, "importing", bytes, error);
+  const CUmemLocation location{CU_MEM_LOCATION_TYPE_DEVICE, device->index};
+  result = Map(handle, bytes, {location, CU_MEM_ACCESS_FLAGS_PROT_READ}, *data);
+  TheDriver().cuMemRelease(handle);  // The mapping keeps the memory.
+  return TranslateDriver(result, "mapping", bytes, error);
+}
+#endif
+
 // CUDA registers a range once for all GPUs, so their pins are counted. The map is never destroyed,
 // since a frontend's static client may unpin after this module's statics have gone.
 std::mutex pins_mutex;
@@ -177,20 +194,7 @@ bool CanExport(int device_index) {
 }
 
 void AddMemoryFunctions(ExpertdSharing& sharing) {
-  sharing.map_memory = [](ExpertdDevice* device, int32_t fd, uint64_t bytes, void** data,
-                          ExpertdError* error) {
-    EXPERTD_CUDA_TRY(cudaSetDevice(device->index));
-    CUmemGenericAllocationHandle handle;
-    // NOLINTNEXTLINE(performance-no-int-to-ptr): the descriptor itself is the pointer.
-    void* const descriptor = reinterpret_cast<void*>(intptr_t{fd});
-    CUresult result = TheDriver().cuMemImportFromShareableHandle(
-        &handle, descriptor, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
-    if (result != CUDA_SUCCESS) return TranslateDriver(result, "importing", bytes, error);
-    const CUmemLocation location{CU_MEM_LOCATION_TYPE_DEVICE, device->index};
-    result = Map(handle, bytes, {location, CU_MEM_ACCESS_FLAGS_PROT_READ}, *data);
-    TheDriver().cuMemRelease(handle);  // The mapping keeps the memory.
-    return TranslateDriver(result, "mapping", bytes, error);
-  };
+  sharing.map_memory = MapMemory;
   sharing.unmap_memory = [](ExpertdDevice* device, void* data, uint64_t bytes) {
     cudaSetDevice(device->index);
     Unmap(data, bytes);

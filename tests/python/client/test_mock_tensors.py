@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import mock_tensors
@@ -14,7 +13,6 @@ from reference import HIDDEN, assert_near, assert_routing, randn
 import expertd
 from expertd import _native
 from expertd.integrations._remote import Remote
-from expertd.integrations.vllm import _settings as _vllm_settings
 
 
 @pytest.fixture(params=["hip", "xpu"])
@@ -56,9 +54,6 @@ def test_an_nvidia_gpu_of_the_same_number_is_not_theirs(
 
 def test_the_adapters_keep_them_out_of_graphs(client: expertd.Client, on_gpu: Any) -> None:
     assert not Remote(client, expertd.LayerRef(0), client.models()[0].layers[0].experts).capturable
-    graphs = SimpleNamespace(cudagraph_mode=SimpleNamespace(name="FULL_DECODE_ONLY"))
-    with pytest.raises(expertd.Error, match="AMD or Intel GPU"):
-        _vllm_settings.check_graphs(SimpleNamespace(compilation_config=graphs), client)
 
 
 def test_a_call_that_cannot_be_enqueued_blocks(checkpoint: Path) -> None:

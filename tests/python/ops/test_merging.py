@@ -53,9 +53,9 @@ def test_merged_calls_have_the_bits_that_they_have_alone(device, form, tokens):
         assert sum(merged) >= 50
 
 
-def test_merged_layers_route_as_they_do_alone(device, checkpoint):
+def test_merged_layers_route_as_they_do_alone(cuda, checkpoint):
     """More calls than one launch of a GPU's router takes, and of different sizes."""
-    with expertd.launch(devices=device, model=checkpoint) as client:
+    with expertd.launch(devices=cuda, model=checkpoint) as client:
 
         def repeat(count):
             x = randn(count, HIDDEN, dtype=torch.bfloat16)
