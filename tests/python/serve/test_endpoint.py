@@ -50,7 +50,7 @@ def small(tmp_path_factory):
 
 def post(connection, path, **request):
     headers = {"Content-Type": "application/json"}
-    connection.request("POST", path, json.dumps(request | {"temperature": 0}), headers)
+    connection.request("POST", path, json.dumps({"temperature": 0} | request), headers)
     response = connection.getresponse()
     body = response.read()
     assert response.status == 200, body
@@ -90,18 +90,22 @@ def test_granite_answers_a_chat_request_before_and_after_its_daemon_is_killed(se
 def test_replicas_share_an_endpoint_and_end_together(serve, small):
     with serve(small, "--replicas=2", "--kv-cache-memory-bytes=64M") as server:
         server.expect("Application startup complete", 2)
-        texts = {}
+        texts, samples = {}, {}
+        sampled = {"prompt": "3 4 5", "temperature": 2, "max_tokens": 32, "ignore_eos": True}
         with contextlib.ExitStack() as stack:
             # A replica that is slow to accept its turn loses it, so this may take more than two.
             for _ in range(16):
                 connection = stack.enter_context(server.connect())
                 until_listening(server, connection)
-                text = post(connection, "/v1/completions", prompt="3 4 5")["text"]
-                texts[server.accepter_of(connection)] = text
+                sample = post(connection, "/v1/completions", **sampled)["text"]
+                replica = server.accepter_of(connection)
+                samples.setdefault(replica, sample)
+                texts[replica] = post(connection, "/v1/completions", prompt="3 4 5")["text"]
                 if len(texts) == 2:
                     break
         (replica, first), (_, second) = texts.items()
         assert first and first == second
+        assert len(set(samples.values())) == 2, "the replicas draw the same random numbers"
         replica.kill()
         assert server.wait() == 1
         assert re.search(r"replica \d has ended", server.output)

@@ -61,6 +61,8 @@ def _replica(shared: _Shared, index: int) -> None:
     _exit_on_sigterm()
     configure_logging_from_args(shared.args)
     decorate_logs(f"Replica{index}")
+    # With one seed, the n-th request to each replica would draw the same random numbers.
+    shared.args.seed = (shared.args.seed + index) % 2**32
     if path := shared.args.tool_parser_plugin:
         ToolParserManager.import_tool_parser(path)
     if path := shared.args.reasoning_parser_plugin:
