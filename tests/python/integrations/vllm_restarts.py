@@ -6,6 +6,7 @@ Everything is in f32, so that a recomputed request gives the tokens that it woul
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import torch
 from daemons import eventually
@@ -16,6 +17,7 @@ from vllm_scenarios import worker_of
 
 import expertd
 from expertd import _programs
+from expertd.integrations.vllm import _restart
 
 model, other, scheduling = sys.argv[1:]
 TOKENS = torch.randint(3, 32, (300,), generator=torch.Generator().manual_seed(0)).tolist()
@@ -79,6 +81,25 @@ def generate(llm, daemon, kills=(), while_away=lambda: None):
     return [list(output.token_ids) for output in outputs], logprobs
 
 
+def error_of(llm):
+    try:
+        llm.llm.generate({"prompt_token_ids": PROMPTS[0]}, use_tqdm=False)
+    except expertd.Error as error:
+        return error.message
+    raise AssertionError("the engine went on")
+
+
+def open_session(engine):
+    """Leaves a request waiting for more input, with its keys and values in the cache."""
+    prompt, sampling = {"prompt_token_ids": PROMPTS[0]}, SamplingParams(max_tokens=1)
+    request = engine.input_processor.process_inputs(
+        "session", prompt, sampling, supported_tasks=("generate",), resumable=True
+    )
+    engine.engine_core.add_request(request)
+    while not engine.engine_core.get_output().outputs:
+        pass
+
+
 def schedule_asynchronously():
     """As on a GPU, where a step starts before the last has ended. The CPU platform turns it off."""
     update = CpuPlatform.check_and_update_config.__func__
@@ -125,15 +146,26 @@ def main(daemon):
     daemon.start()
     check()
 
-    from expertd.integrations.vllm import _restart
-
-    _restart._PATIENCE_SECONDS = 0
+    # The clients gave up an hour ago. That hour does not count against the next requests.
     daemon.kill()
-    try:
-        llm.generate(PROMPTS[0], 1)
-    except expertd.Error as error:
-        assert "has been away" in error.message, error
-        print("no request was lost; overlapping steps:", engine.vllm_config.max_concurrent_batches)
+    engine.add_request("left", {"prompt_token_ids": PROMPTS[0]}, SamplingParams())
+    for _ in range(3):
+        assert not engine.step()
+    engine.abort_request(["left"])
+    _restart._outage_of(engine.engine_core.engine_core.scheduler).since -= 3600
+    check()
+
+    daemon.kill()
+    with mock.patch.object(_restart, "_PATIENCE_SECONDS", 0):
+        assert "have waited" in error_of(llm)
+    daemon.start()
+    while engine.has_unfinished_requests():
+        engine.step()
+
+    open_session(engine)
+    daemon.kill()
+    assert "streams its input" in error_of(llm)
+    print("no request was lost; overlapping steps:", engine.vllm_config.max_concurrent_batches)
 
 
 daemon = Daemon()

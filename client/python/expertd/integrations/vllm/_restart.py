@@ -39,7 +39,7 @@ _MOST_FRUITLESS_RESTARTS = 8  # A request that brings the daemon down is not ret
 @dataclasses.dataclass
 class _Outage:
     since: float | None = None
-    """None while the engine has its daemon."""
+    """By the wall clock, like a request's arrival. None while the engine has its daemon."""
     fruitless: int = 0
     """The outages since a step last gave a result."""
 
@@ -58,7 +58,7 @@ def _discarding(update_from_output: Callable[..., Any]) -> Callable[..., Any]:
         if isinstance(output, DiscardedStep):
             if outage.since is None:
                 _begin(outage, output.cause)
-            _preempt_all(scheduler)
+            _preempt_all(scheduler, output.cause)
         elif outage.fruitless and (any(output.sampled_token_ids or ()) or output.pooler_output):
             outage.fruitless = 0
         return update_from_output(scheduler, scheduled, output)
@@ -69,13 +69,18 @@ def _discarding(update_from_output: Callable[..., Any]) -> Callable[..., Any]:
 def _begin(outage: _Outage, cause: str) -> None:
     if outage.fruitless == _MOST_FRUITLESS_RESTARTS:
         raise Error("UNAVAILABLE", f"no step has ended in {outage.fruitless} restarts: {cause}")
-    outage.since = time.monotonic()
+    outage.since = time.time()
     outage.fruitless += 1
     _logger.warning("Requests wait for expertd, and will be recomputed: %s", cause)
 
 
-def _preempt_all(scheduler: Any) -> None:
+def _preempt_all(scheduler: Any, cause: str) -> None:
     """The scheduler then drops the outputs of all steps in flight."""
+    if scheduler.kv_holding_waiting:
+        raise Error(
+            "UNAVAILABLE",
+            f"{cause}; vLLM cannot recompute a request that streams its input and awaits more",
+        )
     scheduler.reset_prefix_cache(reset_running_requests=True)
     for request in scheduler.requests.values():
         if not request.num_in_flight_tokens or request.status != RequestStatus.PREEMPTED:
@@ -105,13 +110,14 @@ def _waiting(step: Callable[[Any], Any]) -> Callable[[Any], Any]:
             finally:
                 scheduler.set_pause_state(state)
         (absent,) = core.model_executor.collective_rpc("expertd_resume")
-        waited = time.monotonic() - outage.since
         if absent is None:
-            _logger.info("expertd is back after %.1f s", waited)
+            _logger.info("expertd is back after %.1f s", time.time() - outage.since)
             outage.since = None
             return step(core)
-        if waited > _PATIENCE_SECONDS:
-            raise Error("UNAVAILABLE", f"expertd has been away for {waited:.0f} s: {absent}")
+        # The requests that met the outage may have been aborted long ago, and nothing tried since.
+        oldest = min(request.arrival_time for request in scheduler.requests.values())
+        if (waited := time.time() - max(outage.since, oldest)) > _PATIENCE_SECONDS:
+            raise Error("UNAVAILABLE", f"requests have waited {waited:.0f} s for expertd: {absent}")
         time.sleep(_RETRY_SECONDS)
         return {}, False
 
