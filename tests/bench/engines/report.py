@@ -35,6 +35,7 @@ COMPARISONS = (
     Comparison("replicas", "tokens/s", "merged", "stock", {"2x16": 0.85, "3x16": 0.85}),
     Comparison("replicas", "tokens/s", "merged", "unmerged", {None: 0.98}),
 )
+_BAR_LABEL = {"textcoords": "offset points", "ha": "center", "color": "white", "fontsize": 8}
 
 
 class Report:
@@ -112,10 +113,11 @@ class Report:
 
         panels = [each for each in COMPARISONS if any(row[0] is each for row in self._rows)]
         formats = list(dict.fromkeys(row[1] for row in self._rows))
-        columns = min(4, len(panels))
+        columns = min(2, len(panels))
         lines = math.ceil(len(panels) / columns)
-        figure = Figure(figsize=(4.5 * max(2, columns), 3.5 * lines), layout="constrained")
+        figure = Figure(figsize=(14, 3.2 * lines), layout="constrained")
         figure.suptitle(", ".join(f"{name}: {fact}" for name, fact in self.facts.items()))
+        bars = {}
         for index, comparison in enumerate(panels):
             axes = figure.add_subplot(lines, columns, index + 1)
             title = f"{comparison.measure}: {comparison.ours} against {comparison.theirs}"
@@ -124,14 +126,14 @@ class Report:
             rows = [row[1:] for row in self._rows if row[0] is comparison]
             sizes = list(dict.fromkeys(size for _, size, _, _ in rows))
             width = 0.8 / len(formats)
-            bars = {}
             for format, size, gain, target in rows:
                 colour = formats.index(format)
                 x = sizes.index(size) + width * (colour + 0.5) - 0.4
                 bars[format] = axes.bar(x, min(gain, 10), width, color=f"C{colour}")
-                axes.bar_label(bars[format], fmt="%.2f", label_type="center", fontsize=8)
+                # At the bar's foot, where no target crosses it.
+                axes.annotate(f"{gain:.2f}", (x, 0), (0, 4), **_BAR_LABEL)
                 if target:
                     axes.hlines(target, x - width / 2, x + width / 2, color="black")
             axes.set_xticks(range(len(sizes)), [str(size).replace(" ", "\n") for size in sizes])
-            axes.legend(bars.values(), bars.keys(), loc="lower right")
+        figure.legend(bars.values(), bars.keys(), loc="outside lower center", ncols=len(bars))
         return figure
