@@ -148,7 +148,10 @@ ExpertdCode Copy(ExpertdStream* stream, const ExpertdCopy* copy, ExpertdError* e
   if (copy->rows > 1 && std::min(copy->to_pitch, copy->from_pitch) < copy->row_bytes) {
     return Fail(error, EXPERTD_INTERNAL, "a copy's rows overlap");
   }
-  return Cpu().copy(stream, copy, error);
+  if (!On("sharing")) return Cpu().copy(stream, copy, error);
+  const std::lock_guard lock(counters_mutex);
+  const ExpertdCode code = Cpu().copy(stream, copy, error);
+  return code != EXPERTD_OK ? code : Drain(stream, error);
 }
 
 template <ExpertdOp kOp>
@@ -164,9 +167,7 @@ ExpertdCode Signal(ExpertdStream* stream, const ExpertdSignal* signal, ExpertdEr
     capture->nodes.emplace_back([=, own = *signal](auto* to) { return Signal(stream, &own, to); });
     return EXPERTD_OK;
   }
-  uint64_t token = 0;
-  Cpu().record(stream, &token, error);
-  if (const ExpertdCode code = Cpu().wait(stream, token, 60'000'000'000, error)) return code;
+  if (const ExpertdCode code = Drain(stream, error)) return code;
   if (signal->flag_count > 0) {
     Note(std::to_string(signal->flag_count) + " flags");
     for (int i = 0; signal->early_value != 0 && i < signal->flag_count; ++i)
@@ -381,6 +382,12 @@ ExpertdModule MakeModule() {
 const ExpertdModule& Cpu() {
   static void* const library = dlopen((Folder() / "libexpertd_cpu.so").c_str(), RTLD_NOW);
   return *reinterpret_cast<decltype(&ExpertdGetModule)>(dlsym(library, "ExpertdGetModule"))();
+}
+
+ExpertdCode Drain(ExpertdStream* stream, ExpertdError* error) {
+  uint64_t token = 0;
+  Cpu().record(stream, &token, error);
+  return Cpu().wait(stream, token, 60'000'000'000, error);
 }
 
 void AddBlock(const ExpertdDevice* device, void* data, uint64_t bytes) {

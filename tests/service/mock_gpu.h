@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <mutex>
 #include <vector>
 
 #include "kernels/abi/module.h"
@@ -27,7 +28,12 @@ void RemoveBlock(void* data);
 
 ExpertdCode CreateStream(ExpertdDevice* device, ExpertdStream** stream, ExpertdError* error);
 
+// Waits for the stream's work.
+ExpertdCode Drain(ExpertdStream* stream, ExpertdError* error);
+
 const ExpertdSharing& Sharing();
+// A GPU can copy counters while a kernel adds to them. Here the two take turns.
+inline std::mutex counters_mutex;
 // For experts that Sharing() has placed, these keep their memory up to date, and forget it.
 void StoreInPlace(ExpertdExperts* experts, int64_t index, const ExpertdExpertSource& source);
 void ForgetPlace(ExpertdExperts* experts);

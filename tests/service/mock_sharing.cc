@@ -111,17 +111,14 @@ void ReturnStream(ExpertdStream* returned) {
   const std::function<void()> work = [stream, graph] {
     for (const auto& node : graph->nodes) {
       ExpertdError error;
-      uint64_t token = 0;
-      if (node(&error) || Cpu().record(stream.get(), &token, &error) ||
-          Cpu().wait(stream.get(), token, 60'000'000'000, &error)) {
-        std::abort();
-      }
+      if (node(&error) || Drain(stream.get(), &error)) std::abort();
     }
   };
   reinterpret_cast<Enqueue*>(dlsym(RTLD_DEFAULT, "EnqueueOnMockStream"))(borrowed, &work);
 }
 
 void EndCall(const ExpertdCallEnd& end) {
+  const std::lock_guard lock(counters_mutex);
   ++end.counts->calls;
   end.counts->tokens += end.tokens;
   for (int64_t i = 0; Present(end.ids) && i < ops::ElementCount(end.ids); ++i) {

@@ -27,7 +27,10 @@ const char* __tsan_default_suppressions() {
          // A Status counts its references down in Abseil too.
          "race:libabsl_\n"
          "race:^Unref$\n"
-         "race:grpc::internal::CallOpClientRecvStatus::FinishOp\n";
+         "race:grpc::internal::CallOpClientRecvStatus::FinishOp\n"
+         // gRPC's own counts of references order these ends after their objects' construction.
+         "race:Health::Reactor::OnDone\n"
+         "race:KeepSocketsFromForkedChildren\n";
 }
 
 // What precedes the start of an operation also precedes its completion.
