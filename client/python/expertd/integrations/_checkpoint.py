@@ -14,8 +14,8 @@ from expertd import _programs
 from expertd._client import Client
 from expertd._core._types import Error, LayerRef, Model
 from expertd.integrations._remote import Remote
+from expertd.integrations._safetensors import tensors_in
 
-_MAX_HEADER_BYTES = 100_000_000  # The safetensors format's limit.
 _VIEW_INDEX = "frontend.safetensors.index.json"
 
 
@@ -39,16 +39,6 @@ def _stamp(file: Path) -> tuple[int, ...] | None:
     return info.st_dev, info.st_ino, info.st_size, info.st_mtime_ns, info.st_ctime_ns
 
 
-def _tensor_names(file: Path) -> list[str]:
-    try:
-        with file.open("rb") as opened:
-            length = int.from_bytes(opened.read(8), "little")
-            header = json.loads(opened.read(min(length, _MAX_HEADER_BYTES)))
-    except (OSError, ValueError) as error:
-        raise Error("INVALID_ARGUMENT", f"{file} has no safetensors header: {error}") from None
-    return [name for name in header if name != "__metadata__"]
-
-
 class Checkpoint:
     """The files that a frontend is about to load.
 
@@ -70,7 +60,7 @@ class Checkpoint:
                 )
         self._stamps = {name: _stamp(folder / name) for name in ["config.json", *self._names]}
         self.weight_map = {
-            tensor: name for name in self._names for tensor in _tensor_names(folder / name)
+            tensor: name for name in self._names for tensor in tensors_in(folder / name)
         }
 
     def check_unchanged(self) -> None:

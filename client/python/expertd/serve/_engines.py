@@ -14,6 +14,7 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from expertd._client import connect
 from expertd._core._types import Error
+from expertd.integrations.vllm._memory import UTILISATION
 from expertd.serve import _memory, _replicas
 
 _logger = init_logger("vllm.plugins.expertd")
@@ -51,7 +52,7 @@ def _share_memory(args: argparse.Namespace, replicas: int) -> None:
     if shared:
         fraction = _memory.engine_fraction(shared[0], args.gpu_memory_utilization, replicas)
     else:
-        fraction = (args.gpu_memory_utilization or _memory.UTILISATION) / replicas
+        fraction = (args.gpu_memory_utilization or UTILISATION) / replicas
     args.gpu_memory_utilization = fraction
 
 

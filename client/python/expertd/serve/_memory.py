@@ -1,17 +1,12 @@
 """How the daemon and the engines share a device's memory."""
 
 from expertd._core._types import Device, Error
+from expertd.integrations.vllm._memory import UTILISATION, room
 
 _GIB = 1 << 30
-UTILISATION = 0.92  # vLLM's default. The rest is for what its profiling run misses.
 _CONTEXT = _GIB // 2  # What the driver takes for a process.
 _WORKSPACE = _GIB  # The daemon's, at most, for the usual shapes.
 _LEAST_ENGINE = 4 * _GIB  # Beside its weights: a context, activations, graphs and a small KV cache.
-
-
-def _room(device: Device, utilisation: float) -> float:
-    """What can be taken before that fraction of the device is in use."""
-    return device.free_bytes - (1 - utilisation) * device.total_bytes
 
 
 def daemon_budget(gpu: Device, experts: int, dense: int, replicas: int) -> int:
@@ -21,7 +16,7 @@ def daemon_budget(gpu: Device, experts: int, dense: int, replicas: int) -> int:
     that leaves little KV cache. If some must go anyway, an eighth more of the card is kept for it.
     """
     engines = replicas * (dense + _LEAST_ENGINE)
-    budget = int(_room(gpu, UTILISATION)) - engines
+    budget = int(room(gpu.free_bytes, gpu.total_bytes)) - engines
     if budget < _WORKSPACE:
         raise Error(
             "RESOURCE_EXHAUSTED",
@@ -40,7 +35,7 @@ def engine_fraction(device: Device, utilisation: float | None, replicas: int) ->
     Together they get `utilisation`, but fill the device no further than one stock engine would.
     """
     wanted = utilisation or UTILISATION
-    together = min(wanted * device.total_bytes, _room(device, max(wanted, UTILISATION)))
+    together = min(wanted * device.total_bytes, room(device.free_bytes, device.total_bytes, wanted))
     each = together / replicas - (0 if device.name == "cpu" else _CONTEXT)
     if each <= 0:
         raise Error(

@@ -8,12 +8,12 @@ from pathlib import Path
 
 from expertd import _programs
 from expertd._core._types import Error
+from expertd.integrations._safetensors import tensors_in
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 # Granite calls its stacked experts input_linear and output_linear.
 _EXPERT_TENSOR = re.compile(r"\.(experts|input_linear|output_linear)\.")
 _MISTRAL_FILES = "consolidated*"  # A second copy of the weights, which the daemon does not read.
-_LONGEST_HEADER = 100_000_000  # safetensors' own limit.
 
 
 def find(model: str, revision: str | None, cache: str | None, token: str | None) -> Path:
@@ -59,13 +59,11 @@ def dense_bytes(folder: Path) -> int:
     sizes = {}
     for path in set(folder.glob("*.safetensors")) - set(folder.glob(_MISTRAL_FILES)):
         try:
-            with path.open("rb") as file:
-                length = min(int.from_bytes(file.read(8), "little"), _LONGEST_HEADER)
-                tensors = json.loads(file.read(length))
-        except (OSError, ValueError):
+            tensors = tensors_in(path)
+        except Error:
             continue  # `expert_bytes` has checked the checkpoint's own files.
         for name, tensor in tensors.items():
-            if name != "__metadata__" and not _EXPERT_TENSOR.search(name):
+            if not _EXPERT_TENSOR.search(name):
                 begin, end = tensor["data_offsets"]
                 sizes[name] = end - begin
     return sum(sizes.values())

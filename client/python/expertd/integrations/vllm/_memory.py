@@ -4,7 +4,12 @@ import math
 from typing import Any
 
 # vLLM's default --gpu-memory-utilization. The rest is for what its profiling run misses.
-_SAFE_UTILISATION = 0.92
+UTILISATION = 0.92
+
+
+def room(free: int, total: int, fraction: float = UTILISATION) -> float:
+    """The bytes that can be taken before the default fraction is in use, or a larger one."""
+    return max(fraction, UTILISATION) * total - (total - free)
 
 
 def memory_taken(cache_config: Any, free: int, total: int) -> int:
@@ -16,8 +21,8 @@ def memory_taken(cache_config: Any, free: int, total: int) -> int:
     """
     if getattr(cache_config, "enable_extensible_kv_cache", False):
         return 0  # vLLM sizes such a cache from the memory that it finds free.
-    fraction = cache_config.gpu_memory_utilization or _SAFE_UTILISATION
-    room = max(fraction, _SAFE_UTILISATION) * total - (total - free)
-    if room <= 0:
+    fraction = cache_config.gpu_memory_utilization or UTILISATION
+    left = room(free, total, fraction)
+    if left <= 0:
         return 0  # vLLM then starts only if the fraction is free.
-    return max(0, math.ceil(fraction * total - room))
+    return max(0, math.ceil(fraction * total - left))
