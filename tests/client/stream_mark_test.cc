@@ -33,10 +33,7 @@ TEST(StreamMark, WaitIsInterrupted) {
 
 TEST(StreamMark, RegionsReleaseWaitsForItsLastUseAlone) {
   const Modules modules;
-  modules.Set("as_cuda");
-  modules.Clear("libexpertd_cuda.so");
-  std::filesystem::copy_symlink(modules.path() / "libexpertd_mock.so",
-                                modules.path() / "libexpertd_cuda.so");
+  modules.MockCuda();
   const Daemon daemon = Must(Daemon::Launch(
       {.devices = "cuda:0", .flags = {modules.flag()}, .log_file = modules.path() / "log"}));
   const Client client = Must(Client::Connect({.address = daemon.address()}));

@@ -20,10 +20,8 @@ class Mapped : public testing::Test {
     Driver() = {.mps = false};
     setenv("EXPERTD_MPS_WARNING", "0", 1);
     setenv("EXPERTD_MOCK_FOLDER", modules.path().c_str(), 1);
-    for (const char* name : {"as_cuda", "sharing", "time_sliced"}) modules.Set(name);
-    modules.Clear("libexpertd_cuda.so");
-    std::filesystem::copy_symlink(modules.path() / "libexpertd_mock.so",
-                                  modules.path() / "libexpertd_cuda.so");
+    for (const char* name : {"sharing", "time_sliced"}) modules.Set(name);
+    modules.MockCuda();
     WriteCheckpoint(root / "m", Qwen2Moe({.layers = kLayers}));
     for (size_t i = 0; i < x.size(); ++i) x[i] = 0x3e00 + i * 37 % 256 + (i % 3 == 0 ? 0x8000 : 0);
   }

@@ -20,10 +20,7 @@ class OrderedFixture : public testing::TestWithParam<const char*> {
 
   OrderedFixture() {
     Driver() = {};
-    modules.Set("as_cuda");
-    modules.Clear("libexpertd_cuda.so");
-    std::filesystem::copy_symlink(modules.path() / "libexpertd_mock.so",
-                                  modules.path() / "libexpertd_cuda.so");
+    modules.MockCuda();
     Start();
     client = Must(Client::Connect({.address = address, .timeout = absl::Minutes(1)}));
   }

@@ -89,10 +89,7 @@ class OrderedLayer : public testing::Test {
  protected:
   OrderedLayer() {
     Driver() = {};
-    modules.Set("as_cuda");
-    modules.Clear("libexpertd_cuda.so");
-    std::filesystem::copy_symlink(modules.path() / "libexpertd_mock.so",
-                                  modules.path() / "libexpertd_cuda.so");
+    modules.MockCuda();
     Start();
   }
 

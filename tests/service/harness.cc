@@ -70,6 +70,12 @@ Modules::Modules() {
   Set("events");
 }
 
+void Modules::MockCuda() const {
+  Set("as_cuda");
+  Clear("libexpertd_cuda.so");
+  std::filesystem::copy_symlink(path() / "libexpertd_mock.so", path() / "libexpertd_cuda.so");
+}
+
 int Modules::Count(const std::string& event) const {
   return Occurrences(ReadFile(path() / "events"), "[" + event + "]");
 }

@@ -58,6 +58,8 @@ class Modules {
   // tests/service/mock_gpu.cc lists the switches and the events.
   void Set(const std::string& name) const { WriteFile(path() / name, ""); }
   void Clear(const std::string& name) const { std::filesystem::remove(path() / name); }
+  // Puts the mock GPU in the CUDA module's place.
+  void MockCuda() const;
   int Count(const std::string& event) const;
   bool Await(const std::string& event, int count = 1) const;
 
