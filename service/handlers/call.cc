@@ -62,8 +62,7 @@ JobCost Call::cost() const {
     const auto* const moe = std::get_if<ops::FusedMoeCall>(&step.arguments());
     if (moe == nullptr || step.empty()) continue;
     // A layer's routed experts come after its shared ones.
-    cost.experts = {moe->args.experts, moe->args.global_experts, moe->segment.topk_ids.shape[1],
-                    ops::ExpertsBytes(moe->spec)};
+    cost.experts = {.handle = moe->args.experts, .bytes = ops::ExpertsBytes(moe->spec)};
     if (streamed()) continue;
     const absl::StatusOr<KernelChoice> alone = device_->ChooseKernel(step.op(), step.args());
     if (alone.ok()) cost.experts.merge_class = alone->kernel->merge_class;

@@ -1,3 +1,3 @@
 expertd_library(expertd_scheduler
-  SOURCES batch_times.cc call_predictor.cc scheduler.cc
+  SOURCES call_predictor.cc scheduler.cc step_trials.cc
   PUBLIC expertd_abi absl::flat_hash_map absl::inlined_vector absl::span absl::status)

@@ -1,11 +1,14 @@
 #include "service/scheduler/call_predictor.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace expertd::service {
 namespace {
 
 constexpr size_t kMaxPlaces = 1024;
+// The time of a shorter one would be mostly chance.
+constexpr std::chrono::milliseconds kShortestPass{2};
 
 }  // namespace
 
@@ -22,10 +25,6 @@ void CallPredictor::Arrive(const JobCost& cost, Clock::time_point earliest,
     const Clock::duration least = earliest - finished_, most = latest - finished_;
     const Clock::duration known = hop.think_time.value();
     hop.think_time.Add(std::max({}, std::min(most, known >= least ? known : 2 * least)));
-    // Average over about one pass through the layers, so that the long think time between two
-    // passes does not sway it.
-    const int64_t span = std::max<int64_t>(hops_.size(), 4);
-    mean_think_time_ += (std::min(hop.think_time.value(), span * alone_) - mean_think_time_) / span;
   }
   const auto onward = hops_.find(place);
   hop_ = onward == hops_.end() ? Hop() : onward->second;
@@ -34,10 +33,21 @@ void CallPredictor::Arrive(const JobCost& cost, Clock::time_point earliest,
   launched_ = false;
 }
 
-void CallPredictor::Finish(Clock::time_point now, Clock::duration alone) {
+std::optional<Pass> CallPredictor::Finish(Clock::time_point now, Clock::duration took) {
   --calls_;
   finished_ = now;
-  alone_ = alone;
+  took_ = took;
+  if (!pass_began_) {
+    pass_began_ = now;
+    return std::nullopt;
+  }
+  const Clock::duration elapsed = now - *pass_began_;
+  if (++pass_calls_ < std::ssize(hops_) || elapsed < kShortestPass || !regular()) {
+    return std::nullopt;
+  }
+  pass_began_ = now;
+  const int64_t calls = std::exchange(pass_calls_, 0);
+  return Pass{.calls = calls, .pace = elapsed / calls};
 }
 
 std::optional<Clock::time_point> CallPredictor::AwaitedUntil(Clock::time_point now,
@@ -47,7 +57,7 @@ std::optional<Clock::time_point> CallPredictor::AwaitedUntil(Clock::time_point n
     return std::nullopt;
   if (calls_ > 0) return Clock::time_point::max();
   // Wait for a late call for only a part of the time that merging it would save.
-  const Clock::time_point until = finished_ + 2 * think_time + alone_ / 2;
+  const Clock::time_point until = finished_ + 2 * think_time + took_ / 2;
   return now < until ? std::optional(until) : std::nullopt;
 }
 

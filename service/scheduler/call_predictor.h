@@ -16,6 +16,12 @@ namespace expertd::service {
 // A layer, known by its experts. It is compared and never followed, so it may have been freed.
 using Place = const ExpertdExperts*;
 
+// A frontend's way through all its layers, or several if they are very short.
+struct Pass {
+  int64_t calls = 0;
+  Clock::duration pace{};  // The mean time from the end of one call to the end of the next.
+};
+
 // A frontend calls the same layers in the same order again and again, with work of its own, the
 // *think time*, between one call's end and the next one's arrival.
 class CallPredictor {
@@ -23,16 +29,14 @@ class CallPredictor {
   // The call arrived at some time from `earliest` to `latest`: a busy device does not look.
   void Arrive(const JobCost& cost, Clock::time_point earliest, Clock::time_point latest);
   void Launch() { launched_ = true; }
-  // `alone` is what such a call takes the device by itself.
-  void Finish(Clock::time_point now, Clock::duration alone);
+  // `took` is the device's time for the call's batch. Returns the pass that this call ends, if any.
+  std::optional<Pass> Finish(Clock::time_point now, Clock::duration took);
 
   // Whether its latest calls came one at a time, and to the layers that were foreseen.
   bool regular() const { return foreseen_ >= 2; }
   const JobCost& cost() const { return cost_; }  // The cost of its latest call.
   bool waiting() const { return calls_ > 0 && !launched_; }
   bool IdleSince(Clock::time_point then) const { return calls_ == 0 && finished_ < then; }
-  Clock::duration mean_think_time() const { return mean_think_time_; }
-  Clock::duration alone() const { return alone_; }
 
   // For a regular frontend: the layer that its call waits for, or else that it will call next.
   Place place() const { return waiting() ? cost_.experts.handle : hop_.next; }
@@ -59,8 +63,9 @@ class CallPredictor {
   bool launched_ = false;
   int64_t foreseen_ = 0;
   Clock::time_point finished_;
-  Clock::duration mean_think_time_{};
-  Clock::duration alone_{};
+  Clock::duration took_{};
+  std::optional<Clock::time_point> pass_began_;
+  int64_t pass_calls_ = 0;
 };
 
 }  // namespace expertd::service

@@ -24,8 +24,6 @@ class Part;  // See service/engine/stage.h.
 // The routed experts that a job runs.
 struct ExpertsUse {
   const ExpertdExperts* handle = nullptr;  // Null if it runs none, or several sets.
-  int64_t count = 0;                       // How many experts the ids choose among.
-  int64_t k = 0;
   uint64_t bytes = 0;
   uint8_t merge_class = 0;  // The class of the kernel that runs them if the job is alone.
 };

@@ -23,16 +23,20 @@ void Scheduler::Add(QueuedJob queued, Clock::time_point earliest) {
   const JobCost& cost = queued.job->cost();
   CallPredictor* predictor = nullptr;
   if (IsPredicted(cost)) {
-    if (!predictors_.contains(cost.client)) {
-      std::erase_if(predictors_, [&](const auto& entry) {
-        return entry.second.IdleSince(queued.arrived - kForgetAfter);
-      });
-    }
+    if (!predictors_.contains(cost.client)) ForgetIdleClients(queued.arrived);
     predictor = &predictors_[cost.client];
     predictor->Arrive(cost, earliest, queued.arrived);
   }
   waiting_.push_back({std::move(queued), predictor});
   stands_until_ = {};
+}
+
+void Scheduler::ForgetIdleClients(Clock::time_point now) {
+  std::erase_if(predictors_, [&](const auto& entry) {
+    const bool idle = entry.second.IdleSince(now - kForgetAfter);
+    if (idle) trials_.Forget(entry.first);
+    return idle;
+  });
 }
 
 void Scheduler::FindCompany(Clock::time_point now) {
@@ -54,35 +58,10 @@ void Scheduler::FindCompany(Clock::time_point now) {
       stands_until_ = std::min(stands_until_, *until);
       awaited_.push_back(&predictor);
     }
-    if (Merges(predictor.cost())) company_.push_back(&predictor);
+    if (Merges(predictor.cost()) && trials_.InStep(client)) company_.push_back(&predictor);
   }
-  KeepThoseWhoGain();
+  if (company_.size() < 2) company_.clear();
   FindRear();
-}
-
-// In step, a layer takes the longest think time plus the merged batch. Out of step, think times
-// overlap with the others' calls, and it takes the sum of the calls, or for a light load one's own
-// think time and call.
-void Scheduler::KeepThoseWhoGain() {
-  if (company_.size() < 2) return company_.clear();
-  std::ranges::stable_sort(company_, {}, &CallPredictor::mean_think_time);
-  const CallPredictor& fastest = *company_.front();
-  size_t kept = 0;
-  int64_t tokens = 0;
-  Clock::duration one_by_one{};
-  for (size_t count = 1; count <= company_.size(); ++count) {
-    const CallPredictor& slowest = *company_[count - 1];
-    tokens += slowest.cost().tokens;
-    one_by_one += slowest.alone();
-    if (count == 1) continue;
-    const int64_t batches = CeilDiv(count, EXPERTD_MAX_SEGMENTS);
-    const Clock::duration in_step =
-        slowest.mean_think_time() +
-        batches * times_.OptimisticEstimate(fastest.cost().experts, tokens / batches);
-    const Clock::duration apart = std::max(one_by_one, fastest.mean_think_time() + fastest.alone());
-    if (in_step < apart * 9 / 10) kept = count;
-  }
-  company_.resize(kept);
 }
 
 void Scheduler::FindRear() {
@@ -172,14 +151,12 @@ void Scheduler::Finish(const Jobs& batch, std::optional<Clock::duration> took,
     if (took) long_resumes_ = now + *took;
     return;
   }
-  if (first.experts.handle == nullptr) return;
-  int64_t tokens = 0;
-  for (const QueuedJob& queued : batch) tokens += queued.job->cost().tokens;
-  if (took) times_.Observe(first.experts, tokens, *took);
   for (const QueuedJob& queued : batch) {
     const JobCost& cost = queued.job->cost();
     if (!IsPredicted(cost)) continue;
-    predictors_.at(cost.client).Finish(now, times_.Estimate(cost.experts, cost.tokens));
+    const std::optional<Pass> pass =
+        predictors_.at(cost.client).Finish(now, took.value_or(Clock::duration::zero()));
+    if (pass && Merges(cost)) trials_.AddPass(cost.client, *pass, now);
   }
 }
 

@@ -9,9 +9,9 @@
 #include <optional>
 #include <vector>
 
-#include "service/scheduler/batch_times.h"
 #include "service/scheduler/call_predictor.h"
 #include "service/scheduler/job.h"
+#include "service/scheduler/step_trials.h"
 
 namespace expertd::service {
 
@@ -33,8 +33,8 @@ struct MergeOptions {
 //   until it has caught up.
 // - Sharing. After a long job, short ones have the device for as long, if they keep coming.
 //
-// The first two take in only clients whose calls are regular, and only if the measured times say
-// that none of them is slower in step. It has no thread and reads no clock.
+// The first two take in only clients whose calls are regular, and whom StepTrials wants in step.
+// It has no thread and reads no clock.
 class Scheduler {
  public:
   explicit Scheduler(const MergeOptions& options) : options_(options) {}
@@ -66,8 +66,8 @@ class Scheduler {
   bool IsPredicted(const JobCost& cost) const;
   bool Merges(const JobCost& cost) const;
 
+  void ForgetIdleClients(Clock::time_point now);
   void FindCompany(Clock::time_point now);
-  void KeepThoseWhoGain();
   void FindRear();
   bool IsHeld(const Waiting& waiting, Clock::time_point now) const;
   Jobs Take(std::vector<Waiting>::iterator first);
@@ -75,7 +75,7 @@ class Scheduler {
   const MergeOptions options_;
   std::vector<Waiting> waiting_;  // In order of arrival.
   std::map<uint64_t, CallPredictor> predictors_;
-  BatchTimes times_;
+  StepTrials trials_;
   int64_t long_running_ = 0;
   Clock::time_point long_resumes_;
   Clock::time_point stands_until_;

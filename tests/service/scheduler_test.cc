@@ -17,7 +17,6 @@ using Duration = Clock::duration;
 
 constexpr Clock::time_point kStart(1h);
 constexpr Clock::time_point kNever = Clock::time_point::max();
-constexpr Duration kRun = 1500ms;
 
 Duration Micros(double count) { return Duration(static_cast<int64_t>(count * 1000)); }
 
@@ -30,12 +29,18 @@ Duration BatchTime(int64_t calls, int64_t tokens) {
 struct Habit {
   int64_t tokens = 16;
   Duration gap = 5us;  // Varies by a fifth.
+  // How fast it thinks while the device runs experts. An engine's attention shares the GPU.
+  double pace_beside_experts = 1;
   Duration between_passes = 0us;
+  int prefills_in = 0;  // If not 0, one pass in so many, at random, has 2048 tokens.
   int first_layer = 0;
   int layers = 24;
   bool merge = true;
-  bool wanders = false;  // Picks each layer at random.
-  Duration lasts = kRun;
+  bool wanders = false;   // Picks each layer at random.
+  Duration begins = 0us;  // Or up to 50 ms later.
+  Duration lasts = 1h;
+  Duration grows_after = 1h;  // From then on its calls have 16 times the tokens.
+  Duration pause = 0us;       // It is idle for so long just before that.
 };
 
 struct Frontend final : Job {
@@ -46,6 +51,7 @@ struct Frontend final : Job {
 
   Habit habit;
   JobCost next;
+  std::minstd_rand prefills;  // Its own, so that it has the same ones however it is scheduled.
   int layer = 0;
   Clock::time_point due;
   int64_t calls = 0;
@@ -54,19 +60,29 @@ struct Frontend final : Job {
   Duration on_device{};
 };
 
+struct Setting {
+  MergeOptions merge;
+  Duration run = 1500ms;
+  int seed = 0;
+  int slowness = 1;  // The device's times are multiplied by it.
+};
+
 // Drives a scheduler as a GPU's queue does, with up to two batches in flight.
 class Simulation {
  public:
-  Simulation(const std::vector<Habit>& habits, const MergeOptions& options, int seed = 0)
-      : scheduler_(options), random_(seed) {
+  Simulation(const std::vector<Habit>& habits, const Setting& setting)
+      : scheduler_(setting.merge), random_(setting.seed), slowness_(setting.slowness) {
     for (const Habit& habit : habits) {
       Frontend& frontend = *frontends_.emplace_back(std::make_shared<Frontend>());
       frontend.habit = habit;
+      frontend.prefills.seed(100 * setting.seed + frontends_.size());
       frontend.next = {
           .client = frontends_.size(), .tokens = habit.tokens, .mergeable = habit.merge};
-      frontend.due = kStart + Micros(random_() % 50'000);
+      frontend.due = kStart + habit.begins + Micros(random_() % 50'000);
     }
-    for (Clock::time_point now = kStart; now < kStart + kRun; now = NextEvent()) Step(now);
+    for (Clock::time_point now = kStart; now < kStart + setting.run; now = NextEvent()) {
+      Step(now);
+    }
   }
 
   const Frontend& operator[](size_t index) const { return *frontends_[index]; }
@@ -93,7 +109,7 @@ class Simulation {
       if (frontend->due > now) continue;
       frontend->due = kNever;
       const char* const place = &layers_[frontend->habit.first_layer + frontend->layer];
-      frontend->next.experts = {reinterpret_cast<Place>(place), 128, 8, 1152 << 20};
+      frontend->next.experts = {.handle = reinterpret_cast<Place>(place)};
       scheduler_.Add({frontend, now}, now);
     }
     while (in_flight_.size() < 2) {
@@ -108,7 +124,21 @@ class Simulation {
         longest_hold_ = std::max(longest_hold_, now - std::max(landed_, jobs[0].arrived));
       }
       const Clock::time_point began = in_flight_.empty() ? now : in_flight_.back().ends;
-      in_flight_.push_back({jobs, began, began + BatchTime(jobs.size(), tokens)});
+      in_flight_.push_back({jobs, began, began + slowness_ * BatchTime(jobs.size(), tokens)});
+      if (in_flight_.size() == 1) SlowThinking();
+    }
+  }
+
+  // The oldest batch in flight has just begun.
+  void SlowThinking() {
+    const BatchInFlight& flight = in_flight_.front();
+    for (const auto& frontend : frontends_) {
+      if (frontend->due == kNever || frontend->due <= flight.began || frontend->calls == 0)
+        continue;
+      const double pace = frontend->habit.pace_beside_experts;
+      const std::chrono::duration<double> left = frontend->due - flight.began;
+      const auto overlap = std::min<decltype(left)>(left / pace, flight.ends - flight.began);
+      frontend->due += std::chrono::duration_cast<Duration>(overlap * (1 - pace));
     }
   }
 
@@ -125,10 +155,16 @@ class Simulation {
       frontend.layer = (habit.wanders ? random_() : frontend.layer + 1) % habit.layers;
       if (now > kStart + habit.lasts) continue;
       frontend.due = now + habit.gap * static_cast<int64_t>(90 + random_() % 21) / 100;
-      if (frontend.layer == 0) frontend.due += habit.between_passes;
+      if (frontend.layer != 0) continue;
+      frontend.due += habit.between_passes;
+      const bool prefill = habit.prefills_in > 0 && frontend.prefills() % habit.prefills_in == 0;
+      const int64_t growth = now > kStart + habit.grows_after ? 16 : 1;
+      if (growth > 1 && frontend.next.tokens == habit.tokens) frontend.due += habit.pause;
+      frontend.next.tokens = prefill ? 2048 : growth * habit.tokens;
     }
     landed_ = now;
     in_flight_.pop_front();
+    if (!in_flight_.empty()) SlowThinking();
   }
 
   Clock::time_point NextEvent() const {
@@ -140,6 +176,7 @@ class Simulation {
 
   Scheduler scheduler_;
   std::mt19937 random_;
+  const int slowness_;
   char layers_[256] = {};
   std::vector<std::shared_ptr<Frontend>> frontends_;
   std::deque<BatchInFlight> in_flight_;
@@ -148,14 +185,18 @@ class Simulation {
 };
 
 // The worst, over several sets of start times, of the throughput over that with merging off.
-double Gain(const std::vector<Habit>& habits) {
+double Gain(const std::vector<Habit>& habits, Setting setting = {}) {
   double worst = INFINITY;
-  for (int seed = 0; seed < 3; ++seed) {
-    worst = std::min(worst, Simulation(habits, {}, seed).calls() /
-                                Simulation(habits, {.enabled = false}, seed).calls());
+  for (setting.seed = 0; setting.seed < 3; ++setting.seed) {
+    Setting off = setting;
+    off.merge.enabled = false;
+    worst = std::min(worst, Simulation(habits, setting).calls() / Simulation(habits, off).calls());
   }
   return worst;
 }
+
+// vLLM with Qwen3-30B under MPS: it thinks for 95 us alone, and for 250 beside others' experts.
+constexpr Habit kEngine = {.gap = 95us, .pace_beside_experts = 0.38, .layers = 48};
 
 TEST(Scheduler, FrontendsThatStartAtRandomFallIntoStep) {
   EXPECT_GT(Gain(std::vector(8, Habit())), 3.5);
@@ -164,18 +205,64 @@ TEST(Scheduler, FrontendsThatStartAtRandomFallIntoStep) {
   EXPECT_GT(Gain(std::vector(20, Habit())), 3.5);
 }
 
+TEST(Scheduler, EnginesThatThinkSlowlyApartAreTriedInStep) {
+  EXPECT_GT(Gain(std::vector(2, kEngine), {.run = 5s}), 1.1);
+  EXPECT_GT(Gain(std::vector(3, kEngine), {.run = 5s}), 1.5);
+}
+
+TEST(Scheduler, PrefillsNeitherEndATrialThatWinsNorSaveOneThatLoses) {
+  Habit engine = kEngine;
+  engine.prefills_in = 30;
+  EXPECT_GT(Gain(std::vector(3, engine), {.run = 10s}), 1.4);
+  engine.tokens = 1;
+  EXPECT_GT(Gain(std::vector(3, engine), {.run = 10s}), 0.98);
+}
+
+TEST(Scheduler, FrontendsThatComeLaterJoin) {
+  std::vector<Habit> habits(2);
+  for (int i = 1; i < 7; ++i) habits.push_back({.begins = i * 150ms});
+  EXPECT_GT(Gain(habits, {.run = 5s}), 4);
+}
+
+TEST(Scheduler, SlowFrontendIsLeftOut) {
+  std::vector<Habit> habits(7);
+  habits.push_back({.gap = 3ms});
+  EXPECT_GT(Gain(habits, {.run = 3s}), 3);
+}
+
+TEST(Scheduler, TrialsFollowTheLoad) {
+  // Eight such frontends gain in step. The two that stay lose, and part at the next trial.
+  std::vector habits(8, Habit{.tokens = 1, .gap = 100us, .lasts = 1s});
+  habits[0].lasts = habits[1].lasts = 1h;
+  const Simulation first(habits, {.run = 1s}), whole(habits, {.run = 4s});
+  EXPECT_GT(first[0].merged_calls, first[0].calls * 9 / 10);
+  EXPECT_LT(whole[0].merged_calls - first[0].merged_calls, (whole[0].calls - first[0].calls) / 5);
+
+  // Two of these lose in step, until their batches grow.
+  Habit growing = {.tokens = 1, .gap = 100us, .grows_after = 300ms};
+  EXPECT_GT(Gain(std::vector(2, growing), {.run = 10s}), 1.1);
+  // Their pace from before a pause says nothing about the trial after it.
+  growing.pause = 5s;
+  EXPECT_GT(Gain(std::vector(2, growing), {.run = 6500ms}), 1.05);
+}
+
+TEST(Scheduler, DeviceWhoseCallsOutlastTheLongestWaitGainsToo) {
+  EXPECT_GT(Gain(std::vector(8, Habit()), {.run = 100s, .slowness = 150}), 4);
+}
+
 TEST(Scheduler, MergingNeverCostsMuch) {
   for (const int64_t tokens : {1, 16}) {
     for (const int frontends : {2, 3, 8}) {
       for (const Duration gap : {5us, 40us, 100us, 400us}) {
-        EXPECT_GT(Gain(std::vector(frontends, Habit{.tokens = tokens, .gap = gap})), 0.95)
+        const Habit habit = {.tokens = tokens, .gap = gap, .layers = 12};
+        EXPECT_GT(Gain(std::vector(frontends, habit), {.run = 3s}), 0.98)
             << frontends << " of " << tokens << " tokens, " << gap.count() << " ns apart";
       }
     }
   }
-  EXPECT_GT(Gain({{.gap = 5us}, {.gap = 3ms}}), 0.95);
-  EXPECT_GT(Gain({{.tokens = 1}, {.tokens = 256}}), 0.95);
-  EXPECT_GT(Gain(std::vector(4, Habit{.layers = 3, .wanders = true})), 0.95);
+  EXPECT_GT(Gain({{.gap = 5us}, {.gap = 3ms}}), 0.98);
+  EXPECT_GT(Gain({{.tokens = 1}, {.tokens = 256}}), 0.98);
+  EXPECT_GT(Gain(std::vector(4, Habit{.layers = 3, .wanders = true})), 0.98);
 }
 
 TEST(Scheduler, LoneFrontendNeverWaits) {
@@ -195,7 +282,7 @@ TEST(Scheduler, WaitIsCapped) {
   const std::vector habits(4, Habit{.gap = 100us});
   const Duration others = 5 * BatchTime(3, 48);
   for (const Duration cap : {0us, 300us, 2000us}) {
-    const Simulation run(habits, {.max_wait = cap});
+    const Simulation run(habits, {.merge = {.max_wait = cap}});
     EXPECT_LE(run.longest_hold(), cap);
     for (size_t i = 0; i < habits.size(); ++i) EXPECT_LE(run[i].longest_wait, cap + others);
   }
@@ -218,16 +305,16 @@ TEST(Scheduler, CallThatOptsOutRunsAlone) {
 TEST(Scheduler, PrefillAndDecodeShareTheDevice) {
   const Habit prefill = {.tokens = 8192};
   const Simulation run({{.tokens = 1, .gap = 20us}, prefill, prefill, prefill}, {});
-  EXPECT_GT(run[0].on_device, kRun / 4);
+  EXPECT_GT(run[0].on_device, Setting().run / 4);
   EXPECT_LT(run[0].longest_wait, 3 * BatchTime(1, 8192));
-  for (const int i : {1, 2, 3}) EXPECT_GT(run[i].on_device, kRun / 8);
+  for (const int i : {1, 2, 3}) EXPECT_GT(run[i].on_device, Setting().run / 8);
 }
 
 TEST(Scheduler, DecodeKeepsItsTurnThroughGapsForAsLongAsAPrefillTook) {
   for (const Duration gap : {200us, 1000us, 3000us}) {
     const Simulation run({{.tokens = 1, .gap = gap, .layers = 4}, {.tokens = 400'000}}, {});
-    EXPECT_GT(run[0].calls * (gap + BatchTime(1, 1)), kRun * 2 / 5) << gap.count();
-    EXPECT_GT(run[1].on_device, kRun * 2 / 5) << gap.count();
+    EXPECT_GT(run[0].calls * (gap + BatchTime(1, 1)), Setting().run * 2 / 5) << gap.count();
+    EXPECT_GT(run[1].on_device, Setting().run * 2 / 5) << gap.count();
   }
 }
 

@@ -1,0 +1,113 @@
+#include "service/scheduler/step_trials.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace expertd::service {
+namespace {
+
+// A trial takes about four passes to lose, and timing apart about four.
+constexpr int64_t kPassesBetweenTrials = 400;
+
+// A frontend's lead starts high enough to outlast the passes in which it falls into step. At its
+// highest it outlasts a few prefills, which make a pass slow either way.
+constexpr int kFirstLead = 3;
+constexpr int kHighestLead = 16;
+
+}  // namespace
+
+void StepTrials::Frontend::Become(Role next) {
+  if (role == Role::kInStep) pace_apart = {};
+  mixed_pass |= (role == Role::kInStep) != (next == Role::kInStep);
+  role = next;
+  lead = kFirstLead;
+}
+
+bool StepTrials::InStep(uint64_t client) const {
+  const auto found = frontends_.find(client);
+  return found != frontends_.end() && found->second.role == Role::kInStep;
+}
+
+void StepTrials::AddPass(uint64_t client, const Pass& pass, Clock::time_point now) {
+  if (!frontends_.contains(client)) load_changed_ = true;
+  Frontend& frontend = frontends_[client];
+  frontend.seen = now;
+  if (running_ && now >= next_trial_) End();
+  if (std::exchange(frontend.mixed_pass, false)) return;
+
+  if (frontend.role == Role::kInStep) {
+    const bool faster = pass.pace < frontend.pace_apart.value() * 98 / 100;
+    frontend.lead = std::min(frontend.lead + (faster ? 1 : -1), kHighestLead);
+    // After such a lead, only another load can make it lose.
+    if (frontend.lead == kHighestLead) load_changed_ = true;
+    if (frontend.lead == 0) LeaveOutSlowest();
+    return;
+  }
+  // It has been idle, and may have come back with other work.
+  if (pass.pace > 4 * frontend.pace_apart.value()) frontend.pace_apart = {};
+  frontend.pace_apart.Add(pass.pace);
+  if (!running_) {
+    if (load_changed_ || now >= next_trial_) Begin(pass, now);
+  } else if (frontend.role == Role::kApart && frontend.pace_apart.value() <= slowest_pace_) {
+    frontend.Become(Role::kInStep);
+  }
+}
+
+void StepTrials::Begin(const Pass& latest, Clock::time_point now) {
+  const Clock::time_point recently = now - 2 * latest.calls * latest.pace;
+  const auto is_timed = [&](const Frontend& frontend) {
+    return frontend.seen >= recently && !frontend.pace_apart.empty();
+  };
+  Clock::duration fastest = Clock::duration::max();
+  for (const auto& [client, frontend] : frontends_) {
+    if (!is_timed(frontend)) continue;
+    // The others' paces may be from before this one came.
+    if (!frontend.pace_apart.settled()) return;
+    fastest = std::min(fastest, frontend.pace_apart.value());
+  }
+  slowest_pace_ = fastest * 3 / 2;
+  const auto keeps_up = [&](const Frontend& frontend) {
+    return is_timed(frontend) && frontend.pace_apart.value() <= slowest_pace_;
+  };
+  if (std::ranges::count_if(frontends_, keeps_up, &Frontends::value_type::second) < 2) return;
+
+  for (auto& [client, frontend] : frontends_) {
+    if (is_timed(frontend)) {
+      frontend.Become(keeps_up(frontend) ? Role::kInStep : Role::kLeftOut);
+    } else {
+      frontend.pace_apart = {};  // It is timed anew when it is back, and may join then.
+    }
+  }
+  running_ = true;
+  load_changed_ = false;
+  next_trial_ = now + kPassesBetweenTrials * latest.calls * fastest;
+}
+
+void StepTrials::LeaveOutSlowest() {
+  Clock::duration slowest{};
+  for (const auto& [client, frontend] : frontends_) {
+    if (frontend.role == Role::kInStep) slowest = std::max(slowest, frontend.pace_apart.value());
+  }
+  slowest_pace_ = slowest * 9 / 10;
+  int in_step = 0;
+  for (auto& [client, frontend] : frontends_) {
+    if (frontend.role != Role::kInStep) continue;
+    if (frontend.pace_apart.value() > slowest_pace_) {
+      frontend.Become(Role::kLeftOut);
+    } else {
+      frontend.lead = kFirstLead;
+      ++in_step;
+    }
+  }
+  if (in_step < 2) End();
+}
+
+void StepTrials::End() {
+  running_ = false;
+  for (auto& [client, frontend] : frontends_) {
+    frontend.Become(Role::kApart);
+    frontend.pace_apart = {};
+  }
+}
+
+}  // namespace expertd::service
