@@ -1,10 +1,11 @@
 """A daemon that is short of descriptors or threads, and one whose heap must shrink again."""
 
+import os
 import re
 import resource
 import socket
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import grpc
@@ -17,6 +18,7 @@ from raw_rpc import NOT_SERVING, SERVING, Connection, field
 import expertd
 
 LOGITS = np.array([[0, 3, 1, 2]], np.float32)
+PROCESSORS = os.sysconf("SC_NPROCESSORS_CONF")
 
 
 def descriptor_limit(count: int) -> list[str]:
@@ -126,7 +128,7 @@ def test_liveness_fails_once_a_socket_is_removed(tmp_path: Path, name: str) -> N
 
 def test_a_start_with_too_few_threads_says_so(tmp_path: Path) -> None:
     limit = tmp_path / "pids.max"
-    for threads in range(1, 200):
+    for threads in range(1, 200 + 2 * PROCESSORS):
         limit.write_text(str(threads))
         prefix = limited_kernel(threads_file=limit)
         with confined(tmp_path, prefix, "--cpu_threads=2", "--metrics_port=0") as daemon:
@@ -154,6 +156,20 @@ def test_a_daemon_that_can_start_no_more_threads_serves_on(tmp_path: Path) -> No
             list(pool.map(work, daemon.addresses * 4))
         daemon.process.terminate()
         assert daemon.process.wait(60) == 0
+
+
+def executor_threads(pid: int) -> int:
+    count = 0
+    for thread in Path(f"/proc/{pid}/task").iterdir():
+        with suppress(OSError):  # It may have ended.
+            count += (thread / "comm").read_text().startswith("default-exec")
+    return count
+
+
+def test_grpcs_executor_has_all_its_threads_from_the_start() -> None:
+    """It would hand work to one that had failed to start, which the test above meets by chance."""
+    with expertd.launch(devices="cpu") as daemon:
+        eventually(lambda: executor_threads(daemon.pid) == 2 * PROCESSORS)
 
 
 def test_the_heap_falls_back_once_tcp_clients_have_left() -> None:
