@@ -1,7 +1,5 @@
 """The engine's share of a GPU that also holds the daemon."""
 
-from types import SimpleNamespace
-
 import pytest
 
 from expertd.integrations.vllm._memory import memory_taken
@@ -22,11 +20,5 @@ GIB = 1 << 30
     ],
 )
 def test_the_share_of_a_card_of_100_gib(fraction, used, share):
-    config = SimpleNamespace(gpu_memory_utilization=fraction)
-    taken = memory_taken(config, (100 - used) * GIB, 100 * GIB)
+    taken = memory_taken(fraction, (100 - used) * GIB, 100 * GIB)
     assert (fraction or 0.92) * 100 - taken / GIB == pytest.approx(share)
-
-
-def test_a_cache_that_is_sized_from_free_memory_is_left_alone():
-    config = SimpleNamespace(gpu_memory_utilization=None, enable_extensible_kv_cache=True)
-    assert memory_taken(config, 40 * GIB, 100 * GIB) == 0

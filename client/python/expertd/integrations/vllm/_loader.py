@@ -73,7 +73,16 @@ class ExpertdLoader(DefaultModelLoader):
     def get_external_weight_memory(self, vllm_config: Any) -> int:
         if not vllm_config.model_config.is_moe:
             return 0
-        return memory_taken(vllm_config.cache_config, *torch.cuda.mem_get_info())
+        cache = vllm_config.cache_config
+        taken = memory_taken(cache.gpu_memory_utilization, *torch.cuda.mem_get_info())
+        if not getattr(cache, "enable_extensible_kv_cache", False):
+            return taken
+        # vLLM sizes such a cache from the memory that it finds free. If the model turns out not to
+        # support one, it works its budget out again from this record, without asking the loader.
+        from vllm.preload.utils import record_external_weight_charge
+
+        record_external_weight_charge("expertd", taken)
+        return 0
 
     def create_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
         found = self._find_model(vllm_config, model_config)

@@ -1,7 +1,6 @@
 """The engine's share of a GPU that also holds the daemon."""
 
 import math
-from typing import Any
 
 # vLLM's default --gpu-memory-utilization. The rest is for what its profiling run misses.
 UTILISATION = 0.92
@@ -12,16 +11,14 @@ def room(free: int, total: int, fraction: float = UTILISATION) -> float:
     return max(fraction, UTILISATION) * total - (total - free)
 
 
-def memory_taken(cache_config: Any, free: int, total: int) -> int:
+def memory_taken(fraction: float | None, free: int, total: int) -> int:
     """The bytes of the engine's budget that are already in use on its GPU.
 
     The engine gets its fraction of the card, but fills the card no further than it would alone by
     default, or than that fraction if it is larger. So the default leaves room for the daemon's
     weights, workspace and context, and a small fraction is the engine's own.
     """
-    if getattr(cache_config, "enable_extensible_kv_cache", False):
-        return 0  # vLLM sizes such a cache from the memory that it finds free.
-    fraction = cache_config.gpu_memory_utilization or UTILISATION
+    fraction = fraction or UTILISATION
     left = room(free, total, fraction)
     if left <= 0:
         return 0  # vLLM then starts only if the fraction is free.
