@@ -2,7 +2,7 @@
 
 On x86 it wants a Triton for CPUs, which is not published either. On other CPUs it has a model
 runner that needs none, so this platform says that it is one of those. The older build's kernels do
-the arithmetic. The runner's bookkeeping ops are newer, and are written here for greedy sampling.
+the arithmetic. The runner's bookkeeping ops are newer, and are written here for plain sampling.
 """
 
 import itertools
@@ -53,8 +53,16 @@ class Bookkeeping:
             if positions[row] + 1 < least_lengths[slot]:
                 logits[row, stops[slot, : stop_counts[slot]].long()] = -torch.inf
 
-    def gumbel_sample_cpu(logits, *_):
-        return logits.argmax(-1)
+    def gumbel_sample_cpu(logits, slots, temperatures, seeds, positions, apply_temperature, *_):
+        scores = logits.float().clone()
+        for row, slot in enumerate(slots.tolist()):
+            if temperatures[slot] > 0:
+                seed = hash((int(seeds[slot]), int(positions[row])))
+                noise = torch.empty_like(scores[row])
+                noise.exponential_(generator=torch.Generator().manual_seed(seed))
+                scores[row] /= temperatures[slot] if apply_temperature else 1
+                scores[row] -= noise.log()
+        return scores.argmax(-1)
 
     def post_update_cpu(slots, computed, last, _, sampled, counts, __, starts, tokens, lengths):
         for row, (slot, (begin, end)) in enumerate(_requests(slots, starts)):

@@ -11,6 +11,7 @@ import socket
 import pytest
 from families import CASES, GRANITE, make_model, save_tokenizer
 from integrations.test_vllm import vllm  # noqa: F401
+from integrations.vllm_newest import with_newest
 from supervised import Supervised
 
 pytestmark = pytest.mark.slow
@@ -87,8 +88,11 @@ def test_granite_answers_a_chat_request_before_and_after_its_daemon_is_killed(se
         assert server.wait() == 0
 
 
-def test_replicas_share_an_endpoint_and_end_together(serve, small):
-    with serve(small, "--replicas=2", "--kv-cache-memory-bytes=64M") as server:
+@pytest.mark.parametrize("release", ["oldest", "newest"])
+def test_replicas_share_an_endpoint_and_end_together(release, vllm, small, tmp_path):  # noqa: F811
+    engine = with_newest(vllm) if release == "newest" else vllm
+    arguments = small, "--replicas=2", "--kv-cache-memory-bytes=64M"
+    with Server(engine, tmp_path / "log", *arguments) as server:
         server.expect("Application startup complete", 2)
         texts, samples = {}, {}
         sampled = {"prompt": "3 4 5", "temperature": 2, "max_tokens": 32, "ignore_eos": True}
