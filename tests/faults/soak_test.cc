@@ -37,6 +37,17 @@ double Sum(const TestDaemon& daemon, const std::string& metric) {
   return sum;
 }
 
+// How much is merged depends on the machine's load, so the soak waits for both counts.
+struct Progress {
+  explicit Progress(const TestDaemon& daemon)
+      : calls(Sum(daemon, "expertd_batch_calls_count")),
+        companions(Sum(daemon, "expertd_batch_calls_sum") -
+                   Sum(daemon, "expertd_batch_calls_count")) {}
+
+  double calls;
+  double companions;  // Summed over the calls: the others in each one's batch.
+};
+
 struct Footprint {
   explicit Footprint(const TestDaemon& daemon)
       : resources(Sum(daemon, "expertd_resource_used")), mappings(daemon.MappedRegions("memfd:")) {
@@ -136,11 +147,12 @@ Footprint Soak(const TestDaemon& daemon, const SoakOptions& options) {
     EXPECT_TRUE(Eventually([&] { return daemon.Used("regions") == kClients; }));
     absl::Time resume;
     for (int killed = 1; killed <= options.kills && !testing::Test::HasFailure(); ++killed) {
-      const double wanted =
-          Sum(daemon, "expertd_batch_calls_count") + 1.0 * options.calls / options.kills;
+      const Progress from(daemon);
+      const double step = 1.0 * options.calls / options.kills;
       EXPECT_TRUE(Eventually([&] {
         absl::SleepFor(absl::Milliseconds(20));
-        return Sum(daemon, "expertd_batch_calls_count") >= wanted;
+        const Progress now(daemon);
+        return now.calls >= from.calls + step && now.companions >= from.companions + step;
       }));
       crowd.ReplaceOne();
       if (killed == 1) {
@@ -179,7 +191,6 @@ TEST(Soak, GoodClientsGetRightResultsAndNothingLeaks) {
             << Sum(daemon, "expertd_errors_total") << " failed. The heap went from "
             << warm.heap_kib << " to " << last.heap_kib << " KiB.\n";
   EXPECT_GT(Sum(daemon, "expertd_errors_total"), 0);
-  EXPECT_GT(Sum(daemon, "expertd_batch_calls_sum"), 2 * Sum(daemon, "expertd_batch_calls_count"));
   if (kSanitized) return;  // They hold freed memory back.
   EXPECT_LT(last.heap_kib, warm.heap_kib + (16 << 10));
 }
