@@ -127,7 +127,8 @@ def test_only_replicas_on_an_nvidia_gpu_get_an_mps_server(
 
 
 def test_dense_bytes_leave_out_experts_copies_and_stray_files(tmp_path):
-    names = ["lm_head", "l.0.mlp.shared_experts.up", "l.0.mlp.experts.0.up", "l.0.input_linear.w"]
+    parts = ["mlp.shared_experts.up", "mlp.experts.0.up", "block_sparse_moe.input_linear.weight"]
+    names = ["lm_head", *(f"model.layers.0.{part}" for part in parts)]
     tensors = {name: torch.zeros(10**n, dtype=torch.uint8) for n, name in enumerate(names)}
     save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
     save_file({"output": torch.zeros(7)}, tmp_path / "consolidated.safetensors")

@@ -8,11 +8,9 @@ from pathlib import Path
 
 from expertd import _programs
 from expertd._core._types import Error
-from expertd.integrations._safetensors import tensors_in
+from expertd.integrations._safetensors import is_of_routed_experts, tensors_in
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-# Granite calls its stacked experts input_linear and output_linear.
-_EXPERT_TENSOR = re.compile(r"\.(experts|input_linear|output_linear)\.")
 _MISTRAL_FILES = "consolidated*"  # A second copy of the weights, which the daemon does not read.
 
 
@@ -63,7 +61,7 @@ def dense_bytes(folder: Path) -> int:
         except Error:
             continue  # `expert_bytes` has checked the checkpoint's own files.
         for name, tensor in tensors.items():
-            if not _EXPERT_TENSOR.search(name):
+            if not is_of_routed_experts(name):
                 begin, end = tensor["data_offsets"]
                 sizes[name] = end - begin
     return sum(sizes.values())

@@ -5,7 +5,6 @@ The loader finds the checkpoint among the daemon's models, and withholds the exp
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -22,6 +21,7 @@ from vllm.model_executor.model_loader.weight_utils import _natural_sort_key
 
 from expertd._core._types import Error, Model
 from expertd.integrations._checkpoint import Checkpoint
+from expertd.integrations._safetensors import is_of_routed_experts
 from expertd.integrations.vllm import _check, _layers, _lora
 from expertd.integrations.vllm._daemon import Daemon, DaemonLayer
 from expertd.integrations.vllm._graphs import fit_graphs
@@ -29,9 +29,6 @@ from expertd.integrations.vllm._memory import memory_taken
 from expertd.integrations.vllm._settings import LOAD_FORMATS, check_settings
 
 _logger = init_logger("vllm.plugins.expertd")
-
-# Granite calls its stacked experts input_linear and output_linear.
-_EXPERT_TENSOR = re.compile(r"layers\.\d+\.(\w+\.)?(experts|input_linear|output_linear)\.")
 
 
 def install() -> None:
@@ -47,7 +44,7 @@ def _without_experts(
     weights: Iterator[tuple[str, torch.Tensor]], checkpoint: Checkpoint
 ) -> Iterator[tuple[str, torch.Tensor]]:
     # The tensors are views of mapped files: one that is dropped was never read.
-    yield from ((name, tensor) for name, tensor in weights if not _EXPERT_TENSOR.search(name))
+    yield from ((name, tensor) for name, tensor in weights if not is_of_routed_experts(name))
     checkpoint.check_unchanged()
 
 
