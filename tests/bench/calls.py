@@ -125,13 +125,14 @@ def main() -> None:
     parser.add_argument("--device", help="by default the daemon's first")
     parser.add_argument("--layers", type=int, help="of 1152 MiB: 24 on a GPU, and 4 on the CPU")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--duration", default="4s", help="of each walk")
+    parser.add_argument("--duration", help="of each walk: 4s on a GPU, and 30s on the CPU")
     parser.add_argument("--flag", action="append", default=[], help="for the model's daemon")
     options = parser.parse_args()
     if options.device is None:
         with expertd.launch() as client:
             options.device = client.devices()[0].name
     options.layers = options.layers or (4 if options.device == "cpu" else 24)
+    options.duration = options.duration or ("30s" if options.device == "cpu" else "4s")
     for part in (doors, beside, merging):
         if options.part in (None, part.__name__):
             part(options)
