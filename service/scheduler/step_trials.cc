@@ -14,6 +14,11 @@ constexpr int64_t kPassesBetweenTrials = 400;
 constexpr int kFirstLead = 3;
 constexpr int kHighestLead = 16;
 
+// A frontend that has ended no pass since then is idle, or far slower than the one of `latest`.
+Clock::time_point Recently(const Pass& latest, Clock::time_point now) {
+  return now - 2 * latest.calls * latest.pace;
+}
+
 }  // namespace
 
 void StepTrials::Frontend::Become(Role next) {
@@ -40,23 +45,31 @@ void StepTrials::AddPass(uint64_t client, const Pass& pass, Clock::time_point no
     frontend.lead = std::min(frontend.lead + (faster ? 1 : -1), kHighestLead);
     // After such a lead, only another load can make it lose.
     if (frontend.lead == kHighestLead) load_changed_ = true;
-    if (frontend.lead == 0) LeaveOutSlowest();
+    if (frontend.lead == 0) load_changed_ ? End() : LeaveOutSlowest();
     return;
   }
   // It has been idle, and may have come back with other work.
   if (pass.pace > 4 * frontend.pace_apart.value()) frontend.pace_apart = {};
   frontend.pace_apart.Add(pass.pace);
-  if (!running_) {
+  if (running_ && CountInStep(Recently(pass, now)) < 2) {
+    load_changed_ = true;
+    End();
+  } else if (!running_) {
     if (load_changed_ || now >= next_trial_) Begin(pass, now);
   } else if (frontend.role == Role::kApart && frontend.pace_apart.value() <= slowest_pace_) {
     frontend.Become(Role::kInStep);
   }
 }
 
+int64_t StepTrials::CountInStep(Clock::time_point seen_since) const {
+  return std::ranges::count_if(frontends_, [&](const auto& entry) {
+    return entry.second.role == Role::kInStep && entry.second.seen >= seen_since;
+  });
+}
+
 void StepTrials::Begin(const Pass& latest, Clock::time_point now) {
-  const Clock::time_point recently = now - 2 * latest.calls * latest.pace;
   const auto is_timed = [&](const Frontend& frontend) {
-    return frontend.seen >= recently && !frontend.pace_apart.empty();
+    return frontend.seen >= Recently(latest, now) && !frontend.pace_apart.empty();
   };
   Clock::duration fastest = Clock::duration::max();
   for (const auto& [client, frontend] : frontends_) {
@@ -89,17 +102,15 @@ void StepTrials::LeaveOutSlowest() {
     if (frontend.role == Role::kInStep) slowest = std::max(slowest, frontend.pace_apart.value());
   }
   slowest_pace_ = slowest * 9 / 10;
-  int in_step = 0;
   for (auto& [client, frontend] : frontends_) {
     if (frontend.role != Role::kInStep) continue;
     if (frontend.pace_apart.value() > slowest_pace_) {
       frontend.Become(Role::kLeftOut);
     } else {
       frontend.lead = kFirstLead;
-      ++in_step;
     }
   }
-  if (in_step < 2) End();
+  if (CountInStep({}) < 2) End();
 }
 
 void StepTrials::End() {

@@ -42,6 +42,7 @@ class StepTrials {
   };
   using Frontends = std::map<uint64_t, Frontend>;  // By client.
 
+  int64_t CountInStep(Clock::time_point seen_since) const;
   void Begin(const Pass& latest, Clock::time_point now);
   void LeaveOutSlowest();
   void End();

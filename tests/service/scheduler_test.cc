@@ -224,6 +224,14 @@ TEST(Scheduler, FrontendsThatComeLaterJoin) {
   EXPECT_GT(Gain(habits, {.run = 5s}), 4);
 }
 
+TEST(Scheduler, FrontendsThatHaveGoneHoldNoTrialOpen) {
+  std::vector habits(8, Habit{.tokens = 1, .lasts = 200ms});
+  habits.resize(11, Habit{.tokens = 64, .begins = 300ms});
+  const Simulation run(habits, {});
+  EXPECT_GT(run[0].merged_calls, run[0].calls / 2);
+  EXPECT_GT(run[8].merged_calls, run[8].calls * 3 / 4);
+}
+
 TEST(Scheduler, SlowFrontendIsLeftOut) {
   std::vector<Habit> habits(7);
   habits.push_back({.gap = 3ms});
