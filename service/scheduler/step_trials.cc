@@ -14,11 +14,6 @@ constexpr int64_t kPassesBetweenTrials = 400;
 constexpr int kFirstLead = 3;
 constexpr int kHighestLead = 16;
 
-// A frontend that has ended no pass since then is idle, or far slower than the one of `latest`.
-Clock::time_point Recently(const Pass& latest, Clock::time_point now) {
-  return now - 2 * latest.calls * latest.pace;
-}
-
 }  // namespace
 
 void StepTrials::Frontend::Become(Role next) {
@@ -26,6 +21,10 @@ void StepTrials::Frontend::Become(Role next) {
   mixed_pass |= (role == Role::kInStep) != (next == Role::kInStep);
   role = next;
   lead = kFirstLead;
+}
+
+bool StepTrials::Frontend::IsActive(Clock::duration pace, Clock::time_point now) const {
+  return now - seen <= 2 * latest.calls * pace;
 }
 
 bool StepTrials::InStep(uint64_t client) const {
@@ -36,6 +35,7 @@ bool StepTrials::InStep(uint64_t client) const {
 void StepTrials::AddPass(uint64_t client, const Pass& pass, Clock::time_point now) {
   if (!frontends_.contains(client)) load_changed_ = true;
   Frontend& frontend = frontends_[client];
+  frontend.latest = pass;
   frontend.seen = now;
   if (running_ && now >= next_trial_) End();
   if (std::exchange(frontend.mixed_pass, false)) return;
@@ -45,31 +45,32 @@ void StepTrials::AddPass(uint64_t client, const Pass& pass, Clock::time_point no
     frontend.lead = std::min(frontend.lead + (faster ? 1 : -1), kHighestLead);
     // After such a lead, only another load can make it lose.
     if (frontend.lead == kHighestLead) load_changed_ = true;
-    if (frontend.lead == 0) load_changed_ ? End() : LeaveOutSlowest();
-    return;
+    if (frontend.lead > 0) return;
+    return load_changed_ ? End() : LeaveOutSlowest(now);
   }
   // It has been idle, and may have come back with other work.
   if (pass.pace > 4 * frontend.pace_apart.value()) frontend.pace_apart = {};
   frontend.pace_apart.Add(pass.pace);
-  if (running_ && CountInStep(Recently(pass, now)) < 2) {
+  if (running_ && CountInStep(now) < 2) {
     load_changed_ = true;
     End();
   } else if (!running_) {
-    if (load_changed_ || now >= next_trial_) Begin(pass, now);
+    if (load_changed_ || now >= next_trial_) Begin(pass.pace, now);
   } else if (frontend.role == Role::kApart && frontend.pace_apart.value() <= slowest_pace_) {
     frontend.Become(Role::kInStep);
   }
 }
 
-int64_t StepTrials::CountInStep(Clock::time_point seen_since) const {
+int64_t StepTrials::CountInStep(Clock::time_point now) const {
   return std::ranges::count_if(frontends_, [&](const auto& entry) {
-    return entry.second.role == Role::kInStep && entry.second.seen >= seen_since;
+    const Frontend& frontend = entry.second;
+    return frontend.role == Role::kInStep && frontend.IsActive(frontend.latest.pace, now);
   });
 }
 
-void StepTrials::Begin(const Pass& latest, Clock::time_point now) {
+void StepTrials::Begin(Clock::duration latest_pace, Clock::time_point now) {
   const auto is_timed = [&](const Frontend& frontend) {
-    return frontend.seen >= Recently(latest, now) && !frontend.pace_apart.empty();
+    return frontend.IsActive(latest_pace, now) && !frontend.pace_apart.empty();
   };
   Clock::duration fastest = Clock::duration::max();
   for (const auto& [client, frontend] : frontends_) {
@@ -79,24 +80,26 @@ void StepTrials::Begin(const Pass& latest, Clock::time_point now) {
     fastest = std::min(fastest, frontend.pace_apart.value());
   }
   slowest_pace_ = fastest * 3 / 2;
-  const auto keeps_up = [&](const Frontend& frontend) {
+  const auto is_fast = [&](const Frontend& frontend) {
     return is_timed(frontend) && frontend.pace_apart.value() <= slowest_pace_;
   };
-  if (std::ranges::count_if(frontends_, keeps_up, &Frontends::value_type::second) < 2) return;
+  if (std::ranges::count_if(frontends_, is_fast, &Frontends::value_type::second) < 2) return;
 
+  int64_t most_calls = 0;
   for (auto& [client, frontend] : frontends_) {
+    if (is_fast(frontend)) most_calls = std::max(most_calls, frontend.latest.calls);
     if (is_timed(frontend)) {
-      frontend.Become(keeps_up(frontend) ? Role::kInStep : Role::kLeftOut);
+      frontend.Become(is_fast(frontend) ? Role::kInStep : Role::kLeftOut);
     } else {
       frontend.pace_apart = {};  // It is timed anew when it is back, and may join then.
     }
   }
   running_ = true;
   load_changed_ = false;
-  next_trial_ = now + kPassesBetweenTrials * latest.calls * fastest;
+  next_trial_ = now + kPassesBetweenTrials * most_calls * fastest;
 }
 
-void StepTrials::LeaveOutSlowest() {
+void StepTrials::LeaveOutSlowest(Clock::time_point now) {
   Clock::duration slowest{};
   for (const auto& [client, frontend] : frontends_) {
     if (frontend.role == Role::kInStep) slowest = std::max(slowest, frontend.pace_apart.value());
@@ -110,7 +113,7 @@ void StepTrials::LeaveOutSlowest() {
       frontend.lead = kFirstLead;
     }
   }
-  if (CountInStep({}) < 2) End();
+  if (CountInStep(now) < 2) End();
 }
 
 void StepTrials::End() {

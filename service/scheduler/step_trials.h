@@ -32,19 +32,24 @@ class StepTrials {
 
   struct Frontend {
     void Become(Role next);
+    // False if it would have ended two passes at `pace` since its latest: it is idle, or far
+    // slower.
+    bool IsActive(Clock::duration pace, Clock::time_point now) const;
 
     Role role = Role::kApart;
     Typical<Clock::duration> pace_apart;  // Its time for a call and the thinking before it.
     // In step: a count that each pass raises if it beats that pace, and lowers if not.
     int lead = 0;
     bool mixed_pass = false;  // Its current pass is partly apart and partly in step.
-    Clock::time_point seen;   // When its latest pass ended.
+    Pass latest;
+    Clock::time_point seen;  // When its latest pass ended.
   };
   using Frontends = std::map<uint64_t, Frontend>;  // By client.
 
-  int64_t CountInStep(Clock::time_point seen_since) const;
-  void Begin(const Pass& latest, Clock::time_point now);
-  void LeaveOutSlowest();
+  int64_t CountInStep(Clock::time_point now) const;  // Without those that have fallen idle.
+  // Does nothing until two frontends of about the same pace have been timed.
+  void Begin(Clock::duration latest_pace, Clock::time_point now);
+  void LeaveOutSlowest(Clock::time_point now);
   void End();
 
   Frontends frontends_;

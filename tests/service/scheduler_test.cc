@@ -236,6 +236,9 @@ TEST(Scheduler, SlowFrontendIsLeftOut) {
   std::vector<Habit> habits(7);
   habits.push_back({.gap = 3ms});
   EXPECT_GT(Gain(habits, {.run = 3s}), 3);
+  // Its passes are shorter than the others', as it has another model with one layer.
+  habits.back() = {.gap = 3ms, .first_layer = 100, .layers = 1};
+  EXPECT_GT(Gain(habits, {.run = 3s}), 3);
 }
 
 TEST(Scheduler, TrialsFollowTheLoad) {
