@@ -1,5 +1,5 @@
 set(grpc transport/buffer.cc transport/bulk.cc transport/connection.cc transport/grpc_channel.cc
-         transport/rpc.cc)
+         transport/ping_answerer.cc transport/rpc.cc)
 set(messages client.cc ops/experts.cc ops/op_call.cc ops/ops.cc ops/plan.cc ops/region.cc wire/wire.cc
              transport/doors.cc transport/in_place.cc transport/ring.cc transport/ring_pool.cc)
 set(shards shards/shard_set.cc shards/sharded_layer.cc shards/thread_pool.cc transport/addresses.cc)

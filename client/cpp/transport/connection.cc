@@ -18,6 +18,7 @@
 #include "client/cpp/base/macros.h"
 #include "client/cpp/transport/grpc_channel.h"
 #include "client/cpp/transport/in_place.h"
+#include "client/cpp/transport/ping_answerer.h"
 #include "client/cpp/transport/rpc.h"
 #include "expertd/v1/memory.pb.h"
 #include "expertd/v1/weights.pb.h"
@@ -73,6 +74,8 @@ struct Connection::State {
   // Of the daemon's only model, unless it may load others. Guarded by `linking`.
   std::string fingerprint;
 
+  std::jthread ping_answerer;  // Only TCP clients are pinged.
+
   std::mutex mutex;  // Guards the rest.
   std::shared_ptr<Link> link;
   std::string lease;  // It outlasts the link.
@@ -89,6 +92,11 @@ absl::StatusOr<std::shared_ptr<Connection>> Connection::Open(ClientOptions optio
   auto connection = std::make_shared<Connection>(std::move(options), make_channels);
   const ClientOptions& settled = connection->options_;
   EXPERTD_CLIENT_TRY(connection->Relink(0, settled.connect_timeout));
+  if (connection->socket_path_.empty()) {
+    absl::StatusOr<std::jthread> answerer = StartPingAnswerer();
+    if (!answerer.ok()) return answerer.status();
+    connection->state_->ping_answerer = *std::move(answerer);
+  }
   if (settled.door == Door::kAuto || settled.door == Door::kRing) {
     connection->rings_.Prime(settled.connect_timeout);
   }
@@ -253,6 +261,7 @@ void Connection::Close() {
   if (GrpcIsInherited()) return;
   stream_channels_->Close();
   rings_.Close();
+  state_->ping_answerer.request_stop();
   if (v1::CloseLeaseResponse closed; options_.grace > absl::ZeroDuration()) {
     CallDaemon(this, "CloseLease", v1::CloseLeaseRequest(), &closed, absl::Seconds(2))
         .IgnoreError();

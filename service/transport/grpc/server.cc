@@ -98,7 +98,8 @@ int MostStreams(const Limits& connection) {
   return std::min<uint64_t>(2 * connection.calls + connection.leases + 1024, INT_MAX);
 }
 
-// Ends the lease of a client whose machine has gone. An idle client answers only every 5 s.
+// Ends the lease of a client whose machine has gone. An idle stock client may answer only every 5
+// s.
 void PingClients(grpc::ServerBuilder& builder, std::chrono::milliseconds keepalive) {
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, keepalive.count());
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 2 * keepalive.count());

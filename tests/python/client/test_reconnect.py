@@ -7,6 +7,7 @@ import signal
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import pytest
 import reference
@@ -120,10 +121,15 @@ def test_lease_ends_after_its_grace(remote, grace):
 
 
 def test_keepalive_ends_only_the_lease_of_a_client_that_vanished(remote):
+    """Several idle ones, as gRPC by itself answers one ping of a process every 5 s."""
     daemon, relay = remote
-    with expertd.connect(daemon.addresses[1]) as idle, expertd.connect(relay.address):
-        experts = idle.load_experts(*reference.weights())
+    with ExitStack() as stack:
+        idle = [stack.enter_context(expertd.connect(daemon.addresses[1])) for _ in range(8)]
+        experts = [client.load_experts(*reference.weights()) for client in idle]
+        stack.enter_context(expertd.connect(relay.address))
+        assert leases(daemon) == 9
         relay.silent = True
-        assert leases(daemon) == 2
-        eventually(lambda: leases(daemon) == 1)
-        assert idle.fused_moe(X, experts, *ROUTING).any()
+        eventually(lambda: leases(daemon) < 9)
+        for client, own in zip(idle, experts, strict=True):
+            assert client.fused_moe(X, own, *ROUTING).any()
+        assert leases(daemon) == 8
