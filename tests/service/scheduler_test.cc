@@ -44,6 +44,8 @@ struct Habit {
 };
 
 struct Frontend final : Job {
+  explicit Frontend(size_t seed) : prefills(seed) {}
+
   const JobCost& cost() const override { return next; }
   absl::Span<const Part* const> parts() const override { return {}; }
   absl::Status CheckWanted() const override { return absl::OkStatus(); }
@@ -73,9 +75,9 @@ class Simulation {
   Simulation(const std::vector<Habit>& habits, const Setting& setting)
       : scheduler_(setting.merge), random_(setting.seed), slowness_(setting.slowness) {
     for (const Habit& habit : habits) {
-      Frontend& frontend = *frontends_.emplace_back(std::make_shared<Frontend>());
+      const size_t seed = 100 * setting.seed + frontends_.size() + 1;
+      Frontend& frontend = *frontends_.emplace_back(std::make_shared<Frontend>(seed));
       frontend.habit = habit;
-      frontend.prefills.seed(100 * setting.seed + frontends_.size());
       frontend.next = {
           .client = frontends_.size(), .tokens = habit.tokens, .mergeable = habit.merge};
       frontend.due = kStart + habit.begins + Micros(random_() % 50'000);
