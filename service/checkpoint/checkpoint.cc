@@ -10,7 +10,7 @@
 #include "service/checkpoint/files/folder.h"
 #include "service/checkpoint/files/weight_files.h"
 #include "service/checkpoint/fingerprint.h"
-#include "service/checkpoint/served_matrix.h"
+#include "service/checkpoint/formats/served_matrix.h"
 
 namespace expertd::service {
 namespace {

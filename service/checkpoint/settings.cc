@@ -12,7 +12,7 @@
 #include "kernels/abi/base/support.h"
 #include "kernels/ops/limits.h"
 #include "service/base/status.h"
-#include "service/checkpoint/config.h"
+#include "service/checkpoint/files/config.h"
 
 namespace expertd::service {
 namespace {

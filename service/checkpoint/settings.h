@@ -12,7 +12,7 @@
 #include "kernels/abi/base/experts.h"
 #include "kernels/abi/ops/route.h"
 #include "service/checkpoint/family.h"
-#include "service/checkpoint/quantisation.h"
+#include "service/checkpoint/formats/quantisation.h"
 
 namespace expertd::service {
 

@@ -10,8 +10,8 @@
 
 #include "absl/status/statusor.h"
 #include "service/checkpoint/files/safetensors.h"
+#include "service/checkpoint/formats/stored_matrix.h"
 #include "service/checkpoint/settings.h"
-#include "service/checkpoint/stored_matrix.h"
 
 namespace expertd::service {
 

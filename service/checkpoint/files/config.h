@@ -1,7 +1,7 @@
 // Typed reading of config.json.
 
-#ifndef EXPERTD_SERVICE_CHECKPOINT_CONFIG_H_
-#define EXPERTD_SERVICE_CHECKPOINT_CONFIG_H_
+#ifndef EXPERTD_SERVICE_CHECKPOINT_FILES_CONFIG_H_
+#define EXPERTD_SERVICE_CHECKPOINT_FILES_CONFIG_H_
 
 #include <cstdint>
 #include <filesystem>
@@ -63,4 +63,4 @@ class Config {
 
 }  // namespace expertd::service
 
-#endif  // EXPERTD_SERVICE_CHECKPOINT_CONFIG_H_
+#endif  // EXPERTD_SERVICE_CHECKPOINT_FILES_CONFIG_H_

@@ -1,4 +1,4 @@
-#include "service/checkpoint/quantisation.h"
+#include "service/checkpoint/formats/quantisation.h"
 
 #include "absl/strings/str_cat.h"
 #include "kernels/ops/limits.h"

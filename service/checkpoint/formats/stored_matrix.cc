@@ -1,4 +1,4 @@
-#include "service/checkpoint/stored_matrix.h"
+#include "service/checkpoint/formats/stored_matrix.h"
 
 #include <algorithm>
 #include <cstring>

@@ -1,10 +1,10 @@
 // From a matrix as a checkpoint stores it to one as a module takes it.
 
-#ifndef EXPERTD_SERVICE_CHECKPOINT_SERVED_MATRIX_H_
-#define EXPERTD_SERVICE_CHECKPOINT_SERVED_MATRIX_H_
+#ifndef EXPERTD_SERVICE_CHECKPOINT_FORMATS_SERVED_MATRIX_H_
+#define EXPERTD_SERVICE_CHECKPOINT_FORMATS_SERVED_MATRIX_H_
 
-#include "service/checkpoint/converter.h"
-#include "service/checkpoint/stored_matrix.h"
+#include "service/checkpoint/formats/converter.h"
+#include "service/checkpoint/formats/stored_matrix.h"
 
 namespace expertd::service {
 
@@ -22,4 +22,4 @@ ServedMatrix ServeMatrix(const StoredMatrix& stored, const ExpertdExpertsSpec& s
 
 }  // namespace expertd::service
 
-#endif  // EXPERTD_SERVICE_CHECKPOINT_SERVED_MATRIX_H_
+#endif  // EXPERTD_SERVICE_CHECKPOINT_FORMATS_SERVED_MATRIX_H_

@@ -1,4 +1,4 @@
-#include "service/checkpoint/converter.h"
+#include "service/checkpoint/formats/converter.h"
 
 #include <algorithm>
 #include <array>

@@ -1,4 +1,4 @@
-#include "service/checkpoint/config.h"
+#include "service/checkpoint/files/config.h"
 
 #include <algorithm>
 #include <cmath>

@@ -1,4 +1,4 @@
-#include "service/checkpoint/block_reader.h"
+#include "service/checkpoint/formats/block_reader.h"
 
 #include "absl/algorithm/container.h"
 #include "absl/strings/escaping.h"

@@ -1,14 +1,14 @@
 // What config.json's quantization_config lets a matrix of experts be.
 
-#ifndef EXPERTD_SERVICE_CHECKPOINT_QUANTISATION_H_
-#define EXPERTD_SERVICE_CHECKPOINT_QUANTISATION_H_
+#ifndef EXPERTD_SERVICE_CHECKPOINT_FORMATS_QUANTISATION_H_
+#define EXPERTD_SERVICE_CHECKPOINT_FORMATS_QUANTISATION_H_
 
 #include <cstdint>
 #include <string>
 #include <vector>
 
 #include "kernels/abi/base/weight_formats.h"
-#include "service/checkpoint/config.h"
+#include "service/checkpoint/files/config.h"
 
 namespace expertd::service {
 
@@ -38,4 +38,4 @@ std::vector<Scheme> ReadSchemes(const Config& config);
 
 }  // namespace expertd::service
 
-#endif  // EXPERTD_SERVICE_CHECKPOINT_QUANTISATION_H_
+#endif  // EXPERTD_SERVICE_CHECKPOINT_FORMATS_QUANTISATION_H_

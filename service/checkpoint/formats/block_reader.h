@@ -1,7 +1,7 @@
 // Takes the tensors of one MoE block from a checkpoint, and knows which it has taken.
 
-#ifndef EXPERTD_SERVICE_CHECKPOINT_BLOCK_READER_H_
-#define EXPERTD_SERVICE_CHECKPOINT_BLOCK_READER_H_
+#ifndef EXPERTD_SERVICE_CHECKPOINT_FORMATS_BLOCK_READER_H_
+#define EXPERTD_SERVICE_CHECKPOINT_FORMATS_BLOCK_READER_H_
 
 #include <cstdint>
 #include <set>
@@ -64,4 +64,4 @@ class BlockReader {
 
 }  // namespace expertd::service
 
-#endif  // EXPERTD_SERVICE_CHECKPOINT_BLOCK_READER_H_
+#endif  // EXPERTD_SERVICE_CHECKPOINT_FORMATS_BLOCK_READER_H_

@@ -1,7 +1,7 @@
 // From tensors as a file stores them to tensors as a module takes them.
 
-#ifndef EXPERTD_SERVICE_CHECKPOINT_CONVERTER_H_
-#define EXPERTD_SERVICE_CHECKPOINT_CONVERTER_H_
+#ifndef EXPERTD_SERVICE_CHECKPOINT_FORMATS_CONVERTER_H_
+#define EXPERTD_SERVICE_CHECKPOINT_FORMATS_CONVERTER_H_
 
 #include <cstddef>
 #include <memory>
@@ -37,4 +37,4 @@ class Converter {
 
 }  // namespace expertd::service
 
-#endif  // EXPERTD_SERVICE_CHECKPOINT_CONVERTER_H_
+#endif  // EXPERTD_SERVICE_CHECKPOINT_FORMATS_CONVERTER_H_

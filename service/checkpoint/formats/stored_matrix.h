@@ -1,14 +1,14 @@
 // An expert's matrix as a checkpoint stores it, plain or quantised.
 
-#ifndef EXPERTD_SERVICE_CHECKPOINT_STORED_MATRIX_H_
-#define EXPERTD_SERVICE_CHECKPOINT_STORED_MATRIX_H_
+#ifndef EXPERTD_SERVICE_CHECKPOINT_FORMATS_STORED_MATRIX_H_
+#define EXPERTD_SERVICE_CHECKPOINT_FORMATS_STORED_MATRIX_H_
 
 #include <cstdint>
 #include <string>
 #include <vector>
 
-#include "service/checkpoint/block_reader.h"
-#include "service/checkpoint/quantisation.h"
+#include "service/checkpoint/formats/block_reader.h"
+#include "service/checkpoint/formats/quantisation.h"
 
 namespace expertd::service {
 
@@ -44,4 +44,4 @@ bool HasMatrices(const BlockReader& block, const std::string& name);
 
 }  // namespace expertd::service
 
-#endif  // EXPERTD_SERVICE_CHECKPOINT_STORED_MATRIX_H_
+#endif  // EXPERTD_SERVICE_CHECKPOINT_FORMATS_STORED_MATRIX_H_

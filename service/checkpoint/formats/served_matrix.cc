@@ -1,4 +1,4 @@
-#include "service/checkpoint/served_matrix.h"
+#include "service/checkpoint/formats/served_matrix.h"
 
 #include <cmath>
 #include <cstdint>
