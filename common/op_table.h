@@ -46,8 +46,8 @@ F(route_only); F(router_input); F(row_ends); F(row_starts); F(scale); F(scales);
 F(seq_lens); F(shared_slots); F(skip_negative_slots); F(skip_routed_experts);
 F(skip_shared_experts); F(slot_mapping); F(softcap); F(sorted_token_ids); F(tid2eid);
 F(token_expert_indices); F(tokens_per_key); F(top_k); F(topk_group); F(topk_ids); F(topk_weights);
-F(translate); F(transposed_scales); F(ue8m0); F(values); F(w13); F(w13_scale); F(w13_zeros); F(w2);
-F(w2_scale); F(w2_zeros); F(weight); F(weights); F(x);
+F(translate); F(transposed_scales); F(ue8m0); F(values); F(w13); F(w13_global_scale); F(w13_scale);
+F(w13_zeros); F(w2); F(w2_global_scale); F(w2_scale); F(w2_zeros); F(weight); F(weights); F(x);
 // clang-format on
 #undef F
 
@@ -122,7 +122,8 @@ struct MoeLayer : Op {
 };
 
 // The tensors of LoadExperts, which is no op.
-using ExpertTensors = List<w13, w2, b13, b2, w13_scale, w2_scale, w13_zeros, w2_zeros>;
+using ExpertTensors = List<w13, w2, b13, b2, w13_scale, w2_scale, w13_zeros, w2_zeros,
+                           w13_global_scale, w2_global_scale>;
 
 // The indexer.
 

@@ -95,7 +95,9 @@ Weights RandomWeights(Arena& arena, const WeightsRecipe& recipe) {
     return RandomStack(arena, how, shape, gain);
   };
   Quantisation how = recipe.quantisation;
+  how.global_halves &= recipe.gate != ops::GateLayout::kNoGate;
   const QuantisedStack w13 = stack(how, {experts, rows, recipe.hidden}, recipe.gain);
+  how.global_halves = false;
   if (how.group_rows == Quantisation::kProjection) how.group_rows = Quantisation::kTensor;
   const QuantisedStack w2 = stack(how, {experts, recipe.hidden, recipe.intermediate}, 1);
   Weights weights = {
@@ -109,8 +111,11 @@ Weights RandomWeights(Arena& arena, const WeightsRecipe& recipe) {
                   .w2_scale = w2.scales,
                   .w13_zeros = w13.zeros,
                   .w2_zeros = w2.zeros,
+                  .w13_global_scale = w13.global_scales,
+                  .w2_global_scale = w2.global_scales,
                   .dtype = recipe.dtype,
-                  .group_size = how.format == EXPERTD_WEIGHTS_INT4 ? how.group_columns : 0},
+                  .group_size =
+                      FormatTraitsOf(how.format).groups.multiples ? how.group_columns : 0},
       .activation = recipe.activation};
   weights.spec =
       ops::MakeSpec(weights.stacked, ops::MakeActivation(recipe.activation).value()).value();

@@ -17,8 +17,10 @@ double Fraction(Arena& arena) {
 
 // Of the values under a scale, before they shrink.
 double RootMeanSquare(const Quantisation& how) {
-  if (how.format == EXPERTD_WEIGHTS_MXFP4) return 2.9;
-  if (how.format == EXPERTD_WEIGHTS_INT4) return how.zero_points ? 6.5 : 4.6;
+  const ValueEncoding values = FormatTraitsOf(how.format).values;
+  if (values == ValueEncoding::kE2m1) return 2.9;
+  if (values == ValueEncoding::kUint4) return how.zero_points ? 6.5 : 4.6;
+  if (values == ValueEncoding::kInt8) return 74;
   if (how.values == Fp8Values::kBalanced) return 259;
   return how.values == Fp8Values::kSubnormal ? 0.008 : 100;
 }
@@ -33,7 +35,8 @@ uint8_t RandomFp8(Arena& arena, Fp8Values values, double largest) {
 
 // Each scale's multiple of the typical one, in row-major order.
 std::vector<double> Factors(Arena& arena, const Quantisation& how, int64_t count) {
-  const bool balanced = how.format == EXPERTD_WEIGHTS_FP8 && how.values == Fp8Values::kBalanced;
+  const bool balanced = FormatTraitsOf(how.format).values == ValueEncoding::kE4m3 &&
+                        how.values == Fp8Values::kBalanced;
   std::vector<double> factors(count);
   for (double& factor : factors) {
     factor = balanced ? std::exp2(12 * Fraction(arena)) : 3 * std::exp2(-7 * Fraction(arena));
@@ -46,13 +49,32 @@ ExpertdTensor Scales(Arena& arena, const Quantisation& how, ops::Dims shape,
   for (double& factor : factors) {
     factor *= how.zero_scales && arena.RandomBelow(4) == 0 ? 0 : typical;
   }
-  if (how.format == EXPERTD_WEIGHTS_MXFP4) {
+  const ScaleEncoding encoding = FormatTraitsOf(how.format).scales;
+  if (encoding == ScaleEncoding::kE4m3) {
+    return arena.Ints(EXPERTD_F8_E4M3FN, shape, [&](int64_t i) {
+      return FloatToFp8(static_cast<float>(factors[i]), EXPERTD_F8_E4M3FN);
+    });
+  }
+  if (encoding == ScaleEncoding::kE8m0) {
     return arena.Ints(EXPERTD_U8, shape, [&](int64_t i) {
       return factors[i] == 0 ? 0 : 127 + std::lround(std::log2(factors[i]));
     });
   }
   const ExpertdTensor scales = arena.Blank(how.scales, shape);
   Fill(scales, {factors.begin(), factors.end()});
+  return scales;
+}
+
+// From half of `typical` to twice that.
+ExpertdTensor GlobalScales(Arena& arena, const Quantisation& how, int64_t experts, double typical) {
+  const int64_t shape[] = {experts, 2};
+  const ExpertdTensor scales =
+      arena.Blank(EXPERTD_F32, ops::Dims(shape, how.global_halves ? 2 : 1));
+  std::vector<float> values(ops::ElementCount(scales));
+  for (float& value : values)
+    value = static_cast<float>(typical * std::exp2(2 * Fraction(arena) - 1));
+  if (how.zero_scales) values.back() = 0;
+  Fill(scales, {values.begin(), values.end()});
   return scales;
 }
 
@@ -73,22 +95,28 @@ QuantisedStack RandomStack(Arena& arena, const Quantisation& how, ops::Dims shap
 
   const std::vector<double> factors = Factors(arena, how, experts * down * across);
   const double typical = gain / (std::sqrt(columns) * RootMeanSquare(how));
-  QuantisedStack stack = {.scales = Scales(arena, how, grid, factors, typical)};
+  const FormatTraits& format = FormatTraitsOf(how.format);
+  // Under a global scale, the groups' scales reach e4m3's largest, or else its subnormals.
+  const double relative = how.values == Fp8Values::kSubnormal ? 0.01 : 160;
+  QuantisedStack stack = {
+      .scales = Scales(arena, how, grid, factors, format.global_scale ? relative : typical)};
+  if (format.global_scale)
+    stack.global_scales = GlobalScales(arena, how, experts, typical / relative);
   const auto below = [&arena](int64_t bound) {
     return [&arena, bound](int64_t) { return arena.RandomBelow(bound); };
   };
   const auto word = below(int64_t{1} << 32);
-  if (how.format == EXPERTD_WEIGHTS_FP8) {
+  if (format.values == ValueEncoding::kE4m3) {
     stack.matrix = arena.Ints(EXPERTD_F8_E4M3FN, shape, [&](int64_t i) {
       const int64_t row = i / columns;
       const int64_t scale_row = row / rows * down + row % rows / group_rows;
       return RandomFp8(arena, how.values,
                        448 / factors[scale_row * across + i % columns / group_columns]);
     });
-  } else if (!how.packed) {
-    stack.matrix = arena.Ints(EXPERTD_U8, {experts, rows, columns / 2}, below(256));
-  } else if (how.format == EXPERTD_WEIGHTS_MXFP4) {
-    stack.matrix = arena.Ints(EXPERTD_U8, {experts, rows, columns / 32, 16}, below(256));
+  } else if (!how.packed || format.bits == 8) {
+    stack.matrix = arena.Ints(EXPERTD_U8, {experts, rows, columns * format.bits / 8}, below(256));
+  } else if (format.groups.fixed()) {
+    stack.matrix = arena.Ints(EXPERTD_U8, {experts, rows, across, group_columns / 2}, below(256));
   } else {
     stack.matrix = arena.Ints(EXPERTD_I32, {experts, rows, columns / 8}, word);
   }

@@ -6,7 +6,7 @@
 #include <cstdint>
 
 #include "conformance/arena.h"
-#include "kernels/abi/base/experts.h"
+#include "kernels/abi/base/weight_formats.h"
 
 namespace expertd::conformance {
 
@@ -25,20 +25,22 @@ struct Quantisation {
   int64_t group_rows = 1;     // Or one of the above.
   int64_t group_columns = 0;  // 0 for whole rows.
   bool zero_points = false;
-  bool packed = false;                // MXFP4 in blocks; INT4 and its zero points in i32.
-  ExpertdDType scales = EXPERTD_F32;  // MXFP4's are always u8.
+  bool packed = false;                // FP4 in blocks; INT4 and its zero points in i32.
+  ExpertdDType scales = EXPERTD_F32;  // Where the format's are floats.
   Fp8Values values = Fp8Values::kBalanced;
-  bool zero_scales = false;  // One in four; the smallest there is for MXFP4.
+  bool zero_scales = false;    // One in four; the smallest there is for E8M0. One global scale too.
+  bool global_halves = false;  // w13 has a global scale for each projection.
 };
 
 struct QuantisedStack {
   ExpertdTensor matrix;
   ExpertdTensor scales;
   ExpertdTensor zeros;
+  ExpertdTensor global_scales;
 };
 
 // Of [E, rows, columns] values that keep the variance of what they multiply, times gain^2.
-// 4-bit values are any nibble, under scales that span 2^7.
+// 4-bit and integer values are any code, under scales that span 2^7.
 QuantisedStack RandomStack(Arena& arena, const Quantisation& how, ops::Dims shape, double gain);
 
 }  // namespace expertd::conformance

@@ -329,7 +329,9 @@ absl::StatusOr<Experts> Load(const Client& client, const std::string& device,
        .w13_zeros = HostTensor(stacked.w13_zeros),
        .w2_zeros = HostTensor(stacked.w2_zeros),
        .dtype = static_cast<DType>(stacked.dtype),
-       .group_size = stacked.group_size});
+       .group_size = stacked.group_size,
+       .w13_global_scale = HostTensor(stacked.w13_global_scale),
+       .w2_global_scale = HostTensor(stacked.w2_global_scale)});
 }
 
 absl::StatusOr<Annex> MakeAnnex(const Client& client, const std::string& device,

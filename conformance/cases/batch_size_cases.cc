@@ -71,6 +71,7 @@ void AddBatchSizeCases(Table& table) {
       {"bf16", {}},
       {"fp8", {EXPERTD_WEIGHTS_FP8, 128, 128}},
       {"mxfp4", {EXPERTD_WEIGHTS_MXFP4, 1, 32}},
+      {"nvfp4", {.format = EXPERTD_WEIGHTS_NVFP4, .group_columns = 16, .global_halves = true}},
       {"int4", {.format = EXPERTD_WEIGHTS_INT4, .group_columns = 32, .zero_points = true}}};
   for (const auto& [name, quantisation] : formats) {
     AddWithEachOption(table, absl::StrCat("few_tokens_", name),

@@ -24,9 +24,9 @@ void FillFrom(const test::RandomCheckpoint& checkpoint, const std::string& name,
 
 void FillExpert(const test::RandomCheckpoint& checkpoint, const std::string& prefix,
                 const ops::ExpertSlice& expert) {
-  FillFrom(checkpoint, prefix + ".gate_proj.weight", expert.source().gate);
-  FillFrom(checkpoint, prefix + ".up_proj.weight", expert.source().up);
-  FillFrom(checkpoint, prefix + ".down_proj.weight", expert.source().down);
+  FillFrom(checkpoint, prefix + ".gate_proj.weight", expert.source().gate.values);
+  FillFrom(checkpoint, prefix + ".up_proj.weight", expert.source().up.values);
+  FillFrom(checkpoint, prefix + ".down_proj.weight", expert.source().down.values);
 }
 
 struct MoeLayer {

@@ -20,7 +20,7 @@ struct Format {
   const char* name;
   Quantisation how;
 
-  bool takes_f16() const { return how.format != EXPERTD_WEIGHTS_MXFP4; }
+  bool takes_f16() const { return FormatTraitsOf(how.format).takes_f16; }
 };
 
 constexpr Format kFp8Block = {"fp8_block", {kFp8, 128, 128}};
@@ -44,9 +44,19 @@ constexpr Format kInt4By128Zeros = {
     {.format = kInt4, .group_columns = 128, .zero_points = true, .packed = true}};
 constexpr Format kInt4Channel = {"int4_channel", {kInt4}};
 constexpr Format kInt4ChannelZeros = {"int4_channel_zeros", {.format = kInt4, .zero_points = true}};
+constexpr Format kNvfp4 = {
+    "nvfp4", {.format = EXPERTD_WEIGHTS_NVFP4, .group_columns = 16, .global_halves = true}};
+constexpr Format kNvfp4Subnormal = {
+    "nvfp4_subnormal",
+    {.format = EXPERTD_WEIGHTS_NVFP4, .group_columns = 16, .values = Fp8Values::kSubnormal}};
+constexpr Format kMxfp8 = {"mxfp8", {EXPERTD_WEIGHTS_MXFP8, 1, 32}};
+constexpr Format kInt8By32 = {
+    "int8_g32", {.format = EXPERTD_WEIGHTS_INT8, .group_columns = 32, .scales = EXPERTD_BF16}};
+constexpr Format kInt8By128 = {"int8_g128", {.format = EXPERTD_WEIGHTS_INT8, .group_columns = 128}};
+constexpr Format kInt8Channel = {"int8_channel", {EXPERTD_WEIGHTS_INT8}};
 
 // One of each that a kernel is likely to treat apart.
-constexpr Format kChief[] = {kFp8Block, kFp8Channel, kMxfp4, kInt4By32, kInt4By128Zeros};
+constexpr Format kChief[] = {kFp8Block, kFp8Channel, kMxfp4, kInt4By32, kInt4By128Zeros, kNvfp4};
 
 FusedMoe Moe(const Format& format, int64_t hidden, int64_t intermediate) {
   return {.weights = {.experts = 3,
@@ -88,11 +98,20 @@ void AddTokenCounts(Table& table) {
     Add(table, format, "f32", moe, {2, 30});
   }
   for (const Format& format : {kFp8Group, kFp8Tensor, kFp8Projection, kInt4By32Zeros, kInt4By64,
-                               kInt4By96Zeros, kInt4By128, kInt4Channel, kInt4ChannelZeros}) {
+                               kInt4By96Zeros, kInt4By128, kInt4Channel, kInt4ChannelZeros,
+                               kNvfp4Subnormal, kMxfp8, kInt8By32, kInt8By128, kInt8Channel}) {
     FusedMoe moe = Moe(format, 160, 192);
     Add(table, format, "bf16", moe, {1, 16, 420});
     moe.weights.dtype = EXPERTD_F16;
-    Add(table, format, "f16", moe, {2, 70});
+    if (format.takes_f16()) Add(table, format, "f16", moe, {2, 70});
+  }
+  for (const Format& format : {kMxfp8, kInt8By32}) {
+    FusedMoe moe = Moe(format, 96, 160);
+    moe.weights.quantisation.zero_scales = true;
+    moe.weights.b13 = moe.weights.b2 = EXPERTD_F32;
+    Add(table, format, "zero_scales_biased", moe, {1, 70, 300});
+    moe.weights.dtype = EXPERTD_F32;
+    Add(table, format, "f32", moe, {2, 30});
   }
 }
 
@@ -184,7 +203,8 @@ void AddQuantisedOptions(Table& table, const Format& format) {
 
 // One token, with enough slices of its experts for one, two and three blocks on an H100's SM.
 void AddSlices(Table& table) {
-  for (const Format& format : {Format{"none", {}}, kFp8Block, kMxfp4, kInt4By32Zeros}) {
+  for (const Format& format :
+       {Format{"none", {}}, kFp8Block, kMxfp4, kInt4By32Zeros, kNvfp4, kInt8By32}) {
     for (const int64_t intermediate : {768, 1536, 2880}) {
       FusedMoe moe = Moe(format, 2880, intermediate);
       moe.weights.experts = moe.k = 8;

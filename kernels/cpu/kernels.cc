@@ -32,6 +32,10 @@ ExpertdCode Supports(const Device& device, const Isa& isa, const ExpertdFusedMoe
                      ExpertdError* reason) {
   const Experts& experts = Unwrap(args.experts);
   if (device.choice.Refusal(isa).empty() && FindKernel(isa, experts.spec()) == nullptr) {
+    if (experts.spec().dtype == EXPERTD_BF16) {
+      return Fail(reason, EXPERTD_UNIMPLEMENTED, "it takes no %s weights",
+                  FormatTraitsOf(experts.spec().format).name);
+    }
     return Fail(reason, EXPERTD_UNIMPLEMENTED, "the activations are %s, but it multiplies bf16",
                 experts.spec().dtype == EXPERTD_F16 ? "f16" : "f32");
   }

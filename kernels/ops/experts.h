@@ -44,6 +44,10 @@ enum class GateLayout { kGateFirst = 0, kUpFirst = 1, kInterleaved = 2, kNoGate 
 //   INT4   i32 [E, R, C / 8] or u8 [E, R, C / 2]. Float scales [E, R, G] or [E, R], which
 //          are rounded to the activations' dtype. Zero points are u8 in the scales' shape,
 //          or i32 with row 8j + i in bits 4i to 4i + 3 of row j.
+//   NVFP4  u8 [E, R, C / 16, 8] or [E, R, C / 2]. Scales [E, R, C / 16], e4m3fn or its bytes as u8.
+//          Float global scales [E], or [E, 2] for w13's two projections.
+//   MXFP8  e4m3fn or its bytes as u8, [E, R, C]. u8 scales [E, R, C / 32].
+//   INT8   signed bytes as u8, [E, R, C]. Scales as INT4's.
 struct StackedExperts {
   ExpertdTensor w13;  // [E, 2I, H] f32, f16 or bf16; [E, I, H] without a gate
   ExpertdTensor w2;   // [E, H, I]
@@ -55,10 +59,12 @@ struct StackedExperts {
   ExpertdTensor w2_scale = {};
   ExpertdTensor w13_zeros = {};  // Optional; 8 if left out.
   ExpertdTensor w2_zeros = {};
-  // Of activations. If absent: that of plain weights, f16 for INT4 with f16 scales, or bf16.
+  ExpertdTensor w13_global_scale = {};
+  ExpertdTensor w2_global_scale = {};
+  // Of activations. If absent: that of plain weights, f16 for integers with f16 scales, or bf16.
   ExpertdDType dtype = EXPERTD_ABSENT;
-  // INT4's columns to a scale. If 0, w13's rows split into equal groups, or w2's if those
-  // are one group each.
+  // An integer format's columns to a scale. If 0, w13's rows split into equal groups, or w2's if
+  // those are one group each.
   int64_t group_size = 0;
 };
 

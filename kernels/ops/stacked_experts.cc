@@ -20,6 +20,7 @@ struct Stack {
   ExpertdTensor bias;
   ExpertdTensor scales;
   ExpertdTensor zeros;
+  ExpertdTensor global_scales;
   GateLayout layout;  // kNoGate for w2.
   const FormatTraits& format;
 
@@ -52,11 +53,21 @@ struct Stack {
 };
 
 Stack W13(const StackedExperts& s) {
-  return {"w13", s.w13, s.b13, s.w13_scale, s.w13_zeros, s.layout, FormatTraitsOf(s.format)};
+  return {"w13",       s.w13,
+          s.b13,       s.w13_scale,
+          s.w13_zeros, s.w13_global_scale,
+          s.layout,    FormatTraitsOf(s.format)};
 }
 
 Stack W2(const StackedExperts& s) {
-  return {"w2", s.w2, s.b2, s.w2_scale, s.w2_zeros, GateLayout::kNoGate, FormatTraitsOf(s.format)};
+  return {"w2",
+          s.w2,
+          s.b2,
+          s.w2_scale,
+          s.w2_zeros,
+          s.w2_global_scale,
+          GateLayout::kNoGate,
+          FormatTraitsOf(s.format)};
 }
 
 void CheckMatrix(const Stack& stack, DTypes plain, Checker& check) {
@@ -89,7 +100,19 @@ void CheckScalesType(const Stack& stack, Checker& check) {
       return check.Input(name, stack.scales, kFloats, dims);
     case ScaleEncoding::kE8m0:
       return check.Input(name, stack.scales, {EXPERTD_U8}, dims);
+    case ScaleEncoding::kE4m3:
+      return check.Input(name, stack.scales, {EXPERTD_F8_E4M3FN, EXPERTD_U8}, dims);
   }
+}
+
+void CheckGlobalScales(const Stack& stack, Checker& check) {
+  const std::string name = absl::StrCat(stack.name, "_global_scale");
+  const ExpertdTensor& given = stack.global_scales;
+  if (!stack.format.global_scale) {
+    return check.Require(!Present(given), stack.format.name, " weights take no ", name);
+  }
+  const int64_t shape[] = {stack.matrix.shape[0], 2};
+  check.Input(name, given, kFloats, Dims(shape, stack.gated() && given.rank == 2 ? 2 : 1));
 }
 
 // Of a format with blocks, whose scales may also serve a row's group, a row, a projection or the
@@ -218,12 +241,13 @@ class Projection {
         rows_(ProjectionRows(stack, gate)),
         copies_(copies) {}
 
-  void Fill(ExpertdTensor& matrix, ExpertdTensor& bias, ExpertdTensor& scales,
-            ExpertdTensor& zeros) {
-    matrix = Matrix();
-    if (spec_.biased) bias = Bias();
-    if (stack_.format.quantised()) scales = Scales();
-    if (spec_.zero_points) zeros = Zeros();
+  ExpertdMatrixSource Source() {
+    ExpertdMatrixSource source = {.values = Matrix()};
+    if (stack_.format.quantised()) source.scales = Scales();
+    if (spec_.zero_points) source.zeros = Zeros();
+    if (spec_.biased) source.bias = Bias();
+    if (stack_.format.global_scale) source.global_scale = GlobalScale();
+    return source;
   }
 
  private:
@@ -254,7 +278,8 @@ class Projection {
   }
 
   ExpertdTensor Scales() {
-    const ExpertdTensor given = Grid(stack_.scales, expert_);
+    ExpertdTensor given = Grid(stack_.scales, expert_);
+    if (given.dtype == EXPERTD_U8) given.dtype = ScaleDType(spec_);  // An e4m3fn's bytes, maybe.
     if (!stack_.format.groups.blocks && given.dtype == ScaleDType(spec_)) return rows_.Of(given);
     const ExpertdTensor scales =
         Allocate(ScaleDType(spec_), ScalesShape(spec_, rows_.count, stack_.columns()));
@@ -265,6 +290,11 @@ class Projection {
       }
     }
     return scales;
+  }
+
+  float GlobalScale() const {
+    const ExpertdTensor given = Grid(stack_.global_scales, expert_);
+    return static_cast<float>(LoadFloat(given, {given.shape[0] == 2 && rows_.first > 0, 0}));
   }
 
   ExpertdTensor Zeros() {
@@ -329,6 +359,7 @@ absl::StatusOr<ExpertdExpertsSpec> MakeSpec(const StackedExperts& stacked,
   if (!check.ok()) return check.status();
 
   for (const Stack& stack : {w13, w2}) {
+    CheckGlobalScales(stack, check);
     if (format.groups.blocks) {
       CheckBlockScales(stack, check);
     } else if (format.quantised()) {
@@ -344,6 +375,8 @@ absl::Status CheckValues(const StackedExperts& stacked, const ExpertdExpertsSpec
   for (const Stack& stack : {W13(stacked), W2(stacked)}) {
     status.Update(CheckWeightValues(stack.name, stack.matrix, spec));
     status.Update(CheckScaleValues(absl::StrCat(stack.name, "_scale"), stack.scales, spec));
+    status.Update(
+        CheckGlobalScaleValues(absl::StrCat(stack.name, "_global_scale"), stack.global_scales));
     if (stack.zeros.dtype == EXPERTD_U8) {
       status.Update(CheckZeroValues(absl::StrCat(stack.name, "_zeros"), stack.zeros));
     }
@@ -354,15 +387,12 @@ absl::Status CheckValues(const StackedExperts& stacked, const ExpertdExpertsSpec
 ExpertSlice::ExpertSlice(const StackedExperts& stacked, int64_t expert) {
   Checker passed;
   const ExpertdExpertsSpec spec = Describe(stacked, passed);
-  ExpertdExpertSource& s = source_;
-  if (spec.gated) {
-    Projection(spec, W13(stacked), expert, /*gate=*/true, copies_)
-        .Fill(s.gate, s.gate_bias, s.gate_scales, s.gate_zeros);
-  }
-  Projection(spec, W13(stacked), expert, /*gate=*/false, copies_)
-      .Fill(s.up, s.up_bias, s.up_scales, s.up_zeros);
-  Projection(spec, W2(stacked), expert, /*gate=*/false, copies_)
-      .Fill(s.down, s.down_bias, s.down_scales, s.down_zeros);
+  const auto source = [&](const Stack& stack, bool gate) {
+    return Projection(spec, stack, expert, gate, copies_).Source();
+  };
+  if (spec.gated) source_.gate = source(W13(stacked), /*gate=*/true);
+  source_.up = source(W13(stacked), /*gate=*/false);
+  source_.down = source(W2(stacked), /*gate=*/false);
 }
 
 }  // namespace expertd::ops

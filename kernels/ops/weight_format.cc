@@ -119,12 +119,15 @@ std::array<int64_t, 2> ScalesShape(const ExpertdExpertsSpec& spec, int64_t rows,
 }
 
 uint64_t ExpertsBytes(const ExpertdExpertsSpec& spec) {
-  const int64_t bits = FormatTraitsOf(spec.format).ValueBits(spec.dtype);
+  const FormatTraits& traits = FormatTraitsOf(spec.format);
+  const int64_t bits = traits.ValueBits(spec.dtype);
+  const int64_t global_bytes = traits.global_scale ? ElementBytes(EXPERTD_F32) : 0;
   const int64_t group_bytes = ElementBytes(ScaleDType(spec)) + (spec.zero_points ? 1 : 0);
   const int64_t bias_bytes = spec.biased ? ElementBytes(EXPERTD_F32) : 0;
   const auto matrix = [&](int64_t rows, int64_t columns) {
     const auto [down, across] = ScalesShape(spec, rows, columns);
-    return rows * columns * bits / 8 + down * across * group_bytes + rows * bias_bytes;
+    return rows * columns * bits / 8 + down * across * group_bytes + global_bytes +
+           rows * bias_bytes;
   };
   return spec.experts * ((spec.gated ? 2 : 1) * matrix(spec.intermediate, spec.hidden) +
                          matrix(spec.hidden, spec.intermediate));
@@ -137,6 +140,7 @@ absl::Status CheckWeightValues(absl::string_view name, const ExpertdTensor& valu
     case ValueEncoding::kActivation:
     case ValueEncoding::kE2m1:
     case ValueEncoding::kUint4:
+    case ValueEncoding::kInt8:
       break;
     case ValueEncoding::kE4m3:
       std::optional<Found> found = FindByte(values, 0x7f, 0x7f);
@@ -156,11 +160,23 @@ absl::Status CheckScaleValues(absl::string_view name, const ExpertdTensor& scale
     case ScaleEncoding::kActivation:
     case ScaleEncoding::kF32:
       return CheckFinite(name, scales, ScaleDType(spec));
+    case ScaleEncoding::kE4m3:
+      return Refuse(name, scales, FindByte(scales, 0xff, 0x7f),
+                    " as a byte, but an e4m3fn scale must be neither negative nor NaN");
     case ScaleEncoding::kE8m0:
+      if (spec.dtype == EXPERTD_F16) {
+        constexpr uint8_t kLargest = 127 + 13;  // 6 * 2^13 is a finite f16, and twice that is not.
+        return Refuse(name, scales, FindByte(scales, 0xff, kLargest + 1),
+                      absl::StrCat(", but f16 activations need at most ", kLargest, ": use bf16"));
+      }
       return Refuse(name, scales, FindByte(scales, 0xff, 0xff),
                     absl::StrCat(", which is ", traits.name, "'s NaN"));
   }
   return absl::OkStatus();
+}
+
+absl::Status CheckGlobalScaleValues(absl::string_view name, const ExpertdTensor& scales) {
+  return CheckFinite(name, scales, EXPERTD_F32);
 }
 
 absl::Status CheckZeroValues(absl::string_view name, const ExpertdTensor& zeros) {

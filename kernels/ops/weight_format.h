@@ -35,9 +35,12 @@ uint64_t ExpertsBytes(const ExpertdExpertsSpec& spec);
 // Refuses a quantised value that is no number: e4m3fn's NaNs.
 absl::Status CheckWeightValues(absl::string_view name, const ExpertdTensor& values,
                                const ExpertdExpertsSpec& spec);
-// Refuses a float that is not finite in the spec's ScaleDType, and E8M0's NaN, 255.
+// Refuses a float that is not finite in the spec's ScaleDType, an e4m3fn that is negative or NaN,
+// E8M0's NaN, 255, and an E8M0 under which a weight could overflow f16 activations' range.
 absl::Status CheckScaleValues(absl::string_view name, const ExpertdTensor& scales,
                               const ExpertdExpertsSpec& spec);
+// Refuses a float that is not finite in f32.
+absl::Status CheckGlobalScaleValues(absl::string_view name, const ExpertdTensor& scales);
 // Refuses a u8 above 15.
 absl::Status CheckZeroValues(absl::string_view name, const ExpertdTensor& zeros);
 

@@ -64,12 +64,12 @@ void Quantise(ExpertdDType dtype, ExpertdDType fp8, Row& row) {
   }
 }
 
-std::vector<Row> Multiply(const ExpertdExpertsSpec& spec, const StoredMatrix& matrix,
-                          const ExpertdTensor& bias, const std::vector<Row>& rows) {
+std::vector<Row> Multiply(const ExpertdExpertsSpec& spec, const ExpertdMatrixSource& matrix,
+                          const std::vector<Row>& rows) {
   std::vector<Row> out(rows.size(), Row(matrix.values.shape[0]));
   for (int64_t n = 0; n < matrix.values.shape[0]; ++n) {
     const Row weights = LoadWeights(spec, matrix, n);
-    const double offset = Present(bias) ? LoadFloat(bias, {n}) : 0;
+    const double offset = Present(matrix.bias) ? LoadFloat(matrix.bias, {n}) : 0;
     for (size_t i = 0; i < rows.size(); ++i) out[i][n] = Dot(weights, rows[i]) + offset;
   }
   return out;
@@ -84,9 +84,8 @@ std::vector<Row> RunExpert(const HostExperts& experts, int64_t expert, std::vect
     for (Row& row : rows) Quantise(spec.dtype, fp8, row);
   };
   quantise(x);
-  std::vector<Row> h = Multiply(spec, {s.up, s.up_scales, s.up_zeros}, s.up_bias, x);
-  const std::vector<Row> gate =
-      Multiply(spec, {s.gate, s.gate_scales, s.gate_zeros}, s.gate_bias, x);
+  std::vector<Row> h = Multiply(spec, s.up, x);
+  const std::vector<Row> gate = Multiply(spec, s.gate, x);
   for (size_t row = 0; row < x.size(); ++row) {
     for (int64_t i = 0; i < spec.intermediate; ++i) {
       h[row][i] = spec.gated ? Gated(spec.activation, gate[row][i], h[row][i])
@@ -94,7 +93,7 @@ std::vector<Row> RunExpert(const HostExperts& experts, int64_t expert, std::vect
     }
   }
   quantise(h);
-  return Multiply(spec, {s.down, s.down_scales, s.down_zeros}, s.down_bias, h);
+  return Multiply(spec, s.down, h);
 }
 
 // The stored expert of slot (t, k), or -1.

@@ -22,6 +22,11 @@ Row LoadNibbles(const ExpertdTensor& vector) {
   return row;
 }
 
+Row LoadSignedBytes(const ExpertdTensor& vector) {
+  const auto* const bytes = static_cast<const int8_t*>(vector.data);
+  return {bytes, bytes + vector.shape[0]};
+}
+
 Row LoadValues(ValueEncoding encoding, const ExpertdTensor& vector) {
   switch (encoding) {
     case ValueEncoding::kActivation:
@@ -30,6 +35,8 @@ Row LoadValues(ValueEncoding encoding, const ExpertdTensor& vector) {
       return LoadFp8Row(vector);
     case ValueEncoding::kUint4:
       return LoadNibbles(vector);
+    case ValueEncoding::kInt8:
+      return LoadSignedBytes(vector);
     case ValueEncoding::kE2m1:
       Row row = LoadNibbles(vector);
       for (double& value : row) value = kE2m1[static_cast<int>(value)];
@@ -47,13 +54,15 @@ double LoadScale(ScaleEncoding encoding, const ExpertdTensor& scales, Dims posit
       return LoadFloat(scales, position);
     case ScaleEncoding::kE8m0:
       return std::ldexp(1.0, static_cast<int>(LoadInt(scales, position)) - 127);
+    case ScaleEncoding::kE4m3:
+      return DecodeFp8(scales.dtype, *static_cast<const uint8_t*>(Address(scales, position)));
   }
   __builtin_unreachable();
 }
 
 }  // namespace
 
-Row LoadWeights(const ExpertdExpertsSpec& spec, const StoredMatrix& matrix, int64_t n) {
+Row LoadWeights(const ExpertdExpertsSpec& spec, const ExpertdMatrixSource& matrix, int64_t n) {
   const FormatTraits& format = FormatTraitsOf(spec.format);
   Row row = LoadValues(format.values, Select(matrix.values, n));
   if (!format.quantised()) return row;
@@ -61,7 +70,8 @@ Row LoadWeights(const ExpertdExpertsSpec& spec, const StoredMatrix& matrix, int6
   const int64_t group = spec.group_columns == 0 ? columns : spec.group_columns;
   for (int64_t first = 0; first < columns; first += group) {
     const int64_t at[] = {n / spec.group_rows, first / group};
-    const double scale = LoadScale(format.scales, matrix.scales, at);
+    const double scale = LoadScale(format.scales, matrix.scales, at) *
+                         (format.global_scale ? matrix.global_scale : 1);
     double zero = format.default_zero;
     if (spec.zero_points) zero = static_cast<double>(LoadInt(matrix.zeros, at));
     for (int64_t i = first; i < std::min(first + group, columns); ++i) {

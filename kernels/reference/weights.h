@@ -10,15 +10,8 @@
 
 namespace expertd::ops {
 
-// The gate, up or down part of an ExpertdExpertSource.
-struct StoredMatrix {
-  ExpertdTensor values;
-  ExpertdTensor scales;
-  ExpertdTensor zeros;
-};
-
 // What the matrix's row `n` stands for, exactly.
-Row LoadWeights(const ExpertdExpertsSpec& spec, const StoredMatrix& matrix, int64_t n);
+Row LoadWeights(const ExpertdExpertsSpec& spec, const ExpertdMatrixSource& matrix, int64_t n);
 
 }  // namespace expertd::ops
 

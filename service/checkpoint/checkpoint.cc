@@ -158,21 +158,13 @@ ops::Layer Checkpoint::ReadLayer(const StoredLayer& layer, Converter& converter)
 
 ExpertdExpertSource Checkpoint::ReadExpert(const StoredExpert& stored, Converter& converter) const {
   const ExpertdExpertsSpec spec = Spec({&stored, 1});
-  const ServedMatrix gate = ServeMatrix(stored.gate, spec, converter);
-  const ServedMatrix up = ServeMatrix(stored.up, spec, converter);
-  const ServedMatrix down = ServeMatrix(stored.down, spec, converter);
-  return {.gate = gate.values,
-          .up = up.values,
-          .down = down.values,
-          .gate_bias = converter.As(stored.gate_bias, EXPERTD_F32),
-          .up_bias = converter.As(stored.up_bias, EXPERTD_F32),
-          .down_bias = converter.As(stored.down_bias, EXPERTD_F32),
-          .gate_scales = gate.scales,
-          .up_scales = up.scales,
-          .down_scales = down.scales,
-          .gate_zeros = gate.zeros,
-          .up_zeros = up.zeros,
-          .down_zeros = down.zeros};
+  const auto serve = [&](const StoredMatrix& matrix, const ExpertdTensor& bias) {
+    ExpertdMatrixSource source = ServeMatrix(matrix, spec, converter);
+    source.bias = converter.As(bias, EXPERTD_F32);
+    return source;
+  };
+  return {serve(stored.gate, stored.gate_bias), serve(stored.up, stored.up_bias),
+          serve(stored.down, stored.down_bias)};
 }
 
 void Checkpoint::Evict(const StoredLayer& layer) const {

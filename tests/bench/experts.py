@@ -10,6 +10,7 @@ from harness import DTYPES, Tensor, fields, view
 
 SWIGLUOAI, OAI_LIMIT, OAI_ALPHA = 4, 7.0, 1.702
 OP_FUSED_MOE = 2
+GLOBAL_SCALE = 2.0**-12  # Of every NVFP4 matrix.
 
 
 class Format(NamedTuple):
@@ -24,6 +25,10 @@ FORMATS = {
     "fp8": Format(1, 128, 128, 8),
     "mxfp4": Format(2, 1, 32, 4.25),
     "int4": Format(3, 1, 128, 4.125),
+    "int4_32": Format(3, 1, 32, 4.5),
+    "nvfp4": Format(4, 1, 16, 4.5),
+    "mxfp8": Format(5, 1, 32, 8.25),
+    "int8": Format(6, 1, 128, 8.125),
 }
 
 
@@ -36,11 +41,22 @@ class Spec(c.Structure):
     )
 
 
+class Matrix(c.Structure):
+    _fields_ = (*fields(Tensor, "values scales zeros bias"), ("global_scale", c.c_float))
+
+
 class Source(c.Structure):
-    _fields_ = (
-        *fields(Tensor, "gate up down gate_bias up_bias down_bias"),
-        *fields(Tensor, "gate_scales up_scales down_scales gate_zeros up_zeros down_zeros"),
-    )
+    _fields_ = tuple(fields(Matrix, "gate up down"))
+
+
+def source_of(tensors):
+    """An expert from its tensors, which have names such as "gate", "up_scales" and "down_bias"."""
+    source = Source()
+    for name, tensor in tensors.items():
+        matrix, _, part = name.partition("_")
+        setattr(getattr(source, matrix), part or "values", view(tensor))
+        getattr(source, matrix).global_scale = GLOBAL_SCALE
+    return source
 
 
 class Segment(c.Structure):
@@ -67,21 +83,29 @@ def random_matrix(name, rows, columns):
         return values, None, values
     _, group_rows, group_columns, _ = FORMATS[name]
     spread = torch.rand(math.ceil(rows / group_rows), math.ceil(columns / group_columns)) + 0.5
-    if name == "fp8":
+    if name.endswith("fp8"):
         stored = (100 * torch.randn(rows, columns)).clamp(-448, 448).to(torch.float8_e4m3fn)
-        values, scales = stored.float(), spread * size / 100
-        factors = scales
+        values, factors = stored.float(), spread * size / 100
+    elif name == "int8":
+        codes = torch.randint(-128, 128, (rows, columns), dtype=torch.int8)
+        stored, values, factors = codes.view(torch.uint8), codes.float(), spread * size / 74
     else:
         nibbles = torch.randint(16, (rows, columns), dtype=torch.uint8)
         stored = nibbles[:, 0::2] | nibbles[:, 1::2] << 4
-        if name == "int4":
-            values = nibbles.float() - 8
-            factors = scales = (spread * size / 5).bfloat16()
+        if name.startswith("int4"):
+            values, factors = nibbles.float() - 8, spread * size / 5
         else:
             magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
             values = torch.cat([magnitudes, -magnitudes])[nibbles.long()]
-            exponents = (spread * size / 3).log2().round()
-            factors, scales = exponents.exp2(), (exponents + 127).to(torch.uint8)
+            factors = spread * size / 3
+    if name.startswith("mx"):
+        exponents = factors.log2().round()
+        factors, scales = exponents.exp2(), (exponents + 127).to(torch.uint8)
+    elif name == "nvfp4":
+        scales = (factors / GLOBAL_SCALE).to(torch.float8_e4m3fn)
+        factors = scales.float() * GLOBAL_SCALE
+    else:
+        factors = scales = factors if name == "fp8" else factors.bfloat16()
     factors = factors.repeat_interleave(group_rows, 0).repeat_interleave(group_columns, 1)
     return stored, scales, values * factors[:rows, :columns]
 
@@ -141,7 +165,7 @@ class Experts:
 
     def _store(self, expert, tensors):
         on_host = {name: tensor.cpu() for name, tensor in tensors.items()}
-        source = Source(**{name: view(tensor) for name, tensor in on_host.items()})
+        source = source_of(on_host)
         self._device.call("store_expert", self.handles[0], c.c_int64(expert), c.byref(source))
 
     def release(self):

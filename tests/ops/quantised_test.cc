@@ -27,13 +27,13 @@ struct Dequantised {
   explicit Dequantised(const StackedExperts& stacked) : spec(Spec(stacked).value()) {
     const ExpertSlice slice(stacked, spec.experts - 1);
     const ExpertdExpertSource& s = slice.source();
-    const auto load = [&](const StoredMatrix& matrix, std::vector<Row>& rows) {
+    const auto load = [&](const ExpertdMatrixSource& matrix, std::vector<Row>& rows) {
       for (int64_t n = 0; n < matrix.values.shape[0]; ++n)
         rows.push_back(LoadWeights(spec, matrix, n));
     };
-    load({s.gate, s.gate_scales, s.gate_zeros}, gate);
-    load({s.up, s.up_scales, s.up_zeros}, up);
-    load({s.down, s.down_scales, s.down_zeros}, down);
+    load(s.gate, gate);
+    load(s.up, up);
+    load(s.down, down);
   }
 
   std::pair<int, int> group() const { return {spec.group_rows, spec.group_columns}; }
@@ -83,6 +83,16 @@ class Quantised : public testing::Test {
             .format = EXPERTD_WEIGHTS_INT4,
             .w13_scale = Counting({1, 64, 2}),
             .w2_scale = Counting({1, 64, 1}, EXPERTD_BF16)};
+  }
+  // Ones under group scales of one, so that each weight stands for its global scale.
+  StackedExperts Nvfp4() {
+    return {.w13 = Bytes(EXPERTD_U8, {2, 64, 32}, 0x22),
+            .w2 = Bytes(EXPERTD_U8, {2, 64, 2, 8}, 0x22),
+            .format = EXPERTD_WEIGHTS_NVFP4,
+            .w13_scale = Bytes(EXPERTD_U8, {2, 64, 4}, kFp8One),
+            .w2_scale = Bytes(EXPERTD_F8_E4M3FN, {2, 64, 2}, kFp8One),
+            .w13_global_scale = Counting({2, 2}),
+            .w2_global_scale = Counting({2}, EXPERTD_BF16)};
   }
 
  private:
@@ -144,6 +154,62 @@ TEST_F(Quantised, Mxfp4HasItsLowNibbleFirst) {
   EXPECT_EQ(Head(w.up[1], 16), (Row{0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12}));
   EXPECT_EQ((Row{w.up[1][32], w.gate[1][32], w.down[63][31]}), (Row{0x1p-127, 1, 1}));
   EXPECT_EQ(ExpertsBytes(w.spec), 3 * 64 * (16 + 1));
+}
+
+TEST_F(Quantised, Nvfp4HasAGlobalScaleForEachProjection) {
+  StackedExperts stacked = Nvfp4();
+  StoreInt(stacked.w13_scale, {1, 32, 1}, 0x7e);
+  StoreInt(stacked.w13_scale, {1, 32, 2}, 1);
+  const Dequantised w(stacked);
+  EXPECT_EQ((Row{w.gate[0][0], w.up[0][15], w.up[0][16], w.up[0][32], w.down[63][31]}),
+            (Row{3, 4, 4 * 448, 4 * 0x1p-9, 2}));
+  EXPECT_EQ(ExpertsBytes(w.spec), 2 * 3 * (64 * (16 + 2) + 4));
+
+  for (const GateLayout layout : {GateLayout::kUpFirst, GateLayout::kInterleaved}) {
+    stacked.layout = layout;
+    EXPECT_EQ(Dequantised(stacked).gate[5][0], layout == GateLayout::kUpFirst ? 4 : 3);
+  }
+  stacked.w13_global_scale = Counting({2});
+  const Dequantised alike(stacked);
+  EXPECT_EQ((Row{alike.gate[5][0], alike.up[5][0]}), (Row{2, 2}));
+}
+
+TEST_F(Quantised, Nvfp4Refusals) {
+  StackedExperts s = Nvfp4();
+  StoreFloat(s.w2_global_scale, {1}, INFINITY);
+  ExpectRefusal(s, "w2_global_scale[1] is inf, but a scale must be finite in f32");
+  StoreInt(s.w13_scale, {1, 7, 3}, 0xb8);
+  ExpectRefusal(
+      s, "w13_scale[1,7,3] is 184 as a byte, but an e4m3fn scale must be neither negative nor NaN");
+  s.w13_global_scale = Counting({2, 3});
+  ExpectRefusal(s, "w13_global_scale has shape [2,3], but needs [2,2]");
+  s.w13_global_scale = {};
+  ExpectRefusal(s, "w13_global_scale is missing");
+
+  s = Mxfp4();
+  s.w2_global_scale = Counting({1});
+  ExpectRefusal(s, "MXFP4 weights take no w2_global_scale");
+}
+
+TEST_F(Quantised, Int8IsSignedAndMxfp8HasExponents) {
+  StackedExperts stacked = {.w13 = Bytes(EXPERTD_U8, {1, 64, 64}, 0xff),
+                            .w2 = Bytes(EXPERTD_U8, {1, 64, 32}, 0x80),
+                            .format = EXPERTD_WEIGHTS_INT8,
+                            .w13_scale = Counting({1, 64}),
+                            .w2_scale = Counting({1, 64, 1})};
+  const Dequantised int8(stacked);
+  EXPECT_EQ(int8.group(), std::pair(1, 0));
+  EXPECT_EQ((Row{int8.gate[2][63], int8.down[1][0]}), (Row{-3, -256}));
+
+  stacked.format = EXPERTD_WEIGHTS_MXFP8;
+  stacked.w13 = Bytes(EXPERTD_F8_E4M3FN, {1, 64, 64}, kFp8One);
+  stacked.w13_scale = Bytes(EXPERTD_U8, {1, 64, 2}, 127);
+  stacked.w2_scale = Bytes(EXPERTD_U8, {1, 64, 1}, 127);
+  StoreInt(stacked.w13_scale, {0, 2, 1}, 124);
+  const Dequantised mxfp8(stacked);
+  EXPECT_EQ((Row{mxfp8.gate[2][31], mxfp8.gate[2][32]}), (Row{1, 0.125}));
+  stacked.dtype = EXPERTD_F16;
+  ExpectRefusal(stacked, "the activations are f16, but MXFP8 weights need bf16 or f32");
 }
 
 TEST_F(Quantised, Int4SubtractsItsZeroPoint) {
@@ -218,14 +284,16 @@ TEST_F(Quantised, ASpecKeepsToItsFormatsGroups) {
 
 TEST_F(Quantised, Mxfp4Refusals) {
   StackedExperts s = Mxfp4();
+  StoreInt(s.w13_scale, {0, 60, 1}, 141);
+  s.dtype = EXPERTD_F16;
+  ExpectRefusal(s, "w13_scale[0,60,1] is 141, but f16 activations need at most 140: use bf16");
+  s.dtype = EXPERTD_BF16;
   StoreInt(s.w13_scale, {0, 60, 1}, 255);
   ExpectRefusal(s, "w13_scale[0,60,1] is 255, which is MXFP4's NaN");
   s.w13_scale.shape[2] = 1;
   ExpectRefusal(s, "w13_scale has shape [1,64,1], but groups of 32 columns need [1,64,2]");
   s.w2.shape[2] = 8;
   ExpectRefusal(s, "w2 has shape [1,64,8], but w13 [1,64,2,16] needs [1,64,16]");
-  s.dtype = EXPERTD_F16;
-  ExpectRefusal(s, "the activations are f16, but MXFP4 weights need bf16 or f32");
   s.w13.shape[1] = 48;
   ExpectRefusal(s, "the intermediate width is 24, but MXFP4 weights need a multiple of 32");
   s.w13.strides[2] = 17;

@@ -361,7 +361,8 @@ ExpertdModule MakeModule() {
   module.store_expert = [](ExpertdExperts* experts, int64_t index,
                            const ExpertdExpertSource* source, ExpertdError* error) {
     NoteAndHold("store");
-    if (Owner(source->up.data)) return Fail(error, EXPERTD_INTERNAL, "the source is on a device");
+    if (Owner(source->up.values.data))
+      return Fail(error, EXPERTD_INTERNAL, "the source is on a device");
     StoreInPlace(experts, index, *source);
     return Cpu().store_expert(experts, index, source, error);
   };

@@ -37,7 +37,7 @@ std::map<char*, uint64_t> mapped;  // Their sizes.
 
 std::string ImageOf(const ExpertdExpertSource& source) {
   std::string image;
-  for (const ExpertdTensor& matrix : {source.gate, source.up, source.down}) {
+  for (const ExpertdTensor& matrix : {source.gate.values, source.up.values, source.down.values}) {
     for (int64_t row = 0; row < matrix.shape[0]; ++row)
       image.append(static_cast<const char*>(ops::Address(matrix, {row, 0})), 2 * matrix.shape[1]);
   }
@@ -57,8 +57,8 @@ ExpertdCode PlaceExperts(ExpertdDevice* device, const ExpertdExpertsSpec* spec, 
   });
   for (int64_t e = 0; filled && e < spec->experts; ++e) {
     const auto matrix = [&](int which, int64_t rows, int64_t columns) {
-      return ops::DenseView(place.Expert(e) + which * Place::MatrixBytes(*spec), spec->dtype,
-                            {rows, columns});
+      return ExpertdMatrixSource{ops::DenseView(place.Expert(e) + which * Place::MatrixBytes(*spec),
+                                                spec->dtype, {rows, columns})};
     };
     const ExpertdExpertSource source = {matrix(0, spec->intermediate, spec->hidden),
                                         matrix(1, spec->intermediate, spec->hidden),

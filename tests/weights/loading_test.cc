@@ -283,7 +283,8 @@ TEST_F(LoadTest, TakesFarLessHostMemoryThanALayer) {
   ExpertdModule gpu = cpu_->module();
   gpu.store_expert = [](ExpertdExperts*, int64_t, const ExpertdExpertSource* source,
                         ExpertdError*) {
-    for (const ExpertdTensor& matrix : {source->gate, source->up, source->down}) {
+    for (const ExpertdTensor& matrix :
+         {source->gate.values, source->up.values, source->down.values}) {
       for (int64_t row = 0; row < matrix.shape[0]; ++row) ops::LoadFloat(matrix, {row, 0});
     }
     peak = std::max(peak, ResidentBytes());

@@ -35,6 +35,9 @@ typedef enum ExpertdWeightFormat {
   EXPERTD_WEIGHTS_FP8 = 1,
   EXPERTD_WEIGHTS_MXFP4 = 2,
   EXPERTD_WEIGHTS_INT4 = 3,
+  EXPERTD_WEIGHTS_NVFP4 = 4,
+  EXPERTD_WEIGHTS_MXFP8 = 5,
+  EXPERTD_WEIGHTS_INT8 = 6,
 } ExpertdWeightFormat;
 
 typedef struct ExpertdExpertsSpec {
@@ -53,25 +56,21 @@ typedef struct ExpertdExpertsSpec {
   int32_t zero_points;
 } ExpertdExpertsSpec;
 
-// One expert in host memory, borrowed for the length of the call. Matrices and scales
-// have the dtypes that the format's traits give; 4-bit values come two to a u8. They and
-// the zero points have dense rows of any stride. Biases are dense f32, and present
-// exactly when the spec is biased and their matrix is.
+// One matrix of an expert. Values and scales have the dtypes that the format's traits give; 4-bit
+// values come two to a u8. They and the zero points have dense rows of any stride.
+typedef struct ExpertdMatrixSource {
+  ExpertdTensor values;  // [rows, columns]
+  ExpertdTensor scales;  // [groups of rows, groups of columns], the last of each maybe partial
+  ExpertdTensor zeros;   // u8 from 0 to 15, in the scales' shape
+  ExpertdTensor bias;    // [rows] dense f32, present exactly when the spec is biased
+  float global_scale;    // Multiplies every scale, in a format that has one. Finite, and may be 0.
+} ExpertdMatrixSource;
+
+// One expert in host memory, borrowed for the length of the call.
 typedef struct ExpertdExpertSource {
-  ExpertdTensor gate;       // [I, H], absent without a gate
-  ExpertdTensor up;         // [I, H]
-  ExpertdTensor down;       // [H, I]
-  ExpertdTensor gate_bias;  // [I]
-  ExpertdTensor up_bias;    // [I]
-  ExpertdTensor down_bias;  // [H]
-  // [groups of rows, groups of columns], the last of each maybe partial.
-  ExpertdTensor gate_scales;
-  ExpertdTensor up_scales;
-  ExpertdTensor down_scales;
-  // u8 from 0 to 15, in the scales' shape.
-  ExpertdTensor gate_zeros;
-  ExpertdTensor up_zeros;
-  ExpertdTensor down_zeros;
+  ExpertdMatrixSource gate;  // [I, H]; its tensors are absent without a gate
+  ExpertdMatrixSource up;    // [I, H]
+  ExpertdMatrixSource down;  // [H, I]
 } ExpertdExpertSource;
 
 // The weights in a layout of the module's choosing.

@@ -65,6 +65,14 @@ EXPERTD_INLINE float Fp8ToFloat(uint32_t byte, ExpertdDType format) {
   return FloatOfBits(nan ? 0x7fc00000 : size | (byte & 0x80) << 24);
 }
 
+// An e4m3fn from 0 to 448 in a form that is never subnormal, and so widens by a shift: five bits of
+// exponent, biased by kE5m3Bias, and three of mantissa. Zero stays zero.
+inline constexpr int kE5m3Bias = 21;
+EXPERTD_INLINE uint8_t E4m3ToE5m3(uint8_t byte) {
+  const uint32_t bits = FloatBits(Fp8ToFloat(byte, EXPERTD_F8_E4M3FN));
+  return byte == 0 ? 0 : (bits >> 20) - ((127 - kE5m3Bias) << 3);
+}
+
 // How a group is quantised; see ExpertdPerTokenGroupQuantArgs.
 struct Fp8Rule {
   ExpertdDType format;

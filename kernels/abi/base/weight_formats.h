@@ -23,6 +23,7 @@ enum class ValueEncoding {
   kE4m3,        // An e4m3fn that is not NaN.
   kE2m1,        // A sign bit and one of 0, 0.5, 1, 1.5, 2, 3, 4 and 6.
   kUint4,       // 0 to 15, less the zero point.
+  kInt8,        // -128 to 127, in two's complement.
 };
 
 enum class ScaleEncoding {
@@ -30,6 +31,7 @@ enum class ScaleEncoding {
   kActivation,  // A float of the activations' dtype.
   kF32,
   kE8m0,  // A u8 s below 255, for 2^(s - 127).
+  kE4m3,  // An e4m3fn from 0 to 448.
 };
 
 // The groups of weights that may share a scale: a spec's group_rows x group_columns.
@@ -58,8 +60,9 @@ struct FormatTraits {
 
   ScaleEncoding scales = ScaleEncoding::kNone;
   ScaleGroups groups = {};
-  bool zero_points = false;  // Whether each group may have its own.
-  int default_zero = 0;      // The zero point of a group that has none.
+  bool global_scale = false;  // Whether each matrix has an f32 that multiplies all its scales.
+  bool zero_points = false;   // Whether each group may have its own.
+  int default_zero = 0;       // The zero point of a group that has none.
 
   bool takes_f16 = true;  // As activations. Every format takes bf16, and on a CPU f32.
   // What a kernel may quantise the activations to: see ExpertdKernel::quantises_activations.
@@ -84,6 +87,8 @@ struct FormatTraits {
         return EXPERTD_F32;
       case ScaleEncoding::kE8m0:
         return EXPERTD_U8;
+      case ScaleEncoding::kE4m3:
+        return EXPERTD_F8_E4M3FN;
     }
     return EXPERTD_ABSENT;
   }
@@ -114,8 +119,7 @@ inline constexpr FormatTraits kWeightFormats[] = {
      .packing = EXPERTD_U8,
      .width_multiple = 32,
      .scales = ScaleEncoding::kE8m0,
-     .groups = {.columns = 32},
-     .takes_f16 = false},
+     .groups = {.columns = 32}},
     {.format = EXPERTD_WEIGHTS_INT4,
      .name = "INT4",
      .keyword = "int4",
@@ -128,6 +132,38 @@ inline constexpr FormatTraits kWeightFormats[] = {
      .groups = {.columns = 32, .multiples = true, .whole_rows = true},
      .zero_points = true,
      .default_zero = 8},
+    {.format = EXPERTD_WEIGHTS_NVFP4,
+     .name = "NVFP4",
+     .keyword = "nvfp4",
+     .values = ValueEncoding::kE2m1,
+     .bits = 4,
+     .storage = EXPERTD_U8,
+     .packing = EXPERTD_U8,
+     .width_multiple = 32,
+     .scales = ScaleEncoding::kE4m3,
+     .groups = {.columns = 16},
+     .global_scale = true},
+    {.format = EXPERTD_WEIGHTS_MXFP8,
+     .name = "MXFP8",
+     .keyword = "mxfp8",
+     .values = ValueEncoding::kE4m3,
+     .bits = 8,
+     .storage = EXPERTD_F8_E4M3FN,
+     .packing = EXPERTD_F8_E4M3FN,
+     .width_multiple = 32,
+     .scales = ScaleEncoding::kE8m0,
+     .groups = {.columns = 32},
+     .takes_f16 = false},
+    {.format = EXPERTD_WEIGHTS_INT8,
+     .name = "INT8",
+     .keyword = "int8",
+     .values = ValueEncoding::kInt8,
+     .bits = 8,
+     .storage = EXPERTD_U8,
+     .packing = EXPERTD_U8,
+     .width_multiple = 32,
+     .scales = ScaleEncoding::kActivation,
+     .groups = {.columns = 32, .multiples = true, .whole_rows = true}},
 };
 
 inline constexpr int kWeightFormatCount = sizeof kWeightFormats / sizeof kWeightFormats[0];

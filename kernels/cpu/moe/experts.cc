@@ -65,6 +65,8 @@ uint64_t Experts::Place(void* base) {
     const int64_t columns = spec_.experts * matrix->panels * matrix->columns;
     matrix->starts = allocator.Take<char*>(spec_.experts * matrix->panels);
     matrix->bias = spec_.biased ? allocator.Take<float>(columns) : nullptr;
+    matrix->global_scales =
+        FormatTraitsOf(spec_.format).global_scale ? allocator.Take<float>(columns) : nullptr;
   }
   return allocator.bytes();
 }
@@ -82,15 +84,12 @@ ExpertdCode Experts::Allocate(ExpertdError* error) {
 }
 
 void Experts::Store(int64_t expert, const ExpertdExpertSource& source) {
-  const SourceMatrix gate = {source.gate, source.gate_bias, source.gate_scales, source.gate_zeros};
-  const SourceMatrix up = {source.up, source.up_bias, source.up_scales, source.up_zeros};
-  const SourceMatrix down = {source.down, source.down_bias, source.down_scales, source.down_zeros};
   Append(gate_up_, expert, [&](int64_t panel) {
-    if (spec_.gated) Pack(spec_, kernel_, gate, {gate_up_, expert, panel, 0});
-    Pack(spec_, kernel_, up, {gate_up_, expert, panel, gate_up_.columns - gate_up_.outputs});
+    if (spec_.gated) Pack(spec_, kernel_, source.gate, {gate_up_, expert, panel, 0});
+    Pack(spec_, kernel_, source.up, {gate_up_, expert, panel, gate_up_.columns - gate_up_.outputs});
   });
   Append(down_, expert,
-         [&](int64_t panel) { Pack(spec_, kernel_, down, {down_, expert, panel, 0}); });
+         [&](int64_t panel) { Pack(spec_, kernel_, source.down, {down_, expert, panel, 0}); });
   if (++stored_ < spec_.experts) return;
   for (const PackedMatrix* matrix : {&gate_up_, &down_}) {
     for (const PackedMatrix::Share& share : matrix->shares) DropPages(share.room);

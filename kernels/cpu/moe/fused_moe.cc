@@ -173,6 +173,7 @@ class Chunk {
       (this->*step)(block, panels.begin * matrix.outputs,
                     {.panels = matrix.Panel(block.expert, panels.begin),
                      .bias = matrix.Bias(block.expert, panels.begin),
+                     .global_scales = matrix.GlobalScales(block.expert, panels.begin),
                      .panel_count = panels.size(),
                      .depth = matrix.depth,
                      .block_depth = matrix.block_depth,

@@ -78,7 +78,7 @@ struct WordOrder {
 };
 
 void PackQuantised(const ExpertdExpertsSpec& spec, const PanelKernel& kernel,
-                   const WordOrder& order, const SourceMatrix& source, Range rows,
+                   const WordOrder& order, const ExpertdMatrixSource& source, Range rows,
                    const PanelPart& part) {
   const BlockLayout& layout = kernel.block;
   const int64_t columns = part.matrix.columns;
@@ -88,15 +88,17 @@ void PackQuantised(const ExpertdExpertsSpec& spec, const PanelKernel& kernel,
   for (int64_t input = 0, byte = 0; input < part.matrix.depth;
        input += block_depth, byte += block_row_bytes) {
     const int64_t group = spec.group_columns == 0 ? 0 : input / spec.group_columns;
-    const int64_t bytes = std::min(block_row_bytes, source.weights.shape[1] - byte);
+    const int64_t bytes = std::min(block_row_bytes, source.values.shape[1] - byte);
     char* const zeros = block + columns * layout.scale_bytes;
     char* const words = block + layout.HeaderBytes(columns);
     for (int64_t row = rows.begin, column = part.first_column; row < rows.end; ++row, ++column) {
       const int64_t group_row = row / spec.group_rows;
-      std::memcpy(block + column * layout.scale_bytes,
-                  Row(source.scales, group_row) + group * layout.scale_bytes, layout.scale_bytes);
+      char* const scale = block + column * layout.scale_bytes;
+      std::memcpy(scale, Row(source.scales, group_row) + group * layout.scale_bytes,
+                  layout.scale_bytes);
+      if (source.scales.dtype == EXPERTD_F8_E4M3FN) *scale = static_cast<char>(E4m3ToE5m3(*scale));
       if (layout.zero_bytes > 0) zeros[column] = Row(source.zeros, group_row)[group];
-      order.scatter(Row(source.weights, row) + byte, bytes, columns,
+      order.scatter(Row(source.values, row) + byte, bytes, columns,
                     words + order.Place(column) * layout.word_bytes);
     }
     block = words + block_row_bytes * columns;
@@ -105,22 +107,22 @@ void PackQuantised(const ExpertdExpertsSpec& spec, const PanelKernel& kernel,
 
 }  // namespace
 
-void Pack(const ExpertdExpertsSpec& spec, const PanelKernel& kernel, const SourceMatrix& source,
-          const PanelPart& part) {
+void Pack(const ExpertdExpertsSpec& spec, const PanelKernel& kernel,
+          const ExpertdMatrixSource& source, const PanelPart& part) {
   const int64_t first_row = part.panel * part.matrix.outputs;
-  const Range rows = {first_row,
-                      std::min(source.weights.shape[0], first_row + part.matrix.outputs)};
+  const Range rows = {first_row, std::min(source.values.shape[0], first_row + part.matrix.outputs)};
   const PanelLayout layout = kernel.layout;
   const bool pairs = layout == PanelLayout::kInputPairs;
   switch (FormatTraitsOf(spec.format).values) {
     case ValueEncoding::kActivation:
-      if (source.weights.dtype == EXPERTD_F32) {
-        PackPlain<float>(layout, source.weights, rows, part);
+      if (source.values.dtype == EXPERTD_F32) {
+        PackPlain<float>(layout, source.values, rows, part);
       } else {
-        PackPlain<uint16_t>(layout, source.weights, rows, part);
+        PackPlain<uint16_t>(layout, source.values, rows, part);
       }
       break;
     case ValueEncoding::kE4m3:
+    case ValueEncoding::kInt8:
       PackQuantised(spec, kernel, {.scatter = ScatterWords<uint16_t>, .interleaves_columns = pairs},
                     source, rows, part);
       break;
@@ -129,6 +131,9 @@ void Pack(const ExpertdExpertsSpec& spec, const PanelKernel& kernel, const Sourc
       PackQuantised(spec, kernel, {pairs ? ScatterWords<uint32_t, true> : ScatterWords<uint32_t>},
                     source, rows, part);
       break;
+  }
+  if (float* const scales = part.matrix.GlobalScales(part.expert, part.panel)) {
+    std::fill_n(scales + part.first_column, rows.size(), source.global_scale);
   }
   if (Present(source.bias)) {
     std::copy_n(Data<float>(source.bias) + rows.begin, rows.size(),

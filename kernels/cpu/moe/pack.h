@@ -11,14 +11,6 @@
 
 namespace expertd::cpu {
 
-// One matrix of an ExpertdExpertSource.
-struct SourceMatrix {
-  const ExpertdTensor& weights;
-  const ExpertdTensor& bias;
-  const ExpertdTensor& scales;
-  const ExpertdTensor& zeros;
-};
-
 // `matrix.outputs` columns of one panel.
 struct PanelPart {
   const PackedMatrix& matrix;
@@ -28,8 +20,8 @@ struct PanelPart {
 };
 
 // Fills `part` from the rows of `source` that belong to its panel.
-void Pack(const ExpertdExpertsSpec& spec, const PanelKernel& kernel, const SourceMatrix& source,
-          const PanelPart& part);
+void Pack(const ExpertdExpertsSpec& spec, const PanelKernel& kernel,
+          const ExpertdMatrixSource& source, const PanelPart& part);
 
 }  // namespace expertd::cpu
 

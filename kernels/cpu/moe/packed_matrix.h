@@ -31,8 +31,12 @@ struct PackedMatrix {
 
   int64_t PanelElements() const { return depth * columns; }
   char* Panel(int64_t expert, int64_t panel) const { return starts[expert * panels + panel]; }
-  float* Bias(int64_t expert, int64_t panel) const {
-    return bias == nullptr ? nullptr : bias + (expert * panels + panel) * columns;
+  float* Bias(int64_t expert, int64_t panel) const { return Columns(bias, expert, panel); }
+  float* GlobalScales(int64_t expert, int64_t panel) const {
+    return Columns(global_scales, expert, panel);
+  }
+  float* Columns(float* all, int64_t expert, int64_t panel) const {
+    return all == nullptr ? nullptr : all + (expert * panels + panel) * columns;
   }
 
   int64_t depth;        // Padded for the kernel.
@@ -44,7 +48,9 @@ struct PackedMatrix {
   int64_t panel_bytes;  // With the header, and before any compaction.
   std::vector<Share> shares;
   char** starts;  // [experts, panels]
-  float* bias;    // Null for none.
+  // [experts, panels, columns] each, or null for none.
+  float* bias;
+  float* global_scales;
 };
 
 }  // namespace expertd::cpu

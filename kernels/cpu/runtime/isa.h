@@ -69,7 +69,9 @@ struct PanelProduct {
   std::span<const void* const> rows;  // At most kMaxPanelRows, each of `depth` operands.
   int64_t row_pitch;                  // In bytes, for a kernel that needs evenly spaced rows.
   const char* panels;
-  const float* bias;  // [panel_count, panel columns], or null
+  // [panel_count, panel columns] each, or null. The sums are scaled before the bias is added.
+  const float* bias;
+  const float* global_scales;
   int64_t panel_count;
   int64_t depth;        // A multiple of the kernel's depth_step.
   int64_t block_depth;  // Of quantised weights.
@@ -83,7 +85,7 @@ struct PanelProduct {
 };
 
 // The order of a panel's plain weights. Of 4-bit weights it is the order within a word:
-// kInputPairs has the even inputs in the low half and the odd ones in the high half. With FP8
+// kInputPairs has the even inputs in the low half and the odd ones in the high half. With 8 bits
 // it means that, of each 32 columns, the first and the second 16 take turns four by four.
 enum class PanelLayout {
   kPlain,  // [input][column]
@@ -115,8 +117,8 @@ struct BlockLayout {
 struct PanelKernel {
   ExpertdDType operand;  // What the rows are converted to first.
   PanelLayout layout;
-  void (*multiply)(const PanelProduct& product);
-  BlockLayout block;  // Of quantised weights.
+  void (*multiply)(const PanelProduct& product);  // Null if it is left to the next instruction set.
+  BlockLayout block;                              // Of quantised weights.
   int depth_step = 2;
   // It also reads, to no effect, up to kRowSlack rows after the last.
   bool evenly_spaced_rows = false;
@@ -133,6 +135,9 @@ struct PanelKernels {
   PanelKernel mxfp4;
   PanelKernel int4;
   PanelKernel int4_with_zeros;
+  PanelKernel nvfp4;
+  PanelKernel mxfp8;
+  PanelKernel int8;
 };
 
 struct FloatGroup {

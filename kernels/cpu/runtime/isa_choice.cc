@@ -37,6 +37,26 @@ size_t Rank(std::string_view name) {
   return std::ranges::find(kIsas, name, &Isa::name) - kIsas.begin();
 }
 
+const PanelKernel& KernelOf(const PanelKernels& kernels, const ExpertdExpertsSpec& spec) {
+  switch (spec.format) {
+    case EXPERTD_WEIGHTS_PLAIN:
+      break;
+    case EXPERTD_WEIGHTS_FP8:
+      return kernels.fp8;
+    case EXPERTD_WEIGHTS_MXFP4:
+      return kernels.mxfp4;
+    case EXPERTD_WEIGHTS_INT4:
+      return spec.zero_points ? kernels.int4_with_zeros : kernels.int4;
+    case EXPERTD_WEIGHTS_NVFP4:
+      return kernels.nvfp4;
+    case EXPERTD_WEIGHTS_MXFP8:
+      return kernels.mxfp8;
+    case EXPERTD_WEIGHTS_INT8:
+      return kernels.int8;
+  }
+  return kernels.plain;
+}
+
 }  // namespace
 
 const PanelKernel* FindKernel(const Isa& isa, const ExpertdExpertsSpec& spec) {
@@ -44,17 +64,8 @@ const PanelKernel* FindKernel(const Isa& isa, const ExpertdExpertsSpec& spec) {
                                       : spec.dtype == EXPERTD_F16 ? isa.f16
                                                                   : isa.f32;
   if (kernels == nullptr) return nullptr;
-  switch (spec.format) {
-    case EXPERTD_WEIGHTS_PLAIN:
-      return &kernels->plain;
-    case EXPERTD_WEIGHTS_FP8:
-      return &kernels->fp8;
-    case EXPERTD_WEIGHTS_MXFP4:
-      return &kernels->mxfp4;
-    case EXPERTD_WEIGHTS_INT4:
-      return spec.zero_points ? &kernels->int4_with_zeros : &kernels->int4;
-  }
-  return nullptr;
+  const PanelKernel& kernel = KernelOf(*kernels, spec);
+  return kernel.multiply == nullptr ? nullptr : &kernel;
 }
 
 ExpertdCode CheckIsaName(const char* max_isa, ExpertdError* error) {

@@ -27,7 +27,7 @@ constexpr int64_t kPitch = sizeof(PanelRow);  // Of the sums, and of a pair of i
 constexpr int64_t kAmxStepBytes = kAmxRows * kPitch;
 
 static_assert(kMaxPanelRows % kGroupRows == 0 && kRowSlack >= kAmxRows - 1);
-static_assert(kHalfVectors == 2 && kMinBlockDepth % kAmxDepth == 0);
+static_assert(kHalfVectors == 2);
 
 // Spreads the prefetches of some bytes evenly over the steps that multiply a slice.
 class Prefetcher {
@@ -189,6 +189,12 @@ constexpr PanelKernel Kernel(void (*multiply)(const PanelProduct&), BlockLayout 
 template <typename Codec>
 struct QuantisedTiles {
   static constexpr PanelKernel kKernel = Kernel(MultiplyQuantised<Codec>, Codec::kBlock);
+};
+
+// NVFP4 has a scale for every 16 inputs, and a tile sums 32.
+template <>
+struct QuantisedTiles<Nvfp4Codec<Bf16PairDecoder>> {
+  static constexpr PanelKernel kKernel = {};
 };
 
 constexpr PanelKernels kKernels =

@@ -41,6 +41,7 @@ RowWeights LayOut(const ExpertdExpertsSpec& spec, int32_t matrices, int32_t rows
     if (spec.zero_points) weights.zeros_at = append(scales);
   }
   if (spec.biased) weights.bias_at = append(rows * sizeof(float));
+  if (format.global_scale) weights.global_scale_at = append(sizeof(float));
   weights.records = memory.Take<char>(spec.experts * matrices * weights.record_bytes);
   return weights;
 }
@@ -75,15 +76,14 @@ void PutRows(const ExpertdTensor& from, char* to, int64_t pitch = 0) {
   }
 }
 
-struct MatrixSource {
-  const ExpertdTensor &values, &scales, &zeros, &bias;
-};
-
-void PutRecord(const RowWeights& weights, const MatrixSource& source, char* record) {
+void PutRecord(const RowWeights& weights, const ExpertdMatrixSource& source, char* record) {
   PutRows(source.values, record, int64_t{weights.runs} * weights.run_bytes);
   if (weights.scales_at > 0) PutRows(source.scales, record + weights.scales_at);
   if (weights.zeros_at > 0) PutRows(source.zeros, record + weights.zeros_at);
   if (weights.bias_at > 0) PutRows(source.bias, record + weights.bias_at);
+  if (weights.global_scale_at > 0) {
+    std::memcpy(record + weights.global_scale_at, &source.global_scale, sizeof(float));
+  }
 }
 
 ExpertdCode StoreExpert(ExpertdExperts* experts, int64_t index, const ExpertdExpertSource* source,
@@ -95,13 +95,9 @@ ExpertdCode StoreExpert(ExpertdExperts* experts, int64_t index, const ExpertdExp
     return Fail(error, EXPERTD_RESOURCE_EXHAUSTED, "the host has no %ld bytes to pack an expert in",
                 first_bytes + down.record_bytes);
   }
-  const ExpertdExpertSource& s = *source;
-  if (experts->spec.gated) {
-    PutRecord(gate_up, {s.gate, s.gate_scales, s.gate_zeros, s.gate_bias}, image.get());
-  }
-  PutRecord(gate_up, {s.up, s.up_scales, s.up_zeros, s.up_bias},
-            &image[first_bytes - gate_up.record_bytes]);
-  PutRecord(down, {s.down, s.down_scales, s.down_zeros, s.down_bias}, &image[first_bytes]);
+  if (experts->spec.gated) PutRecord(gate_up, source->gate, image.get());
+  PutRecord(gate_up, source->up, &image[first_bytes - gate_up.record_bytes]);
+  PutRecord(down, source->down, &image[first_bytes]);
 
   Transfer transfer(experts->device, error);
   transfer.Copy(gate_up.Record(index, 0), image.get(), first_bytes);

@@ -156,9 +156,9 @@ ExpertdCode CheckExperts(Trial& trial, ExpertdDevice* device, ExpertdDType dtype
   const std::unique_ptr<ExpertdExperts, void (*)(ExpertdExperts*)> experts(created,
                                                                            module.destroy_experts);
   const ExpertdExpertSource source = {
-      .gate = trial.OnHost(trial.Random(dtype, {kIntermediate, kHidden}, 0.25)),
-      .up = trial.OnHost(trial.Random(dtype, {kIntermediate, kHidden}, 0.25)),
-      .down = trial.OnHost(trial.Random(dtype, {kHidden, kIntermediate}, 0.25))};
+      .gate = {trial.OnHost(trial.Random(dtype, {kIntermediate, kHidden}, 0.25))},
+      .up = {trial.OnHost(trial.Random(dtype, {kIntermediate, kHidden}, 0.25))},
+      .down = {trial.OnHost(trial.Random(dtype, {kHidden, kIntermediate}, 0.25))}};
   if (const auto code = module.store_expert(created, 0, &source, error)) return code;
 
   const ExpertdMoeSegment segment = {

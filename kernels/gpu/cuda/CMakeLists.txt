@@ -29,7 +29,10 @@ set(kernels
     moe/fused_moe.cu
     moe/gemm/mma_fp8.cu
     moe/gemm/mma_int4.cu
+    moe/gemm/mma_int8.cu
     moe/gemm/mma_mxfp4.cu
+    moe/gemm/mma_mxfp8.cu
+    moe/gemm/mma_nvfp4.cu
     moe/gemm/mma_plain.cu
     moe/gemv_moe.cu
     portable.cu
@@ -46,7 +49,10 @@ if(90 IN_LIST architectures)
       indexer/logits_wgmma.cu
       moe/gemm/wgmma_fp8.cu
       moe/gemm/wgmma_int4.cu
+      moe/gemm/wgmma_int8.cu
       moe/gemm/wgmma_mxfp4.cu
+      moe/gemm/wgmma_mxfp8.cu
+      moe/gemm/wgmma_nvfp4.cu
       moe/gemm/wgmma_plain.cu
       moe/sliced_moe.cu
       routing/router.cu)

@@ -44,8 +44,8 @@ ExpertdTensor UnpackZeros(const StoredMatrix& stored, Converter& converter) {
 
 }  // namespace
 
-ServedMatrix ServeMatrix(const StoredMatrix& stored, const ExpertdExpertsSpec& spec,
-                         Converter& converter) {
+ExpertdMatrixSource ServeMatrix(const StoredMatrix& stored, const ExpertdExpertsSpec& spec,
+                                Converter& converter) {
   if (!stored.encoding.traits().quantised()) return {converter.As(stored.values, spec.dtype)};
   converter.Add(ops::CheckWeightValues(stored.name, stored.values, spec));
   const ExpertdTensor scales = ServeScales(stored, ScaleDType(spec), converter);

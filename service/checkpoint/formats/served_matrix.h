@@ -3,22 +3,16 @@
 #ifndef EXPERTD_SERVICE_CHECKPOINT_FORMATS_SERVED_MATRIX_H_
 #define EXPERTD_SERVICE_CHECKPOINT_FORMATS_SERVED_MATRIX_H_
 
+#include "kernels/abi/base/experts.h"
 #include "service/checkpoint/formats/converter.h"
 #include "service/checkpoint/formats/stored_matrix.h"
 
 namespace expertd::service {
 
-// As in ExpertdExpertSource.
-struct ServedMatrix {
-  ExpertdTensor values;
-  ExpertdTensor scales;
-  ExpertdTensor zeros;
-};
-
 // Quantised values are borrowed as they are. An FP8 NaN, or a scale that is not finite, fails the
 // converter.
-ServedMatrix ServeMatrix(const StoredMatrix& stored, const ExpertdExpertsSpec& spec,
-                         Converter& converter);
+ExpertdMatrixSource ServeMatrix(const StoredMatrix& stored, const ExpertdExpertsSpec& spec,
+                                Converter& converter);
 
 }  // namespace expertd::service
 

@@ -203,6 +203,9 @@ class MatrixFinder {
     switch (traits.scales) {
       case ScaleEncoding::kNone:
         break;
+      case ScaleEncoding::kE4m3:
+        dtypes = {"F8_E4M3"};
+        break;
       case ScaleEncoding::kActivation:
       case ScaleEncoding::kF32:
         dtypes = {std::begin(kFloatDTypes), std::end(kFloatDTypes)};

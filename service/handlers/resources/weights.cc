@@ -65,6 +65,8 @@ absl::Status Handle(const v1::LoadExpertsRequest& request, v1::LoadExpertsRespon
   tensors.Input("w2_scale", request.w2_scale(), stacked.w2_scale);
   tensors.Input("w13_zeros", request.w13_zeros(), stacked.w13_zeros);
   tensors.Input("w2_zeros", request.w2_zeros(), stacked.w2_zeros);
+  tensors.Input("w13_global_scale", request.w13_global_scale(), stacked.w13_global_scale);
+  tensors.Input("w2_global_scale", request.w2_global_scale(), stacked.w2_global_scale);
   tensors.check().Range("format", request.format(), 0, v1::WeightFormat_MAX);
   tensors.check().Range("dtype", request.dtype(), 0, v1::DType_MAX);
   tensors.check().Range("layout", request.layout(), 0, v1::GateLayout_MAX);

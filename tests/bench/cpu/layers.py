@@ -7,7 +7,7 @@ from typing import NamedTuple
 import psutil
 import torch
 from cpu.peers import Tensors, time_each
-from experts import FORMATS, OP_FUSED_MOE, Args, Segment, Source, Spec, random_matrix
+from experts import FORMATS, OP_FUSED_MOE, Args, Segment, Spec, random_matrix, source_of
 from harness import DTYPES, Device, view
 
 SWIGLUOAI = {"activation": 4, "limit": 7, "alpha": 1.702, "beta": 1}
@@ -128,8 +128,7 @@ class Resident:
         before = psutil.Process().memory_info().rss
         device.call("create_experts", device.handle, *map(c.byref, (spec, self._handle, size)))
         for expert in range(experts):
-            stored = layer.stored[expert % layer.KINDS]
-            source = Source(**{name: view(tensor) for name, tensor in stored.items()})
+            source = source_of(layer.stored[expert % layer.KINDS])
             device.call("store_expert", self._handle, c.c_int64(expert), c.byref(source))
         # The size that the module reports is before it compacts bf16 weights.
         self.bytes = min(size.value, psutil.Process().memory_info().rss - before)

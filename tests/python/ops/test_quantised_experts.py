@@ -52,6 +52,30 @@ def mxfp4(shape, blocks):
     return stored, signed * spread(2.0 ** (scales - 127), shape, 1, 32)
 
 
+def nvfp4(shape):
+    """Gate and up have different global scales, and the last expert is dead."""
+    nibbles = randint(0, 16, *shape)
+    scales = randint(0, 127, *shape[:2], shape[2] // 16).byte().view(torch.float8_e4m3fn)
+    parts = 2 if shape == SHAPES["w13"] else 1
+    overall = torch.tensor([[1, 3], [4, 2], [0, 0]])[:, :parts] / 2**14
+    stored = {"": pack(nibbles, torch.uint8), "_scale": scales, "_global_scale": overall.squeeze(1)}
+    signed = E2M1[nibbles % 8] * (1 - 2 * (nibbles // 8))
+    factors = spread(overall[..., None], shape, shape[1] // parts, shape[2])
+    return stored, signed * spread(scales, shape, 1, 16) * factors
+
+
+def mxfp8(shape):
+    values = randn(*shape, scale=3).to(torch.float8_e4m3fn)
+    scales = randint(118, 124, *shape[:2], shape[2] // 32).byte().view(torch.float8_e8m0fnu)
+    return {"": values, "_scale": scales}, values.double() * spread(scales, shape, 1, 32)
+
+
+def int8(shape, columns):
+    values = randint(-128, 128, *shape).to(torch.int8)
+    scales = (random_scales(shape, 1, columns) / 16).bfloat16()
+    return {"": values, "_scale": scales}, values * spread(scales, shape, 1, columns)
+
+
 def int4(shape, columns, storage, dtype, zero_points=False):
     nibbles = randint(0, 16, *shape)
     scales = random_scales(shape, 1, columns).to(dtype)
@@ -70,6 +94,12 @@ FORMS = {
     "fp8_projection": (lambda s: fp8(s, INTERMEDIATE if s == SHAPES["w13"] else s[1], s[2], 2), {}),
     "mxfp4_blocks": (lambda s: mxfp4(s, blocks=True), {}),
     "mxfp4_rows": (lambda s: mxfp4(s, blocks=False), {}),
+    "mxfp4_f16": (lambda s: mxfp4(s, blocks=False), {"dtype": torch.float16}),
+    "nvfp4": (nvfp4, {}),
+    "nvfp4_f16": (nvfp4, {"dtype": torch.float16}),
+    "mxfp8": (mxfp8, {}),
+    "int8_groups": (lambda s: int8(s, 32), {}),
+    "int8_channel": (lambda s: int8(s, s[2]), {}),
     "int4_words": (lambda s: int4(s, 32, torch.int32, torch.bfloat16), {}),
     "int4_words_zeros": (lambda s: int4(s, 32, torch.int32, torch.float16, True), {}),
     "int4_bytes_zeros": (
@@ -103,10 +133,11 @@ def test_experts_compute_what_their_tensors_stand_for(any_client, form):
     experts = any_client.load_experts(**keywords)
     info = experts.info
     assert (info.format, info.hidden, info.intermediate) == (form.split("_")[0], 192, 160)
-    assert info.dtype == ("float16" if form in ("fp8_channel", "int4_words_zeros") else "bfloat16")
+    f16 = form in ("fp8_channel", "mxfp4_f16", "nvfp4_f16", "int4_words_zeros")
+    assert info.dtype == ("float16" if f16 else "bfloat16")
     plain = any_client.load_experts(*(matrix.bfloat16() for matrix in exact)).info
     assert plain.format == "plain"
-    assert info.bytes < plain.bytes * (0.6 if info.format == "fp8" else 0.4)
+    assert info.bytes < plain.bytes * (0.6 if info.format.endswith("8") else 0.4)
     check(any_client, experts, exact)
 
 
@@ -129,7 +160,8 @@ def test_numpy_holds_fp8_as_bytes(client):
         ("fp8_block", {"format": "plain"}, "w13 is f8_e4m3fn, but must be f32, f16 or bf16"),
         ("fp8_block", {"format": "nf4"}, "format is 'nf4', but must be one of"),
         ("fp8_block", {"dtype": torch.int32}, "dtype is 'int32', but must be one of"),
-        ("mxfp4_rows", {"dtype": "float16"}, "MXFP4 weights need bf16"),
+        ("mxfp8", {"dtype": "float16"}, "MXFP8 weights need bf16"),
+        ("nvfp4", {"w2_global_scale": None}, "w2_global_scale is missing"),
         ("mxfp4_rows", {"w2_zeros": torch.zeros(3, 192, 5).byte()}, "take no zero points"),
         ("int4_words", {"group_size": 64}, "groups of 64 columns need [3,320,3]"),
     ],

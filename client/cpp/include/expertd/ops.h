@@ -155,7 +155,9 @@ struct LoadExpertsArgs {
   Tensor w13_zeros;  // INT4's zero points, optional
   Tensor w2_zeros;
   DType dtype = DType::kAbsent;  // Of activations; by default as the tensors imply.
-  int64_t group_size = 0;        // INT4's columns to a scale, where a row's last group is partial.
+  int64_t group_size = 0;        // Integers' columns to a scale, if a row's last group is partial.
+  Tensor w13_global_scale;       // NVFP4 needs both.
+  Tensor w2_global_scale;
 };
 
 struct LayerRef {

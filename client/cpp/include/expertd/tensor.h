@@ -35,7 +35,7 @@ int DTypeBytes(DType dtype);
 std::string_view DTypeName(DType dtype);
 
 // The values are those of expertd.v1.WeightFormat.
-enum class WeightFormat { kPlain, kFp8, kMxfp4, kInt4 };
+enum class WeightFormat { kPlain, kFp8, kMxfp4, kInt4, kNvfp4, kMxfp8, kInt8 };
 
 using Dims = std::vector<int64_t>;
 

@@ -42,7 +42,7 @@ class ExpertsInfo:
     global_experts: int
     bytes: int
     format: str = "plain"
-    """Or "fp8", "mxfp4" or "int4"."""
+    """As `load_experts` names it."""
 
 
 @dataclass(frozen=True)

@@ -36,19 +36,28 @@ def _new_output(x: Array, dtype: DType | None) -> Array:
     return empty_like(x, x.shape, dtype)
 
 
-def _infer_format(w13: Array | None, w13_scale: Array | None) -> str:
-    weights = None if w13 is None else _arrays.dtype_name(w13.dtype)
-    if weights in ("float8_e4m3fn", "float8_e4m3fnuz"):
-        return "fp8"
-    if weights == "int32":
-        return "int4"
-    if weights != "uint8":
-        return "plain"
-    if w13_scale is not None and _arrays.dtype_name(w13_scale.dtype) == "uint8":
-        return "mxfp4"
-    raise Error(
-        "INVALID_ARGUMENT", "w13 is uint8, which 'fp8', 'mxfp4' and 'int4' all take: give format"
+def _infer_format(tensors: dict[str, Array | None]) -> str:
+    weights, scales = (
+        None if tensor is None else _arrays.dtype_name(tensor.dtype)
+        for tensor in (tensors["w13"], tensors["w13_scale"])
     )
+    exponents = scales in ("uint8", "float8_e8m0fnu")
+    if weights in ("float8_e4m3fn", "float8_e4m3fnuz"):
+        return "mxfp8" if exponents else "fp8"
+    if weights != "uint8":
+        return {"int32": "int4", "int8": "int8"}.get(str(weights), "plain")
+    if scales == "float8_e4m3fn" or tensors["w13_global_scale"] is not None:
+        return "nvfp4"
+    if exponents:
+        return "mxfp4"
+    raise Error("INVALID_ARGUMENT", "w13 is uint8, which several formats take: give format")
+
+
+def _as_sent(tensor: Array | None) -> Array | None:
+    """The protocol has no dtype for signed bytes or bare exponents, so they travel as uint8."""
+    if tensor is None or _arrays.dtype_name(tensor.dtype) not in ("int8", "float8_e8m0fnu"):
+        return tensor
+    return _arrays.reinterpret(tensor, "uint8")
 
 
 class Experts:
@@ -83,11 +92,13 @@ class ExpertOps(Caller):
         alpha: float | None = None,
         beta: float | None = None,
         linear_beta: float | None = None,
-        format: Literal["plain", "fp8", "mxfp4", "int4"] | None = None,
+        format: Literal["plain", "fp8", "mxfp8", "int8", "mxfp4", "nvfp4", "int4"] | None = None,
         w13_scale: Array | None = None,
         w2_scale: Array | None = None,
         w13_zeros: Array | None = None,
         w2_zeros: Array | None = None,
+        w13_global_scale: Array | None = None,
+        w2_global_scale: Array | None = None,
         group_size: int = 0,
         dtype: DType | None = None,
         first_expert: int = 0,
@@ -110,10 +121,12 @@ class ExpertOps(Caller):
             "w2_scale": w2_scale,
             "w13_zeros": w13_zeros,
             "w2_zeros": w2_zeros,
+            "w13_global_scale": w13_global_scale,
+            "w2_global_scale": w2_global_scale,
         }
         tensors = {name: _arrays.on_host(name, tensor) for name, tensor in given.items()}
         native = self._session.load_experts(
-            tuple(tensors.values()),
+            tuple(map(_as_sent, tensors.values())),
             choose("activation", _ACTIVATIONS, activation),
             limit,
             alpha,
@@ -123,9 +136,7 @@ class ExpertOps(Caller):
             str(device or ""),
             first_expert,
             global_experts,
-            choose(
-                "format", _FORMATS, format or _infer_format(tensors["w13"], tensors["w13_scale"])
-            ),
+            choose("format", _FORMATS, format or _infer_format(tensors)),
             0 if dtype is None else choose("dtype", _FLOATS, _arrays.dtype_name(dtype)),
             group_size,
             timeout,

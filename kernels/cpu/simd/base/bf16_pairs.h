@@ -43,24 +43,30 @@ struct Bf16Table {
   alignas(64) uint16_t bits[32] = {};
 };
 
-// One byte of the bf16 of each positive FP8 value, divided by 256.
-struct Fp8ByteTable {
-  constexpr explicit Fp8ByteTable(int shift) {
-    for (int code = 0; code < 128; ++code) {
-      const int exponent = code >> 3;
-      const int mantissa = (code & 7) + (exponent == 0 ? 0 : 8);
-      const float value = (mantissa << std::max(exponent, 1)) * 0x1p-18f;
-      bytes[code] = std::bit_cast<uint32_t>(value) >> (16 + shift);
+// 128 values that are exact in bf16, for codes of a sign bit and seven more.
+struct Bf16ByteTables {
+  constexpr explicit Bf16ByteTables(float (*value)(int index)) {
+    for (int i = 0; i < 128; ++i) {
+      low[i] = std::bit_cast<uint32_t>(value(i)) >> 16;
+      high[i] = std::bit_cast<uint32_t>(value(i)) >> 24;
     }
   }
 
-  // Reads the lowest 7 bits of each byte.
-  U32 operator[](U32 codes) const {
-    return U32(_mm512_permutex2var_epi8(_mm512_load_si512(bytes), __m512i(codes),
-                                        _mm512_load_si512(bytes + 64)));
+  // Reads the lowest 7 bits of each byte of `indices`, and the highest of `signs`; bytes outside
+  // `kept` give zero. Two vectors share the look-ups, which is why their columns are packed four by
+  // four in turn.
+  F32 LookUp(__m512i indices, U32 signs, __mmask64 kept, int vector) const {
+    const auto bytes = [&](const uint8_t* table) {
+      return _mm512_maskz_permutex2var_epi8(kept, _mm512_load_si512(table), indices,
+                                            _mm512_load_si512(table + 64));
+    };
+    const __m512i lower = bytes(low), upper = __m512i(U32(bytes(high)) | (signs & 0x80808080));
+    return F32(vector % 2 == 0 ? _mm512_unpacklo_epi8(lower, upper)
+                               : _mm512_unpackhi_epi8(lower, upper));
   }
 
-  alignas(64) uint8_t bytes[128] = {};
+  alignas(64) uint8_t low[128] = {};
+  alignas(64) uint8_t high[128] = {};
 };
 
 // A decoder (see codecs.h) whose weights are DottedBf16's.
@@ -68,14 +74,21 @@ struct Bf16PairDecoder : DottedBf16 {
   using Product = DottedBf16;
   static constexpr float kGain = 1;
 
-  // Two vectors share the look-ups, which is why their columns are packed four by four in turn.
   static F32 Fp8(const char* words, int vector, int /*step*/) {
-    static constexpr Fp8ByteTable kLow(0);
-    static constexpr Fp8ByteTable kHigh(8);
-    const U32 codes = U32(_mm512_loadu_si512(words + vector / 2 * sizeof(U32)));
-    const __m512i low = __m512i(kLow[codes]);
-    const __m512i high = __m512i(kHigh[codes] | (codes & 0x80808080));
-    return F32(vector % 2 == 0 ? _mm512_unpacklo_epi8(low, high) : _mm512_unpackhi_epi8(low, high));
+    static constexpr Bf16ByteTables kValues([](int code) {
+      const int exponent = code >> 3;
+      const int mantissa = (code & 7) + (exponent == 0 ? 0 : 8);
+      return (mantissa << std::max(exponent, 1)) * 0x1p-18f;
+    });
+    const __m512i codes = _mm512_loadu_si512(words + vector / 2 * sizeof(U32));
+    return kValues.LookUp(codes, U32(codes), ~__mmask64{}, vector);
+  }
+  // The size of -128 has the lowest 7 bits of zero's, so zeros are masked instead of looked up.
+  static F32 Int8(const char* words, int vector, int /*step*/) {
+    static constexpr Bf16ByteTables kValues([](int size) { return size == 0 ? 128.0f : size; });
+    const __m512i codes = _mm512_loadu_si512(words + vector / 2 * sizeof(U32));
+    return kValues.LookUp(_mm512_abs_epi8(codes), U32(codes), _mm512_test_epi8_mask(codes, codes),
+                          vector);
   }
   static F32 Fp4(U32 words, int step) {
     static constexpr Bf16Table kValues([](int i) { return kFp4Values[i % 16]; });

@@ -27,12 +27,28 @@ struct F32Decoder : Widened {
     const I16 high = I16(LoadBits<U16>(words + vector * sizeof(U16)) << (8 - 8 * step));
     return F16ToF32(U16(high >> 1) & 0xbf80);
   }
+  static F32 Int8(const char* words, int vector, int step) {
+    const U32 pairs = ZeroExtend(LoadBits<U16>(words + vector * sizeof(U16)));
+    return __builtin_convertvector(I32(pairs << (24 - 8 * step)) >> 24, F32);
+  }
   static F32 Fp4(U32 words, int step) { return Fp4ToF32(words, step); }
   static F32 Int4(U32 words, int step) { return Int4ToF32(words, step); }
   static F32 Int4(U32 words, int step, U32 zeros) {
     return __builtin_convertvector(I32((words >> 4 * step & 15) - zeros), F32);
   }
 };
+
+inline F32 E8m0Scales(const char* block, int vector) {
+  return Max(F32(LoadBytes(block + vector * kLanes) << 23), Splat(0x1p-127f));
+}
+
+// Scales of the activations' dtype, which has kBytes.
+template <int kBytes>
+[[gnu::always_inline]] inline F32 FloatScales(const char* block, int vector, ExpertdDType dtype) {
+  return kBytes == sizeof(float) ? Load(block, EXPERTD_F32, vector * kLanes)
+         : dtype == EXPERTD_BF16 ? Load(block, EXPERTD_BF16, vector * kLanes)
+                                 : Load(block, EXPERTD_F16, vector * kLanes);
+}
 
 // `vector` counts vectors of columns, and `words` are one of each column.
 template <typename Decoder>
@@ -48,14 +64,45 @@ struct Fp8Codec : Decoder {
 };
 
 template <typename Decoder>
+struct Mxfp8Codec : Fp8Codec<Decoder> {
+  static constexpr BlockLayout kBlock = {.scale_bytes = 1, .word_inputs = 2, .word_bytes = 2};
+
+  static F32 Scales(const char* block, int vector, ExpertdDType /*dtype*/) {
+    return E8m0Scales(block, vector) * 256;
+  }
+};
+
+template <typename Decoder, int kScaleBytes>
+struct Int8Codec : Decoder {
+  static constexpr BlockLayout kBlock = {
+      .scale_bytes = kScaleBytes, .word_inputs = 2, .word_bytes = 2};
+
+  static F32 Scales(const char* block, int vector, ExpertdDType dtype) {
+    return FloatScales<kScaleBytes>(block, vector, dtype);
+  }
+  static F32 Weights(const char* words, int vector, int step, U32 /*zeros*/) {
+    return Decoder::Int8(words, vector, step);
+  }
+};
+
+template <typename Decoder>
 struct Mxfp4Codec : Decoder {
   static constexpr BlockLayout kBlock = {.scale_bytes = 1, .word_inputs = 8, .word_bytes = 4};
 
   static F32 Scales(const char* block, int vector, ExpertdDType /*dtype*/) {
-    return Max(F32(LoadBytes(block + vector * kLanes) << 23), Splat(0x1p-127f)) / Decoder::kGain;
+    return E8m0Scales(block, vector) / Decoder::kGain;
   }
   static F32 Weights(const char* words, int vector, int step, U32 /*zeros*/) {
     return Decoder::Fp4(LoadBits<U32>(words + vector * sizeof(U32)), step);
+  }
+};
+
+// Its scales are packed by E4m3ToE5m3. The global scale is the product's.
+template <typename Decoder>
+struct Nvfp4Codec : Mxfp4Codec<Decoder> {
+  static F32 Scales(const char* block, int vector, ExpertdDType /*dtype*/) {
+    constexpr float kRebias = std::bit_cast<float>((2 * 127 - kE5m3Bias) << 23);
+    return F32(LoadBytes(block + vector * kLanes) << 20) * (kRebias / Decoder::kGain);
   }
 };
 
@@ -65,9 +112,7 @@ struct Int4Codec : Decoder {
       .scale_bytes = kScaleBytes, .zero_bytes = kZeros ? 1 : 0, .word_inputs = 8, .word_bytes = 4};
 
   static F32 Scales(const char* block, int vector, ExpertdDType dtype) {
-    const F32 scales = kScaleBytes == sizeof(float) ? Load(block, EXPERTD_F32, vector * kLanes)
-                       : dtype == EXPERTD_BF16      ? Load(block, EXPERTD_BF16, vector * kLanes)
-                                                    : Load(block, EXPERTD_F16, vector * kLanes);
+    const F32 scales = FloatScales<kScaleBytes>(block, vector, dtype);
     return kZeros ? scales : scales / Decoder::kGain;
   }
   static F32 Weights(const char* words, int vector, int step, U32 zeros) {
@@ -84,7 +129,10 @@ constexpr PanelKernels MakePanelKernels(const PanelKernel& plain) {
           .fp8 = Quantised<Fp8Codec<Decoder>>::kKernel,
           .mxfp4 = Quantised<Mxfp4Codec<Decoder>>::kKernel,
           .int4 = Quantised<Int4Codec<Decoder, kActivationBytes, false>>::kKernel,
-          .int4_with_zeros = Quantised<Int4Codec<Decoder, kActivationBytes, true>>::kKernel};
+          .int4_with_zeros = Quantised<Int4Codec<Decoder, kActivationBytes, true>>::kKernel,
+          .nvfp4 = Quantised<Nvfp4Codec<Decoder>>::kKernel,
+          .mxfp8 = Quantised<Mxfp8Codec<Decoder>>::kKernel,
+          .int8 = Quantised<Int8Codec<Decoder, kActivationBytes>>::kKernel};
 }
 
 // Blocks whose weights and scales another codec has widened.

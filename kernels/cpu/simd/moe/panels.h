@@ -124,11 +124,16 @@ constexpr Tiles<Slice> kTiles = {MultiplyTile<Format, 1>, MultiplyTile<Format, 2
                                  MultiplyTile<Format, 3>, MultiplyTile<Format, 4>,
                                  MultiplyTile<Format, 5>, MultiplyTile<Format, 6>};
 
-// Sets the sums of `rows` to a panel's bias.
+// A vector of a panel's columns, from the product's bias or global scales. Zero if it has none.
+inline F32 OfColumns(const float* values, int64_t panel, int vector) {
+  if (values == nullptr) return F32{};
+  return Load(values, EXPERTD_F32, (panel * kPanelVectors + vector) * kLanes);
+}
+
+// Sets the sums of `rows` to a panel's bias, unless they are to be scaled first.
 inline void Start(const PanelProduct& product, int64_t panel, Range rows, PanelRow* sums) {
   for (int v = 0; v < kPanelVectors; ++v) {
-    const int64_t column = (panel * kPanelVectors + v) * kLanes;
-    const F32 bias = product.bias == nullptr ? F32{} : Load(product.bias, EXPERTD_F32, column);
+    const F32 bias = product.global_scales == nullptr ? OfColumns(product.bias, panel, v) : F32{};
     for (int64_t r = rows.begin; r < rows.end; ++r) sums[r][v] = bias;
   }
 }
@@ -154,7 +159,12 @@ void FinishRow(const PanelProduct& product, const PanelRow& sums, int64_t panel,
 }
 
 template <ExpertdDType kOperand>
-void Finish(const PanelProduct& product, int64_t panel, Range rows, const PanelRow* sums) {
+void Finish(const PanelProduct& product, int64_t panel, Range rows, PanelRow* sums) {
+  for (int v = 0; product.global_scales != nullptr && v < kPanelVectors; ++v) {
+    const F32 scales = OfColumns(product.global_scales, panel, v);
+    const F32 bias = OfColumns(product.bias, panel, v);
+    for (int64_t r = rows.begin; r < rows.end; ++r) sums[r][v] = Fma(sums[r][v], scales, bias);
+  }
   for (int64_t r = rows.begin; r < rows.end; ++r) {
     FinishRow<kOperand>(product, sums[r], panel, product.out + r * product.out_pitch);
   }

@@ -18,7 +18,7 @@ namespace {
 template <typename Codec>
 constexpr int kMaxDirectRows = Codec::kOperand == EXPERTD_BF16 ? kTileRows : 4;
 inline constexpr int64_t kBlockSliceDepth = 2 * kMaxBlockDepth;
-inline constexpr int64_t kMinBlockDepth = 32;
+inline constexpr int64_t kMinBlockDepth = 16;
 
 struct BlockSlice {
   const char* blocks;

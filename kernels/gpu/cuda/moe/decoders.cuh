@@ -1,7 +1,8 @@
 // Each weight format's way from its packed values (packed_matrix.h) to pairs of 16-bit floats.
 //
-// Widening a value is exact. A 4-bit format's scale is then multiplied in, which for INT4
-// rounds once. An FP8 scale has too many bits for that, so a GEMM scales its sums instead.
+// Widening a value is exact. Its scale is then multiplied in, which for integers rounds once. An
+// f32 scale has too many bits for that, so a GEMM scales its sums instead. For NVFP4 that is the
+// global scale, and the groups' scales count as part of the values.
 //
 // A Decoder<dtype, format> has:
 //
@@ -17,6 +18,7 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "kernels/abi/base/fp8.h"
 #include "kernels/gpu/cuda/moe/experts.h"
 #include "kernels/gpu/cuda/wave.cuh"
 #include "kernels/gpu/portable/base/element.h"
@@ -54,6 +56,8 @@ struct Fragments {
 template <ExpertdDType kDType>
 struct FloatPairs {
   static constexpr bool kBf16 = kDType == EXPERTD_BF16;
+  // The float whose last bit is worth 1, so that an integer can be written into its mantissa.
+  static constexpr uint32_t kIntegers = kBf16 ? 0x43004300 : 0x64006400;
   using Pair = std::conditional_t<kBf16, __nv_bfloat162, __half2>;
 
   EXPERTD_DEVICE static Pair AsPair(uint32_t bits) { return *reinterpret_cast<const Pair*>(&bits); }
@@ -62,6 +66,84 @@ struct FloatPairs {
   }
   EXPERTD_DEVICE static uint32_t Times(uint32_t a, uint32_t b) {
     return AsBits(__hmul2(AsPair(a), AsPair(b)));
+  }
+  EXPERTD_DEVICE static uint32_t Minus(uint32_t a, uint32_t b) {
+    return AsBits(__hsub2(AsPair(a), AsPair(b)));
+  }
+};
+
+// The encodings of values. Each gives pair p of a member, from that member's bits of half a step.
+
+template <ExpertdDType kDType>
+struct ByteValues {
+  using Pairs = FloatPairs<kDType>;
+
+  EXPERTD_DEVICE static uint32_t Word(const PackedHalf<2>& packed, int member, int p) {
+    return packed.units[member / 2][member % 2 * 2 + p / 2];
+  }
+
+  // A small float's bits become the low bits of the exponent and the high bits of the
+  // mantissa, which keeps subnormals right. A power of two then corrects the bias.
+  EXPERTD_DEVICE static uint32_t E4m3(const PackedHalf<2>& packed, int member, int p) {
+    uint32_t extended;  // Each byte below eight copies of its sign.
+    asm("prmt.b32 %0, %1, 0, %2;"
+        : "=r"(extended)
+        : "r"(Word(packed, member, p)), "r"(p % 2 ? 0xb3a2 : 0x9180));
+    return Pairs::kBf16 ? Pairs::Times(extended << 4 & 0x87f087f0, 0x7b807b80)
+                        : Pairs::Times(extended << 7 & 0xbf80bf80, 0x5c005c00);
+  }
+
+  // A byte is its low seven bits less its top bit. Added to 0x4300, that bit makes 256 of 128.
+  EXPERTD_DEVICE static uint32_t Int8(const PackedHalf<2>& packed, int member, int p) {
+    const uint32_t both =
+        __byte_perm(Word(packed, member, p), Pairs::kIntegers, p % 2 ? 0x5352 : 0x5150);
+    return Pairs::Minus(both & 0xff7fff7f, both & 0xff80ff80);
+  }
+};
+
+// The e2m1 values over 2^126 in bf16, or over 2^14 in f16. panel_image.cc has placed the bits.
+template <ExpertdDType kDType>
+EXPERTD_DEVICE uint32_t TinyE2m1(const PackedHalf<1>& packed, int member, int p) {
+  const uint32_t word = packed.units[0][member];
+  const uint32_t bits =
+      p < 3 ? word << 3 * p & 0x81c081c0
+            : (word << 1 & 0x80008000) | (word >> 5 & 0x01000100) | (word >> 4 & 0x00c000c0);
+  return kDType == EXPERTD_BF16 ? bits : (bits & 0x80008000) | (bits << 3 & 0x0e000e00);
+}
+
+// The encodings of scales that are multiplied into the weights. ScalePair has a member's scale in
+// both halves of a word.
+
+struct E8m0Scales {
+  static constexpr bool kScalesSums = false;
+
+  EXPERTD_DEVICE static uint4 Entry(const PackedMatrix&, const char* record, int quad) {
+    return {reinterpret_cast<const uint32_t*>(record)[quad]};
+  }
+  EXPERTD_DEVICE static float Scale(const uint4& entry, int member) {
+    return portable::Widen<Wave>(ScalePair(entry.x, member) & 0xffff, EXPERTD_BF16);
+  }
+  // In bf16.
+  EXPERTD_DEVICE static uint32_t ScalePair(uint32_t scales, int member) {
+    return __byte_perm(scales, 0, 0x4040 + 0x101 * member) << 7;
+  }
+};
+
+// An entry starts with two words of them.
+template <ExpertdDType kDType>
+struct ActivationScales {
+  static constexpr bool kScalesSums = false;
+
+  EXPERTD_DEVICE static float Scale(const uint4& entry, int member) {
+    return portable::Widen<Wave>(ScalePair(entry, member) & 0xffff, kDType);
+  }
+  EXPERTD_DEVICE static uint32_t ScalePair(const uint4& entry, int member) {
+    return __byte_perm(member < 2 ? entry.x : entry.y, 0, member % 2 ? 0x3232 : 0x1010);
+  }
+  EXPERTD_DEVICE static Fragments Scaled(const Fragments& a, const uint4& entry) {
+    return Fragments::Of([&](int member, int p) {
+      return FloatPairs<kDType>::Times(a.pairs[member][p], ScalePair(entry, member));
+    });
   }
 };
 
@@ -92,34 +174,41 @@ struct Decoder<kDType, EXPERTD_WEIGHTS_FP8> {
                                          : entry.w);
   }
   EXPERTD_DEVICE static Fragments Widen(const PackedHalf<2>& packed, const uint4&) {
-    return Fragments::Of([&](int member, int p) {
-      return WidenPair(packed.units[member / 2][member % 2 * 2 + p / 2], p % 2);
-    });
-  }
-
- private:
-  using Pairs = FloatPairs<kDType>;
-
-  // A small float's bits become the low bits of the exponent and the high bits of the
-  // mantissa, which keeps subnormals right. A power of two then corrects the bias.
-  EXPERTD_DEVICE static uint32_t WidenPair(uint32_t word, int upper) {
-    uint32_t extended;  // Each byte below eight copies of its sign.
-    asm("prmt.b32 %0, %1, 0, %2;" : "=r"(extended) : "r"(word), "r"(upper ? 0xb3a2 : 0x9180));
-    return Pairs::kBf16 ? Pairs::Times(extended << 4 & 0x87f087f0, 0x7b807b80)
-                        : Pairs::Times(extended << 7 & 0xbf80bf80, 0x5c005c00);
+    return Fragments::Of(
+        [&](int member, int p) { return ByteValues<kDType>::E4m3(packed, member, p); });
   }
 };
 
 template <>
-struct Decoder<EXPERTD_BF16, EXPERTD_WEIGHTS_MXFP4> {
-  static constexpr bool kScalesSums = false;
+struct Decoder<EXPERTD_BF16, EXPERTD_WEIGHTS_MXFP8> : E8m0Scales {
+  EXPERTD_DEVICE static Fragments Widen(const PackedHalf<2>& packed, const uint4& entry) {
+    return Decoder<EXPERTD_BF16, EXPERTD_WEIGHTS_FP8>::Widen(packed, entry);
+  }
+  EXPERTD_DEVICE static Fragments WidenScaled(const PackedHalf<2>& packed, const uint4& entry) {
+    const Fragments a = Widen(packed, entry);
+    return Fragments::Of([&](int member, int p) {
+      return FloatPairs<EXPERTD_BF16>::Times(a.pairs[member][p], ScalePair(entry.x, member));
+    });
+  }
+};
 
+template <ExpertdDType kDType>
+struct Decoder<kDType, EXPERTD_WEIGHTS_INT8> : ActivationScales<kDType> {
   EXPERTD_DEVICE static uint4 Entry(const PackedMatrix&, const char* record, int quad) {
-    return {reinterpret_cast<const uint32_t*>(record)[quad]};
+    const uint2 scales = reinterpret_cast<const uint2*>(record)[quad];
+    return {scales.x, scales.y};
   }
-  EXPERTD_DEVICE static float Scale(const uint4& entry, int member) {
-    return portable::Widen<Wave>(ScalePair(entry.x, member) & 0xffff, EXPERTD_BF16);
+  EXPERTD_DEVICE static Fragments Widen(const PackedHalf<2>& packed, const uint4&) {
+    return Fragments::Of(
+        [&](int member, int p) { return ByteValues<kDType>::Int8(packed, member, p); });
   }
+  EXPERTD_DEVICE static Fragments WidenScaled(const PackedHalf<2>& packed, const uint4& entry) {
+    return Decoder::Scaled(Widen(packed, entry), entry);
+  }
+};
+
+template <>
+struct Decoder<EXPERTD_BF16, EXPERTD_WEIGHTS_MXFP4> : E8m0Scales {
   EXPERTD_DEVICE static Fragments Widen(const PackedHalf<1>& packed, const uint4&) {
     return WidenBy(packed, kUnitScales);
   }
@@ -137,29 +226,68 @@ struct Decoder<EXPERTD_BF16, EXPERTD_WEIGHTS_MXFP4> {
   using Pairs = FloatPairs<EXPERTD_BF16>;
   static constexpr uint32_t kUnitScales = 0x7f7f7f7f;
 
-  // A member's scale, in both halves of a word.
-  EXPERTD_DEVICE static uint32_t ScalePair(uint32_t scales, int member) {
-    return __byte_perm(scales, 0, 0x4040 + 0x101 * member) << 7;
-  }
-
-  // Pair p's values over 2^126. panel_image.cc has placed the bits for this.
-  EXPERTD_DEVICE static uint32_t Bits(uint32_t word, int p) {
-    return p < 3 ? word << 3 * p & 0x81c081c0
-                 : (word << 1 & 0x80008000) | (word >> 5 & 0x01000100) | (word >> 4 & 0x00c000c0);
-  }
-
   // Each byte of `scales` is below 128.
   EXPERTD_DEVICE static Fragments WidenBy(const PackedHalf<1>& packed, uint32_t scales) {
     return Fragments::Of([&](int member, int p) {
-      return Pairs::Times(Bits(packed.units[0][member], p), ScalePair(scales + 0x7e7e7e7e, member));
+      return Pairs::Times(TinyE2m1<EXPERTD_BF16>(packed, member, p),
+                          ScalePair(scales + 0x7e7e7e7e, member));
     });
   }
 };
 
-template <ExpertdDType kDType>
-struct Decoder<kDType, EXPERTD_WEIGHTS_INT4> {
-  static constexpr bool kScalesSums = false;
+// A scale that would make a weight too large for f16 has been refused.
+template <>
+struct Decoder<EXPERTD_F16, EXPERTD_WEIGHTS_MXFP4> : E8m0Scales {
+  EXPERTD_DEVICE static Fragments Widen(const PackedHalf<1>& packed, const uint4&) {
+    return Fragments::Of([&](int member, int p) {
+      return Pairs::Times(TinyE2m1<EXPERTD_F16>(packed, member, p), 0x74007400);
+    });
+  }
+  EXPERTD_DEVICE static Fragments WidenScaled(const PackedHalf<1>& packed, const uint4& entry) {
+    const Fragments a = Widen(packed, entry);
+    return Fragments::Of([&](int member, int p) {
+      return Pairs::Times(a.pairs[member][p],
+                          Pairs::AsBits(__float2half2_rn(Scale(entry, member))));
+    });
+  }
 
+ private:
+  using Pairs = FloatPairs<EXPERTD_F16>;
+};
+
+template <ExpertdDType kDType>
+struct Decoder<kDType, EXPERTD_WEIGHTS_NVFP4> {
+  static constexpr bool kScalesSums = true;
+
+  // A word of scales for each of the half's two groups, and then the two global scales.
+  EXPERTD_DEVICE static uint4 Entry(const PackedMatrix&, const char* record, int quad) {
+    const uint2 scales = reinterpret_cast<const uint2*>(record)[quad];
+    const uint2 globals = *reinterpret_cast<const uint2*>(record + kNvfp4GlobalsAt);
+    return {scales.x, scales.y, globals.x, globals.y};
+  }
+  EXPERTD_DEVICE static float Scale(const uint4& entry, int member) {
+    return __uint_as_float(member % 2 == 0 ? entry.z : entry.w);
+  }
+  // A value times its group's scale has six significant bits, so this is exact.
+  EXPERTD_DEVICE static Fragments Widen(const PackedHalf<1>& packed, const uint4& entry) {
+    return Fragments::Of([&](int member, int p) {
+      return FloatPairs<kDType>::Times(TinyE2m1<kDType>(packed, member, p),
+                                       GroupScale(p < 2 ? entry.x : entry.y, member));
+    });
+  }
+
+ private:
+  // In both halves of a word, and so large that TinyE2m1's values come out kNvfp4Shrink too small:
+  // 2^118 times the scale in bf16, and 2^6 times in f16.
+  EXPERTD_DEVICE static uint32_t GroupScale(uint32_t scales, int member) {
+    static_assert(kE5m3Bias == 21 && kNvfp4Shrink == 256);
+    constexpr bool kBf16 = kDType == EXPERTD_BF16;
+    return __byte_perm(scales, kBf16 ? 7 : 0, 0x4040 + 0x101 * member) << (kBf16 ? 4 : 7);
+  }
+};
+
+template <ExpertdDType kDType>
+struct Decoder<kDType, EXPERTD_WEIGHTS_INT4> : ActivationScales<kDType> {
   // Two words of scales, and one of zero points.
   EXPERTD_DEVICE static uint4 Entry(const PackedMatrix& matrix, const char* record, int quad) {
     const uint2 scales = reinterpret_cast<const uint2*>(record)[quad];
@@ -167,18 +295,12 @@ struct Decoder<kDType, EXPERTD_WEIGHTS_INT4> {
             matrix.zero_points ? reinterpret_cast<const uint32_t*>(record + 2 * kPanelRows)[quad]
                                : kDefaultZeros};
   }
-  EXPERTD_DEVICE static float Scale(const uint4& entry, int member) {
-    return portable::Widen<Wave>(ScalePair(entry, member) & 0xffff, kDType);
-  }
   EXPERTD_DEVICE static Fragments Widen(const PackedHalf<1>& packed, const uint4& entry) {
     return Fragments::Of(
         [&](int member, int p) { return WidenPair(packed.units[0][member], p, entry.z, member); });
   }
   EXPERTD_DEVICE static Fragments WidenScaled(const PackedHalf<1>& packed, const uint4& entry) {
-    const Fragments a = Widen(packed, entry);
-    return Fragments::Of([&](int member, int p) {
-      return Pairs::Times(a.pairs[member][p], ScalePair(entry, member));
-    });
+    return Decoder::Scaled(Widen(packed, entry), entry);
   }
 
  private:
@@ -186,18 +308,12 @@ struct Decoder<kDType, EXPERTD_WEIGHTS_INT4> {
   static constexpr uint32_t kDefaultZeros =
       0x01010101 * FormatTraitsOf(EXPERTD_WEIGHTS_INT4).default_zero;
 
-  // A member's scale, in both halves of a word.
-  EXPERTD_DEVICE static uint32_t ScalePair(const uint4& entry, int member) {
-    return __byte_perm(member < 2 ? entry.x : entry.y, 0, member % 2 ? 0x3232 : 0x1010);
-  }
-
-  // Where a float's last bit is worth 1, an integer can be written into its mantissa.
   EXPERTD_DEVICE static uint32_t WidenPair(uint32_t word, int p, uint32_t zeros, int member) {
-    constexpr uint32_t kBase = Pairs::kBf16 ? 0x43004300 : 0x64006400;
     uint32_t raised;
-    asm("lop3.b32 %0, %1, 0x000f000f, %2, 0xea;" : "=r"(raised) : "r"(word >> 4 * p), "n"(kBase));
-    return Pairs::AsBits(__hsub2(
-        Pairs::AsPair(raised), Pairs::AsPair(__byte_perm(zeros, kBase, 0x5050 + 0x101 * member))));
+    asm("lop3.b32 %0, %1, 0x000f000f, %2, 0xea;"
+        : "=r"(raised)
+        : "r"(word >> 4 * p), "n"(Pairs::kIntegers));
+    return Pairs::Minus(raised, __byte_perm(zeros, Pairs::kIntegers, 0x5050 + 0x101 * member));
   }
 };
 

@@ -12,43 +12,12 @@
 namespace expertd::cuda {
 namespace {
 
-int RecordBytes(const ExpertdExpertsSpec& spec) {
-  const int row_bytes = ElementBytes(ScaleDType(spec)) + (spec.zero_points ? 1 : 0);
-  // With blocks, all quads share one entry: a panel's gate rows lie in one block, as do its up
-  // rows.
-  return (spec.group_rows > 1 ? 4 : kPanelRows) * row_bytes;
-}
-
-PackedMatrix LayOut(const ExpertdExpertsSpec& spec, int64_t outputs, int64_t columns, bool gated,
-                    BumpAllocator& memory) {
-  const FormatTraits& format = FormatTraitsOf(spec.format);
-  PackedMatrix matrix{
-      .layout = *LayoutOf(format),
-      .panels = static_cast<int32_t>(CeilDiv(gated ? 2 * outputs : outputs, kPanelRows)),
-      .steps = static_cast<int32_t>(CeilDiv(columns, kStepColumns)),
-      .columns = static_cast<int32_t>(columns),
-      .gated = gated,
-      .zero_points = spec.zero_points != 0,
-  };
-  const int64_t panels = spec.experts * matrix.panels;
-  matrix.weights = memory.Take<char>(panels * matrix.steps * StepBytes(matrix.layout));
-  if (format.quantised()) {
-    const int64_t width = spec.group_columns;
-    matrix.groups = width > 0 ? CeilDiv(matrix.steps * kStepColumns, width) : 1;
-    matrix.group_inverse = width > 0 ? CeilDiv(int64_t{1} << 31, width / (kStepColumns / 2)) : 0;
-    matrix.record_bytes = RecordBytes(spec);
-    matrix.scales = memory.Take<char>(panels * matrix.groups * matrix.record_bytes);
-  }
-  if (spec.biased) matrix.bias = memory.Take<float>(panels * kPanelRows);
-  return matrix;
-}
-
 // Points the matrices into `experts.memory`, and returns its size.
 uint64_t LayOut(ExpertdExperts& experts) {
   const ExpertdExpertsSpec& spec = experts.spec;
   BumpAllocator memory(experts.memory);
-  experts.gate_up = LayOut(spec, spec.intermediate, spec.hidden, spec.gated, memory);
-  experts.down = LayOut(spec, spec.hidden, spec.intermediate, /*gated=*/false, memory);
+  experts.gate_up = LayOutMatrix(spec, spec.intermediate, spec.hidden, spec.gated, memory);
+  experts.down = LayOutMatrix(spec, spec.hidden, spec.intermediate, /*gated=*/false, memory);
   return memory.bytes();
 }
 
@@ -78,12 +47,10 @@ ExpertdCode ForEachPiece(const ExpertdExperts& experts, int expert,
                          const ExpertdExpertSource& source, Transfer transfer,
                          ExpertdError* error) {
   EXPERTD_CUDA_TRY(cudaSetDevice(experts.device_index));
-  const MatrixSource gate{source.gate, source.gate_bias, source.gate_scales, source.gate_zeros};
-  const MatrixSource up{source.up, source.up_bias, source.up_scales, source.up_zeros};
-  const MatrixSource down{source.down, source.down_bias, source.down_scales, source.down_zeros};
+  const auto& [gate, up, down] = source;
   const struct {
     const PackedMatrix& matrix;
-    MatrixSource sources[2];
+    ExpertdMatrixSource sources[2];
   } matrices[] = {{experts.gate_up, {experts.spec.gated ? gate : up, up}},
                   {experts.down, {down, down}}};
   const auto piece = [&](void* place, const auto& image) {

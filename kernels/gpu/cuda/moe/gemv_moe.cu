@@ -67,8 +67,10 @@ class Stretch {
         LoadOnce(packed_[i].units[unit], from + at, policy);
       }
       if (!W::kPlain && i % kScaleHalves == 0) {
+        const int scaled =
+            kScalesWeights ? (i / 2 * 2 < halves_ ? i / 2 * 2 : 0) + lane % 4 / 2 : half;
         entries_[i / kScaleHalves] =
-            W::Entry(matrix, matrix.Record(expert, panel, first_half_ + half), quad);
+            W::Entry(matrix, matrix.Record(expert, panel, first_half_ + scaled), quad);
       }
     }
   }
@@ -84,7 +86,7 @@ class Stretch {
       float dots[2][4] = {};
 #pragma unroll
       for (int i = first; i < first + kScaleHalves; ++i) {
-        const Fragments a = W::Widen(Half(i), entry);
+        const Fragments a = Widen(Half(i), entry);
 #pragma unroll
         for (int bottom = 0; bottom < 2; ++bottom) {
           Mma<W::kDType>(dots[bottom], a.Operand(0, bottom), b[i].x, b[i].y);
@@ -93,7 +95,8 @@ class Stretch {
       }
 #pragma unroll
       for (int member = 0; member < 4; ++member) {
-        const float factor = W::kPlain ? weight : weight * W::Scale(entry, member);
+        const float factor =
+            W::kPlain || kScalesWeights ? weight : weight * W::Scale(entry, member);
         sums[member] = fmaf(factor, dots[member / 2][member % 2 * 2], sums[member]);
       }
     }
@@ -102,6 +105,17 @@ class Stretch {
  private:
   static constexpr bool kInPieces = W::kLayout == StepLayout::kPieces;
   static constexpr int kScaleHalves = W::kRecords == 2 ? 1 : kHalves;  // That share a scale.
+  // With pieces, the lanes of one mma have columns of both halves of a step. If those have
+  // different scales, each lane scales its own weights.
+  static constexpr bool kScalesWeights = kInPieces && W::kRecords == 2;
+
+  EXPERTD_DEVICE static Fragments Widen(const typename W::Packed& packed, const uint4& entry) {
+    if constexpr (kScalesWeights) {
+      return W::WidenScaled(packed, entry);
+    } else {
+      return W::Widen(packed, entry);
+    }
+  }
 
   // Which columns a lane has does not matter, so long as these two agree.
   EXPERTD_DEVICE typename W::Packed Half(int i) const {

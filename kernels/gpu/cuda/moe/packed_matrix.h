@@ -16,13 +16,16 @@
 // for p < 4 and each member of its quad. With 4-bit values that is one *unit* of 16 bytes, a
 // word for each member, and a step is [half, q, lane].
 //
-// FP8 weights are also an operand as they are. A row's *piece* of 16 columns has pairs t and
-// 4 + t in its word t, and a step is [half, 8 rows, piece of the half, row]. Both wgmma and
-// ldmatrix read that, and the latter gives a lane two units, for its top and bottom rows.
+// With 8-bit values, a row's *piece* of 16 columns has pairs t and 4 + t in its word t, and a step
+// is [half, 8 rows, piece of the half, row]. wgmma takes FP8 in that form as it is, and ldmatrix
+// gives a lane two units of it, for its top and bottom rows.
 //
 // A panel has a *record* of scales for each group of columns, with an entry for each quad:
-// four f32 for FP8, four u8 for MXFP4, and for INT4 four of the activations' dtype, followed
-// after all quads by any zero points as four u8. An FP8 scale is never zero.
+// four f32 for FP8, four u8 for the MX formats, and for integers four of the activations' dtype,
+// followed after all quads by any zero points as four u8. An FP8 scale is never zero.
+//
+// An NVFP4 record serves half a step, which is two groups. An entry has four e5m3 (fp8.h) for each.
+// After all quads come the global scales of the even and of the odd members, which are never zero.
 
 #ifndef EXPERTD_KERNELS_GPU_CUDA_MOE_PACKED_MATRIX_H_
 #define EXPERTD_KERNELS_GPU_CUDA_MOE_PACKED_MATRIX_H_
@@ -38,6 +41,9 @@ namespace expertd::cuda {
 inline constexpr int kPanelRows = 128;
 inline constexpr int kStepColumns = kRowBytes / 2;
 inline constexpr int kMaxRecordBytes = kPanelRows * sizeof(float);
+inline constexpr int kNvfp4GlobalsAt = 2 * kPanelRows;  // In a record.
+// NVFP4 weights are widened too small by this factor, which their stored global scales make up for.
+inline constexpr float kNvfp4Shrink = 256;
 
 // The three layouts of a step above, for values of 16, 8 and 4 bits.
 enum class StepLayout { kSwizzled, kPieces, kNibbles };

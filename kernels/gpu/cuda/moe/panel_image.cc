@@ -4,17 +4,19 @@
 #include <cmath>
 #include <cstring>
 
+#include "kernels/abi/base/fp8.h"
+
 namespace expertd::cuda {
 namespace {
 
 constexpr int kHalfColumns = kStepColumns / 2;
 
-// A smaller FP8 scale counts as zero, so that the ratio of two is finite.
+// A smaller scale of sums counts as zero, so that the ratio of two is finite.
 constexpr float kLeastScale = 0x1p-80f;
 
-// Where the 16 bits that hold four MXFP4 values have the sign of value p, and its other
+// Where the 16 bits that hold four e2m1 values have the sign of value p, and its other
 // bits from the lowest up. One shift and a mask turn most into a bf16.
-constexpr int kMxfp4Bits[4][4] = {{15, 6, 7, 8}, {12, 3, 4, 5}, {9, 0, 1, 2}, {14, 10, 11, 13}};
+constexpr int kE2m1Bits[4][4] = {{15, 6, 7, 8}, {12, 3, 4, 5}, {9, 0, 1, 2}, {14, 10, 11, 13}};
 
 // What a source byte adds to a word as its pair p.
 using PairTable = std::array<std::array<uint32_t, 256>, 4>;
@@ -34,25 +36,38 @@ constexpr PairTable MakePairTable(Place place) {
 }
 
 constexpr PairTable kInt4Pairs = MakePairTable([](int p, int bit) { return 4 * p + bit; });
-constexpr PairTable kMxfp4Pairs =
-    MakePairTable([](int p, int bit) { return kMxfp4Bits[p][(bit + 1) % 4]; });
+constexpr PairTable kE2m1Pairs =
+    MakePairTable([](int p, int bit) { return kE2m1Bits[p][(bit + 1) % 4]; });
 
 template <typename T>
 const T* RowOf(const ExpertdTensor& tensor, int64_t row) {
   return static_cast<const T*>(tensor.data) + row * tensor.strides[0];
 }
 
+// The columns that one record serves, or 0 for all.
+int64_t RecordColumns(const ExpertdExpertsSpec& spec) {
+  return RoundUp(spec.group_columns, kHalfColumns);
+}
+
+int RecordBytes(const ExpertdExpertsSpec& spec) {
+  if (spec.format == EXPERTD_WEIGHTS_NVFP4) return kNvfp4GlobalsAt + 16;
+  const int row_bytes = ElementBytes(ScaleDType(spec)) + (spec.zero_points ? 1 : 0);
+  // With blocks, all quads share one entry: a panel's gate rows lie in one block, as do its up
+  // rows.
+  return (spec.group_rows > 1 ? 4 : kPanelRows) * row_bytes;
+}
+
 // Puts one row of a source at its place, a member of a quad.
 struct RowPacker {
   const ExpertdExpertsSpec& spec;
   const PackedMatrix& matrix;
-  const MatrixSource& source;
+  const ExpertdMatrixSource& source;
   int64_t row;
   int quad, member;
   PanelImage& image;
 
   void Plain() const {
-    const auto* from = RowOf<uint16_t>(source.weight, row);
+    const auto* from = RowOf<uint16_t>(source.values, row);
     const auto to = [&](int64_t column) {
       return &image.weights[column / kStepColumns * StepBytes(matrix.layout) +
                             SwizzledOffset(QuadRow(quad, member), column % kStepColumns / 8)];
@@ -63,40 +78,38 @@ struct RowPacker {
       std::memcpy(to(column), from + column, (matrix.columns - column) * 2);
   }
 
-  // Lane 4g + t's unit of 4-bit values. `half` counts through all of the panel's steps.
-  char* Unit(int64_t half, int t) const {
-    return &image.weights[half / 2 * StepBytes(matrix.layout) +
-                          UnitOffset(matrix.layout, half % 2, 0, 4 * quad + t)];
+  // The half of a step that starts at `column`, of 8-bit values.
+  void Bytes(int column) const {
+    uint16_t pairs[kHalfColumns / 2] = {};
+    std::memcpy(pairs, RowOf<uint8_t>(source.values, row) + column,
+                std::min(kHalfColumns, matrix.columns - column));
+    char* const step = &image.weights[int64_t{column / kStepColumns} * StepBytes(matrix.layout)];
+    for (int pair = 0; pair < kHalfColumns / 2; ++pair) {
+      const int piece = column % kStepColumns / 16 + pair / 8;
+      std::memcpy(step + PieceOffset(QuadRow(quad, member), piece) + PairOffset(pair % 8),
+                  &pairs[pair], 2);
+    }
   }
 
-  void Fp8() const {
-    const auto* from = RowOf<uint8_t>(source.weight, row);
-    const auto* scales = RowOf<float>(source.scales, row / spec.group_rows);
-    const int64_t entry = matrix.record_bytes == kMaxRecordBytes ? 4 * quad + member : member;
-    for (int column = 0; column < matrix.columns; column += kHalfColumns) {
-      const int64_t group = spec.group_columns > 0 ? column / spec.group_columns : 0;
-      if (std::abs(scales[group]) < kLeastScale) continue;
-      std::memcpy(&image.scales[group * matrix.record_bytes + entry * 4], scales + group, 4);
-      uint16_t pairs[kHalfColumns / 2] = {};
-      std::memcpy(pairs, from + column, std::min(kHalfColumns, matrix.columns - column));
-      char* const step = &image.weights[int64_t{column / kStepColumns} * StepBytes(matrix.layout)];
-      for (int pair = 0; pair < kHalfColumns / 2; ++pair) {
-        const int piece = column % kStepColumns / 16 + pair / 8;
-        std::memcpy(step + PieceOffset(QuadRow(quad, member), piece) + PairOffset(pair % 8),
-                    &pairs[pair], 2);
-      }
+  // Half a step of 4-bit values, of which only the bits in `kept` of each lane's word are stored.
+  // `half` counts through all of the panel's steps.
+  void Nibbles(const PairTable& table, int64_t half, uint32_t kept = ~0u) const {
+    const auto* from = RowOf<uint8_t>(source.values, row) + half * (kHalfColumns / 2);
+    char* const step = &image.weights[half / 2 * StepBytes(matrix.layout)];
+    for (int t = 0; t < 4; ++t) {
+      const uint32_t word = kept & (table[0][from[t]] | table[1][from[4 + t]] |
+                                    table[2][from[8 + t]] | table[3][from[12 + t]]);
+      std::memcpy(step + UnitOffset(matrix.layout, half % 2, 0, 4 * quad + t) + 4 * member, &word,
+                  4);
     }
   }
 
   void FourBits(const PairTable& table) const {
-    const auto* from = RowOf<uint8_t>(source.weight, row);
-    for (int half = 0; half < matrix.columns / kHalfColumns; ++half, from += kHalfColumns / 2) {
-      for (int t = 0; t < 4; ++t) {
-        const uint32_t word = table[0][from[t]] | table[1][from[4 + t]] | table[2][from[8 + t]] |
-                              table[3][from[12 + t]];
-        std::memcpy(Unit(half, t) + 4 * member, &word, 4);
-      }
-    }
+    for (int half = 0; half < matrix.columns / kHalfColumns; ++half) Nibbles(table, half);
+  }
+
+  // Scales and zero points that a record holds as they are given.
+  void RowScales() const {
     const int place = 4 * quad + member, scale_bytes = ElementBytes(ScaleDType(spec));
     const char* scales =
         static_cast<const char*>(source.scales.data) + row * source.scales.strides[0] * scale_bytes;
@@ -107,12 +120,68 @@ struct RowPacker {
         record[scale_bytes * kPanelRows + place] = RowOf<char>(source.zeros, row)[group];
     }
   }
+
+  void Fp8() const {
+    const auto* scales = RowOf<float>(source.scales, row / spec.group_rows);
+    const int64_t entry = matrix.record_bytes == kMaxRecordBytes ? 4 * quad + member : member;
+    for (int column = 0; column < matrix.columns; column += kHalfColumns) {
+      const int64_t group = spec.group_columns > 0 ? column / spec.group_columns : 0;
+      if (std::abs(scales[group]) < kLeastScale) continue;
+      std::memcpy(&image.scales[group * matrix.record_bytes + entry * 4], scales + group, 4);
+      Bytes(column);
+    }
+  }
+
+  // The decoder has no scale of zero, so the values under one are left as zeros.
+  void Nvfp4() const {
+    if (std::abs(source.global_scale) < kLeastScale) return;
+    const auto* scales = RowOf<uint8_t>(source.scales, row);
+    for (int64_t half = 0; half < matrix.columns / kHalfColumns; ++half) {
+      uint32_t kept = 0;
+      for (int64_t i = 0; i < 2; ++i) {
+        const uint8_t scale = E4m3ToE5m3(scales[2 * half + i]);
+        image.scales[half * matrix.record_bytes + 4 * (2 * quad + i) + member] =
+            static_cast<char>(scale);
+        if (scale != 0) kept |= kE2m1Pairs[2 * i][0xff] | kE2m1Pairs[2 * i + 1][0xff];
+      }
+      Nibbles(kE2m1Pairs, half, kept);
+    }
+  }
 };
+
+// GEMMs divide by it, so a matrix of zeros gets 1.
+float StoredGlobalScale(const ExpertdMatrixSource& source) {
+  return std::abs(source.global_scale) < kLeastScale ? 1 : source.global_scale * kNvfp4Shrink;
+}
 
 }  // namespace
 
+PackedMatrix LayOutMatrix(const ExpertdExpertsSpec& spec, int64_t outputs, int64_t columns,
+                          bool gated, BumpAllocator& memory) {
+  const FormatTraits& format = FormatTraitsOf(spec.format);
+  PackedMatrix matrix{
+      .layout = *LayoutOf(format),
+      .panels = static_cast<int32_t>(CeilDiv(gated ? 2 * outputs : outputs, kPanelRows)),
+      .steps = static_cast<int32_t>(CeilDiv(columns, kStepColumns)),
+      .columns = static_cast<int32_t>(columns),
+      .gated = gated,
+      .zero_points = spec.zero_points != 0,
+  };
+  const int64_t panels = spec.experts * matrix.panels;
+  matrix.weights = memory.Take<char>(panels * matrix.steps * StepBytes(matrix.layout));
+  if (format.quantised()) {
+    const int64_t width = RecordColumns(spec);
+    matrix.groups = width > 0 ? CeilDiv(matrix.steps * kStepColumns, width) : 1;
+    matrix.group_inverse = width > 0 ? CeilDiv(int64_t{1} << 31, width / (kStepColumns / 2)) : 0;
+    matrix.record_bytes = RecordBytes(spec);
+    matrix.scales = memory.Take<char>(panels * matrix.groups * matrix.record_bytes);
+  }
+  if (spec.biased) matrix.bias = memory.Take<float>(panels * kPanelRows);
+  return matrix;
+}
+
 void PackPanel(const ExpertdExpertsSpec& spec, const PackedMatrix& matrix,
-               const MatrixSource (&sources)[2], int panel, PanelImage& image) {
+               const ExpertdMatrixSource (&sources)[2], int panel, PanelImage& image) {
   image.weights.assign(int64_t{matrix.steps} * StepBytes(matrix.layout), 0);
   image.scales.assign(int64_t{matrix.groups} * matrix.record_bytes, 0);
   image.bias.fill(0);
@@ -121,10 +190,16 @@ void PackPanel(const ExpertdExpertsSpec& spec, const PackedMatrix& matrix,
     constexpr float kOne = 1;
     for (size_t at = 0; at < image.scales.size(); at += 4) std::memcpy(&image.scales[at], &kOne, 4);
   }
+  if (spec.format == EXPERTD_WEIGHTS_NVFP4) {
+    const float globals[] = {StoredGlobalScale(sources[0]), StoredGlobalScale(sources[1])};
+    for (size_t at = kNvfp4GlobalsAt; at < image.scales.size(); at += matrix.record_bytes) {
+      std::memcpy(&image.scales[at], globals, sizeof globals);
+    }
+  }
   for (int place = 0; place < kPanelRows; ++place) {
-    const MatrixSource& source = sources[place % 2];
+    const ExpertdMatrixSource& source = sources[place % 2];
     const int64_t row = (int64_t{panel} * kPanelRows + place) / (matrix.gated ? 2 : 1);
-    if (row >= source.weight.shape[0]) break;
+    if (row >= source.values.shape[0]) break;
     if (Present(source.bias)) image.bias[place] = static_cast<const float*>(source.bias.data)[row];
     const RowPacker packer{spec, matrix, source, row, place / 4, place % 4, image};
     switch (spec.format) {
@@ -135,10 +210,20 @@ void PackPanel(const ExpertdExpertsSpec& spec, const PackedMatrix& matrix,
         packer.Fp8();
         break;
       case EXPERTD_WEIGHTS_MXFP4:
-        packer.FourBits(kMxfp4Pairs);
+        packer.FourBits(kE2m1Pairs);
+        packer.RowScales();
         break;
       case EXPERTD_WEIGHTS_INT4:
         packer.FourBits(kInt4Pairs);
+        packer.RowScales();
+        break;
+      case EXPERTD_WEIGHTS_NVFP4:
+        packer.Nvfp4();
+        break;
+      case EXPERTD_WEIGHTS_MXFP8:
+      case EXPERTD_WEIGHTS_INT8:
+        for (int column = 0; column < matrix.columns; column += kHalfColumns) packer.Bytes(column);
+        packer.RowScales();
         break;
     }
   }

@@ -1,4 +1,4 @@
-// Repacking one panel on the host, into the layout of packed_matrix.h.
+// The host's side of packed_matrix.h: a matrix's sizes, and the repacking of one panel.
 
 #ifndef EXPERTD_KERNELS_GPU_CUDA_MOE_PANEL_IMAGE_H_
 #define EXPERTD_KERNELS_GPU_CUDA_MOE_PANEL_IMAGE_H_
@@ -10,13 +10,9 @@
 
 namespace expertd::cuda {
 
-// One matrix of an ExpertdExpertSource.
-struct MatrixSource {
-  const ExpertdTensor& weight;
-  const ExpertdTensor& bias;
-  const ExpertdTensor& scales;
-  const ExpertdTensor& zeros;
-};
+// Takes the room for one matrix of every expert from `memory`.
+PackedMatrix LayOutMatrix(const ExpertdExpertsSpec& spec, int64_t outputs, int64_t columns,
+                          bool gated, BumpAllocator& memory);
 
 struct PanelImage {
   std::vector<char> weights;
@@ -26,7 +22,7 @@ struct PanelImage {
 
 // `sources` is the gate and up matrices, or one matrix twice.
 void PackPanel(const ExpertdExpertsSpec& spec, const PackedMatrix& matrix,
-               const MatrixSource (&sources)[2], int panel, PanelImage& image);
+               const ExpertdMatrixSource (&sources)[2], int panel, PanelImage& image);
 
 }  // namespace expertd::cuda
 

@@ -84,9 +84,7 @@ class StepStream {
     }
 #pragma unroll
     for (int group = 0; group < W::kRecords; ++group) {
-      const uint4 entry = W::EntryInStage(matrix, stage, group, t);
-      mine[group] = Times(mine[group], {W::Scale(entry, 0), W::Scale(entry, 1), W::Scale(entry, 2),
-                                        W::Scale(entry, 3)});
+      mine[group] = Times(mine[group], W::ScalesOf(W::EntryInStage(matrix, stage, group, t)));
     }
     Wave{}.SyncWave();
     Refill(stage_);

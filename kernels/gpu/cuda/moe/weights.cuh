@@ -46,7 +46,6 @@ struct Weights : Decoder<kType, kFormat>, FloatPairs<kType> {
   // In shared memory, a step is followed by the record of each half, or by one that serves both.
   static constexpr int kRecords = kPlain ? 0 : kTraits.groups.columns % kStepColumns == 0 ? 1 : 2;
   static constexpr int kStagedBytes = kStepBytes + (kPlain ? 0 : 2 * kMaxRecordBytes);
-  static_assert(kTraits.groups.columns % (kStepColumns / 2) == 0, "a half has one scale a row");
 
   using Packed = PackedHalf<kUnits>;
   using Decoder<kType, kFormat>::kScalesSums;
@@ -109,9 +108,16 @@ struct Weights : Decoder<kType, kFormat>, FloatPairs<kType> {
     }
   }
 
+  EXPERTD_DEVICE static float4 ScalesOf(const uint4& entry) {
+    return {Weights::Scale(entry, 0), Weights::Scale(entry, 1), Weights::Scale(entry, 2),
+            Weights::Scale(entry, 3)};
+  }
+
   // Whether the sums' units change at this step, and to what.
   EXPERTD_DEVICE static bool StartsUnit(const PackedMatrix& matrix, int step) {
-    if constexpr (kScalesSums) {
+    if constexpr (kTraits.global_scale) {
+      return step == 0;
+    } else if constexpr (kScalesSums) {
       constexpr int kGroupSteps = kTraits.groups.columns / kStepColumns;
       return step == 0 || (step % kGroupSteps == 0 && matrix.groups > 1);
     } else {
@@ -119,7 +125,7 @@ struct Weights : Decoder<kType, kFormat>, FloatPairs<kType> {
     }
   }
   EXPERTD_DEVICE static float4 UnitInStage(const PackedMatrix& matrix, uint32_t stage, int q) {
-    return portable::BitCast<float4>(EntryInStage(matrix, stage, 0, q));
+    return ScalesOf(EntryInStage(matrix, stage, 0, q));
   }
 };
 

@@ -1,7 +1,8 @@
 // Expert weights kept row by row in their own format, and a row of them as a source of tile.h.
 //
 // A matrix has a *record*: its values, in rows padded with zeros to whole runs, then its
-// scales, zero points and bias, each dense and as kernels/abi/base/experts.h describes them.
+// scales, zero points, bias and global scale, each dense and as kernels/abi/base/experts.h
+// describes them.
 
 #ifndef EXPERTD_KERNELS_GPU_PORTABLE_MOE_ROW_WEIGHTS_H_
 #define EXPERTD_KERNELS_GPU_PORTABLE_MOE_ROW_WEIGHTS_H_
@@ -18,8 +19,8 @@ namespace expertd::portable {
 struct RowWeights {
   char* records;  // [experts, matrices, record_bytes]
   int64_t record_bytes;
-  int64_t scales_at, zeros_at, bias_at;  // In a record; 0 if there are none.
-  int32_t matrices;                      // 2 with a gate, which comes first.
+  int64_t scales_at, zeros_at, bias_at, global_scale_at;  // In a record; 0 if there are none.
+  int32_t matrices;                                       // 2 with a gate, which comes first.
   int32_t rows, columns;
   int32_t run_bytes, runs;  // Of a row.
   int32_t group_rows, group_columns, groups;
@@ -64,6 +65,7 @@ class WeightRow {
         Take<8>(run, raw.bits);
         return raw;
       case ValueEncoding::kE4m3:
+      case ValueEncoding::kInt8:
         Take<4>(run, raw.bits);
         break;
       case ValueEncoding::kE2m1:
@@ -74,6 +76,9 @@ class WeightRow {
     const int64_t group =
         int64_t{row_ / weights_.group_rows} * weights_.groups + depth / weights_.group_columns;
     raw.scale = Scale(group);
+    if (weights_.global_scale_at != 0) {
+      raw.scale *= *reinterpret_cast<const float*>(record_ + weights_.global_scale_at);
+    }
     raw.zero = weights_.zeros_at == 0 ? weights_.default_zero : record_[weights_.zeros_at + group];
     return raw;
   }
@@ -89,6 +94,8 @@ class WeightRow {
         break;
       case ValueEncoding::kE4m3:
         return scaled([&](int i) { return Fp8ToFloat(byte(i), EXPERTD_F8_E4M3FN); });
+      case ValueEncoding::kInt8:
+        return scaled([&](int i) { return static_cast<float>(static_cast<int8_t>(byte(i))); });
       case ValueEncoding::kE2m1:
         return scaled([&](int i) { return E2m1(nibble(i)); });
       case ValueEncoding::kUint4:
@@ -114,6 +121,8 @@ class WeightRow {
         return Widen<Wave>(reinterpret_cast<const uint16_t*>(scales)[group], weights_.dtype);
       case ScaleEncoding::kF32:
         return reinterpret_cast<const float*>(scales)[group];
+      case ScaleEncoding::kE4m3:
+        return Fp8ToFloat(static_cast<uint8_t>(scales[group]), EXPERTD_F8_E4M3FN);
       case ScaleEncoding::kE8m0:
         const uint32_t exponent = static_cast<uint8_t>(scales[group]);
         return FloatOfBits(exponent == 0 ? 1 << 22 : exponent << 23);

@@ -1,0 +1,10 @@
+// The mma.sync GEMMs for MXFP8 weights.
+
+#include "kernels/gpu/cuda/moe/gemm/grouped_gemm_mma.cuh"
+
+namespace expertd::cuda {
+
+template void NarrowMma::Launch<EXPERTD_WEIGHTS_MXFP8>(Launcher&, const GroupedGemm&);
+template void WideMma::Launch<EXPERTD_WEIGHTS_MXFP8>(Launcher&, const GroupedGemm&);
+
+}  // namespace expertd::cuda

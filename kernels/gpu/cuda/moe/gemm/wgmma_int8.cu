@@ -1,0 +1,9 @@
+// Hopper's GEMMs for INT8 weights.
+
+#include "kernels/gpu/cuda/moe/gemm/grouped_gemm_widening.cuh"
+
+namespace expertd::cuda {
+
+template void WideningWgmma::Launch<EXPERTD_WEIGHTS_INT8>(Launcher&, const GroupedGemm&);
+
+}  // namespace expertd::cuda

@@ -1,0 +1,9 @@
+// Hopper's GEMMs for MXFP8 weights.
+
+#include "kernels/gpu/cuda/moe/gemm/grouped_gemm_widening.cuh"
+
+namespace expertd::cuda {
+
+template void WideningWgmma::Launch<EXPERTD_WEIGHTS_MXFP8>(Launcher&, const GroupedGemm&);
+
+}  // namespace expertd::cuda

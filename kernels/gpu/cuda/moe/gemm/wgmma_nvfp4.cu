@@ -1,0 +1,10 @@
+// Hopper's GEMMs for NVFP4 weights.
+
+#include "kernels/gpu/cuda/moe/gemm/grouped_gemm_widening.cuh"
+
+namespace expertd::cuda {
+
+template void WideningWgmma::Launch<EXPERTD_WEIGHTS_NVFP4>(Launcher&, const GroupedGemm&);
+template void TallWgmma::Launch<EXPERTD_WEIGHTS_NVFP4>(Launcher&, const GroupedGemm&);
+
+}  // namespace expertd::cuda
