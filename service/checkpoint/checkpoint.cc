@@ -10,7 +10,7 @@
 #include "service/checkpoint/files/folder.h"
 #include "service/checkpoint/files/weight_files.h"
 #include "service/checkpoint/fingerprint.h"
-#include "service/checkpoint/formats/served_matrix.h"
+#include "service/checkpoint/formats/dequantise.h"
 
 namespace expertd::service {
 namespace {
@@ -40,26 +40,41 @@ ExpertdDType StoredDType(const StoredLayer& layer) {
   const StoredMatrix& up = layer.routed.front().up;
   const FormatTraits& format = up.encoding.traits();
   if (!format.quantised()) return up.values.dtype;
-  if (format.scales == ScaleEncoding::kActivation) return up.scales.dtype;
+  // GPTQ's and AWQ's scales are f16 whatever the model is.
+  if (format.scales == ScaleEncoding::kActivation && up.packing == Packing::kOther)
+    return up.scales.dtype;
   return format.takes_f16 ? layer.router.dtype : EXPERTD_BF16;
+}
+
+// A quantisation that is not supported is the likely cause of a tensor's fault.
+absl::Status Explain(const std::filesystem::path& folder, const absl::Status& fault,
+                     const Schemes& schemes) {
+  if (schemes.unsupported.ok()) {
+    return {fault.code(), absl::StrCat(folder.string(), ": ", fault.message())};
+  }
+  return absl::InvalidArgumentError(absl::StrCat(
+      schemes.unsupported.message(), "; and without that, ", fault.message(),
+      ". Use a checkpoint in a supported format, or an unquantised one with --quantize"));
 }
 
 }  // namespace
 
 absl::StatusOr<Checkpoint> Checkpoint::Open(const std::string& dir, ExpertdDType dtype, Shard shard,
-                                            const std::filesystem::path& root) {
+                                            const std::filesystem::path& root,
+                                            ExpertdWeightFormat quantize) {
   EXPERTD_ASSIGN_OR_RETURN(const ModelFolder folder, FindModelFolder(dir));
   Checkpoint checkpoint;
   checkpoint.name_ = folder.name;
   checkpoint.shard_ = shard;
   checkpoint.files_.KeepInside(root);
-  const absl::Status status = checkpoint.Validate(folder.path, dtype);
+  const absl::Status status = checkpoint.Validate(folder.path, dtype, quantize);
   EXPERTD_RETURN_IF_ERROR(checkpoint.CheckUnchanged());  // A change would explain any other fault.
   EXPERTD_RETURN_IF_ERROR(status);
   return checkpoint;
 }
 
-absl::Status Checkpoint::Validate(const std::filesystem::path& folder, ExpertdDType dtype) {
+absl::Status Checkpoint::Validate(const std::filesystem::path& folder, ExpertdDType dtype,
+                                  ExpertdWeightFormat quantize) {
   EXPERTD_ASSIGN_OR_RETURN(const std::string_view config, files_.Add(folder / "config.json"));
   EXPERTD_ASSIGN_OR_RETURN(settings_, ReadSettings(folder / "config.json"));
   if (shard_.count > settings_.experts) {
@@ -68,12 +83,11 @@ absl::Status Checkpoint::Validate(const std::filesystem::path& folder, ExpertdDT
                                                    settings_.experts, " experts"));
   }
   EXPERTD_ASSIGN_OR_RETURN(const StoredTensors tensors, OpenWeights(folder, config, files_));
+  EXPERTD_RETURN_IF_ERROR(ReadModelOptSettings(folder / "hf_quant_config.json"));
   auto layers = FindLayers(settings_, tensors);
-  if (!layers.ok()) {
-    return absl::Status(layers.status().code(),
-                        absl::StrCat(folder.string(), ": ", layers.status().message()));
-  }
+  if (!layers.ok()) return Explain(folder, layers.status(), settings_.schemes);
   layers_ = *std::move(layers);
+  ChooseEncodings(quantize);
 
   const StoredLayer& first = layers_.begin()->second;
   const bool stored_as_f16 = StoredDType(first) == EXPERTD_F16;
@@ -89,21 +103,51 @@ absl::Status Checkpoint::Validate(const std::filesystem::path& folder, ExpertdDT
   return absl::OkStatus();
 }
 
+// As in vLLM, the file counts only if config.json has no quantization_config.
+absl::Status Checkpoint::ReadModelOptSettings(const std::filesystem::path& path) {
+  Schemes& schemes = settings_.schemes;
+  if (std::error_code ignored; !schemes.supported.empty() || !schemes.unsupported.ok() ||
+                               !exists(symlink_status(path, ignored))) {
+    return absl::OkStatus();
+  }
+  EXPERTD_RETURN_IF_ERROR(files_.Add(path).status());
+  EXPERTD_ASSIGN_OR_RETURN(const Config config, Config::Read(path));
+  schemes = ReadSchemes(config);
+  return config.status();
+}
+
+void Checkpoint::ChooseEncodings(ExpertdWeightFormat quantize) {
+  const auto choose = [&](const char* kind, auto member, ExpertdWeightFormat format,
+                          const char* advice) {
+    std::vector<std::string> reasons;
+    for (auto& [number, layer] : layers_) {
+      std::string reason = ChooseEncoding(absl::MakeSpan(layer.*member), format);
+      if (!reason.empty()) reasons.push_back(std::move(reason));
+    }
+    if (reasons.empty()) return;
+    warnings_.push_back(absl::StrCat(
+        "the ", kind, " experts of ", reasons.size(), " of ", layers_.size(),
+        " layers are served dequantised, in 2 to 4 times the memory, as no quantised format holds "
+        "them exactly: ",
+        reasons.front(), advice));
+  };
+  choose("routed", &StoredLayer::routed, quantize,
+         ". --quantize=fp8 or int4 would round them anew");
+  // Every token passes through the shared experts, and they are a small part of the memory.
+  choose("shared", &StoredLayer::shared, EXPERTD_WEIGHTS_PLAIN, "");
+}
+
 ExpertdExpertsSpec Checkpoint::Spec(absl::Span<const StoredExpert> experts) const {
   if (experts.empty()) return {};
   const StoredExpert& first = experts.front();
-  const Encoding& encoding = first.up.encoding;
-  return {.experts = std::ssize(experts),
-          .hidden = first.up.columns(),
-          .intermediate = first.up.rows(),
-          .dtype = dtype_,
-          .gated = Present(first.gate.values),
-          .biased = Present(first.up_bias),
-          .activation = settings_.activation,
-          .format = encoding.format,
-          .group_rows = encoding.group_rows,
-          .group_columns = encoding.group_columns,
-          .zero_points = encoding.zero_points};
+  return WithEncoding({.experts = std::ssize(experts),
+                       .hidden = first.up.columns,
+                       .intermediate = first.up.rows,
+                       .dtype = dtype_,
+                       .gated = Present(first.gate.values),
+                       .biased = Present(first.up_bias),
+                       .activation = settings_.activation},
+                      first.served);
 }
 
 // A router is never rounded: that would change which experts it picks.
@@ -128,7 +172,7 @@ uint64_t Checkpoint::LayerBytes(const StoredLayer& layer) const {
     for (const ExpertdTensor& tensor : tensors) bytes += BytesAs(tensor, dtype);
   };
   add(Present(layer.router_norm) ? EXPERTD_F32 : ExactDType(layer.router), {layer.router});
-  add(dtype_, {layer.latent_in, layer.latent_out});
+  bytes += 2 * layer.latent_in.rows * layer.latent_in.columns * ElementBytes(dtype_);
   add(EXPERTD_F32, {layer.router_bias, layer.selection_bias, layer.expert_scale});
   add(ExactDType(layer.shared_gate), {layer.shared_gate});
   return bytes + ops::ExpertsBytes(Spec(Routed(layer))) + ops::ExpertsBytes(Spec(layer.shared));
@@ -149,22 +193,15 @@ ops::Layer Checkpoint::ReadLayer(const StoredLayer& layer, Converter& converter)
                      .shared_gate = converter.As(layer.shared_gate, ExactDType(layer.shared_gate)),
                      .zero = ops::DenseView(&kZero, EXPERTD_I32, {1}),
                      .one = ops::DenseView(&kOne, EXPERTD_F32, {1}),
-                     .latent_in = converter.As(layer.latent_in, dtype_),
-                     .latent_out = converter.As(layer.latent_out, dtype_)};
+                     .latent_in = Dequantise(layer.latent_in, dtype_, converter),
+                     .latent_out = Dequantise(layer.latent_out, dtype_, converter)};
   view.routing.bias = converter.As(layer.selection_bias, EXPERTD_F32);
   view.routing.expert_scale = converter.As(layer.expert_scale, EXPERTD_F32);
   return view;
 }
 
 ExpertdExpertSource Checkpoint::ReadExpert(const StoredExpert& stored, Converter& converter) const {
-  const ExpertdExpertsSpec spec = Spec({&stored, 1});
-  const auto serve = [&](const StoredMatrix& matrix, const ExpertdTensor& bias) {
-    ExpertdMatrixSource source = ServeMatrix(matrix, spec, converter);
-    source.bias = converter.As(bias, EXPERTD_F32);
-    return source;
-  };
-  return {serve(stored.gate, stored.gate_bias), serve(stored.up, stored.up_bias),
-          serve(stored.down, stored.down_bias)};
+  return ServeExpert(stored, Spec({&stored, 1}), converter);
 }
 
 void Checkpoint::Evict(const StoredLayer& layer) const {
@@ -173,7 +210,8 @@ void Checkpoint::Evict(const StoredLayer& layer) const {
 
 void Checkpoint::Evict(const StoredExpert& stored) const {
   for (const StoredMatrix* matrix : {&stored.gate, &stored.up, &stored.down}) {
-    for (const ExpertdTensor& view : {matrix->values, matrix->scales, matrix->zeros}) {
+    for (const ExpertdTensor& view :
+         {matrix->values, matrix->scales, matrix->zeros, matrix->column_groups}) {
       if (!Present(view)) continue;
       files_.Evict({static_cast<char*>(view.data), ops::ByteSpan("", view).value_or(0)});
     }

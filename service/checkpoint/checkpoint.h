@@ -7,6 +7,7 @@
 #include <filesystem>
 #include <map>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
@@ -23,16 +24,20 @@ namespace expertd::service {
 // the caller checks. The files may change meanwhile, so the caller ends with CheckUnchanged.
 class Checkpoint {
  public:
-  // Checks every MoE tensor's name, shape and dtype. `dtype` is as in ModelOptions. If `root` is
-  // given, no file outside that canonical path is read.
+  // Checks every MoE tensor's name, shape and dtype. `dtype` and `quantize` are as in ModelOptions.
+  // If `root` is given, no file outside that canonical path is read.
   static absl::StatusOr<Checkpoint> Open(const std::string& dir,
                                          ExpertdDType dtype = EXPERTD_ABSENT, Shard shard = {},
-                                         const std::filesystem::path& root = {});
+                                         const std::filesystem::path& root = {},
+                                         ExpertdWeightFormat quantize = EXPERTD_WEIGHTS_PLAIN);
 
   const std::string& name() const { return name_; }
   const MoeSettings& settings() const { return settings_; }
   ExpertdDType dtype() const { return dtype_; }
   const std::map<int64_t, StoredLayer>& layers() const { return layers_; }
+
+  // For the log: where quantised weights cannot stay so.
+  const std::vector<std::string>& warnings() const { return warnings_; }
 
   // The shard's part of a layer's `routed`.
   absl::Span<const StoredExpert> Routed(const StoredLayer& layer) const;
@@ -60,7 +65,10 @@ class Checkpoint {
 
  private:
   Checkpoint() = default;
-  absl::Status Validate(const std::filesystem::path& folder, ExpertdDType dtype);
+  absl::Status Validate(const std::filesystem::path& folder, ExpertdDType dtype,
+                        ExpertdWeightFormat quantize);
+  absl::Status ReadModelOptSettings(const std::filesystem::path& path);
+  void ChooseEncodings(ExpertdWeightFormat quantize);
   ExpertdDType ExactDType(const ExpertdTensor& router) const;
 
   std::string name_;
@@ -69,6 +77,7 @@ class Checkpoint {
   Shard shard_;
   MappedFiles files_;  // config.json, any index, and the weights.
   std::map<int64_t, StoredLayer> layers_;
+  std::vector<std::string> warnings_;
 };
 
 }  // namespace expertd::service

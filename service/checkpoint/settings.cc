@@ -200,7 +200,7 @@ std::vector<bool> ReadLayers(Config& config, const Family& family) {
 
 absl::StatusOr<MoeSettings> ReadSettings(const std::filesystem::path& config_json) {
   EXPERTD_ASSIGN_OR_RETURN(Config config, Config::Read(config_json));
-  std::vector<Scheme> schemes = ReadSchemes(config);
+  Schemes schemes = ReadSchemes(config.Quantization());
   const Family* const family = FindFamily(config);
   EXPERTD_RETURN_IF_ERROR(config.status());
 

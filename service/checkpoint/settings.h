@@ -33,7 +33,7 @@ struct MoeSettings {
   bool selection_bias;
   float rms_epsilon;  // 0 unless the router normalises its input.
 
-  std::vector<Scheme> schemes;  // The quantised forms that experts may have.
+  Schemes schemes;  // The quantised forms that experts may have.
 };
 
 // Refuses, by its key, a setting that changes the result and is not supported.

@@ -7,6 +7,7 @@
 #include "absl/strings/str_cat.h"
 #include "kernels/ops/tensor.h"
 #include "service/base/status.h"
+#include "service/checkpoint/formats/matrix_finder.h"
 
 namespace expertd::service {
 namespace {
@@ -60,11 +61,9 @@ class LayerFinder {
       block_.Skip(names_.shared_gate);  // It would weight nothing.
     }
     if (settings_.latent != 0) {
-      layer_.latent_in = Take("fc1_latent_proj.weight", {width_, settings_.hidden});
-      layer_.latent_out = Take("fc2_latent_proj.weight", {settings_.hidden, width_});
+      layer_.latent_in = TakeMatrix("fc1_latent_proj.weight", {width_, settings_.hidden});
+      layer_.latent_out = TakeMatrix("fc2_latent_proj.weight", {settings_.hidden, width_});
     }
-    RequireOneEncoding(layer_.routed);
-    RequireOneEncoding(layer_.shared);
     // Without a block of their own, router and experts lie beside the layer's other parts.
     const Names owned = names_.block.front().empty() ? Names{"experts.", "router."} : Names{""};
     for (const std::string& part : owned) block_.RefuseLeftovers(part);
@@ -88,6 +87,10 @@ class LayerFinder {
     const ExpertdTensor view = block_.Take(name, kFloatDTypes, shape);
     block_.Sample(view, 1);
     return view;
+  }
+
+  StoredMatrix TakeMatrix(const std::string& name, const MatrixLayout& layout) {
+    return TakeMatrices(block_, settings_.schemes, name, layout).front();
   }
 
   void TakeRouter() {
@@ -152,19 +155,6 @@ class LayerFinder {
                                .gate_bias = parts == 2 ? bias(0) : ExpertdTensor{},
                                .up_bias = bias(parts - 1),
                                .down_bias = ops::Select(b2, e)});
-    }
-  }
-
-  // A module stores them under one spec.
-  void RequireOneEncoding(const std::vector<StoredExpert>& experts) {
-    for (const StoredExpert& expert : experts) {
-      const StoredMatrix& first = experts.front().up;
-      for (const StoredMatrix* matrix : {&expert.gate, &expert.up, &expert.down}) {
-        if (!Present(matrix->values) || matrix->encoding == first.encoding) continue;
-        block_.Refuse(matrix->name, " is ", EncodingText(matrix->encoding), ", but ", first.name,
-                      " is ", EncodingText(first.encoding), "; they must have one format");
-        return;
-      }
     }
   }
 

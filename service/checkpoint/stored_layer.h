@@ -10,19 +10,10 @@
 
 #include "absl/status/statusor.h"
 #include "service/checkpoint/files/safetensors.h"
-#include "service/checkpoint/formats/stored_matrix.h"
+#include "service/checkpoint/formats/served_expert.h"
 #include "service/checkpoint/settings.h"
 
 namespace expertd::service {
-
-struct StoredExpert {
-  StoredMatrix gate;  // Its views are absent if there is no gate.
-  StoredMatrix up;
-  StoredMatrix down;
-  ExpertdTensor gate_bias;
-  ExpertdTensor up_bias;
-  ExpertdTensor down_bias;
-};
 
 // Views of a layer where it lies in the files: in the shapes that the ops take, but of any float
 // dtype, with any strides and at any alignment.
@@ -33,10 +24,10 @@ struct StoredLayer {
   ExpertdTensor selection_bias;
   ExpertdTensor expert_scale;
   ExpertdTensor shared_gate;
-  ExpertdTensor latent_in;
-  ExpertdTensor latent_out;
-  std::vector<StoredExpert> routed;  // All their matrices have one encoding.
-  std::vector<StoredExpert> shared;  // Likewise. One or none.
+  StoredMatrix latent_in;
+  StoredMatrix latent_out;
+  std::vector<StoredExpert> routed;
+  std::vector<StoredExpert> shared;  // One or none.
 
   // All the bytes of the above, in the fingerprint's order. Stacked tensors are cut into their
   // matrices, so the list is the same whether experts are saved stacked or one by one.

@@ -91,6 +91,10 @@ absl::StatusOr<std::vector<ModelHold>> ModelLoader::LoadAll(absl::Span<const Mod
   absl::Cleanup undo = [&] { GiveBack(shares); };
 
   EXPERTD_ASSIGN_OR_RETURN(std::vector<OpenedModel> opened, OpenModels(sources, options));
+  for (const OpenedModel& each : opened) {
+    for (const std::string& warning : each.checkpoint->warnings())
+      spdlog::warn("{}: {}", Quoted(each.name), warning);
+  }
   // --placement was checked against the first models. A later one need not have its layers.
   if (sources.data() != options_.first.data()) DropUnusedPins(opened.front(), options.pins);
   EXPERTD_RETURN_IF_ERROR(AdoptHeldLayers(daemon_, absl::MakeSpan(opened), cancelled));

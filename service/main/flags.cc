@@ -79,6 +79,8 @@ ABSL_FLAG(std::vector<std::string>, model_admins, {},
           "Names in the client certificates that may load and unload models")
     .OnUpdate(Repeatable<FLAGS_model_admins>);
 ABSL_FLAG(std::string, dtype, "auto", "Of the weights and activations: auto, bf16, f16 or f32");
+ABSL_FLAG(std::string, quantize, "off",
+          "fp8 or int4 rounds the routed experts to that format as they are loaded");
 ABSL_FLAG(std::string, shard, "0/1",
           "I/N loads the Ith of N shares of each layer's experts; I%N takes I modulo N");
 ABSL_FLAG(
@@ -224,6 +226,7 @@ absl::Status ReadModels(LoaderOptions& models) {
   }
   ModelOptions& options = models.each;
   EXPERTD_ASSIGN_OR_RETURN(options.dtype, ParseModelDType(GetFlag(FLAGS_dtype)));
+  EXPERTD_ASSIGN_OR_RETURN(options.quantize, ParseQuantize(GetFlag(FLAGS_quantize)));
   EXPERTD_ASSIGN_OR_RETURN(options.shard, ParseShard(GetFlag(FLAGS_shard)));
   EXPERTD_ASSIGN_OR_RETURN(options.budgets, ParseBudgets(AllItems<FLAGS_budget_mib>()));
   EXPERTD_ASSIGN_OR_RETURN(options.pins, ParsePins(AllItems<FLAGS_placement>()));

@@ -28,9 +28,9 @@ absl::StatusOr<Json> Description(const OpenedModel& model) {
   std::set<std::string> formats, shared_formats;
   for (const auto& [number, layer] : checkpoint.layers()) {
     description["layers"].push_back(number);
-    formats.insert(EncodingText(layer.routed.front().up.encoding));
+    formats.insert(EncodingText(layer.routed.front().served));
     for (const StoredExpert& shared : layer.shared) {
-      shared_formats.insert(EncodingText(shared.up.encoding));
+      shared_formats.insert(EncodingText(shared.served));
     }
   }
   description["formats"] = formats;

@@ -16,9 +16,9 @@ namespace {
 
 // A model's layers differ only in their experts' formats.
 std::string KindOf(const StoredLayer& layer) {
-  return absl::StrCat(EncodingText(layer.routed.front().up.encoding), ";",
-                      layer.shared.empty() ? "" : EncodingText(layer.shared.front().up.encoding),
-                      ";", layer.router.dtype);
+  return absl::StrCat(EncodingText(layer.routed.front().served), ";",
+                      layer.shared.empty() ? "" : EncodingText(layer.shared.front().served), ";",
+                      layer.router.dtype);
 }
 
 class Planner {

@@ -32,6 +32,13 @@ absl::StatusOr<ExpertdDType> ParseModelDType(const std::string& text) {
       absl::StrCat("the dtype is \"", text, "\", but must be auto, bf16, f16 or f32"));
 }
 
+absl::StatusOr<ExpertdWeightFormat> ParseQuantize(const std::string& text) {
+  if (text == "off") return EXPERTD_WEIGHTS_PLAIN;
+  if (text == "fp8") return EXPERTD_WEIGHTS_FP8;
+  if (text == "int4") return EXPERTD_WEIGHTS_INT4;
+  return BadItem("--quantize", text, "but must be off, fp8 or int4");
+}
+
 absl::StatusOr<Shard> ParseShard(const std::string& text) {
   const bool modulo = text.find('%') != std::string::npos;
   const Halves halves = SplitAt(text, modulo ? '%' : '/');

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "kernels/abi/base/experts.h"
 #include "kernels/abi/base/types.h"
 #include "service/checkpoint/shard.h"
 
@@ -36,6 +37,8 @@ struct Pin {
 struct ModelOptions {
   // bf16, f16, or on a CPU f32. By default f16 checkpoints stay f16, and others become bf16.
   ExpertdDType dtype = EXPERTD_ABSENT;
+  // FP8 or INT4, to which routed experts of more bits are rounded as they are read.
+  ExpertdWeightFormat quantize = EXPERTD_WEIGHTS_PLAIN;
   Shard shard;
   Budgets budgets;
   std::vector<Pin> pins;
@@ -50,6 +53,7 @@ struct ModelOptions {
 };
 
 absl::StatusOr<ExpertdDType> ParseModelDType(const std::string& text);
+absl::StatusOr<ExpertdWeightFormat> ParseQuantize(const std::string& text);
 absl::StatusOr<Shard> ParseShard(const std::string& text);
 absl::StatusOr<Budgets> ParseBudgets(const std::vector<std::string>& items);
 absl::StatusOr<std::vector<Pin>> ParsePins(const std::vector<std::string>& items);

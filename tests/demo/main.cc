@@ -185,7 +185,7 @@ absl::Status PrintTable(const Client& client, const service::Checkpoint& checkpo
   EXPERTD_ASSIGN_OR_RETURN(const DeviceList list, client.ListDevices());
   const DeviceInfo& device = list.devices.front();
   const service::MoeSettings& settings = checkpoint.settings();
-  const service::Encoding& weights = checkpoint.layers().begin()->second.routed.front().up.encoding;
+  const service::Encoding& weights = checkpoint.layers().begin()->second.routed.front().served;
   absl::PrintF("\nLayer %d of %s (%s): hidden %d, %d of %d experts of width %d, %s\n",
                checkpoint.layers().begin()->first, checkpoint.name(), settings.model_type,
                settings.hidden, settings.top_k, settings.experts, settings.intermediate,

@@ -1,87 +1,43 @@
-"""Rewrites a checkpoint's matrices in each published quantised format.
-
-Each format maps an f32 matrix to its stored tensors, by what follows the matrix's name, and to the
-values that those stand for. Scales vary from group to group, so that a misplaced one shows.
-"""
+"""Rewrites a checkpoint's matrices in each published quantised format."""
 
 import json
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
 import transformers
 from families import CASES, Case, make_model, save_as_in_memory, save_as_published
+from packers import (
+    awq,
+    fp8,
+    gptq,
+    int8,
+    mx,
+    mxfp4_blocks,
+    nvfp4,
+    packed_int,
+    transposed,
+    with_scales_as,
+)
 from safetensors.torch import load_file, save_file
-from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 ROUTED = r"\.experts\.\d+\.\w+\.weight$"
 ALL_EXPERTS = r"\.(experts\.\d+|shared_experts?)\.\w+\.weight$"
+SHARED = r"\.shared_experts?\.\w+\.weight$"
 STACKED = r"\.experts\.(gate_up|down)_proj$"
-
-
-def _spread(groups, rows, columns, shape):
-    wide = groups.float().repeat_interleave(rows, -2).repeat_interleave(columns, -1)
-    return wide[..., : shape[-2], : shape[-1]]
-
-
-def _scales(matrix, rows, columns, largest):
-    """Between one and two times what brings the matrix's largest value to `largest`."""
-    grid = (*matrix.shape[:-2], -(-matrix.shape[-2] // rows), -(-matrix.shape[-1] // columns))
-    return matrix.abs().max() / largest * (1 + torch.rand(grid))
-
-
-def fp8(matrix, rows=128, columns=128, suffix="_scale_inv", dtype=torch.float32, powers=False):
-    """0 rows or columns are all of them."""
-    whole = rows == 0
-    rows, columns = rows or matrix.shape[-2], columns or matrix.shape[-1]
-    scales = _scales(matrix, rows, columns, 448)
-    if powers:
-        scales = 2 ** (scales.log2().ceil() + torch.randint(3, scales.shape))
-    scales = scales.to(dtype)
-    wide = _spread(scales, rows, columns, matrix.shape)
-    codes = (matrix / wide).clamp(-448, 448).to(torch.float8_e4m3fn)
-    return {"": codes, suffix: scales.squeeze() if whole else scales}, codes.float() * wide
-
-
-def _words(nibbles):
-    """Eight columns to an i32, the first in its lowest bits."""
-    shifted = nibbles.long().unflatten(-1, (-1, 8)) << torch.arange(0, 32, 4)
-    return shifted.sum(-1).int()
-
-
-def int4(matrix, columns=32, zero_points=False):
-    columns = columns or matrix.shape[1]
-    scales = _scales(matrix, 1, columns, 7).bfloat16()
-    zeros = torch.randint(-3, 4, scales.shape) * zero_points
-    scale, zero = (_spread(groups, 1, columns, matrix.shape) for groups in (scales, zeros))
-    codes = (matrix / scale + zero).round().clamp(-8, 7)
-    tensors = {"_packed": _words(codes + 8), "_scale": scales, "_shape": torch.tensor(matrix.shape)}
-    if zero_points:
-        tensors["_zero_point"] = _words(zeros.T + 8).T
-    return tensors, (codes - zero) * scale
-
-
-def mxfp4(matrices):
-    """Of [E, inputs, outputs]. The codes are random, and transformers says what they mean."""
-    experts, inputs, outputs = matrices.shape
-    blocks = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
-    exponent = 127 + int((matrices.abs().max() / 6).log2().floor())
-    scales = torch.randint(exponent - 1, exponent + 2, blocks.shape[:-1], dtype=torch.uint8)
-    values = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
-    return {"_blocks": blocks, "_scales": scales}, values.cpu()
 
 
 def fp8_config(**settings):
     return {"quant_method": "fp8", "activation_scheme": "dynamic", "fmt": "e4m3"} | settings
 
 
-def compressed_config(kind, ignore=(), **weights):
+def compressed_config(kind, ignore=(), storage=None, **weights):
     return {
         "quant_method": "compressed-tensors",
         "quantization_status": "compressed",
-        "format": {"int": "pack-quantized", "float": "float-quantized"}[kind],
+        "format": storage or {"int": "pack-quantized", "float": "float-quantized"}[kind],
         "config_groups": {
             "group_0": {
                 "targets": ["Linear"],
@@ -93,6 +49,15 @@ def compressed_config(kind, ignore=(), **weights):
     }
 
 
+def modelopt_config(algorithm, **settings):
+    return {"quant_method": "modelopt", "quant_algo": algorithm} | settings
+
+
+def gptq_config(**settings):
+    common = {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": True, "desc_act": False}
+    return common | settings
+
+
 @dataclass
 class Quantised:
     case: Case
@@ -100,6 +65,7 @@ class Quantised:
     quantise: Callable
     matrices: str = ALL_EXPERTS  # Finds the names of those to quantise.
     stacked: bool = False
+    exceptions: dict = field(default_factory=dict)  # Other packers, by what finds their matrices.
 
     def save(self, folder, runnable=False):
         """Writes the checkpoint, and returns a model in f32 of the values that it stands for."""
@@ -114,22 +80,35 @@ class Quantised:
             file.unlink()
 
         stored = dict(exact)
-        for name in sorted(filter(partial(re.search, self.matrices), exact)):
-            tensors, exact[name] = self.quantise(stored.pop(name).float())
-            stored |= {name + suffix: tensor.contiguous() for suffix, tensor in tensors.items()}
+        packers = [*self.exceptions.items(), (self.matrices, self.quantise)]
+        for name in sorted(exact):
+            pack = next((pack for pattern, pack in packers if re.search(pattern, name)), None)
+            if pack is None:
+                continue
+            tensors, exact[name] = pack(stored.pop(name).float())
+            for key, tensor in tensors.items():
+                start = name.removesuffix(".weight") if key.startswith(".") else name
+                stored[start + key] = tensor.contiguous()
             if self.config.get("activation_scheme") == "static":
                 stored[name.removesuffix("weight") + "input_scale"] = torch.tensor(0.02)
         assert stored.keys() != exact.keys()
         save_file(stored, folder / "model.safetensors")
         config = json.loads((plain / "config.json").read_text())
-        config["quantization_config"] = self.config
+        if "quantization" in self.config:
+            (folder / "hf_quant_config.json").write_text(json.dumps(self.config))
+        else:
+            config["quantization_config"] = self.config
         (folder / "config.json").write_text(json.dumps(config))
 
         save_file({name: t.contiguous() for name, t in exact.items()}, plain / "model.safetensors")
         model.config.save_pretrained(plain)
-        return transformers.AutoModelForCausalLM.from_pretrained(
-            plain, dtype=torch.float32, experts_implementation="eager"
-        )
+        return load_dequantised(folder)
+
+
+def load_dequantised(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        folder / "dequantised", dtype=torch.float32, experts_implementation="eager"
+    )
 
 
 def sized(name, hidden=160, width=192, **settings):
@@ -151,6 +130,20 @@ WHOLE_FP8 = Quantised(
     sized("glm-4.5", 256, 128, intermediate_size=256, head_dim=64), BLOCKS, fp8, r"_proj\.weight$"
 )
 
+AWQ = {"quant_method": "awq", "bits": 4, "group_size": 32, "zero_point": True, "version": "GEMM"}
+AUTO_ROUND = {"quant_method": "auto-round", "bits": 4, "group_size": 32, "data_type": "int"}
+tensor_fp8 = partial(fp8, rows=0, columns=0, suffix="_scale")
+channel_fp8 = partial(scaled_fp8, rows=1, columns=0)
+mxfp8 = partial(mx, bits=8, suffixes=("", "_scale"))
+asymmetric_gptq = partial(gptq, zero_points=True)
+
+
+def mixed_config(**algorithms):
+    layers = {name: {"quant_algo": algorithm} for name, algorithm in algorithms.items()}
+    return modelopt_config("MIXED_PRECISION", quantized_layers=layers)
+
+
+# Each name has the format in which the routed experts are served among its words.
 FORMATS = {
     "fp8-blocks": Quantised(sized("deepseek-v3"), BLOCKS, fp8),
     "fp8-ue8m0": Quantised(sized("deepseek-v3.2"), UE8M0, partial(fp8, powers=True)),
@@ -174,9 +167,9 @@ FORMATS = {
     "fp8-tensor": Quantised(
         sized("mixtral"),
         fp8_config(activation_scheme="static"),
-        partial(fp8, rows=0, columns=0, suffix="_scale"),
+        tensor_fp8,
     ),
-    "mxfp4": Quantised(sized("gpt-oss"), MXFP4, mxfp4, STACKED),
+    "mxfp4": Quantised(sized("gpt-oss"), MXFP4, mxfp4_blocks, STACKED),
     "compressed-fp8-blocks": Quantised(
         sized("qwen1.5"),
         compressed_config("float", strategy="block", block_structure=[128, 128]),
@@ -185,7 +178,7 @@ FORMATS = {
     "compressed-fp8-channel": Quantised(
         sized("glm-4.5"),
         compressed_config("float", strategy="channel"),
-        partial(scaled_fp8, rows=1, columns=0),
+        channel_fp8,
     ),
     "compressed-fp8-tensor": Quantised(
         sized("nemotron-3-nano"),
@@ -195,17 +188,129 @@ FORMATS = {
     "int4": Quantised(
         sized("kimi-k2"),
         compressed_config("int", ["re:.*shared_experts.*"], strategy="group", group_size=32),
-        int4,
+        packed_int,
         ROUTED,
     ),
     "int4-zero-points": Quantised(
         sized("deepseek-v3", hidden=128),
         compressed_config("int", strategy="group", group_size=64, symmetric=False),
-        partial(int4, columns=64, zero_points=True),
+        partial(packed_int, columns=64, zero_points=True),
     ),
     "int4-channel": Quantised(
         sized("qwen3"),
         compressed_config("int", strategy="channel", symmetric=False),
-        partial(int4, columns=0, zero_points=True),
+        partial(packed_int, columns=0, zero_points=True),
+    ),
+    "int4-stacked": Quantised(
+        sized("qwen3"),
+        compressed_config("int", strategy="group", group_size=32, symmetric=False),
+        partial(packed_int, zero_points=True),
+        STACKED,
+        stacked=True,
+    ),
+    "fp8-blocks-across-gate-and-up": Quantised(
+        sized("qwen3"), BLOCKS | {"fmt": "float8_e4m3fn"}, fp8, STACKED, stacked=True
+    ),
+    "fp8-transposed": Quantised(sized("llama-4-text"), BLOCKS, transposed(fp8), STACKED),
+    "fp8-latent-flat-channels": Quantised(
+        sized("nemotron-3-super"),
+        modelopt_config("FP8_PER_CHANNEL_PER_TOKEN"),
+        with_scales_as(lambda rows, _: [rows], channel_fp8),
+        ALL_EXPERTS + r"|latent_proj\.weight$",
+    ),
+    "fp8-modelopt-blocks": Quantised(
+        sized("qwen3"),
+        modelopt_config("fp8_pb_wo"),
+        with_scales_as(lambda down, across: [down, 1, across, 1], scaled_fp8),
+    ),
+    "nvfp4": Quantised(
+        sized("deepseek-v3"), {"quantization": {"quant_algo": "NVFP4", "group_size": 16}}, nvfp4
+    ),
+    "nvfp4-compressed": Quantised(
+        sized("qwen3"),
+        compressed_config(
+            "float",
+            storage="nvfp4-pack-quantized",
+            num_bits=4,
+            strategy="tensor_group",
+            group_size=16,
+        ),
+        partial(nvfp4, suffixes=("_packed", "_scale", "_global_scale")),
+    ),
+    "nvfp4-transposed": Quantised(
+        sized("llama-4-text"),
+        modelopt_config("NVFP4"),
+        transposed(partial(nvfp4, suffixes=("", "_weight_scale", "_weight_scale_2"))),
+        STACKED,
+    ),
+    # The shared expert's two matrices have no format in common.
+    "nvfp4-mixed": Quantised(
+        sized("nemotron-3-super", moe_shared_expert_intermediate_size=96),
+        mixed_config(experts="W4A16_NVFP4", up_proj="FP8", latent="MXFP8"),
+        nvfp4,
+        exceptions={r"shared_experts\.up_proj": tensor_fp8, "latent_proj": mxfp8},
+    ),
+    "mxfp8": Quantised(
+        sized("glm-4.5"),
+        {"quant_method": "mxfp8", "weight_block_size": [1, 32]},
+        partial(mxfp8, suffixes=("", "_scale_inv")),
+    ),
+    "mxfp4-compressed": Quantised(
+        sized("qwen3"),
+        compressed_config("float", storage="mxfp4-pack-quantized", num_bits=4, group_size=32),
+        mx,
+    ),
+    # As DeepSeek-V4 has it.
+    "mxfp4-beside-fp8": Quantised(
+        sized("deepseek-v3"),
+        UE8M0,
+        partial(mx, suffixes=("", ".scale"), dtypes=(torch.int8, torch.float8_e8m0fnu)),
+        exceptions={SHARED: partial(fp8, suffix=".scale", powers=True, dtype=torch.float8_e8m0fnu)},
+    ),
+    "int8": Quantised(
+        sized("mixtral"),
+        compressed_config("int", storage="int-quantized", num_bits=8, strategy="channel"),
+        int8,
+    ),
+    "int8-packed": Quantised(
+        sized("qwen3"),
+        compressed_config("int", num_bits=8, group_size=64),
+        partial(packed_int, columns=64, bits=8),
+    ),
+    # Routed experts in two sizes of group, and shared ones of 8 bits.
+    "int4-gptq": Quantised(
+        sized("deepseek-v3"),
+        gptq_config(dynamic={"+:.*down_proj": {"group_size": 64}, ".*shared.*": {"bits": 8}}),
+        gptq,
+        exceptions={
+            SHARED: partial(gptq, bits=8),
+            r"experts\.\d+\.down": partial(gptq, columns=64),
+        },
+    ),
+    "int4-gptq-ordered-down": Quantised(
+        sized("qwen3"),
+        gptq_config(sym=False, desc_act=True),
+        asymmetric_gptq,
+        exceptions={r"experts\.\d+\.down": partial(asymmetric_gptq, reorder=True)},
+    ),
+    "plain-gptq-v2-ordered": Quantised(
+        sized("qwen3"),
+        gptq_config(sym=False, desc_act=True, group_size=64, checkpoint_format="gptq_v2"),
+        partial(asymmetric_gptq, columns=64, version=2, reorder=True),
+    ),
+    "plain-8-bit-zero-points": Quantised(
+        sized("qwen3"), gptq_config(sym=False, bits=8), partial(asymmetric_gptq, bits=8)
+    ),
+    "int4-awq": Quantised(sized("mixtral"), AWQ, awq),
+    "int4-auto-round": Quantised(
+        sized("qwen3"),
+        AUTO_ROUND | {"sym": False, "packing_format": "auto_round"},
+        partial(asymmetric_gptq, version=2),
+    ),
+    "plain-beside-bitsandbytes": Quantised(
+        sized("qwen3"),
+        {"quant_method": "bitsandbytes", "load_in_8bit": True},
+        int8,
+        r"q_proj\.weight$",
     ),
 }

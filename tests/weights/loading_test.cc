@@ -48,7 +48,7 @@ class ReadTest : public FolderTest {
     const StoredLayer& stored = checkpoint.layers().at(0);
     Converter converter;
     const ops::Layer layer = checkpoint.ReadLayer(stored, converter);
-    const ExpertdTensor down = checkpoint.ReadExpert(stored.routed.at(7), converter).down;
+    const ExpertdTensor down = checkpoint.ReadExpert(stored.routed.at(7), converter).down.values;
     EXPECT_EQ(layer.top_k, 2);
     EXPECT_TRUE(layer.routing.renormalize);
     EXPECT_EQ(layer.router.dtype, router);

@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_replace.h"
 #include "gmock/gmock.h"
+#include "kernels/abi/base/fp8.h"
 #include "nlohmann/json.hpp"
 #include "service/models/model.h"
 #include "tests/weights/folder_test.h"
@@ -13,6 +14,7 @@ namespace expertd::service {
 namespace {
 
 using test::RandomCheckpoint;
+using testing::AllOf;
 using testing::HasSubstr;
 
 constexpr char kFp8[] = R"({"quant_method": "fp8", "weight_block_size": [128, 128]})";
@@ -20,6 +22,9 @@ constexpr char kInt4[] = R"({"quant_method": "compressed-tensors", "format": "pa
   "config_groups": {"g": {"weights": {"type": "int", "num_bits": 4, "group_size": 32}}}})";
 constexpr char kFp8Channels[] = R"({"quant_method": "compressed-tensors", "config_groups":
   {"g": {"weights": {"type": "float", "num_bits": 8, "strategy": "channel"}}}})";
+
+constexpr char kNvfp4[] = R"({"quant_method": "modelopt", "quant_algo": "NVFP4"})";
+constexpr char kGptq[] = R"({"quant_method": "gptq", "bits": 4, "group_size": 32})";
 
 std::string Down(const char* suffix) { return std::string(kLastDown) + suffix; }
 
@@ -57,6 +62,26 @@ RandomCheckpoint Int4() {
     tensors[name + "_shape"] = {{2}, "I32", 0, BytesOf<int32_t>({int32_t(rows), int32_t(columns)})};
   });
 }
+
+RandomCheckpoint Nvfp4() {
+  return Quantised(kNvfp4,
+                   [](auto& tensors, const std::string& name, int64_t rows, int64_t columns) {
+                     tensors[name] = {{rows, columns / 2}, "U8", 0, "\x7a"};
+                     tensors[name + "_scale"] = {{rows, columns / 16}, "F8_E4M3", 0, "\x38"};
+                     tensors[name + "_scale_2"] = {{1}, "F32"};
+                   });
+}
+
+RandomCheckpoint Gptq() {
+  return Quantised(kGptq,
+                   [](auto& tensors, const std::string& name, int64_t rows, int64_t columns) {
+                     const std::string module = name.substr(0, name.rfind('.'));
+                     tensors[module + ".qweight"] = {{columns / 8, rows}, "I32"};
+                     tensors[module + ".scales"] = {{columns / 32, rows}, "F16"};
+                     tensors[module + ".qzeros"] = {{columns / 32, rows / 8}, "I32"};
+                   });
+}
+const std::string kLastModule = "model.layers.0.mlp.experts.7.down_proj";
 
 RandomCheckpoint Mxfp4() {
   const std::string block = "model.layers.0.mlp.";
@@ -110,8 +135,11 @@ TEST_F(QuantisedTest, DescribesFormatsAndTheirBytes) {
 }
 
 TEST_F(QuantisedTest, FingerprintSamplesScalesButNotThoseOfActivations) {
-  const std::pair<RandomCheckpoint, std::string> cases[] = {
-      {Fp8(), Down("_scale_inv")}, {Int4(), Down("_scale")}, {Mxfp4(), kMxfp4Scales}};
+  const std::pair<RandomCheckpoint, std::string> cases[] = {{Fp8(), Down("_scale_inv")},
+                                                            {Int4(), Down("_scale")},
+                                                            {Nvfp4(), Down("_scale_2")},
+                                                            {Gptq(), kLastModule + ".scales"},
+                                                            {Mxfp4(), kMxfp4Scales}};
   for (auto [checkpoint, scales] : cases) {
     const auto before = Describe(checkpoint)["fingerprint"];
     checkpoint.tensors.at(scales).pattern = "0";
@@ -139,27 +167,29 @@ TEST_F(QuantisedTest, RefusesSettings) {
     const char* error;
   };
   const Case cases[] = {
-      {kFp8, "fp8", "gptq", R"(quantization_config.quant_method is "gptq", but the supported)"},
-      {kFp8, "fp8", "modelopt", R"(quant_method is "modelopt")"},
-      {kFp8, "fp8", "mxfp4", "is FP8, but config.json has no quantization_config for that"},
-      {kFp8, kFp8, "null", "is FP8, but config.json has no quantization_config for that"},
+      {kFp8, "fp8", "quark", R"(quantization_config.quant_method is "quark", but the supported)"},
+      {kFp8, "fp8", "modelopt", "quant_algo is missing, but ModelOpt's supported formats"},
+      {kFp8, "fp8", "mxfp4", "is FP8, but no quantization_config"},
+      {kFp8, kFp8, "null", "is FP8, but no quantization_config"},
       {kFp8, kFp8, "4", "quantization_config is 4, but must be an object"},
-      {kFp8, "128, 128", "32, 32", "weight_block_size is [32,32], but only [128,128]"},
+      {kFp8, "128, 128", "128, 0", "weight_block_size is [128,0], but must be a block's"},
       {kFp8, "}", R"(, "fmt": "e5m2"})", R"(fmt is "e5m2")"},
       {kFp8, "}", R"(, "scale_fmt": "e4m3"})", R"(scale_fmt is "e4m3")"},
-      {kInt4, "pack-q", "nvfp4-pack-q", R"(format is "nvfp4-pack-quantized")"},
+      {kInt4, "pack-q", "mxfp6-pack-q", R"(format is "mxfp6-pack-quantized")"},
       {kInt4, R"("weights")", R"("format": "marlin-24", "weights")", R"(g.format is "marlin-24")"},
-      {kInt4, ": 4", ": 8", "config_groups.g.weights.num_bits is 8, but only 4"},
-      {kInt4, "32", "48", "group_size is 48, but must be a multiple of 32"},
-      {kInt4, "32", "null", "INT4 is supported per group or channel"},
+      {kInt4, ": 4", ": 3", "config_groups.g.weights.num_bits is 3, but only INT4 and INT8"},
       {kInt4, R"("format")", R"("transform_config": {"config_groups": {}}, "format")",
        "transforms"},
       {kInt4, R"("format")", R"("sparsity_config": {"format": "sparse-24"}, "format")",
        "sparse-24"},
-      {kFp8Channels, ": 8", ": 4", "num_bits is 4, but only 8"},
-      {kFp8Channels, "channel", "tensor_group", R"(strategy is "tensor_group")"},
+      {kGptq, ": 4", ": 2", "bits is 2, but only INT4 and INT8"},
+      {kGptq, "}", R"(, "checkpoint_format": "marlin"})", R"(checkpoint_format is "marlin")"},
+      {kGptq, R"("gptq")", R"("awq", "version": "gemv")", "only AWQ's gemm layout"},
+      {kGptq, R"("gptq")", R"("auto-round", "sym": false)", "packing_format is missing"},
+      {kFp8Channels, ": 8", ": 4", "must be 32 for MXFP4, or 16 for NVFP4"},
+      {kFp8Channels, "channel", "attn_head", R"(strategy is "attn_head")"},
       {kFp8Channels, "channel", "block", "block_structure is missing"},
-      {kFp8Channels, ": 8", R"(: 8, "symmetric": false)", "FP8 has no zero points"},
+      {kFp8Channels, ": 8", R"(: 8, "symmetric": false)", "floats have no zero points"},
       {kFp8Channels, "", "", "scale_inv has shape [1,2], but config.json needs [64,1]"},
   };
   for (const Case& bad : cases) {
@@ -179,7 +209,7 @@ TEST_F(QuantisedTest, RefusesTensors) {
   };
   const Case cases[] = {
       {Fp8, kRouter, {{8, 160}, "F8_E4M3"}, "gate.weight has dtype F8_E4M3, but must be BF16, F16"},
-      {Fp8, kLastDown, {{160, 64}}, "7.down_proj.weight is unquantised, but "},
+      {Fp8, kLastDown, {{160, 64}}, "7.down_proj.weight_scale_inv has no place"},
       {Fp8, kLastDown, {{160, 64}, "F8_E4M3", 0, "000\xff"}, "7.down_proj.weight[0,3] is nan"},
       {Fp8,
        Down("_scale_inv"),
@@ -189,15 +219,32 @@ TEST_F(QuantisedTest, RefusesTensors) {
       {Fp8, Down("_scale_inv"), {{1}, "F32"}, "has shape [1], but config.json needs [2,1]"},
       {Fp8, Down("_scale"), {{2, 1}, "F32"}, "weight_scale_inv has no place"},
       {Int4, kLastDown, {{160, 64}}, "7.down_proj.weight has no place"},
-      {Int4, Down("_packed"), {{160, 32}, "U8"}, "weight_packed has dtype U8, but must be I32"},
+      {Int4,
+       Down("_packed"),
+       {{160, 32}, "U8"},
+       "weight_packed is MXFP4, but no quantization_config"},
       {Int4, Down("_scale"), {{160, 1}}, "has shape [160,1], but config.json needs [160,2]"},
       {Int4, Down("_scale"), {{160, 2}, "BF16", 0, "\xc0\x7f"}, "scale[0,0] is nan"},
       {Int4, Down("_zero_point"), {{20, 2}, "I32"}, "weight_zero_point has no place"},
       {Int4, Down("_shape"), {{2}, "I32", 0, BytesOf<int32_t>({160, 60})}, "shape is [160,60]"},
       {Int4,
        Down("_g_idx"),
-       {{64}, "I32", 0, BytesOf<int32_t>({0, 1})},
-       "weight_g_idx puts column 1 in group 1"},
+       {{64}, "I32", 0, BytesOf<int32_t>({0, 2})},
+       "g_idx puts column 1 in group 2, but there are 2"},
+      {Int4,
+       Down("_g_idx"),
+       {{64}, "I32", 0, BytesOf<int32_t>({1})},
+       "column 32 in group 1, but that is full"},
+      {Nvfp4, Down("_scale"), {{160, 4}, "F8_E4M3", 0, "\x38\x7f"}, "scale[0,1] is 127"},
+      {Nvfp4, Down("_scale_2"), {{1}, "F32", 0, BytesOf<float>({NAN})}, "global scale is nan"},
+      {Nvfp4, Down("_scale_2"), {{2}, "F32"}, "weight_scale_2 has shape [2]"},
+      {Nvfp4, kLastModule + ".pre_quant_scale", {{64}}, "pre_quant_scale has no place"},
+      {Gptq, kLastModule + ".bias", {{160}, "F16"}, "down_proj.bias has no place"},
+      {Gptq, kLastModule + ".g_idx", {{64}, "I32", 0, BytesOf<int32_t>({0, 1})}, "no desc_act"},
+      {Gptq,
+       kLastModule + ".qweight",
+       {{6, 160}, "I32"},
+       "has shape [6,160], but config.json needs [8,160]"},
       {Mxfp4, kMxfp4Scales, {{4, 64, 1}, "U8", 0, "\x7f\xff"}, "scale[1,0] is 255"},
       {Mxfp4, kMxfp4Scales, {{4, 64, 1}}, "down_proj_scales has dtype BF16"},
   };
@@ -207,7 +254,6 @@ TEST_F(QuantisedTest, RefusesTensors) {
     checkpoint.tensors[bad.name] = bad.tensor;
     EXPECT_THAT(Error(checkpoint), HasSubstr(bad.error)) << bad.name;
   }
-  EXPECT_THAT(Error(Mxfp4(), EXPERTD_F16), HasSubstr("MXFP4 weights need bf16"));
 
   RandomCheckpoint checkpoint = Fp8();
   checkpoint.tensors.erase(Down("_scale_inv"));
@@ -216,6 +262,66 @@ TEST_F(QuantisedTest, RefusesTensors) {
   checkpoint.config["quantization_config"] =
       absl::StrReplaceAll(kInt4, {{"32", R"(32, "symmetric": false)"}});
   EXPECT_THAT(Error(checkpoint), HasSubstr("weight_zero_point is missing"));
+}
+
+TEST_F(QuantisedTest, AnUnsupportedQuantisationMattersOnlyToTheTensorsThatHaveIt) {
+  RandomCheckpoint plain = test::Qwen2Moe(), quantised = Fp8();
+  plain.config["quantization_config"] = R"({"quant_method": "hqq"})";
+  EXPECT_EQ(Error(plain), "OK");
+  quantised.config["quantization_config"] = absl::StrReplaceAll(
+      kFp8Channels,
+      {{R"("channel"}})",
+        R"("block", "block_structure": [128, 128]}}, "h": {"weights": {"num_bits": 3}})"}});
+  EXPECT_EQ(Error(quantised), "OK");
+  quantised.config["quantization_config"] = plain.config["quantization_config"];
+  EXPECT_THAT(Error(quantised), AllOf(HasSubstr(R"(is "hqq")"), HasSubstr("with --quantize")));
+}
+
+TEST_F(QuantisedTest, ModelOptsOwnFileStandsInForTheConfig) {
+  RandomCheckpoint checkpoint = Nvfp4();
+  checkpoint.config.erase("quantization_config");
+  EXPECT_THAT(Error(checkpoint), HasSubstr("is NVFP4, but no quantization_config"));
+  test::WriteFile(dir_ / "hf_quant_config.json", R"({"quantization": {"quant_algo": "W4A8_AWQ"}})");
+  EXPECT_THAT(Checkpoint::Open(dir_).status().ToString(),
+              HasSubstr(R"(hf_quant_config.json: quantization.quant_algo is "W4A8_AWQ")"));
+  test::WriteFile(dir_ / "hf_quant_config.json", R"({"quantization": {"quant_algo": "NVFP4"}})");
+  EXPECT_EQ(Checkpoint::Open(dir_).status().ToString(), "OK");
+}
+
+TEST_F(QuantisedTest, WarnsOfExpertsThatNoOneFormatHolds) {
+  RandomCheckpoint checkpoint = Fp8();
+  EXPECT_THAT(Open(checkpoint).value().warnings(), testing::IsEmpty());
+  checkpoint.tensors[kLastDown] = {{160, 64}};
+  checkpoint.tensors.erase(Down("_scale_inv"));
+  EXPECT_EQ(Describe(checkpoint)["formats"].dump(), R"(["unquantised"])");
+  EXPECT_THAT(Open(checkpoint).value().warnings(),
+              testing::ElementsAre(HasSubstr("7.down_proj.weight is unquantised, but ")));
+}
+
+TEST_F(QuantisedTest, QuantisesAnyFiniteWeights) {
+  const auto down = [&](float weight, ExpertdWeightFormat format, ExpertdDType dtype) {
+    RandomCheckpoint checkpoint = test::Qwen2Moe({.hidden = 160, .intermediate = 64});
+    checkpoint.tensors[kLastDown] = {{160, 64}, "F32", 0, BytesOf<float>({weight})};
+    Write(checkpoint);
+    const Checkpoint opened = Checkpoint::Open(dir_, dtype, {}, {}, format).value();
+    Converter converter;
+    const auto source = opened.ReadExpert(opened.layers().at(0).routed.back(), converter).down;
+    if (!converter.status().ok()) return absl::StatusOr<double>(converter.status());
+    const uint8_t code = *static_cast<uint8_t*>(source.values.data);
+    const double level = format == EXPERTD_WEIGHTS_FP8
+                             ? Fp8ToFloat(code, EXPERTD_F8_E4M3FN)
+                             : code % 16 - *static_cast<uint8_t*>(source.zeros.data);
+    return absl::StatusOr<double>(level * ops::LoadFloat(source.scales, {0, 0}));
+  };
+  for (const ExpertdWeightFormat format : {EXPERTD_WEIGHTS_FP8, EXPERTD_WEIGHTS_INT4}) {
+    for (const float weight : {0.0f, 1e-20f, -0.3f, 7.0f, -1e25f}) {
+      EXPECT_NEAR(down(weight, format, EXPERTD_BF16).value(), weight, std::abs(weight) / 256);
+    }
+    EXPECT_THAT(down(NAN, format, EXPERTD_BF16).status().ToString(),
+                HasSubstr("7.down_proj.weight[0,0] is nan, which cannot be quantised"));
+  }
+  EXPECT_THAT(down(1e7, EXPERTD_WEIGHTS_INT4, EXPERTD_F16).status().ToString(),
+              HasSubstr("finite in f16"));
 }
 
 TEST_F(QuantisedTest, TakesAColumnOrderThatReordersNothing) {

@@ -32,8 +32,7 @@ TEST_F(RefusalTest, Settings) {
   const Case cases[] = {
       {Qwen3Moe, "model_type", R"("llama\n")", R"(model_type is "llama\n", but the supported)"},
       {Qwen3Moe, "model_type", R"("gemma4")", "describes a dense model"},
-      {Qwen3Moe, "quantization_config", R"({"quant_method": "awq"})", R"(quant_method is "awq")"},
-      {Qwen3Moe, "text_config", R"({"quantization_config": {"bits": 4}})", "method is missing"},
+      {Qwen3Moe, "text_config", R"({"quantization_config": 4})", "must be an object"},
       {Qwen3Moe, "hidden_act", R"("mish")", R"(hidden_act is "mish")"},
       {Qwen3Moe, "hidden_size", R"("64")", R"(hidden_size is "64", but must be a whole number)"},
       {Qwen3Moe, "hidden_size", "64.5", "hidden_size is 64.5"},
@@ -153,9 +152,9 @@ TEST_F(RefusalTest, Shards) {
   Write(checkpoint);
   const fs::path second = dir_ / "model-00002-of-00002.safetensors";
   fs::remove(second);
-  EXPECT_THAT(Error(), HasSubstr("model-00002-of-00002.safetensors: No such file"));
+  EXPECT_THAT(Error(), HasSubstr(R"(is in "model-00002-of-00002.safetensors", which is missing)"));
   fs::copy_file(dir_ / "model-00001-of-00002.safetensors", second);
-  EXPECT_THAT(Error(), HasSubstr("which does not have it"));
+  EXPECT_THAT(Error(), HasSubstr(".weight is"));
   test::WriteFile(dir_ / "model.safetensors.index.json", R"({"weight_map": {"a": 1}})");
   EXPECT_THAT(Error(), HasSubstr(R"(puts "a" in 1, not a file)"));
   test::WriteFile(dir_ / "model.safetensors.index.json", "{}");

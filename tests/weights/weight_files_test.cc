@@ -112,6 +112,28 @@ TEST_F(WeightFilesTest, ATensorThatTheIndexOmitsIsRead) {
   EXPECT_EQ(Outcome(dir_), whole);
 }
 
+TEST_F(WeightFilesTest, AnIndexMayBeWrongAboutWhatIsNotNeeded) {
+  WriteOneShard();
+  const std::string whole = Outcome(dir_);
+  Edit(dir_ / kIndex,
+       {{"weight_map",
+         {{"mtp.fc.weight", "m.safetensors"}, {"mtp.norm.weight", "absent.safetensors"}}}});
+  EXPECT_EQ(Outcome(dir_), whole);
+  // The absent file may have held a newer copy, or a part of the layer.
+  for (const char* name : {"model.layers.0.mlp.experts.7.down_proj.bias", kLastDown}) {
+    Edit(dir_ / kIndex, {{"weight_map", {{name, "absent.safetensors"}}}});
+    EXPECT_THAT(Outcome(dir_), HasSubstr(name + std::string(R"( is in "absent.safetensors")")));
+  }
+}
+
+TEST_F(WeightFilesTest, ATensorIsFoundInAnotherShardThanTheIndexNames) {
+  WriteOneShard();
+  const std::string whole = Outcome(dir_);
+  AddShard("a.safetensors");
+  Edit(dir_ / kIndex, {{"weight_map", {{kRouter, "a.safetensors"}}}});
+  EXPECT_EQ(Outcome(dir_), whole);
+}
+
 TEST_F(WeightFilesTest, ATensorInTwoShardsMustBeIndexedInTheLast) {
   const std::string tuned = WriteTuned(1);
   WriteOneShard();

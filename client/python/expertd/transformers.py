@@ -23,16 +23,17 @@ from expertd._client import Client, connect
 from expertd._core._types import Error
 from expertd.integrations import _checkpoint
 from expertd.integrations.transformers import _bypass as _transformers_bypass
+from expertd.integrations.transformers import _quantised
 from expertd.integrations.transformers._blocks import ExpertdLayer, StandIn, replace_blocks
 from expertd.integrations.transformers._check import add_checks
 from expertd.integrations.transformers._interface import experts_forward, set_client
-from expertd.integrations.transformers._quantised import check_local_scales, loading_options
 
 __all__ = ["from_pretrained", "set_client"]
 
 ExpertsInterface.register("expertd", experts_forward)
 FP8ExpertsInterface.register("expertd", experts_forward)
 _transformers_bypass.install()
+_quantised.install()
 
 _HUB_KEYWORDS = ("cache_dir", "local_files_only", "proxies", "revision", "subfolder", "token")
 _REFUSED_KEYWORDS = {
@@ -77,7 +78,8 @@ def from_pretrained(
     daemon = client or connect()
     hub_options = {keyword: kwargs[keyword] for keyword in _HUB_KEYWORDS if keyword in kwargs}
     folder = _folder(path, hub_options)
-    kwargs |= loading_options(_checkpoint.quantisation(folder), kwargs.get("quantization_config"))
+    stored = _checkpoint.quantisation(folder)
+    kwargs |= _quantised.loading_options(stored, kwargs.get("quantization_config"))
     stock: Any = _model_class(folder) if model_class is None else model_class
     if not (isinstance(stock, type) and issubclass(stock, PreTrainedModel)):
         raise TypeError(f"model_class is {stock!r}, not a concrete class such as OlmoeForCausalLM")
@@ -89,7 +91,7 @@ def from_pretrained(
         nonlocal checkpoint
         files = _weight_files(path, config, kwargs.get("use_safetensors"), hub_options)
         checkpoint = _checkpoint.Checkpoint(folder, files)
-        layers = checkpoint.bind(daemon, config.to_json_string(use_diff=False))
+        layers = checkpoint.bind(daemon, _quantised.settings_of(config, stored))
         if config._experts_implementation == "expertd":
             config._experts_implementation = None  # The stand-ins need no copy of the experts.
         stock.__init__(self, config, *args, **options)
@@ -97,7 +99,7 @@ def from_pretrained(
         self._keys_to_ignore_on_load_unexpected |= {
             rf"(^|\.){re.escape(name)}\." for name in replace_blocks(self, layers, whole=whole)
         }
-        check_local_scales(self, checkpoint.weight_map)
+        _quantised.check_local_scales(self, checkpoint.weight_map)
 
     def set_submodule(self: Any, target: str, *args: Any, **options: Any) -> None:
         # The FP8 quantiser would put weights of its own in any module that is named "experts".
@@ -106,9 +108,12 @@ def from_pretrained(
 
     # transformers looks up a checkpoint's renamings by the class's name and module.
     members = {"__init__": build, "set_submodule": set_submodule, "__module__": stock.__module__}
+    if stored is not None and _quantised.dequantises(stored):
+        members["_load_pretrained_model"] = _quantised.dequantising_loader(stock, stored)
     builder: Any = type(stock.__name__, (stock,), members)
     try:
-        loaded = builder.from_pretrained(path, **kwargs)
+        with _quantised.quantisation_hidden(stored):
+            loaded = builder.from_pretrained(path, **kwargs)
     finally:
         if checkpoint is not None:
             checkpoint.check_unchanged()  # A change would also explain a failure.
@@ -125,6 +130,13 @@ def _folder(path: str | os.PathLike[str], hub_options: dict[str, Any]) -> Path:
     if config is None:
         raise Error("NOT_FOUND", f"{path} has no config.json")
     folder = Path(config).parent
+    cached_file(
+        path,
+        _checkpoint.MODELOPT_FILE,
+        _raise_exceptions_for_missing_entries=False,
+        _raise_exceptions_for_connection_errors=False,
+        **hub_options,
+    )
     if any(find_adapter_config_file(str(place), **hub_options) for place in (path, folder)):
         raise Error("UNIMPLEMENTED", f"{path} has a PEFT adapter, which the daemon would not apply")
     return folder

@@ -52,6 +52,12 @@ Config Config::Quantization() const {
   return owner.Section("quantization_config");
 }
 
+Config Config::Apart() const {
+  Config copy = *this;
+  copy.status_ = std::make_shared<absl::Status>();
+  return copy;
+}
+
 std::vector<std::string> Config::Keys() const {
   std::vector<std::string> keys;
   if (!settings_->is_object()) return keys;

@@ -30,6 +30,9 @@ class Config {
   // The same for quantization_config: that of the whole checkpoint, or else the language model's.
   Config Quantization() const;
 
+  // A copy with a status of its own, which starts clean.
+  Config Apart() const;
+
   std::vector<std::string> Keys() const;
   bool Has(const char* key) const;
   bool IsNull(const char* key) const;  // There, but null.

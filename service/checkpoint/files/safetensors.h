@@ -19,7 +19,8 @@ struct StoredTensor {
   std::string dtype;  // As the file spells it: "BF16".
   std::vector<int64_t> shape;
   std::string_view bytes;  // Row-major, at any alignment.
-  std::string ambiguity;   // If not empty, why it is unclear which file's copy is meant.
+  std::string
+      fault;  // If not empty, why it cannot be read: its file is missing, or it has several.
 };
 
 using StoredTensors = std::map<std::string, StoredTensor>;

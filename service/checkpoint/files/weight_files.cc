@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 #include <string>
 #include <system_error>
 #include <utility>
@@ -64,6 +65,7 @@ absl::StatusOr<std::string> ChooseWeights(const fs::path& folder, std::string_vi
 
 // transformers takes only the shards' names from the index. It loads all their tensors, listed or
 // not, in the order of those names, and so keeps the last copy of one that several shards have.
+// A shard that is missing matters only once one of its tensors is needed.
 absl::StatusOr<StoredTensors> OpenShards(const fs::path& folder, const fs::path& index_path,
                                          MappedFiles& files) {
   EXPERTD_ASSIGN_OR_RETURN(const std::string_view text, files.Add(index_path));
@@ -73,18 +75,17 @@ absl::StatusOr<StoredTensors> OpenShards(const fs::path& folder, const fs::path&
   if (!weight_map.is_object()) return Refuse(index_path, " has no weight_map");
 
   std::map<std::string, StoredTensors> shards;
+  std::set<std::string> missing;
   for (const auto& [name, file] : weight_map.items()) {
     if (!IsNameInFolder(file)) {
       return Refuse(index_path, " puts ", JsonText(name), " in ", JsonText(file),
                     ", not a file in the folder");
     }
     const auto [shard, is_new] = shards.try_emplace(file.get<std::string>());
-    if (is_new) {
+    if (is_new && HasEntry(folder / shard->first)) {
       EXPERTD_ASSIGN_OR_RETURN(shard->second, OpenSafetensors(folder / shard->first, files));
-    }
-    if (!shard->second.contains(name)) {
-      return Refuse(index_path, " puts ", JsonText(name), " in ", JsonText(file),
-                    ", which does not have it");
+    } else if (is_new) {
+      missing.insert(shard->first);
     }
   }
 
@@ -93,12 +94,16 @@ absl::StatusOr<StoredTensors> OpenShards(const fs::path& folder, const fs::path&
     tensors.merge(shard);  // It leaves those that an earlier shard has too.
     for (auto& [name, tensor] : shard) {
       if (Member(weight_map, name) != file) {
-        tensor.ambiguity = absl::StrCat("is in several shards: transformers would load the one in ",
-                                        JsonText(file), ", where ", index_path.filename().string(),
-                                        " does not put it");
+        tensor.fault = absl::StrCat("is in several shards: transformers would load the one in ",
+                                    JsonText(file), ", where ", index_path.filename().string(),
+                                    " does not put it");
       }
       tensors[name] = std::move(tensor);
     }
+  }
+  for (const auto& [name, file] : weight_map.items()) {
+    if (!missing.contains(file.get<std::string>())) continue;
+    tensors[name] = {.fault = absl::StrCat("is in ", JsonText(file), ", which is missing")};
   }
   return tensors;
 }

@@ -39,7 +39,7 @@ ExpertdTensor BlockReader::Take(const std::string& name, absl::Span<const std::s
   if (!status_.ok()) return {};
   const StoredTensor* const tensor = Find(name);
   if (tensor == nullptr) return Refuse("tensor ", FullName(name), " is missing");
-  if (!tensor->ambiguity.empty()) return Refuse("tensor ", FullName(name), " ", tensor->ambiguity);
+  if (!tensor->fault.empty()) return Refuse("tensor ", FullName(name), " ", tensor->fault);
   if (!absl::c_linear_search(dtypes, tensor->dtype)) {
     return Refuse(FullName(name), " has dtype ", absl::CHexEscape(tensor->dtype), ", but must be ",
                   Alternatives(dtypes));
@@ -56,9 +56,11 @@ void BlockReader::RefuseLeftovers(const std::string& part) {
   const std::string prefix = prefix_ + part;
   for (auto entry = tensors_.lower_bound(prefix);
        entry != tensors_.end() && entry->first.starts_with(prefix); ++entry) {
-    if (taken_.contains(entry->first) || entry->second.bytes.empty()) continue;
-    Refuse("tensor ", absl::CHexEscape(entry->first),
-           " has no place in the layer that config.json describes");
+    const auto& [name, tensor] = *entry;
+    if (taken_.contains(name) || (tensor.bytes.empty() && tensor.fault.empty())) continue;
+    Refuse("tensor ", absl::CHexEscape(name), " ",
+           tensor.fault.empty() ? "has no place in the layer that config.json describes"
+                                : tensor.fault);
     return;
   }
 }

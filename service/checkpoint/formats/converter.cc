@@ -86,6 +86,17 @@ ExpertdTensor Converter::As(const ExpertdTensor& stored, ExpertdDType dtype) {
   return ready ? stored : Copy(stored, dtype);
 }
 
+ExpertdTensor Converter::DenseRows(const ExpertdTensor& stored) {
+  if (stored.strides[1] == 1) return stored;
+  const ExpertdTensor copy = Allocate(stored.dtype, ops::Shape(stored));
+  const auto move = [&]<typename T>(T) {
+    Transform<T>(stored, static_cast<T*>(copy.data), [](T bits) { return bits; });
+  };
+  const int bytes = ElementBytes(stored.dtype);
+  bytes == 1 ? move(uint8_t{}) : bytes == 2 ? move(uint16_t{}) : move(uint32_t{});
+  return copy;
+}
+
 ExpertdTensor Converter::Allocate(ExpertdDType dtype, ops::Dims shape) {
   ExpertdTensor tensor = ops::DenseView(nullptr, dtype, shape);
   const size_t bytes = ops::ElementCount(tensor) * ElementBytes(dtype);

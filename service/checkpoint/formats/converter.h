@@ -23,6 +23,9 @@ class Converter {
   // The same, but always a copy, which the caller may change. `stored` is present.
   ExpertdTensor Copy(const ExpertdTensor& stored, ExpertdDType dtype);
 
+  // A matrix of any dtype, with dense rows. It is the same view if it has those already.
+  ExpertdTensor DenseRows(const ExpertdTensor& stored);
+
   // Dense and uninitialised.
   ExpertdTensor Allocate(ExpertdDType dtype, ops::Dims shape);
 

@@ -1,40 +1,45 @@
-// What config.json's quantization_config lets a matrix of experts be.
+// What a checkpoint's quantisation settings let a matrix be.
 
 #ifndef EXPERTD_SERVICE_CHECKPOINT_FORMATS_QUANTISATION_H_
 #define EXPERTD_SERVICE_CHECKPOINT_FORMATS_QUANTISATION_H_
 
-#include <cstdint>
-#include <string>
 #include <vector>
 
-#include "kernels/abi/base/weight_formats.h"
+#include "absl/status/status.h"
 #include "service/checkpoint/files/config.h"
+#include "service/checkpoint/formats/encoding.h"
 
 namespace expertd::service {
 
-// As in ExpertdExpertsSpec.
-struct Encoding {
-  ExpertdWeightFormat format = EXPERTD_WEIGHTS_PLAIN;
-  int32_t group_rows = 0;
-  int32_t group_columns = 0;
-  bool zero_points = false;
-
-  const FormatTraits& traits() const { return FormatTraitsOf(format); }
-  bool operator==(const Encoding&) const = default;
+// The conventions of tensors named `qweight` and `qzeros`, which their shapes do not tell apart.
+enum class Packing {
+  kOther,   // The scheme has no such tensors.
+  kGptq,    // Words run along the columns, and each zero point is stored less one.
+  kGptqV2,  // The same, with zero points as they are.
+  kAwq,     // Words run along the rows, and hold the even rows before the odd ones.
 };
-
-// "fp8 128x128", "int4 per row with zero points", "mxfp4", "unquantised".
-std::string EncodingText(const Encoding& encoding);
 
 struct Scheme {
   Encoding encoding;
-  bool per_tensor = false;       // One scale is stored, and served as that of each row.
+  Packing packing = Packing::kOther;
   bool exponent_scales = false;  // An FP8 scale may be a byte s that stands for 2^(s - 127).
+  bool may_reorder = false;      // A g_idx may put columns in other groups than their places give.
+
+  bool operator==(const Scheme&) const = default;
 };
 
-// None without a quantization_config. Which matrix has which scheme, or none, is left to its
-// tensors: each library matches the config's lists of modules by rules and names of its own.
-std::vector<Scheme> ReadSchemes(const Config& config);
+// Which matrix has which scheme, or none, is left to its tensors: each library matches the config's
+// lists of modules by rules and names of its own.
+struct Schemes {
+  std::vector<Scheme> supported;
+  // Names the first setting that is not supported. It may concern only modules that are not read,
+  // so it counts only if a tensor is then refused.
+  absl::Status unsupported;
+};
+
+// From a quantization_config, or from all of ModelOpt's hf_quant_config.json. It fails `settings`
+// only for what could change an MoE layer's result and leave no trace among its tensors.
+Schemes ReadSchemes(Config settings);
 
 }  // namespace expertd::service
 

@@ -1,4 +1,4 @@
-// An expert's matrix as a checkpoint stores it, plain or quantised.
+// A matrix as a checkpoint stores it, plain or quantised.
 
 #ifndef EXPERTD_SERVICE_CHECKPOINT_FORMATS_STORED_MATRIX_H_
 #define EXPERTD_SERVICE_CHECKPOINT_FORMATS_STORED_MATRIX_H_
@@ -7,40 +7,45 @@
 #include <string>
 #include <vector>
 
-#include "service/checkpoint/formats/block_reader.h"
+#include "absl/status/statusor.h"
+#include "kernels/abi/base/types.h"
 #include "service/checkpoint/formats/quantisation.h"
 
 namespace expertd::service {
 
-// Views into the files, at any alignment.
+// Views into the files, with any strides and at any alignment. An i32 is a word of 4-bit or 8-bit
+// fields, the first in its lowest bits; each field has 8 or 128 added, and so is unsigned.
 struct StoredMatrix {
   std::string name;  // Of the tensor that holds the values.
+  int64_t rows = 0;
+  int64_t columns = 0;
   Encoding encoding;
-  ExpertdTensor values;  // [rows, columns] float or e4m3fn, or [rows, columns / 2] u8
-  ExpertdTensor scales;  // [groups of rows, groups of columns] float, or u8 exponents
-  ExpertdTensor zeros;   // [rows / 8, groups of columns] i32: row 8i + j is in nibble j of word i
+  Packing packing = Packing::kOther;
 
-  int64_t rows() const { return values.shape[0]; }
-  int64_t columns() const { return values.shape[1] * encoding.traits().values_per_element(); }
+  // [rows, columns] floats or bytes, [rows, columns / 2] u8, or [rows, columns / fields] i32.
+  // AWQ's are [rows / 8, columns] i32.
+  ExpertdTensor values = {};
+
+  // Where gate and up lie in one tensor, scales and zero points are those of both: row r of this
+  // matrix is their row first_row + r * row_step.
+  ExpertdTensor scales = {};  // [groups of rows, groups of columns] floats, e4m3fn or u8 exponents
+  ExpertdTensor zeros = {};   // [rows / fields, groups of columns] i32
+  int64_t first_row = 0;
+  int64_t row_step = 1;
+
+  ExpertdTensor global_scale = {};  // [1] float
+  bool global_scale_divides = false;
+
+  ExpertdTensor column_groups = {};  // [columns] i32 or i64: the checkpoint's g_idx, if it has one.
+  bool reordered = false;            // Whether a group's columns lie apart.
 };
 
-// How matrices of rows by columns lie in one tensor.
-struct MatrixLayout {
-  int64_t rows;
-  int64_t columns;
-  int64_t experts = 0;       // If not 0, the tensor's first dimension.
-  int64_t parts = 1;         // 2 for gate and up together.
-  bool interleaved = false;  // The parts' rows alternate.
-  bool transposed = false;   // The tensor is [experts, columns, rows], unless it is MXFP4.
-};
+// The columns of the first group, then those of the second, and so on; empty if they lie so
+// already. Fails unless each group has as many as the encoding gives it.
+absl::StatusOr<std::vector<int64_t>> ColumnOrder(const StoredMatrix& matrix);
 
-// The parts of each expert in turn; absent views after a fault. `name` is that of the tensor if it
-// is plain, from which the quantised forms derive theirs. Those must be among `schemes`.
-std::vector<StoredMatrix> TakeMatrices(BlockReader& block, const std::vector<Scheme>& schemes,
-                                       const std::string& name, const MatrixLayout& layout);
-
-// Whether the block has matrices of that name, in any form.
-bool HasMatrices(const BlockReader& block, const std::string& name);
+// Element i of a dense i32 or i64 vector at any alignment.
+int64_t IntegerAt(const ExpertdTensor& vector, int64_t i);
 
 }  // namespace expertd::service
 

@@ -7,7 +7,18 @@ import pytest
 import torch
 import transformers
 from families import EXPERTS, moe_blocks
-from quantised_checkpoints import BLOCKS, FORMATS, WHOLE_FP8, fp8, fp8_config, sized
+from packers import fp8
+from quantised_checkpoints import (
+    BLOCKS,
+    FORMATS,
+    WHOLE_FP8,
+    asymmetric_gptq,
+    fp8_config,
+    mixed_config,
+    mxfp8,
+    sized,
+    tensor_fp8,
+)
 from reference import assert_near, randn
 from test_transformers import TOKENS, logits_of, typical_distance
 from transformers.integrations.finegrained_fp8 import FP8Experts, replace_with_fp8_linear
@@ -27,8 +38,9 @@ DEQUANTISE = {"quantization_config": transformers.FineGrainedFP8Config(dequantiz
         (FORMATS["mxfp4"], {}, "cpu"),
         (FORMATS["mxfp4"], {}, "cuda:0"),
         (WHOLE_FP8, DEQUANTISE, "cpu"),
+        (replace(FORMATS["mxfp8"], case=WHOLE_FP8.case, matrices=WHOLE_FP8.matrices), {}, "cpu"),
     ],
-    ids=["mxfp4-cpu", "mxfp4-cuda:0", "fp8-cpu"],
+    ids=["mxfp4-cpu", "mxfp4-cuda:0", "fp8-cpu", "mxfp8-cpu"],
     indirect=["device"],
 )
 def test_a_checkpoint(checkpoint, options, device, tmp_path):
@@ -47,6 +59,64 @@ def test_a_checkpoint(checkpoint, options, device, tmp_path):
             assert not [key for key in model.state_dict() if ".experts." in key]
             assert typical_distance(logits_of(model), exact) <= 1e-2
             assert model.generate(TOKENS[:1, :5], max_new_tokens=2, min_new_tokens=2).numel() == 7
+
+
+def all_in(name, **changes):
+    """With attention, dense layers and shared experts quantised too."""
+    return replace(FORMATS[name], case=WHOLE_FP8.case, matrices=WHOLE_FP8.matrices, **changes)
+
+
+WHOLE = {
+    "modelopt": all_in(
+        "nvfp4",
+        config={"quantization": mixed_config(a="NVFP4", b="FP8", c="MXFP8", d="FP8_PB_WO")},
+        exceptions={
+            "q_proj.weight": tensor_fp8,
+            "k_proj.weight": mxfp8,
+            "v_proj.weight": FORMATS["fp8-modelopt-blocks"].quantise,
+            "o_proj.weight": FORMATS["fp8-latent-flat-channels"].quantise,
+        },
+    ),
+    "gptq": all_in(
+        "int4-gptq-ordered-down",
+        exceptions={
+            "q_proj.weight": partial(asymmetric_gptq, reorder=True),
+            "o_proj.weight": partial(asymmetric_gptq, bits=8),
+        },
+    ),
+    "awq": all_in("int4-awq"),
+    "auto-round": all_in("int4-auto-round"),
+}
+
+
+@pytest.mark.parametrize("name", WHOLE)
+def test_the_adapter_dequantises_what_transformers_cannot_run(name, tmp_path):
+    exact = logits_of(WHOLE[name].save(tmp_path, runnable=True))
+    with expertd.launch(devices="cpu", model=tmp_path) as client:
+        model, info = from_pretrained(
+            tmp_path,
+            client,
+            whole_layers=name != "awq",
+            dtype=torch.float32,
+            output_loading_info=True,
+        )
+        # AutoGPTQ gives every matrix a bias of zeros.
+        assert all(key.endswith(".bias") for key in info.pop("unexpected_keys"))
+        assert not any(info.values()), info
+        assert typical_distance(logits_of(model), exact) <= 1e-2
+
+
+def test_a_module_that_the_adapter_cannot_dequantise(tmp_path):
+    def smoothed(matrix):
+        tensors, values = tensor_fp8(matrix)
+        return tensors | {".pre_quant_scale": torch.ones(matrix.shape[1])}, values
+
+    all_in("nvfp4", exceptions={"q_proj.weight": smoothed}).save(tmp_path)
+    with (
+        expertd.launch(devices="cpu", model=tmp_path) as client,
+        pytest.raises(expertd.Error, match=r"q_proj cannot be dequantised.* pre_quant_scale"),
+    ):
+        from_pretrained(tmp_path, client)
 
 
 def test_the_fp8_quantiser_leaves_the_experts_to_the_daemon(tmp_path, monkeypatch):

@@ -2,10 +2,7 @@
 
 import dataclasses
 import json
-import os
-import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -23,13 +20,12 @@ from families import (
 )
 from safetensors.torch import load_file, save_file
 from sharing import Engine, Job, check_sharing, distance
+from vllm_environment import ROOT, install_vllm
 
 import expertd
 
 pytestmark = pytest.mark.slow
 
-ROOT = Path(__file__).parents[3]
-REQUIREMENTS = ROOT / "tests/requirements-vllm.txt"
 JOB = Job.random()
 # Where a few tokens whose picks nearly tie make up the whole distance, 512 are too small a sample.
 LONG_JOB = dataclasses.replace(
@@ -45,20 +41,6 @@ FOR_VLLM = {
     "glm-4.7-flash": {**NOAUX, "first_k_dense_replace": 1},
     "llama-4": {"moe_layers": [1], "interleave_moe_layer_step": 2},
 }
-
-
-def install_vllm():
-    cache = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
-    venv = Path(os.environ.get("EXPERTD_TOOLS", cache / "expertd"), "vllm")
-    stamp, python = venv / REQUIREMENTS.name, venv / "bin/python"
-    if not stamp.exists() or stamp.read_text() != REQUIREMENTS.read_text():
-        subprocess.run([sys.executable, "-m", "venv", "--clear", venv], check=True)
-        # pip cannot override a package's requirements.
-        subprocess.run([python, "-m", "pip", "install", "--quiet", "uv==0.13.15"], check=True)
-        install = [python, "-m", "uv", "pip", "install", "--quiet", "--compile-bytecode"]
-        subprocess.run([*install, "-r", REQUIREMENTS, "--override", REQUIREMENTS], check=True)
-        shutil.copy(REQUIREMENTS, stamp)
-    return python
 
 
 @pytest.fixture(scope="module")

@@ -3,7 +3,15 @@
 from dataclasses import replace
 
 import pytest
-from quantised_checkpoints import BLOCKS, FORMATS, ROUTED, WHOLE_FP8, compressed_config
+from quantised_checkpoints import (
+    AWQ,
+    BLOCKS,
+    FORMATS,
+    ROUTED,
+    WHOLE_FP8,
+    compressed_config,
+    gptq_config,
+)
 from sharing import distance
 from test_vllm import JOB, in_process, vllm  # noqa: F401
 
@@ -33,6 +41,29 @@ CHECKPOINTS = {
         config=compressed_config("int", ["re:.*shared_experts.*"], strategy="group", group_size=32),
         matrices=ROUTED,
     ),
+}
+
+
+def routed_only(name, config):
+    return replace(
+        FORMATS[name], case=WHOLE_FP8.case, config=config, matrices=ROUTED, exceptions={}
+    )
+
+
+NVFP4 = {"quant_algo": "NVFP4", "group_size": 16, "kv_cache_quant_algo": None}
+EXCLUDED = [*LOCAL_MODULES, "lm_head"]
+CHECKPOINTS |= {
+    "nvfp4-beside": routed_only(
+        "nvfp4",
+        {"producer": {"name": "modelopt"}, "quantization": NVFP4 | {"exclude_modules": EXCLUDED}},
+    ),
+    "nvfp4-compressed": routed_only(
+        "nvfp4-compressed", FORMATS["nvfp4-compressed"].config | {"ignore": EXCLUDED}
+    ),
+    "mxfp8": routed_only("mxfp8", FORMATS["mxfp8"].config | {"ignored_layers": EXCLUDED}),
+    "int8": routed_only("int8-packed", FORMATS["int8-packed"].config | {"ignore": EXCLUDED}),
+    "gptq": routed_only("int4-gptq", gptq_config(dynamic={r"-:(?!.*\.experts\b).*": {}})),
+    "awq": routed_only("int4-awq", AWQ | {"modules_to_not_convert": EXCLUDED}),
 }
 
 

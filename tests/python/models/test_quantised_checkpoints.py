@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 from families import EXPERTS, moe_blocks, run_block
+from packers import nvfp4
 from quantised_checkpoints import FORMATS, ROUTED
 from safetensors.torch import load_file, save_file
 
@@ -33,14 +34,12 @@ def error(out, expected):
     return float((out.float() - expected).norm() / expected.norm())
 
 
-@pytest.mark.parametrize("name", FORMATS)
-def test_format(name, device, tmp_path):
-    blocks = moe_blocks(FORMATS[name].save(tmp_path))
-    with expertd.launch(devices=device, model=tmp_path) as client:
+def check_layers(folder, reference, device="cpu"):
+    """Returns the routed experts' formats."""
+    blocks = moe_blocks(reference)
+    with expertd.launch(devices=device, model=folder) as client:
         (model,) = client.models()
         assert [layer.layer for layer in model.layers] == list(blocks)
-        formats = [layer.experts.format for layer in model.layers]
-        assert formats[-1] in name and (formats[0] == "plain") == (name == "fp8-one-layer")
         torch.manual_seed(1)
         for layer in model.layers:
             for tokens in 1, 70:
@@ -54,6 +53,49 @@ def test_format(name, device, tmp_path):
                     assert error(out, expected) <= W8A8_TOLERANCE, (layer.layer, tokens)
                 else:
                     assert exact <= TOLERANCE, (layer.layer, tokens)
+    return [layer.experts.format for layer in model.layers]
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_format(name, device, tmp_path):
+    first, *_, last = 2 * check_layers(tmp_path, FORMATS[name].save(tmp_path), device)
+    assert last in name.split("-") and first == ("plain" if name == "fp8-one-layer" else last)
+
+
+def test_a_dead_expert_gives_zeros(tmp_path):
+    """ModelOpt divides by the matrix's largest weight, which leaves scales of NaN."""
+
+    def dead(matrix):
+        tensors, values = nvfp4(matrix)
+        tensors["_scale"].view(torch.uint8).fill_(0x7F)
+        return tensors | {"_scale_2": torch.tensor(0.0)}, 0 * values
+
+    checkpoint = replace(FORMATS["nvfp4"], exceptions={r"experts\.[0-5]\.": dead})
+    check_layers(tmp_path, checkpoint.save(tmp_path))
+
+
+# Rounding a matrix of uniform weights errs by 2.6% in e4m3, and by 1/16 with sixteen levels. Three
+# matrices and the slope of the activation make that about 1.9 times as much.
+@pytest.mark.parametrize(
+    ("name", "quantize", "served", "bound"),
+    [
+        ("plain-beside-bitsandbytes", "fp8", "fp8", 0.055),
+        ("plain-beside-bitsandbytes", "int4", "int4", 0.12),
+        ("plain-gptq-v2-ordered", "fp8", "fp8", 0.055),
+        ("fp8-stacked", "int4", "int4", 0.12),
+        ("nvfp4-compressed", "fp8", "nvfp4", TOLERANCE),
+    ],
+)
+def test_quantising_while_loading(name, quantize, served, bound, tmp_path):
+    blocks = moe_blocks(FORMATS[name].save(tmp_path))
+    x = torch.randn(200, 160, generator=torch.Generator().manual_seed(1)).bfloat16()
+    with expertd.launch(devices="cpu", model=tmp_path, flags=[f"--quantize={quantize}"]) as client:
+        (model,) = client.models()
+        for layer in model.layers:
+            assert layer.experts.format == served
+            expected = run_block(blocks[layer.layer], x)
+            assert error(client.moe_layer(x, layer.layer), expected) <= bound
+    assert model.fingerprint == fingerprint(tmp_path)
 
 
 def fingerprint(folder):

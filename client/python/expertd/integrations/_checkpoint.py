@@ -16,6 +16,7 @@ from expertd._core._types import Error, LayerRef, Model
 from expertd.integrations._remote import Remote
 from expertd.integrations._safetensors import tensors_in
 
+MODELOPT_FILE = "hf_quant_config.json"
 _VIEW_INDEX = "frontend.safetensors.index.json"
 
 
@@ -25,8 +26,11 @@ def _quantisation_of(config: dict[str, Any]) -> dict[str, Any] | None:
 
 
 def quantisation(folder: Path) -> dict[str, Any] | None:
-    """The checkpoint's own quantization_config."""
-    return _quantisation_of(json.loads((folder / "config.json").read_bytes()))
+    """The checkpoint's own quantization_config, or else what ModelOpt has saved beside it."""
+    stored = _quantisation_of(json.loads((folder / "config.json").read_bytes()))
+    if stored is None and (beside := folder / MODELOPT_FILE).exists():
+        stored = json.loads(beside.read_bytes())
+    return stored
 
 
 def _stamp(file: Path) -> tuple[int, ...] | None:

@@ -148,7 +148,7 @@ def _set_experts_implementation(
         _guard(part)
 
 
-def _wrap(owner: type, name: str, wrapper: Callable[..., Any]) -> None:
+def wrap(owner: object, name: str, wrapper: Callable[..., Any]) -> None:
     stock = getattr(owner, name)
 
     @functools.wraps(stock)
@@ -160,6 +160,6 @@ def _wrap(owner: type, name: str, wrapper: Callable[..., Any]) -> None:
 
 @functools.cache
 def install() -> None:
-    _wrap(PreTrainedModel, "post_init", _post_init)
-    _wrap(PreTrainedModel, "set_experts_implementation", _set_experts_implementation)
-    _wrap(HfQuantizer, "preprocess_model", _preprocess_model)
+    wrap(PreTrainedModel, "post_init", _post_init)
+    wrap(PreTrainedModel, "set_experts_implementation", _set_experts_implementation)
+    wrap(HfQuantizer, "preprocess_model", _preprocess_model)

@@ -1,0 +1,160 @@
+#include "service/checkpoint/formats/served_expert.h"
+
+#include <algorithm>
+#include <cstring>
+#include <numeric>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/strings/str_cat.h"
+#include "kernels/ops/tensor.h"
+#include "kernels/ops/weight_format.h"
+#include "service/checkpoint/formats/dequantise.h"
+#include "service/checkpoint/formats/quantise.h"
+#include "service/checkpoint/formats/unpack.h"
+
+namespace expertd::service {
+namespace {
+
+// The encoding whose groups each lie within one of every matrix's, or why no module has one.
+absl::StatusOr<Encoding> ExactEncoding(absl::Span<const StoredExpert> experts) {
+  const StoredMatrix& first = experts.front().up;
+  Encoding common = first.encoding;
+  for (const StoredExpert& expert : experts) {
+    for (const StoredMatrix* matrix : {&expert.gate, &expert.up, &expert.down}) {
+      if (!Present(matrix->values)) continue;
+      const Encoding& own = matrix->encoding;
+      if (own.format != common.format) {
+        return absl::UnimplementedError(absl::StrCat(matrix->name, " is ", EncodingText(own),
+                                                     ", but ", first.name, " is ",
+                                                     EncodingText(first.encoding)));
+      }
+      if (matrix->reordered && matrix != &expert.down) {
+        return absl::UnimplementedError(absl::StrCat(
+            matrix->name, " has activation order, which scatters each group's columns"));
+      }
+      if (!own.traits().quantised()) continue;
+      const bool whole_blocks = own.group_rows == common.group_rows && own.group_rows != 0 &&
+                                matrix->first_row % own.group_rows == 0 && matrix->row_step == 1;
+      if (!whole_blocks) common.group_rows = 1;
+      common.group_columns = std::gcd(common.group_columns, own.group_columns);
+      common.zero_points |= own.zero_points;
+    }
+  }
+  const auto check = [&] {
+    return ops::CheckFormat(
+        WithEncoding({.hidden = first.columns, .intermediate = first.rows}, common));
+  };
+  if (!check().ok()) {  // Repeated, the scales may serve the format's smallest groups.
+    const int32_t smallest = common.traits().groups.columns;
+    common.group_rows = 1;
+    if (common.group_columns % smallest == 0)
+      common.group_columns = std::min(common.group_columns, smallest);
+  }
+  if (const absl::Status status = check(); !status.ok()) {
+    return absl::UnimplementedError(
+        absl::StrCat(first.name, " is ", EncodingText(first.encoding), ", and ", status.message()));
+  }
+  return common;
+}
+
+// The stored codes, with the scales of the spec's groups.
+ExpertdMatrixSource Repack(const StoredMatrix& stored, const Encoding& served,
+                           const ExpertdExpertsSpec& spec, Converter& converter) {
+  const ExpertdMatrixSource matrix = {
+      .values = UnpackValues(stored, converter),
+      .scales = UnpackScales(stored, served, ScaleDType(spec), converter),
+      .zeros = served.zero_points ? UnpackZeros(stored, served, converter) : ExpertdTensor{},
+      .global_scale = GlobalScale(stored, converter)};
+  converter.Add(ops::CheckWeightValues(stored.name, matrix.values, spec));
+  converter.Add(ops::CheckScaleValues(stored.name + "'s scale", matrix.scales, spec));
+  return matrix;
+}
+
+// Entry i of the result's first dimension is entry order[i] of `tensor`, whose entries are dense.
+ExpertdTensor PermuteRows(const ExpertdTensor& tensor, const std::vector<int64_t>& order,
+                          Converter& converter) {
+  if (!Present(tensor)) return tensor;
+  const ExpertdTensor permuted = converter.Allocate(tensor.dtype, ops::Shape(tensor));
+  const int64_t element = ElementBytes(tensor.dtype), bytes = permuted.strides[0] * element;
+  for (int64_t i = 0; i < std::ssize(order); ++i) {
+    std::memcpy(static_cast<char*>(permuted.data) + i * bytes,
+                static_cast<const char*>(tensor.data) + order[i] * tensor.strides[0] * element,
+                bytes);
+  }
+  return permuted;
+}
+
+ExpertdTensor PermuteColumns(const ExpertdTensor& values, int bits,
+                             const std::vector<int64_t>& order, Converter& converter) {
+  const ExpertdTensor permuted = converter.Allocate(values.dtype, ops::Shape(values));
+  auto* out = static_cast<uint8_t*>(permuted.data);
+  for (int64_t row = 0; row < values.shape[0]; ++row) {
+    const auto* const codes = static_cast<const uint8_t*>(ops::Select(values, row).data);
+    const auto code = [&](int64_t i) { return CodeAt(codes, order[i], bits); };
+    for (int64_t i = 0; i < values.shape[1]; ++i) {
+      *out++ = bits == 8 ? code(i) : code(2 * i) | code(2 * i + 1) << 4;
+    }
+  }
+  return permuted;
+}
+
+// An expert computes the same with its neurons in any order. So where the down matrix's groups are
+// of scattered columns, this puts the neurons, which are the rows of gate and up, in their order.
+void SortNeurons(const std::vector<int64_t>& order, int bits, ExpertdExpertSource& expert,
+                 Converter& converter) {
+  expert.down.values = PermuteColumns(expert.down.values, bits, order, converter);
+  for (ExpertdMatrixSource* matrix : {&expert.gate, &expert.up}) {
+    for (ExpertdTensor* part : {&matrix->values, &matrix->scales, &matrix->zeros, &matrix->bias}) {
+      *part = PermuteRows(*part, order, converter);
+    }
+  }
+}
+
+}  // namespace
+
+std::string ChooseEncoding(absl::Span<StoredExpert> experts, ExpertdWeightFormat quantize) {
+  if (experts.empty()) return "";
+  const absl::StatusOr<Encoding> exact = ExactEncoding(experts);
+  const auto bits = [](const FormatTraits& traits) { return traits.ValueBits(EXPERTD_BF16); };
+  const Encoding kept = exact.value_or(Encoding());
+  const bool shrinks = bits(FormatTraitsOf(quantize)) < bits(kept.traits());
+  for (StoredExpert& expert : experts) {
+    expert.served = shrinks ? QuantisedEncoding(quantize) : kept;
+    expert.quantise = shrinks;
+  }
+  return shrinks ? "" : std::string(exact.status().message());
+}
+
+ExpertdExpertSource ServeExpert(const StoredExpert& stored, const ExpertdExpertsSpec& spec,
+                                Converter& converter) {
+  const FormatTraits& traits = stored.served.traits();
+  const bool repack = traits.quantised() && !stored.quantise;
+  const auto serve = [&](const StoredMatrix& matrix, const ExpertdTensor& bias) {
+    ExpertdMatrixSource served = {};
+    if (!Present(matrix.values)) return served;
+    if (repack) {
+      served = Repack(matrix, stored.served, spec, converter);
+    } else if (stored.quantise) {
+      Converter scratch;
+      const ExpertdTensor weights = Dequantise(matrix, EXPERTD_F32, scratch);
+      converter.Add(scratch.status());
+      served = Quantise(matrix.name, weights, spec, converter);
+    } else {
+      served.values = Dequantise(matrix, spec.dtype, converter);
+    }
+    served.bias = converter.As(bias, EXPERTD_F32);
+    return served;
+  };
+  ExpertdExpertSource expert = {.gate = serve(stored.gate, stored.gate_bias),
+                                .up = serve(stored.up, stored.up_bias),
+                                .down = serve(stored.down, stored.down_bias)};
+  if (!repack) return expert;
+  CheckedColumnOrder(stored.gate, converter);
+  CheckedColumnOrder(stored.up, converter);
+  const std::vector<int64_t> order = CheckedColumnOrder(stored.down, converter);
+  if (!order.empty()) SortNeurons(order, traits.bits, expert, converter);
+  return expert;
+}
+
+}  // namespace expertd::service
