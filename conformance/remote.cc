@@ -245,7 +245,8 @@ class Caller {
                              .topk_ids = View(call.args.topk_ids),
                              .route_only = call.args.route_only,
                              .skip_shared_experts = call.args.skip_shared,
-                             .router_input = View(call.args.router_input)},
+                             .router_input = View(call.args.router_input),
+                             .input_ids = View(call.args.input_ids)},
                             options_);
   }
 

@@ -117,11 +117,18 @@ absl::StatusOr<Maker> MakerOf(const std::string& op, const Client& client,
   if (models.empty()) return absl::NotFoundError(op + " needs a daemon with a --model");
   ModelInfo model;
   EXPERTD_CLIENT_ASSIGN(model, ChooseModel(models));
+  // The calls have no token ids, and no picks of their own.
+  std::erase_if(model.layers,
+                [](const LayerInfo& layer) { return layer.routing != LayerRouting::kScores; });
+  if (model.layers.empty()) {
+    return absl::NotFoundError(op + " needs a layer that the daemon routes by its scores");
+  }
   if (op == "moe_layer") {
     const int64_t number = absl::GetFlag(FLAGS_layer).value_or(model.layers.front().layer);
     std::erase_if(model.layers, [&](const LayerInfo& layer) { return layer.layer != number; });
     if (model.layers.empty()) {
-      return absl::NotFoundError(absl::StrCat("the model has no MoE layer ", number));
+      return absl::NotFoundError(
+          absl::StrCat("the model has no MoE layer ", number, " that routes by its scores"));
     }
   }
   return [model](const Client& caller, int64_t tokens, uint32_t seed) {

@@ -42,7 +42,9 @@ ModelInfo DecodeModel(const v1::Model& model) {
                            .shared_intermediate = layer.shared_intermediate(),
                            .bytes = layer.bytes(),
                            .stream_device = layer.stream_device(),
-                           .stream_tokens = layer.stream_tokens()});
+                           .stream_tokens = layer.stream_tokens(),
+                           .routing = static_cast<LayerRouting>(layer.routing()),
+                           .routed_scale = layer.routed_scale()});
   }
   return info;
 }

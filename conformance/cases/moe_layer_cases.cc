@@ -44,6 +44,8 @@ struct MoeLayer {
   int64_t shared = 0;        // Their intermediate width.
   bool shared_gate = false;
   int64_t outer_width = 0;  // If above 0, the experts are latent.
+  float latent_epsilon = 0;
+  int64_t vocabulary = 0;  // If above 0, a table gives each token id its experts.
   int64_t slab_tokens = 0;
 
   // The call.
@@ -69,7 +71,7 @@ struct MoeLayer {
     layer.shared.spec = problem.shared->spec;
     if (shared_gate) layer.shared_gate = Matrix(problem.memory, weights.dtype, {1, Hidden()});
     layer.zero = problem.memory.Ints(EXPERTD_I32, {1}, [](int64_t) { return 0; });
-    layer.one = problem.memory.Uniform(EXPERTD_F32, {1}, 1, 1);
+    layer.shared_weight = problem.memory.Uniform(EXPERTD_F32, {1}, 1, 1);
   }
 
   ops::Layer MakeLayer(Problem& problem) const {
@@ -84,7 +86,12 @@ struct MoeLayer {
         .routed = {.spec = problem.routed->spec},
         .first_expert = first_expert,
         .weight_on_input = weight_on_input,
+        .latent_epsilon = latent_epsilon,
         .slab_tokens = slab_tokens};
+    if (vocabulary > 0) {
+      layer.routing.tid2eid =
+          arena.Ints(EXPERTD_I32, {vocabulary, k}, [&](int64_t i) { return i * 3 % experts; });
+    }
     if (router_bias) layer.router_bias = Activations(arena, EXPERTD_F32, {experts});
     if (selection_bias) layer.routing.bias = arena.Uniform(EXPERTD_F32, {experts}, -0.2, 0.2);
     if (expert_scale) layer.routing.expert_scale = arena.Uniform(EXPERTD_F32, {experts}, 0.5, 2);
@@ -102,6 +109,10 @@ struct MoeLayer {
                               .route_only = route_only,
                               .skip_shared = skip_shared};
     if (router_input) args.router_input = arena.Uniform(weights.dtype, {tokens, Hidden()}, -3, 3);
+    if (vocabulary > 0) {
+      args.input_ids =
+          arena.Ints(EXPERTD_I64, {tokens}, [&](int64_t t) { return t * 7 % vocabulary; });
+    }
     if (!route_only)
       args.out = arena.Blank(f32_out ? EXPERTD_F32 : weights.dtype, {tokens, Hidden()});
     if (weights_out) args.topk_weights = arena.Blank(EXPERTD_F32, {tokens, k});
@@ -204,7 +215,7 @@ void AddCalls(Table& table, const std::string& name, const MoeLayer& layer) {
 
 void AddMoeLayerCases(Table& table) {
   const ExpertdRouteArgs sigmoid = {
-      .scoring = EXPERTD_SIGMOID, .scale = 2.5, .renormalize = true, .add_epsilon = true};
+      .scoring = EXPERTD_SIGMOID, .scale = 2.5, .epsilon = 1e-20, .renormalize = true};
   ExpertdRouteArgs grouped = sigmoid;
   grouped.n_group = 4;
   grouped.topk_group = 2;
@@ -240,6 +251,18 @@ void AddMoeLayerCases(Table& table) {
         .selection_bias = true,
         .shared = 80,
         .outer_width = 168}},
+      {"deepseek_v4_hashed",
+       {.weights = {.activation = {.kind = EXPERTD_SILU, .limit = 0.5}},
+        .routing = {.scoring = EXPERTD_SQRT_SOFTPLUS, .scale = 1.5, .renormalize = true},
+        .shared = 64,
+        .vocabulary = 50}},
+      {"kimi_k3",
+       {.weights = {.hidden = 64, .activation = {EXPERTD_SITU}},
+        .routing = sigmoid,
+        .selection_bias = true,
+        .shared = 80,
+        .outer_width = 168,
+        .latent_epsilon = 1e-5}},
       {"quantised_fp8", {.weights = {.quantisation = {EXPERTD_WEIGHTS_FP8, 128, 128}}}},
       {"quantised_mxfp4",
        {.weights = {.gate = ops::GateLayout::kInterleaved,

@@ -32,7 +32,7 @@ struct Route {
   bool group_top2 = false;
   float scale = 1;
   bool defer_scale = false;
-  bool add_epsilon = false;
+  float epsilon = 0;
   bool propagate_nan = false;
   int32_t shared_slots = 0;
   bool expert_scale = false;
@@ -70,6 +70,7 @@ struct Route {
                       .scoring = scoring,
                       .softcap = softcap,
                       .scale = scale,
+                      .epsilon = epsilon,
                       .n_group = n_group,
                       .topk_group = topk_group,
                       .shared_slots = shared_slots,
@@ -78,7 +79,6 @@ struct Route {
                       .rank_by_logits = rank_by_logits,
                       .group_top2 = group_top2,
                       .defer_scale = defer_scale,
-                      .add_epsilon = add_epsilon,
                       .propagate_nan = propagate_nan};
     AddOptionalTensors(arena, args);
     if (edit) edit(args);
@@ -356,8 +356,10 @@ void AddLayerOptions(Table& table) {
     Route tiny = {
         .experts = experts, .k = 4, .scoring = EXPERTD_SIGMOID, .renormalize = true, .edit = lower};
     table.Add("Route/tiny_scores" + size, tiny);
-    tiny.add_epsilon = true;
+    tiny.epsilon = 1e-20;
     table.AddDirect("Route/tiny_scores_add_epsilon" + size, tiny);
+    tiny.epsilon = 1e-6;
+    table.AddDirect("Route/tiny_scores_large_epsilon" + size, tiny);
     for (const auto& [name, scoring] : kScorings) {
       table.AddDirect(absl::StrCat("Route/propagate_nan_", name, size),
                       Route{.experts = experts,

@@ -6,10 +6,11 @@
 
 namespace expertd::layer {
 
-std::array<ExpertdTensor*, 9> TensorsOf(ops::Layer& layer) {
-  return {&layer.router,      &layer.router_bias, &layer.routing.bias, &layer.routing.expert_scale,
-          &layer.shared_gate, &layer.zero,        &layer.one,          &layer.latent_in,
-          &layer.latent_out};
+std::array<ExpertdTensor*, 10> TensorsOf(ops::Layer& layer) {
+  return {
+      &layer.router,      &layer.router_bias,    &layer.routing.bias,  &layer.routing.expert_scale,
+      &layer.shared_gate, &layer.zero,           &layer.shared_weight, &layer.latent_in,
+      &layer.latent_out,  &layer.routing.tid2eid};
 }
 
 uint64_t BytesOf(const ExpertdTensor& dense) {

@@ -15,7 +15,7 @@
 namespace expertd::layer {
 
 // All but its experts. They are dense, and some may be absent.
-std::array<ExpertdTensor*, 9> TensorsOf(ops::Layer& layer);
+std::array<ExpertdTensor*, 10> TensorsOf(ops::Layer& layer);
 uint64_t BytesOf(const ExpertdTensor& dense);
 
 // Points those tensors into `memory`.

@@ -79,19 +79,21 @@ class Composer {
                            .bias = layer_.router_bias,
                            .out = logits,
                            .rms_epsilon = layer_.rms_epsilon});
+    ExpertdRouteArgs routing = layer_.routing;
+    if (Present(routing.tid2eid)) routing.input_ids = args_.input_ids;
     const Picks own = TemporaryPicks(layer_.top_k);
     if (Present(args_.topk_weights) || Present(args_.topk_ids)) {
       const Picks asked = {Present(args_.topk_weights) ? args_.topk_weights : own.weights,
                            Present(args_.topk_ids) ? args_.topk_ids : own.ids};
-      steps_.emplace_back(RouteInto(layer_.routing, logits, asked));
+      steps_.emplace_back(RouteInto(routing, logits, asked));
     }
-    if (!args_.route_only) steps_.emplace_back(RouteInto(layer_.routing, logits, own));
+    if (!args_.route_only) steps_.emplace_back(RouteInto(routing, logits, own));
     return own;
   }
 
   Picks GateShared() {
     if (!Present(layer_.shared_gate)) {
-      return {Broadcast(layer_.one, tokens_), Broadcast(layer_.zero, tokens_)};
+      return {Broadcast(layer_.shared_weight, tokens_), Broadcast(layer_.zero, tokens_)};
     }
     const ExpertdTensor logit = Temporary(EXPERTD_F32, 1);
     const Picks picks = TemporaryPicks(1);
@@ -133,7 +135,7 @@ class Composer {
   void RunRouted(const Slab& slab, const Picks& picks, const ExpertdTensor& addend,
                  const ExpertdTensor& latent_x, const ExpertdTensor& latent_y) {
     const ExpertdFusedMoeArgs options = {.first_expert = layer_.first_expert,
-                                         .global_experts = layer_.router.shape[0],
+                                         .global_experts = layer_.experts(),
                                          .weight_on_input = layer_.weight_on_input};
     const ExpertdTensor x = slab.Of(args_.x), out = slab.Of(args_.out);
     ExpertdMoeSegment segment = {.topk_weights = slab.Of(picks.weights),
@@ -149,8 +151,11 @@ class Composer {
     segment.out = latent_y;
     steps_.emplace_back(ExpertdProjectArgs{.x = x, .weight = layer_.latent_in, .out = latent_x});
     steps_.emplace_back(FusedMoeCall(layer_.routed, options, segment));
-    steps_.emplace_back(ExpertdProjectArgs{
-        .x = latent_y, .weight = layer_.latent_out, .addend = addend, .out = out});
+    steps_.emplace_back(ExpertdProjectArgs{.x = latent_y,
+                                           .weight = layer_.latent_out,
+                                           .addend = addend,
+                                           .out = out,
+                                           .rms_epsilon = layer_.latent_epsilon});
   }
 
   const Layer& layer_;
@@ -169,12 +174,10 @@ void CheckRouter(const Layer& layer, Checker& check) {
   check.Finite("rms_epsilon", layer.rms_epsilon);
   check.Require(layer.rms_epsilon >= 0, "rms_epsilon is ", layer.rms_epsilon,
                 ", but must not be negative");
-  check.Range("k", layer.top_k, 1, kMaxTopK);
-  check.Require(!layer.weight_on_input || layer.top_k == 1, "k is ", layer.top_k,
-                ", but weighting the input needs 1");
-  const ExpertdRouteArgs& routing = layer.routing;
-  check.Require(routing.shared_slots == 0 && !routing.defer_scale && !Present(routing.tid2eid),
-                "a layer's router takes no shared_slots, defer_scale or tid2eid");
+  ExpertdRouteArgs routing = layer.routing;
+  check.Require(routing.shared_slots == 0 && !routing.defer_scale,
+                "a layer's router takes no shared_slots or defer_scale");
+  if (Present(routing.tid2eid)) routing.input_ids = DenseView(nullptr, EXPERTD_I32, {0});
   const Picks picks = {DenseView(nullptr, EXPERTD_F32, {0, layer.top_k}),
                        DenseView(nullptr, EXPERTD_I32, {0, layer.top_k})};
   check.Add(Check(RouteInto(routing, DenseView(nullptr, EXPERTD_F32, {0, experts}), picks)));
@@ -183,7 +186,7 @@ void CheckRouter(const Layer& layer, Checker& check) {
 void CheckShared(const Layer& layer, Checker& check) {
   const ExpertdExpertsSpec& spec = layer.shared.spec;
   const ExpertdDType dtype = layer.routed.spec.dtype;
-  const int64_t hidden = layer.router.shape[1];
+  const int64_t hidden = layer.hidden();
   check.Add(Check(spec));
   check.Require(spec.experts == 1, "shared experts are stored as one, not as ", spec.experts);
   check.Require(spec.dtype == dtype, "the shared experts are ", DTypeName(spec.dtype),
@@ -194,7 +197,7 @@ void CheckShared(const Layer& layer, Checker& check) {
     check.Input("the shared experts' gate", layer.shared_gate, {dtype, EXPERTD_F32}, {1, hidden});
   } else {
     check.Input("the constant 0", layer.zero, {EXPERTD_I32}, {1});
-    check.Input("the constant 1", layer.one, {EXPERTD_F32}, {1});
+    check.Input("the shared experts' weight", layer.shared_weight, {EXPERTD_F32}, {1});
   }
 }
 
@@ -202,15 +205,19 @@ void CheckShared(const Layer& layer, Checker& check) {
 
 absl::Status Check(const Layer& layer) {
   const ExpertdExpertsSpec& spec = layer.routed.spec;
-  const int64_t hidden = layer.router.shape[1];
+  const int64_t hidden = layer.hidden();
   Checker check;
   check.Add(Check(spec));
-  CheckRouter(layer, check);
+  check.Range("k", layer.top_k, 1, kMaxTopK);
+  check.Require(!layer.weight_on_input || layer.top_k == 1, "k is ", layer.top_k,
+                ", but weighting the input needs 1");
+  if (Present(layer.router)) CheckRouter(layer, check);
   if (!check.ok()) return check.status();
-  check.Add(CheckExpertRange(spec, layer.first_expert, layer.router.shape[0]));
+  check.Add(CheckExpertRange(spec, layer.first_expert, layer.experts()));
   if (Present(layer.latent_in) || Present(layer.latent_out)) {
     check.Input("latent_in", layer.latent_in, {spec.dtype, EXPERTD_F32}, {spec.hidden, hidden});
     check.Input("latent_out", layer.latent_out, {spec.dtype, EXPERTD_F32}, {hidden, spec.hidden});
+    check.Finite("latent_epsilon", layer.latent_epsilon);
   } else {
     check.Require(spec.hidden == hidden, "the experts have width ", spec.hidden,
                   ", but the router has ", hidden);
@@ -222,7 +229,7 @@ absl::Status Check(const Layer& layer) {
 absl::Status Check(const Layer& layer, const MoeLayerArgs& args) {
   const ExpertdDType dtype = layer.routed.spec.dtype;
   const int64_t tokens = args.x.shape[0];
-  const int64_t hidden = layer.router.shape[1];
+  const int64_t hidden = layer.hidden();
   Checker check;
   check.Input("x", args.x, {dtype}, {kAny, hidden});
   check.TokenRows("x", args.x);
@@ -239,6 +246,15 @@ absl::Status Check(const Layer& layer, const MoeLayerArgs& args) {
                 "skip_routed_experts needs shared experts to run, and no given_ids");
   check.Require(layer.rms_epsilon == 0 || Present(args.router_input) || !routes,
                 "router_input is missing, but this layer's router does not read x");
+  check.Require(Present(layer.router) || !routes,
+                "this family's router stays in the frontend; give its picks to FusedMoe");
+  check.Require(!Present(layer.routing.tid2eid) || Present(args.input_ids) || !routes,
+                "input_ids is missing, but this layer picks its experts by token id");
+  check.Require(layer.latent_epsilon == 0 || layer.routed.spec.experts == layer.experts() ||
+                    args.route_only || args.skip_routed,
+                "this layer normalises the sum of all its experts, which a shard lacks; use "
+                "FusedMoe, or a daemon without --shard");
+  check.OptionalInput("input_ids", args.input_ids, {EXPERTD_I32, EXPERTD_I64}, {tokens});
   check.OptionalInput("router_input", args.router_input, {dtype}, {tokens, hidden});
   if (args.route_only) {
     check.Require(!Present(args.out), "out conflicts with route_only");

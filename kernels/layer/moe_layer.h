@@ -18,11 +18,17 @@ namespace expertd::ops {
 // Borrowed views of what is resident on one device. Start from `Layer{}`. Matrices
 // have the experts' dtype or f32, and vectors f32.
 struct Layer {
-  ExpertdTensor router;       // [E, H]
+  // E, the number of routed experts in all shards, and H, the width of x.
+  int64_t experts() const { return Present(router) ? router.shape[0] : unrouted_experts; }
+  int64_t hidden() const { return Present(router) ? router.shape[1] : routed.spec.hidden; }
+
+  // [E, H]. If it is absent the frontend routes, and every call gives its own picks.
+  ExpertdTensor router;
+  int64_t unrouted_experts;   // E, if there is no router.
   ExpertdTensor router_bias;  // [E], optional: added to the logits
   // If above 0, the router reads `router_input`, which it normalises as Project does.
   float rms_epsilon;
-  // Its options, `bias` and `expert_scale`; the other tensors stay absent.
+  // Its options, `bias`, `expert_scale` and `tid2eid`; the other tensors stay absent.
   ExpertdRouteArgs routing;
   int64_t top_k;
 
@@ -34,12 +40,14 @@ struct Layer {
   StoredExperts shared;
   ExpertdTensor shared_gate;  // [1, H], optional: weights it by sigmoid(shared_gate * x)
   // An ungated shared expert's id and weight.
-  ExpertdTensor zero;  // [1] i32 holding 0
-  ExpertdTensor one;   // [1] f32 holding 1
+  ExpertdTensor zero;           // [1] i32 holding 0
+  ExpertdTensor shared_weight;  // [1] f32
 
   // Around routed experts whose width L is not H; both or neither.
   ExpertdTensor latent_in;   // [L, H]
   ExpertdTensor latent_out;  // [H, L]
+  // If above 0, latent_out normalises the experts' sum, as Project does.
+  float latent_epsilon;
 
   // If above 0, the shared expert's f32 results are held for no more tokens than this at once.
   int64_t slab_tokens;
@@ -57,6 +65,7 @@ struct MoeLayerArgs {
   ExpertdTensor given_weights;
   ExpertdTensor given_ids;
   bool skip_routed;
+  ExpertdTensor input_ids;  // [T] i32 or i64: needed with the layer's tid2eid, else unread
 };
 
 // Neither reads a data pointer or a handle. The second takes a layer that has passed the first.

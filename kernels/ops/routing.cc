@@ -13,6 +13,8 @@ void CheckOptions(const ExpertdRouteArgs& args, Checker& check) {
   check.Finite("softcap", args.softcap);
   check.Require(args.softcap >= 0, "softcap is ", args.softcap, ", but must not be negative");
   check.Finite("scale", args.scale);
+  check.Finite("epsilon", args.epsilon);
+  check.Require(args.epsilon >= 0, "epsilon is ", args.epsilon, ", but must not be negative");
   check.Require(args.shared_slots == 0 || args.scale != 0,
                 "scale is 0, but the weight of shared slots is divided by it");
   check.Require(!args.rank_by_logits || !Present(args.bias) || args.bias_on_logits,

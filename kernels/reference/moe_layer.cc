@@ -1,6 +1,7 @@
 #include "kernels/reference/moe_layer.h"
 
 #include <cmath>
+#include <numeric>
 
 #include "kernels/ops/tensor.h"
 #include "kernels/reference/fused_moe.h"
@@ -24,7 +25,10 @@ std::vector<Slot> RouteTokens(const Layer& layer, const MoeLayerArgs& args,
   std::vector<Slot> slots;
   for (int64_t row = 0; row < std::ssize(tokens); ++row) {
     const Scores scores = Score(routing, logits[row]);
-    const std::vector<int64_t> ids = Pick(routing, scores, layer.top_k);
+    std::vector<int64_t> ids = Pick(routing, scores, layer.top_k);
+    for (int64_t k = 0; k < layer.top_k && Present(routing.tid2eid); ++k) {
+      ids[k] = LoadInt(routing.tid2eid, {LoadInt(args.input_ids, {tokens[row]}), k});
+    }
     const Row weights = Weigh(routing, scores, ids);
     StoreRow(Select(args.topk_weights, tokens[row]), weights);
     for (int64_t k = 0; k < layer.top_k; ++k) {
@@ -42,10 +46,18 @@ std::vector<Row> RunShared(const HostLayer& host, const std::vector<Row>& x) {
   std::vector<Slot> slots;
   slots.reserve(x.size());
   for (int64_t row = 0; row < std::ssize(x); ++row) {
-    slots.push_back({row, 0, gate[row].empty() ? 1 : 1 / (1 + std::exp(-gate[row][0]))});
+    slots.push_back({row, 0,
+                     gate[row].empty() ? LoadFloat(host.layer.shared_weight, {0})
+                                       : 1 / (1 + std::exp(-gate[row][0]))});
   }
   return MixExperts({host.layer.shared.spec, host.shared, host.quantises_activations}, x, slots,
                     /*weight_on_input=*/false);
+}
+
+void DivideByRms(Row& row, double epsilon) {
+  const double squares = std::inner_product(row.begin(), row.end(), row.begin(), 0.0);
+  const double root = std::sqrt(squares / static_cast<double>(row.size()) + epsilon);
+  for (double& value : row) value /= root;
 }
 
 }  // namespace
@@ -61,6 +73,9 @@ void Reference(const HostLayer& host, const MoeLayerArgs& args, TokenSubset toke
   std::vector<Row> out =
       MixExperts({layer.routed.spec, host.routed, host.quantises_activations},
                  latent ? Linear(layer.latent_in, {}, x) : x, slots, layer.weight_on_input);
+  if (layer.latent_epsilon > 0) {
+    for (Row& row : out) DivideByRms(row, layer.latent_epsilon);
+  }
   if (latent) out = Linear(layer.latent_out, {}, out);
   if (!host.shared.empty() && !args.skip_shared) {
     const std::vector<Row> shared = RunShared(host, x);

@@ -112,12 +112,9 @@ Row Weigh(const ExpertdRouteArgs& args, const Scores& scores, const std::vector<
   for (const int64_t id : picks) weights.push_back(static_cast<float>(scores.p[id]));
   const double sum = std::accumulate(weights.begin(), weights.end(), 0.0);
   weights.resize(picks.size() + args.shared_slots, sum / args.scale);
+  const double epsilon = args.epsilon == 0 && args.n_group > 1 ? 1e-20 : args.epsilon;
   for (size_t k = 0; k < weights.size(); ++k) {
-    if (args.renormalize && (args.n_group > 1 || args.add_epsilon)) {
-      weights[k] /= sum + 1e-20;
-    } else if (args.renormalize && sum > 0) {
-      weights[k] /= sum;
-    }
+    if (args.renormalize && (epsilon > 0 || sum > 0)) weights[k] /= sum + epsilon;
     if (!args.defer_scale) weights[k] *= args.scale;
     if (k < picks.size() && Present(args.expert_scale)) {
       weights[k] *= LoadFloat(args.expert_scale, {picks[k]});

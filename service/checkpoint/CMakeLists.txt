@@ -1,7 +1,8 @@
 find_package(OpenSSL REQUIRED COMPONENTS Crypto)  # For SHA-256; gRPC depends on it too.
 
 expertd_library(expertd_checkpoint
-  SOURCES checkpoint.cc family.cc fingerprint.cc settings.cc stored_layer.cc
+  SOURCES checkpoint.cc family.cc fingerprint.cc layer_kinds.cc setting_reader.cc settings.cc
+          stored_layer.cc
 
           files/config.cc files/fault_guard.cc files/folder.cc files/json.cc files/mapped_file.cc
           files/safetensors.cc files/weight_files.cc

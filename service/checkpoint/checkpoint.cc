@@ -16,7 +16,6 @@ namespace expertd::service {
 namespace {
 
 constexpr int32_t kZero = 0;
-constexpr float kOne = 1;
 
 uint64_t BytesAs(const ExpertdTensor& tensor, ExpertdDType dtype) {
   return Present(tensor) ? ops::ElementCount(tensor) * ElementBytes(dtype) : 0;
@@ -33,6 +32,38 @@ ExpertdTensor FoldNorm(const StoredLayer& layer, Converter& converter) {
     for (int64_t h = 0; h < hidden; ++h) weights[e * hidden + h] *= scale[h] / root;
   }
   return router;
+}
+
+// With a norm, latent_out * (norm(y) * scale) is this matrix times norm(y). Rounding it takes the
+// place of rounding the normalised y.
+ExpertdTensor ReadLatentOut(const StoredLayer& layer, ExpertdDType dtype, Converter& converter) {
+  if (!Present(layer.latent_norm)) return Dequantise(layer.latent_out, dtype, converter);
+  const ExpertdTensor matrix =
+      converter.Copy(Dequantise(layer.latent_out, EXPERTD_F32, converter), EXPERTD_F32);
+  const auto* const scale = static_cast<float*>(converter.As(layer.latent_norm, EXPERTD_F32).data);
+  auto* const weights = static_cast<float*>(matrix.data);
+  const int64_t latent = matrix.shape[1];
+  for (int64_t h = 0; h < matrix.shape[0]; ++h) {
+    for (int64_t l = 0; l < latent; ++l) weights[h * latent + l] *= scale[l];
+  }
+  return converter.As(matrix, dtype);
+}
+
+// As i32. Its ids are checked here, so that a call can fail only on its own.
+ExpertdTensor ReadTokenTable(const ExpertdTensor& stored, int64_t experts, Converter& converter) {
+  if (!Present(stored)) return stored;
+  const ExpertdTensor table = converter.Allocate(EXPERTD_I32, ops::Shape(stored));
+  for (int64_t i = 0; i < stored.shape[0] * stored.shape[1]; ++i) {
+    const int64_t id = IntegerAt(stored, i);
+    if (id < 0 || id >= experts) {
+      converter.Add(
+          absl::InvalidArgumentError(absl::StrCat("tid2eid", ops::PositionText(stored, i), " is ",
+                                                  id, ", but there are ", experts, " experts")));
+      break;
+    }
+    static_cast<int32_t*>(table.data)[i] = static_cast<int32_t>(id);
+  }
+  return table;
 }
 
 // The dtype that tells what the checkpoint's activations are.
@@ -61,10 +92,11 @@ absl::Status Explain(const std::filesystem::path& folder, const absl::Status& fa
 
 absl::StatusOr<Checkpoint> Checkpoint::Open(const std::string& dir, ExpertdDType dtype, Shard shard,
                                             const std::filesystem::path& root,
-                                            ExpertdWeightFormat quantize) {
+                                            ExpertdWeightFormat quantize, bool mtp) {
   EXPERTD_ASSIGN_OR_RETURN(const ModelFolder folder, FindModelFolder(dir));
   Checkpoint checkpoint;
-  checkpoint.name_ = folder.name;
+  checkpoint.name_ = mtp ? folder.name + ":mtp" : folder.name;
+  checkpoint.mtp_ = mtp;
   checkpoint.shard_ = shard;
   checkpoint.files_.KeepInside(root);
   const absl::Status status = checkpoint.Validate(folder.path, dtype, quantize);
@@ -84,7 +116,7 @@ absl::Status Checkpoint::Validate(const std::filesystem::path& folder, ExpertdDT
   }
   EXPERTD_ASSIGN_OR_RETURN(const StoredTensors tensors, OpenWeights(folder, config, files_));
   EXPERTD_RETURN_IF_ERROR(ReadModelOptSettings(folder / "hf_quant_config.json"));
-  auto layers = FindLayers(settings_, tensors);
+  auto layers = (mtp_ ? FindMtpLayers : FindLayers)(settings_, tensors);
   if (!layers.ok()) return Explain(folder, layers.status(), settings_.schemes);
   layers_ = *std::move(layers);
   ChooseEncodings(quantize);
@@ -94,7 +126,7 @@ absl::Status Checkpoint::Validate(const std::filesystem::path& folder, ExpertdDT
   dtype_ = dtype != EXPERTD_ABSENT ? dtype : stored_as_f16 ? EXPERTD_F16 : EXPERTD_BF16;
   Converter converter;
   EXPERTD_RETURN_IF_ERROR(ops::Check(ReadLayer(first, converter)));
-  // The others differ from it only in their experts' formats.
+  // The others differ from it only in their experts, and in a table whose shape is checked.
   for (const auto& [number, layer] : layers_) {
     for (const auto* experts : {&layer.routed, &layer.shared}) {
       if (!experts->empty()) EXPERTD_RETURN_IF_ERROR(ops::Check(Spec(*experts)));
@@ -146,7 +178,7 @@ ExpertdExpertsSpec Checkpoint::Spec(absl::Span<const StoredExpert> experts) cons
                        .dtype = dtype_,
                        .gated = Present(first.gate.values),
                        .biased = Present(first.up_bias),
-                       .activation = settings_.activation},
+                       .activation = first.activation},
                       first.served);
 }
 
@@ -171,17 +203,26 @@ uint64_t Checkpoint::LayerBytes(const StoredLayer& layer) const {
   const auto add = [&](ExpertdDType dtype, std::initializer_list<ExpertdTensor> tensors) {
     for (const ExpertdTensor& tensor : tensors) bytes += BytesAs(tensor, dtype);
   };
-  add(Present(layer.router_norm) ? EXPERTD_F32 : ExactDType(layer.router), {layer.router});
+  if (!settings_.family->router.in_frontend) {
+    add(Present(layer.router_norm) ? EXPERTD_F32 : ExactDType(layer.router), {layer.router});
+  }
+  add(EXPERTD_I32, {layer.token_table});
   bytes += 2 * layer.latent_in.rows * layer.latent_in.columns * ElementBytes(dtype_);
   add(EXPERTD_F32, {layer.router_bias, layer.selection_bias, layer.expert_scale});
   add(ExactDType(layer.shared_gate), {layer.shared_gate});
   return bytes + ops::ExpertsBytes(Spec(Routed(layer))) + ops::ExpertsBytes(Spec(layer.shared));
 }
 
+ExpertdTensor Checkpoint::ReadRouter(const StoredLayer& layer, Converter& converter) const {
+  if (settings_.family->router.in_frontend) return {};
+  return Present(layer.router_norm) ? FoldNorm(layer, converter)
+                                    : converter.As(layer.router, ExactDType(layer.router));
+}
+
 ops::Layer Checkpoint::ReadLayer(const StoredLayer& layer, Converter& converter) const {
-  ops::Layer view = {.router = Present(layer.router_norm)
-                                   ? FoldNorm(layer, converter)
-                                   : converter.As(layer.router, ExactDType(layer.router)),
+  const ExpertdTensor shared_weight = ops::DenseView(&settings_.shared_weight, EXPERTD_F32, {1});
+  ops::Layer view = {.router = ReadRouter(layer, converter),
+                     .unrouted_experts = settings_.experts,
                      .router_bias = converter.As(layer.router_bias, EXPERTD_F32),
                      .rms_epsilon = settings_.rms_epsilon,
                      .routing = settings_.routing,
@@ -192,9 +233,11 @@ ops::Layer Checkpoint::ReadLayer(const StoredLayer& layer, Converter& converter)
                      .shared = {.spec = Spec(layer.shared)},
                      .shared_gate = converter.As(layer.shared_gate, ExactDType(layer.shared_gate)),
                      .zero = ops::DenseView(&kZero, EXPERTD_I32, {1}),
-                     .one = ops::DenseView(&kOne, EXPERTD_F32, {1}),
+                     .shared_weight = shared_weight,
                      .latent_in = Dequantise(layer.latent_in, dtype_, converter),
-                     .latent_out = Dequantise(layer.latent_out, dtype_, converter)};
+                     .latent_out = ReadLatentOut(layer, dtype_, converter),
+                     .latent_epsilon = settings_.latent_epsilon};
+  view.routing.tid2eid = ReadTokenTable(layer.token_table, settings_.experts, converter);
   view.routing.bias = converter.As(layer.selection_bias, EXPERTD_F32);
   view.routing.expert_scale = converter.As(layer.expert_scale, EXPERTD_F32);
   return view;

@@ -25,11 +25,13 @@ namespace expertd::service {
 class Checkpoint {
  public:
   // Checks every MoE tensor's name, shape and dtype. `dtype` and `quantize` are as in ModelOptions.
-  // If `root` is given, no file outside that canonical path is read.
+  // If `root` is given, no file outside that canonical path is read. With `mtp`, the model
+  // consists of the layers of multi-token prediction, and of no others.
   static absl::StatusOr<Checkpoint> Open(const std::string& dir,
                                          ExpertdDType dtype = EXPERTD_ABSENT, Shard shard = {},
                                          const std::filesystem::path& root = {},
-                                         ExpertdWeightFormat quantize = EXPERTD_WEIGHTS_PLAIN);
+                                         ExpertdWeightFormat quantize = EXPERTD_WEIGHTS_PLAIN,
+                                         bool mtp = false);
 
   const std::string& name() const { return name_; }
   const MoeSettings& settings() const { return settings_; }
@@ -70,11 +72,13 @@ class Checkpoint {
   absl::Status ReadModelOptSettings(const std::filesystem::path& path);
   void ChooseEncodings(ExpertdWeightFormat quantize);
   ExpertdDType ExactDType(const ExpertdTensor& router) const;
+  ExpertdTensor ReadRouter(const StoredLayer& layer, Converter& converter) const;
 
   std::string name_;
   MoeSettings settings_ = {};
   ExpertdDType dtype_ = EXPERTD_ABSENT;
   Shard shard_;
+  bool mtp_ = false;
   MappedFiles files_;  // config.json, any index, and the weights.
   std::map<int64_t, StoredLayer> layers_;
   std::vector<std::string> warnings_;

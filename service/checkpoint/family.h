@@ -6,100 +6,138 @@
 #include <cstdint>
 #include <limits>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "kernels/abi/ops/route.h"
-#include "kernels/ops/experts.h"
 
 namespace expertd::service {
 
 // Alternatives: the published spelling first, then that of transformers' own modules.
 using Names = std::vector<std::string>;
 
-// A number in config.json, and what transformers takes in its absence; 0 if there is no default.
-struct Size {
-  const char* key = nullptr;  // Null where the family has no such thing.
-  int64_t fallback = 0;
+// A setting of config.json, and what transformers takes in its absence. Its keys are synonyms, and
+// "a.b" is key b of the object a. Without keys, the family always has the fallback.
+template <typename T>
+struct Setting {
+  T fallback = {};
+  Names keys;
 };
 
-// A setting whose key is the same in all families. Where the family's code does not read it, a
-// config.json that gives another value is refused.
-template <typename T>
-struct Option {
-  T fallback;
-  bool configurable = false;
-};
+// A fallback of 0 makes a size that the family needs a required key.
+using Size = Setting<int64_t>;
 
 // Which layers have experts.
 enum class LayerRule {
   kAll,
-  kIfEnabled,     // enable_moe_block
-  kSparseStep,    // decoder_sparse_step and mlp_only_layers
-  kLeadingDense,  // mlp_layer_types, or else first_k_dense_replace
-  kInterleaved,   // moe_layers, or else interleave_moe_layer_step
-  kPattern,       // layers_block_type, or else hybrid_override_pattern
+  kIfEnabled,    // enable_moe_block
+  kSparseStep,   // decoder_sparse_step and mlp_only_layers
+  kListed,       // mlp_layer_types, moe_layer_freq or moe_layers_enum, or else `leading`
+  kHashedFirst,  // All. mlp_layer_types, or else `leading`, says which pick by token id.
+  kInterleaved,  // moe_layers, or else interleave_moe_layer_step
+  kPattern,      // layers_block_type, or else hybrid_override_pattern
+  kRange,        // moe_layer_start_index, moe_layer_end_index and moe_layer_interval
+  kPeriodic,     // expert_layer_period and expert_layer_offset
+};
+
+// How the router ranks the groups of experts that n_group makes.
+enum class Grouping {
+  kNone,
+  kBestIfAsked,  // By their best expert, if topk_method is group_limited_greedy.
+  kTopTwo,       // By the sum of their two best.
 };
 
 struct RouterTraits {
+  // Route cannot express this family's router, so the daemon holds the routed experts alone. The
+  // other traits are then unused.
+  bool in_frontend = false;
   ExpertdScoring scoring = EXPERTD_SOFTMAX;
-  // The values that topk_method may take, the default first.
-  Names methods = {"greedy"};
-  int64_t n_group = 0;
-  int64_t topk_group = 0;
-  Option<bool> renormalize = {true};  // norm_topk_prob
-  bool add_epsilon = false;           // Renormalising divides by the sum plus 1e-20.
-  Option<double> scale = {1};         // routed_scaling_factor
+  const char* scoring_key = nullptr;    // Chooses between softmax and sigmoid.
+  const char* scoring_alias = nullptr;  // What published configs also call `scoring`.
+  Setting<bool> selection_bias = {false};
+  Grouping grouping = Grouping::kNone;
+  Size n_group;
+  Size topk_group;
+  Setting<bool> renormalize = {true};
+  float epsilon = 0;  // Renormalising divides by the weights' sum plus this.
+  Setting<double> scale = {1};
+  Setting<double> softcap = {0};
   bool rank_by_logits = false;
   bool weight_on_input = false;
 };
 
+inline constexpr double kNoLimit = std::numeric_limits<double>::infinity();
+
 struct ExpertTraits {
-  const char* activation_key = "hidden_act";  // Null for swigluoai, whatever the config says.
-  const char* activation = "silu";
-  double swiglu_limit = std::numeric_limits<double>::infinity();
-  double swiglu_alpha = 1;
-  ops::GateLayout layout = ops::GateLayout::kGateFirst;
-  bool transposed = false;  // Stacked matrices are [E, inputs, outputs].
+  Setting<std::string> activation = {"silu", {"hidden_act"}};
+  Names activations = {"silu", "swish", "gelu", "gelu_pytorch_tanh", "gelu_new", "relu2"};
+  Setting<double> limit = {kNoLimit};  // Clamps gate and up.
+  bool shared_has_limit = true;
+  // swiglu_limits and swiglu_limits_shared give each layer a limit, which applies after the SiLU.
+  bool limits_by_layer = false;
+  Setting<double> alpha = {1};
+  bool gated = true;
+  // Chooses between the sum and the mean of the routed and the shared experts.
+  const char* combination_key = nullptr;
 };
 
-struct MlpNames {
-  const char* gate = "gate_proj.weight";
-  const char* up = "up_proj.weight";
-  const char* down = "down_proj.weight";
+// One way in which a checkpoint stacks a layer's experts.
+struct Stack {
+  enum class Order {
+    kUsual,       // [E, outputs, inputs]
+    kTransposed,  // [E, inputs, outputs]
+    kEither,      // The shapes tell which of those two.
+    kFlat,        // [E * I, H], for the down projection too.
+  };
+
+  const char* up = "experts.gate_up_proj";  // Holds the gate too, unless `gate` is given.
+  const char* down = "experts.down_proj";
+  const char* gate = nullptr;
+  Order order = Order::kUsual;
+  bool interleaved = false;  // The rows of gate and up alternate.
 };
 
-// All but `block` follow "model.layers.N.<block>"; null marks a tensor that the family lacks.
+// `block` follows "model.layers.N.", and the others follow the block, or the layer if they start
+// with "../". Null or an empty list marks a tensor that the family lacks.
 struct TensorNames {
   Names block = {"mlp."};
   Names router = {"gate.weight"};
   const char* router_bias = nullptr;
   const char* router_norm = nullptr;  // [H]: scales the router's input after an RMS norm.
+  Names selection_bias = {"gate.e_score_correction_bias"};
   const char* expert_scale = nullptr;
-  // Experts are stored one by one, under "experts.E.", or stacked.
-  MlpNames mlp;
-  Names w13 = {"experts.gate_up_proj"};
-  Names w2 = {"experts.down_proj"};
+  // Unless the experts are stored one by one, under "experts.E.".
+  std::vector<Stack> stacks = {{}};
   const char* b13 = nullptr;
   const char* b2 = nullptr;
-  const char* shared = nullptr;  // Followed by the names in `mlp`.
+  const char* output_bias = nullptr;  // [H]: added to the layer's result.
+  Names shared = {"shared_experts."};
   const char* shared_gate = nullptr;
+  const char* latent_in = nullptr;
+  const char* latent_out = nullptr;
+  const char* latent_norm = nullptr;  // [L]: scales the experts' sum after an RMS norm.
+  const char* frontends = nullptr;    // Lies in the block, but the frontend applies it.
 };
 
 struct Family {
   Names model_types;
-  // transformers' defaults for num_hidden_layers, hidden_size and the count of experts.
-  int64_t layers;
-  int64_t hidden;
-  int64_t experts;
+  Size layers;
+  Size hidden;
+  Size experts;
   Size top_k;
   Size intermediate;
   Size shared_width;
   Size shared_count;  // In place of shared_width: multiples of `intermediate`.
   Size latent;
+  Setting<bool> latent_norm;
+  Size identity_experts;  // They follow the others, return their input, and are the frontend's.
   LayerRule layer_rule = LayerRule::kAll;
-  int64_t leading_dense = 0;
+  Size leading;  // How many of the first layers differ from the rest, as layer_rule says.
   RouterTraits router;
   ExpertTraits expert;
+  // Settings that would change the result, and the only value that is served.
+  std::vector<std::pair<const char*, bool>> fixed_flags;
+  std::vector<std::pair<const char*, double>> fixed_numbers;
   TensorNames names;
 };
 

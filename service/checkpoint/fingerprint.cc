@@ -25,6 +25,16 @@ std::string Floats(Numbers... numbers) {
   return {reinterpret_cast<const char*>(values), sizeof values};
 }
 
+// Those that few families have; empty for the others.
+std::string RareSettings(const MoeSettings& settings) {
+  std::string bytes;
+  if (settings.routing.softcap != 0) bytes += Floats(settings.routing.softcap);
+  if (settings.latent_epsilon != 0) bytes += Floats(settings.latent_epsilon);
+  for (const auto& [layer, limit] : settings.layer_limits) bytes += Floats(layer, limit);
+  for (const auto& [layer, limit] : settings.shared_layer_limits) bytes += Floats(layer, -limit);
+  return bytes;
+}
+
 void AppendSamples(std::string_view piece, std::string& samples) {
   if (piece.size() <= 3 * kSampleBytes) {
     samples += piece;
@@ -44,7 +54,8 @@ std::string Fingerprint(const MoeSettings& settings, const std::map<int64_t, Sto
       Floats(settings.hidden, settings.latent, settings.intermediate, settings.shared_intermediate,
              settings.experts, settings.top_k, settings.activation.kind, routing.scoring,
              routing.renormalize, routing.scale, routing.n_group, routing.topk_group,
-             settings.rms_epsilon);
+             settings.rms_epsilon) +
+      RareSettings(settings);
 
   // Read-ahead around each sample would fetch a good part of the checkpoint.
   files.Advise(MADV_RANDOM);

@@ -18,14 +18,16 @@ namespace expertd::service {
 // Views of a layer where it lies in the files: in the shapes that the ops take, but of any float
 // dtype, with any strides and at any alignment.
 struct StoredLayer {
-  ExpertdTensor router;
+  ExpertdTensor router;  // Of any number of rows, if it stays in the frontend.
   ExpertdTensor router_bias;
   ExpertdTensor router_norm;
   ExpertdTensor selection_bias;
+  ExpertdTensor token_table;  // [vocabulary, K] i32 or i64, in a hashed layer
   ExpertdTensor expert_scale;
   ExpertdTensor shared_gate;
   StoredMatrix latent_in;
   StoredMatrix latent_out;
+  ExpertdTensor latent_norm;
   std::vector<StoredExpert> routed;
   std::vector<StoredExpert> shared;  // One or none.
 
@@ -38,6 +40,11 @@ struct StoredLayer {
 // an MoE block that the settings give no use: it would change the result. Reads no weights.
 absl::StatusOr<std::map<int64_t, StoredLayer>> FindLayers(const MoeSettings& settings,
                                                           const StoredTensors& tensors);
+
+// The same for the layers of multi-token prediction, of which there must be one with experts.
+// They are numbered on from the model's last layer.
+absl::StatusOr<std::map<int64_t, StoredLayer>> FindMtpLayers(const MoeSettings& settings,
+                                                             const StoredTensors& tensors);
 
 }  // namespace expertd::service
 

@@ -121,7 +121,7 @@ absl::StatusOr<std::vector<ModelHold>> ModelLoader::LoadAll(absl::Span<const Mod
     for (const Model& other : models) EXPERTD_RETURN_IF_ERROR(CheckDistinct(model, other));
     for (const ModelHold& other : daemon_.models.List())
       EXPERTD_RETURN_IF_ERROR(CheckDistinct(model, other->model));
-    model.in_root = options_.root && options_.root->Contains(sources[i].dir);
+    model.in_root = options_.root && !sources[i].mtp && options_.root->Contains(sources[i].dir);
     LogLayout(model, devices_);
     EXPERTD_RETURN_IF_ERROR(SettleStreaming(model, *shares[i], cancelled));
     models.push_back(std::move(model));

@@ -67,6 +67,23 @@ v1::Tensor RandomTokens(const ModelLayer& layer, int64_t tokens) {
   return x;
 }
 
+// Each of T tokens picks K experts in turn, with the weight 1.
+void GivePicks(const ModelLayer& layer, int64_t tokens, v1::MoeLayerRequest& request) {
+  const int64_t k = layer.view.top_k;
+  const std::vector<float> weights(tokens * k, 1);
+  std::vector<int32_t> ids(tokens * k);
+  for (size_t i = 0; i < ids.size(); ++i) ids[i] = i % layer.view.experts();
+  const auto fill = [&](v1::Tensor& tensor, v1::DType dtype, const auto& values) {
+    tensor.Clear();
+    tensor.set_dtype(dtype);
+    tensor.add_shape(tokens);
+    tensor.add_shape(k);
+    tensor.set_data(values.data(), values.size() * sizeof values[0]);
+  };
+  fill(*request.mutable_given_weights(), v1::DTYPE_F32, weights);
+  fill(*request.mutable_given_ids(), v1::DTYPE_I32, ids);
+}
+
 absl::StatusOr<int64_t> BestNanoseconds(Daemon& daemon, v1::MoeLayerRequest& request,
                                         const Device& device) {
   request.mutable_options()->set_device(device.name());
@@ -108,6 +125,8 @@ absl::StatusOr<std::optional<int64_t>> MeasureStreaming(Daemon& daemon, const Mo
     if (cancelled()) return absl::CancelledError("the load was stopped");
     *request.mutable_x() = RandomTokens(layer, tokens);
     if (layer.view.rms_epsilon > 0) *request.mutable_router_input() = request.x();
+    if (!Present(layer.view.router) || Present(layer.view.routing.tid2eid))
+      GivePicks(layer, tokens, request);
     EXPERTD_ASSIGN_OR_RETURN(const int64_t on_host,
                              BestNanoseconds(daemon, request, layer.device()));
     EXPERTD_ASSIGN_OR_RETURN(const int64_t streamed,

@@ -45,8 +45,8 @@ std::vector<std::string> AllItems() {
   return items;
 }
 
-constexpr std::string_view kRepeatable[] = {"listen",     "model",     "model_name",
-                                            "budget_mib", "placement", "model_admins"};
+constexpr std::string_view kRepeatable[] = {"listen",    "model",        "model_name", "budget_mib",
+                                            "placement", "model_admins", "mtp_model"};
 
 }  // namespace
 
@@ -73,6 +73,9 @@ ABSL_FLAG(std::string, model, "", "A Hugging Face checkpoint folder; repeat it f
 ABSL_FLAG(std::string, model_name, "",
           "The model's name, once for each --model; by default its folder's")
     .OnUpdate(Repeatable<FLAGS_model_name>);
+ABSL_FLAG(std::string, mtp_model, "",
+          "A checkpoint whose multi-token prediction layers become the model NAME:mtp")
+    .OnUpdate(Repeatable<FLAGS_mtp_model>);
 ABSL_FLAG(std::string, model_root, "",
           "A folder of checkpoints, which `expertctl load` and `unload` may name");
 ABSL_FLAG(std::vector<std::string>, model_admins, {},
@@ -207,6 +210,9 @@ absl::StatusOr<std::vector<ModelSource>> ReadSources() {
   std::vector<ModelSource> sources;
   sources.reserve(dirs.size());
   for (size_t i = 0; i < dirs.size(); ++i) sources.emplace_back(dirs[i], names[i]);
+  for (const std::string& dir : Given<FLAGS_mtp_model>()) {
+    if (!dir.empty()) sources.emplace_back(dir).mtp = true;
+  }
   return sources;
 }
 

@@ -83,9 +83,9 @@ absl::StatusOr<std::vector<OpenedModel>> OpenModels(absl::Span<const ModelSource
                                                     const ModelOptions& options) {
   std::vector<OpenedModel> models;
   for (const ModelSource& source : sources) {
-    EXPERTD_ASSIGN_OR_RETURN(
-        Checkpoint checkpoint,
-        Checkpoint::Open(source.dir, options.dtype, options.shard, source.root, options.quantize));
+    EXPERTD_ASSIGN_OR_RETURN(Checkpoint checkpoint,
+                             Checkpoint::Open(source.dir, options.dtype, options.shard, source.root,
+                                              options.quantize, source.mtp));
     std::string name = ValidUtf8(source.name.empty() ? checkpoint.name() : source.name);
     if (const auto twin = std::ranges::find(models, name, &OpenedModel::name);
         twin != models.end()) {

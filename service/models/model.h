@@ -44,6 +44,7 @@ struct ModelSource {
   std::filesystem::path dir;
   std::string name;            // By default the folder's, or "org/name" for one in the Hub's cache.
   std::filesystem::path root;  // Optional: a canonical path outside which no file is read.
+  bool mtp = false;  // The checkpoint's layers of multi-token prediction, in place of its others.
 };
 
 // A checkpoint that has been validated.

@@ -28,7 +28,7 @@ absl::Status StoreExperts(const Checkpoint& checkpoint, absl::Span<const StoredE
 
 absl::StatusOr<uint64_t> CallBytes(const ops::Layer& layer, const StagePolicy& policy,
                                    Device& device, int64_t tokens) {
-  const int64_t hidden = layer.router.shape[1];
+  const int64_t hidden = layer.hidden();
   BumpAllocator counter(nullptr);
   const auto staged = [&](ExpertdDType dtype, int64_t columns) {
     const ExpertdTensor view = ops::DenseView(nullptr, dtype, {tokens, columns});
@@ -36,12 +36,16 @@ absl::StatusOr<uint64_t> CallBytes(const ops::Layer& layer, const StagePolicy& p
     return view;
   };
   const ExpertdDType dtype = layer.routed.spec.dtype;
-  const ops::MoeLayerArgs args = {
+  ops::MoeLayerArgs args = {
       .x = staged(dtype, hidden),
       .router_input = layer.rms_epsilon > 0 ? staged(dtype, hidden) : ExpertdTensor{},
-      .out = staged(EXPERTD_F32, hidden),
-      .topk_weights = staged(EXPERTD_F32, layer.top_k),
-      .topk_ids = staged(EXPERTD_I64, layer.top_k)};
+      .out = staged(EXPERTD_F32, hidden)};
+  const bool routes = Present(layer.router);
+  (routes ? args.topk_weights : args.given_weights) = staged(EXPERTD_F32, layer.top_k);
+  (routes ? args.topk_ids : args.given_ids) = staged(EXPERTD_I64, layer.top_k);
+  if (Present(layer.routing.tid2eid)) {
+    args.input_ids = ops::DenseView(staged(EXPERTD_I64, 1).data, EXPERTD_I64, {tokens});
+  }
   Stages stages;
   for (const ops::Step& step : ops::LayerSteps(layer, args, counter))
     policy.Append(step, counter, stages);
@@ -89,9 +93,9 @@ ModelLayer AssembleLayer(ops::Layer view, Experts routed, std::optional<Experts>
                          Buffer memory) {
   view.routed.handle = routed.handle();
   view.shared.handle = shared ? shared->handle() : nullptr;
-  view.slab_tokens = kSlabBytes / (4 * view.router.shape[1]);
+  view.slab_tokens = kSlabBytes / (4 * view.hidden());
   return {.view = view,
-          .routed = {std::move(routed), view.first_expert, view.router.shape[0]},
+          .routed = {std::move(routed), view.first_expert, view.experts()},
           .shared = std::move(shared),
           .memory = std::move(memory)};
 }

@@ -41,7 +41,7 @@ struct ModelLayer {
   std::unique_ptr<StreamedLayer> streamed;  // Optional.
 
   Device& device() const { return routed.weights.device(); }
-  int64_t hidden() const { return view.router.shape[1]; }
+  int64_t hidden() const { return view.hidden(); }
   uint64_t shared_bytes() const { return shared ? shared->bytes() : 0; }
   uint64_t bytes() const {
     return memory.bytes() + (mappable ? 0 : routed.weights.bytes() + shared_bytes());

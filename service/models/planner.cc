@@ -14,11 +14,11 @@
 namespace expertd::service {
 namespace {
 
-// A model's layers differ only in their experts' formats.
+// A model's layers differ in size only by their formats, and by a table of token ids.
 std::string KindOf(const StoredLayer& layer) {
   return absl::StrCat(EncodingText(layer.routed.front().served), ";",
                       layer.shared.empty() ? "" : EncodingText(layer.shared.front().served), ";",
-                      layer.router.dtype);
+                      layer.router.dtype, ";", layer.token_table.dtype);
 }
 
 class Planner {

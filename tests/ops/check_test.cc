@@ -267,6 +267,7 @@ TEST(Check, MoeLayer) {
       MoeLayerArgs{.x = Bf16({5, 32}), .router_input = Bf16({5, 32}), .out = F32({5, 32})}, check,
       {{[](auto& a) { a.router_input = {}; },
         "router_input is missing, but this layer's router does not read x"},
+       {[](auto& a) { a.input_ids = I32({4}); }, "input_ids has shape [4], but needs [5]"},
        {[](auto& a) { a.route_only = true; }, "out conflicts with route_only"},
        {[](auto& a) { a.topk_ids = I32({5, 3}); }, "topk_ids has shape [5,3], but needs [5,2]"}});
 }

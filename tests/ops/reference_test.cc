@@ -72,8 +72,10 @@ TEST(Route, ScoresThatAreNotFinite) {
 TEST(Route, OneGroupAddsTheEpsilonOnlyIfAsked) {
   ExpertdRouteArgs args = {.scoring = EXPERTD_PRESCORED, .renormalize = true};
   ExpectRoute({1e-20, 2e-20}, args, {1, 0}, {0.66667, 0.33333});
-  args.add_epsilon = true;
+  args.epsilon = 1e-20;
   ExpectRoute({1e-20, 2e-20}, args, {1, 0}, {0.5, 0.25});
+  args.epsilon = 1e-6;
+  ExpectRoute({1e-6, 2e-6}, args, {1, 0}, {0.5, 0.25});
 }
 
 TEST(Route, SaturatedScoresTie) {

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 from dataclasses import dataclass, field
 
 import tokenizers
@@ -65,6 +66,9 @@ class Case:
     vision: dict = field(default_factory=dict)  # If given, the settings go in text_config.
     # Where the published config.json differs from what transformers saves; None removes a key.
     published: dict = field(default_factory=dict)
+    wrapper: dict = field(default_factory=dict)  # With `vision`, the other keys beside text_config.
+    model_class: str = ""  # If no Auto class builds it.
+    routing: str = "scores"  # That of its last layer.
 
 
 CASES = {
@@ -138,18 +142,24 @@ def layer_inputs(name, tokens, hidden=HIDDEN, dtype=torch.bfloat16):
 def moe_blocks(model):
     """The modules that hold a router and experts, by layer number."""
     return {
-        int(name.split("layers.")[1].split(".")[0]): module
+        int(re.search(r"(?:layers|blocks)\.(\d+)", name)[1]): module
         for name, module in model.named_modules()
-        if hasattr(module, "experts")
+        if (hasattr(module, "experts") or hasattr(module, "input_linear"))
+        and (hasattr(module, "gate") or hasattr(module, "router"))
+        and not re.search("self_attention|talker", name)
     }
 
 
 def randomise(name, tensor, model_type):
     """Values at which each option, bias and clamp moves the output far past the tolerance."""
-    if name.endswith("scale"):
+    if name.endswith("balancing_biases"):  # transformers resets the last one when it loads them.
+        return tensor[:-1].normal_(std=0.1)
+    if name.endswith("tid2eid"):
+        return tensor.copy_(torch.rand(len(tensor), EXPERTS).topk(tensor.shape[1]).indices)
+    if name.endswith(("scale", "norm.weight")):
         return tensor.uniform_(0.5, 1.5).mul_(HIDDEN**0.5 if name == "router.scale" else 1)
     if name.endswith("bias"):
-        return tensor.normal_(std=0.3 if "score_correction" in name else 1)
+        return tensor.normal_(std=0.3 if re.search("score_correction|expert_bias", name) else 1)
     gain = 5 if model_type == "gpt_oss" and "gate_up" in name else 1.5
     bound = gain * (3 / tensor.shape[-1]) ** 0.5
     return tensor.uniform_(-bound, bound)
@@ -159,16 +169,17 @@ def make_model(case, dtype=torch.bfloat16, runnable=False):
     """A model of `dtype` whose MoE weights are random. The others are set only if `runnable`."""
     settings = {**COMMON, **case.settings}
     if case.vision:
-        settings = {"text_config": settings, "vision_config": case.vision}
+        settings = {"text_config": settings, "vision_config": case.vision, **case.wrapper}
     config = transformers.AutoConfig.for_model(case.model_type, **settings)
-    auto = (
-        transformers.AutoModelForImageTextToText
-        if case.vision
-        else transformers.AutoModelForCausalLM
-    )
+    if case.model_class:
+        build = getattr(transformers, case.model_class)._from_config
+    elif case.vision:
+        build = transformers.AutoModelForImageTextToText.from_config
+    else:
+        build = transformers.AutoModelForCausalLM.from_config
     torch.manual_seed(0)
     with torch.device("cpu" if runnable else "meta"):
-        model = auto.from_config(config, dtype=dtype, experts_implementation="eager").eval()
+        model = build(config, dtype=dtype, experts_implementation="eager").eval()
     if not runnable:
         model.to_empty(device="cpu")
         model.tie_weights()
@@ -182,8 +193,11 @@ def make_model(case, dtype=torch.bfloat16, runnable=False):
 def save_as_published(model, case, folder):
     """In several shards, with the tensor names and the config keys of the Hub's checkpoints."""
     model.save_pretrained(folder, max_shard_size="200KB")
-    config = json.loads((folder / "config.json").read_text()) | case.published
-    config = {key: value for key, value in config.items() if value is not None}
+    config = json.loads((folder / "config.json").read_text())
+    settings = config.get("text_config", config)
+    settings |= case.published
+    for key in [key for key, value in settings.items() if value is None]:
+        del settings[key]
     (folder / "config.json").write_text(json.dumps(config))
     return folder
 
@@ -209,11 +223,13 @@ def save_as_in_memory(model, folder):
 
 
 @torch.no_grad()
-def run_block(block, x, router_input=None):
+def run_block(block, x, router_input=None, input_ids=None):
     """[T, H] f32: the block's output, computed in f32 from the values that it holds."""
     block = copy.deepcopy(block).float().eval()
     if router_input is not None:  # Gemma-4, whose decoder layer calls the two parts itself.
         _, weights, ids = block.router(router_input.float())
         return block.experts(x.float(), ids, weights)
-    out = block(x.float()[None])
+    if hasattr(block, "post_mlp_layernorm"):  # A.X K1, whose frontend applies it.
+        block.post_mlp_layernorm = torch.nn.Identity()
+    out = block(x.float()[None], *([] if input_ids is None else [input_ids]))
     return (out[0] if isinstance(out, tuple) else out).reshape(x.shape)

@@ -30,7 +30,7 @@ TEST_F(RefusalTest, Settings) {
   };
   using test::DeepseekV3, test::Qwen3Moe;
   const Case cases[] = {
-      {Qwen3Moe, "model_type", R"("llama\n")", R"(model_type is "llama\n", but the supported)"},
+      {Qwen3Moe, "model_type", R"("llama\n")", R"(is "llama\n", but expertd does not know that)"},
       {Qwen3Moe, "model_type", R"("gemma4")", "describes a dense model"},
       {Qwen3Moe, "text_config", R"({"quantization_config": 4})", "must be an object"},
       {Qwen3Moe, "hidden_act", R"("mish")", R"(hidden_act is "mish")"},
@@ -39,7 +39,7 @@ TEST_F(RefusalTest, Settings) {
       {Qwen3Moe, "hidden_size", "18446744073709551615", "from 1 to 65536"},
       {Qwen3Moe, "hidden_size", "128", "has shape [8,64], but config.json needs [8,128]"},
       {Qwen3Moe, "num_experts", "4097", "from 1 to 4096"},
-      {Qwen3Moe, "num_local_experts", "4", "another key gives 4 experts"},
+      {Qwen3Moe, "num_local_experts", "4", "num_experts is 8, but num_local_experts gives 4"},
       {Qwen3Moe, "num_experts_per_tok", "9", "num_experts_per_tok is 9"},
       {Qwen3Moe, "num_hidden_layers", "2", "layers.1.mlp.gate.weight is missing"},
       {Qwen3Moe, "decoder_sparse_step", "0", "decoder_sparse_step is 0"},

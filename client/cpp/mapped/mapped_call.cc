@@ -42,6 +42,7 @@ ExpertdCallEnd EndOf(const MappedCall& call, const Work& work, absl::Span<const 
                         .status = work.has_callers_ids ? record : nullptr,
                         .out = work.out,
                         .failure = layer.gpu().failure_slot()};
+  end.label = {{call.layer_index}};
   for (const ops::Step& step : steps) {
     const auto* const moe = std::get_if<ops::FusedMoeCall>(&step.arguments());
     if (moe == nullptr || moe->args.experts != layer.view().routed.handle) continue;
@@ -120,7 +121,7 @@ absl::Status LaunchMapped(const MappedCall& call, const MoeLayerArgs& /*args*/,
   return Enqueue(call, {.steps = steps,
                         .counts = &call.layer.totals()->moe_layer,
                         .tokens = bound.x.shape[0],
-                        .has_callers_ids = Present(bound.given_ids),
+                        .has_callers_ids = Present(bound.given_ids) || Present(bound.input_ids),
                         .out = bound.out});
 }
 
@@ -141,6 +142,12 @@ absl::Status LaunchMapped(const MappedCall& call, const FusedMoeArgs& args,
 // A message needs only the shapes that the label has.
 absl::Status DescribeFailure(const ExpertdFailureSlot& failure, const MappedLayers& layers) {
   const auto [index, k, mapped_experts] = failure.label.words;
+  if (const auto bad = ops::ReadStatus(failure.record);
+      bad && bad->tensor == EXPERTD_INDEX_INPUT_IDS) {
+    ExpertdRouteArgs route = layers[index]->view().routing;
+    route.input_ids = ops::DenseView(nullptr, EXPERTD_I32, {ops::kMaxTokens});
+    return ops::ToStatus(failure.record, ops::Step(route));
+  }
   ExpertdMoeSegment segment = {.topk_ids =
                                    ops::DenseView(nullptr, EXPERTD_I32, {ops::kMaxTokens, k})};
   if (mapped_experts > 0)

@@ -45,7 +45,7 @@ class MappedLayer {
   MappedGpu& gpu() const { return *gpu_; }
   const Source& source() const { return source_; }
   const ops::Layer& view() const { return view_; }
-  int64_t experts() const { return view_.router.shape[0]; }
+  int64_t experts() const { return view_.experts(); }
 
   // In device memory.
   LayerTotals* totals() const { return static_cast<LayerTotals*>(counters_.data); }

@@ -59,7 +59,7 @@ class Operands {
   absl::Status AddAll(std::initializer_list<Field> fields, const GpuRegions& regions);
 
   const int ordinal_;
-  absl::InlinedVector<Operand, 7> operands_;
+  absl::InlinedVector<Operand, 8> operands_;
   absl::InlinedVector<std::shared_ptr<const void>, 2> mappings_;
 };
 

@@ -36,6 +36,12 @@ int64_t IdAt(const Tensor& ids, int64_t row, int64_t slot) {
 
 Tensor RowsOf(const Tensor& matrix, int64_t begin, int64_t count) {
   if (matrix.dtype == DType::kAbsent) return {};
+  if (matrix.shape.size() == 1) {
+    const int64_t step =
+        (matrix.strides.empty() ? 1 : matrix.strides[0]) * DTypeBytes(matrix.dtype);
+    return Tensor::Host(static_cast<char*>(matrix.data) + begin * step, matrix.dtype, {count},
+                        matrix.strides);
+  }
   return Tensor::Host(Element(matrix, begin, 0), matrix.dtype, {count, matrix.shape[1]},
                       matrix.strides);
 }

@@ -17,6 +17,7 @@ inline namespace api {
 
 // Every tensor here is a matrix in host memory, whose shape and dtype have been checked.
 
+// It also takes a vector, whose rows are its elements.
 Tensor RowsOf(const Tensor& matrix, int64_t begin, int64_t count);
 
 // Dense and uninitialised. Empty by default.

@@ -53,12 +53,17 @@ nb::list Devices(const Session& session, nb::handle seconds) {
   return devices;
 }
 
+const char* NameOf(LayerRouting routing) {
+  if (routing == LayerRouting::kScores) return "scores";
+  return routing == LayerRouting::kTokenIds ? "token_ids" : "frontend";
+}
+
 nb::object DescribeModel(const ModelInfo& model) {
   nb::list layers;
   for (const LayerInfo& layer : model.layers) {
     layers.append(Record("Layer")(layer.layer, Describe(layer.experts), layer.hidden, layer.top_k,
                                   layer.shared_intermediate, layer.bytes, layer.stream_device,
-                                  layer.stream_tokens));
+                                  layer.stream_tokens, NameOf(layer.routing), layer.routed_scale));
   }
   return Record("Model")(model.name, model.family, nb::tuple(layers), model.bytes,
                          model.fingerprint, model.shard.index, model.shard.count);

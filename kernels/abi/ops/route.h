@@ -25,8 +25,8 @@ typedef enum ExpertdScoring {
 //     `tid2eid`, the picks are tid2eid[input_ids[t]] instead.
 //  6. w = p at the picks, and S = their sum. Shared slots get ids E, E + 1, ...
 //     and w = S / scale.
-//  7. If `renormalize`, w /= S + 1e-20 with groups or `add_epsilon`, else w /= S
-//     where S > 0.
+//  7. If `renormalize`, w /= S + epsilon. An epsilon of 0 stands for 1e-20 with
+//     groups; without them, w /= S where S > 0.
 //  8. w *= scale, unless `defer_scale`; a routed w *= expert_scale[id].
 //  9. With `propagate_nan`, every w is NaN if step 2 scored any expert NaN, picked
 //     or not. The ids stay as they are.
@@ -44,6 +44,7 @@ typedef struct ExpertdRouteArgs {
   ExpertdScoring scoring;
   float softcap;
   float scale;
+  float epsilon;
   int32_t n_group;  // 0 or 1: no groups.
   int32_t topk_group;
   int32_t shared_slots;  // The last ones of the K.
@@ -52,7 +53,6 @@ typedef struct ExpertdRouteArgs {
   uint8_t rank_by_logits;
   uint8_t group_top2;
   uint8_t defer_scale;
-  uint8_t add_epsilon;
   uint8_t propagate_nan;
 } ExpertdRouteArgs;
 

@@ -162,8 +162,8 @@ inline void Weigh(const ExpertdRouteArgs& args, const RouteTile& tile, I32 has_n
     tile.weights[k] = sum / args.scale;
   }
   if (args.renormalize) {
-    const bool add_epsilon = args.n_group > 1 || args.add_epsilon;
-    const F32 divisor = add_epsilon ? sum + 1e-20f : sum > 0 ? sum : Splat(1);
+    const float epsilon = args.epsilon == 0 && args.n_group > 1 ? 1e-20f : args.epsilon;
+    const F32 divisor = epsilon > 0 ? sum + epsilon : sum > 0 ? sum : Splat(1);
     for (int k = 0; k < slots; ++k) tile.weights[k] /= divisor;
   }
   if (!args.defer_scale) {

@@ -32,8 +32,10 @@ absl::StatusOr<Config> Config::Read(const std::filesystem::path& path) {
   config.root_ = std::make_shared<const Json>(std::move(json));
   config.settings_ = config.root_.get();
   config.model_type_ = config.Text("model_type", "");
-  const Json& nested = Member(*config.root_, "text_config");
-  if (nested.is_object()) config.settings_ = &nested;
+  for (const char* key : {"thinker_config", "text_config"}) {
+    const Json& nested = Member(*config.settings_, key);
+    if (nested.is_object()) config.settings_ = &nested;
+  }
   return config;
 }
 
@@ -68,6 +70,8 @@ std::vector<std::string> Config::Keys() const {
 bool Config::Has(const char* key) const { return !Member(*settings_, key).is_null(); }
 
 bool Config::IsNull(const char* key) const { return settings_->contains(key) && !Has(key); }
+
+bool Config::IsList(const char* key) const { return Member(*settings_, key).is_array(); }
 
 int64_t Config::Integer(const char* key, int64_t fallback, int64_t min, int64_t max) {
   const Json& value = Member(*settings_, key);
@@ -125,6 +129,19 @@ std::optional<std::vector<T>> Config::List(const char* key, bool (*accepts)(cons
 
 std::optional<std::vector<int64_t>> Config::Integers(const char* key) {
   return List<int64_t>(key, IsInteger, "must be a list of whole numbers");
+}
+
+std::optional<std::vector<double>> Config::Numbers(const char* key) {
+  const Json& list = Member(*settings_, key);
+  if (list.is_null()) return std::nullopt;
+  const auto accepts = [](const Json& item) { return item.is_number() || item.is_null(); };
+  if (!list.is_array() || !std::all_of(list.begin(), list.end(), accepts)) {
+    Refuse(key, "must be a list of numbers");
+    return std::nullopt;
+  }
+  std::vector<double> numbers;
+  for (const Json& item : list) numbers.push_back(item.is_null() ? 0 : item.get<double>());
+  return numbers;
 }
 
 std::optional<std::vector<std::string>> Config::Texts(const char* key) {

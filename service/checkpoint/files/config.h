@@ -16,7 +16,8 @@
 
 namespace expertd::service {
 
-// The language model's settings: those under text_config, if there is one. A key that is absent
+// The language model's settings: those under text_config, if there is one, which in an omni model
+// lies under thinker_config. A key that is absent
 // or null gives the fallback. A bad value gives a harmless one, and the first is kept in status().
 class Config {
  public:
@@ -36,6 +37,7 @@ class Config {
   std::vector<std::string> Keys() const;
   bool Has(const char* key) const;
   bool IsNull(const char* key) const;  // There, but null.
+  bool IsList(const char* key) const;
   // A fallback outside [min, max] makes the key required.
   int64_t Integer(const char* key, int64_t fallback, int64_t min, int64_t max);
   double Number(const char* key, double fallback);
@@ -44,6 +46,7 @@ class Config {
   // One of `choices`, of which the first is the fallback.
   std::string Choice(const char* key, const std::vector<std::string>& choices);
   std::optional<std::vector<int64_t>> Integers(const char* key);
+  std::optional<std::vector<double>> Numbers(const char* key);  // A null among them is 0.
   std::optional<std::vector<std::string>> Texts(const char* key);
 
   // Records "`key` is <its value>, but <cost>".

@@ -18,6 +18,7 @@ struct StoredExpert {
   ExpertdTensor gate_bias;
   ExpertdTensor up_bias;
   ExpertdTensor down_bias;
+  ExpertdActivation activation = {};
   // ChooseEncoding sets these.
   Encoding served;        // Of all three matrices.
   bool quantise = false;  // Whether the stored weights are rounded to it.

@@ -34,6 +34,9 @@ void Describe(const Model& model, v1::Model& message) {
     Describe(layer.routed, *info.mutable_experts());
     info.set_hidden(layer.hidden());
     info.set_top_k(layer.view.top_k);
+    if (!Present(layer.view.router)) info.set_routing(v1::LAYER_ROUTING_FRONTEND);
+    if (Present(layer.view.routing.tid2eid)) info.set_routing(v1::LAYER_ROUTING_TOKEN_IDS);
+    info.set_routed_scale(layer.view.routing.scale);
     if (layer.shared) info.set_shared_intermediate(layer.shared->spec().intermediate);
     info.set_bytes(layer.bytes());
     if (layer.streamed == nullptr) continue;

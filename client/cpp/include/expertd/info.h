@@ -45,6 +45,13 @@ struct ExpertsInfo {
   WeightFormat format = WeightFormat::kPlain;
 };
 
+// How a layer's experts are picked.
+enum class LayerRouting {
+  kScores,    // By its router.
+  kTokenIds,  // By a table of token ids, so MoeLayer needs input_ids.
+  kFrontend,  // By the caller of FusedMoe. The daemon has neither router nor shared experts.
+};
+
 struct LayerInfo {
   int64_t layer = 0;
   ExpertsInfo experts;
@@ -55,6 +62,8 @@ struct LayerInfo {
   // If set, calls of stream_tokens or more run on this GPU, which the weights are streamed through.
   std::string stream_device;
   int64_t stream_tokens = 0;
+  LayerRouting routing = LayerRouting::kScores;
+  float routed_scale = 1;  // What MoeLayer multiplies the routed experts' weights by.
 };
 
 // A daemon's share of each layer's experts.

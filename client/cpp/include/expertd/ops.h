@@ -194,6 +194,7 @@ struct MoeLayerArgs {
   Tensor given_weights;
   Tensor given_ids;
   bool skip_routed_experts = false;
+  Tensor input_ids;  // [T] i32 or i64: the tokens' ids, which only LayerRouting::kTokenIds reads
 };
 
 }  // namespace api

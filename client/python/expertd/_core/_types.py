@@ -59,6 +59,11 @@ class Layer:
     stream_device: str = ""
     """If set, calls of `stream_tokens` or more run on this GPU, which the weights pass through."""
     stream_tokens: int = 0
+    routing: Literal["scores", "token_ids", "frontend"] = "scores"
+    """With "token_ids", `moe_layer` needs `input_ids`. With "frontend" the daemon has the routed
+    experts alone, for `fused_moe`."""
+    routed_scale: float = 1.0
+    """What `moe_layer` multiplies the routed experts' weights by."""
 
 
 @dataclass(frozen=True)

@@ -180,6 +180,7 @@ class ExpertOps(Caller):
         layer: int | LayerRef,
         *,
         router_input: Array | None = None,
+        input_ids: Array | None = None,
         skip_shared_experts: bool = False,
         out: Array | None = None,
         out_dtype: DType | None = None,
@@ -190,7 +191,8 @@ class ExpertOps(Caller):
         """Runs a layer's router, experts and shared experts on x [T, H].
 
         Returns the output, or with `return_routing` the output, the weights and the ids. The last
-        two are also written to `routing_out`, if that is given.
+        two are also written to `routing_out`, if that is given. `input_ids` [T] are the tokens'
+        ids, which only a layer whose `routing` is "token_ids" reads.
         """
         number, model = layer if isinstance(layer, LayerRef) else (layer, "")
         if out is None:
@@ -202,7 +204,8 @@ class ExpertOps(Caller):
         else:
             outputs = (out, None, None)
         scalars = (model, number, False, bool(skip_shared_experts), False)
-        self._run("moe_layer", (x, router_input, None, None), outputs, options, *scalars)
+        inputs = (x, router_input, None, None, input_ids)
+        self._run("moe_layer", inputs, outputs, options, *scalars)
         return outputs if return_routing else out
 
     def route_layer(
@@ -211,6 +214,7 @@ class ExpertOps(Caller):
         layer: int | LayerRef,
         *,
         router_input: Array | None = None,
+        input_ids: Array | None = None,
         out: tuple[Array, Array] | None = None,
         **options: Unpack[CallOptions],
     ) -> tuple[Array, Array]:
@@ -218,7 +222,8 @@ class ExpertOps(Caller):
         ref = layer if isinstance(layer, LayerRef) else LayerRef(layer)
         out = new_routing("x", x, self._top_k_of(ref)) if out is None else pair(out)
         scalars = (ref.model, ref.layer, True, False, False)
-        self._run("moe_layer", (x, router_input, None, None), (None, *out), options, *scalars)
+        inputs = (x, router_input, None, None, input_ids)
+        self._run("moe_layer", inputs, (None, *out), options, *scalars)
         return out
 
     @untraced

@@ -78,7 +78,9 @@ class Checkpoint:
         model = self.find(client, config)
         # By fingerprint, as the name may have stood for other weights, or come to.
         return {
-            layer.layer: Remote(client, LayerRef(layer.layer, model.fingerprint), layer.experts)
+            layer.layer: Remote(
+                client, LayerRef(layer.layer, model.fingerprint), layer.experts, layer.routing
+            )
             for layer in model.layers
         }
 

@@ -27,10 +27,17 @@ _keys = itertools.count()
 class Remote:
     """Takes x [T, H] of any float dtype, and returns that dtype on x's device."""
 
-    def __init__(self, client: Client, target: Experts | LayerRef, info: ExpertsInfo) -> None:
+    def __init__(
+        self,
+        client: Client,
+        target: Experts | LayerRef,
+        info: ExpertsInfo,
+        routing: str = "frontend",
+    ) -> None:
         self.client = client
         self.target = target
         self.info = info
+        self.routing = routing  # As in `Layer`.
         self.dtype: torch.dtype = getattr(torch, info.dtype)
         self.capturable = client.orders_streams and not _arrays.torch_drives_other_gpus()
         self.key = next(_keys)
@@ -47,10 +54,10 @@ class Remote:
     def __repr__(self) -> str:
         return f"{self.target} on {self.info.device} at {self.client.address}"
 
-    def layer(self, x: torch.Tensor) -> torch.Tensor:
-        """Router, experts and shared experts."""
+    def layer(self, x: torch.Tensor, input_ids: torch.Tensor | None = None) -> torch.Tensor:
+        """Router, experts and shared experts. Some layers route by `input_ids` [T]."""
         op = _capturable_layer if self.capturable else _blocking_layer
-        return op(self.key, x)
+        return op(self.key, x, input_ids)
 
     def experts(
         self, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor, *, on_input: bool = False
@@ -74,11 +81,13 @@ def _operands(remote: Remote, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tens
     return x.to(remote.dtype), out
 
 
-def _moe_layer(key: int, x: torch.Tensor) -> torch.Tensor:
+def _moe_layer(key: int, x: torch.Tensor, input_ids: torch.Tensor | None) -> torch.Tensor:
     remote = _remotes[key]
     assert isinstance(remote.target, LayerRef)
     served, out = _operands(remote, x)
-    remote.client.moe_layer(served, remote.target, out=out, stream_ordered=_steps.within())
+    remote.client.moe_layer(
+        served, remote.target, input_ids=input_ids, out=out, stream_ordered=_steps.within()
+    )
     return out.to(x.dtype)
 
 

@@ -8,8 +8,18 @@ from typing import Any
 from expertd._core._types import Error
 
 _MAX_HEADER_BYTES = 100_000_000  # The format's limit.
-# Granite calls its stacked experts input_linear and output_linear.
-_ROUTED_EXPERTS = re.compile(r"layers\.\d+\.(\w+\.)?(experts|input_linear|output_linear)\.")
+_ROUTED_EXPERTS = re.compile(
+    r"""
+    ^(?!talker\.)  # An omni model's second language model is the frontend's.
+    (.*\.)?(layers|blocks|mtp|mtp_layers)\.\d+\.((transformer_layer|mtp_block)\.)?
+    (
+        (?!self_attention\.)(\w+\.)?experts\.(?!e_score_correction_bias)
+        | (block_sparse_moe|mlp)\.(input|output)_linear\.  # These two are stacked experts.
+        | moe\.(gate|up|down)_proj\.
+    )
+    """,
+    re.VERBOSE,
+)
 
 
 def tensors_in(file: Path) -> dict[str, Any]:

@@ -38,6 +38,7 @@ struct RouteParams {
         expert_scale(DataOrNull<const float>(args.expert_scale)),
         scale(args.scale),
         output_scale(args.defer_scale ? 1.0f : args.scale),
+        epsilon(args.epsilon == 0 && args.n_group > 1 ? 1e-20f : args.epsilon),
         logits_packed(experts % 4 == 0 && RowsAligned(args.logits, 4 * ElementBytes(dtype))),
         bias_packed(experts % 4 == 0 && reinterpret_cast<uintptr_t>(bias) % 16 == 0),
         bias_on_logits(bias != nullptr && args.bias_on_logits),
@@ -45,7 +46,6 @@ struct RouteParams {
         rank_by_logits(args.rank_by_logits),
         group_top2(args.group_top2),
         renormalize(args.renormalize),
-        add_epsilon(args.n_group > 1 || args.add_epsilon),
         propagate_nan(args.propagate_nan),
         wide_ids(args.topk_ids.dtype == EXPERTD_I64) {}
 
@@ -81,6 +81,7 @@ struct RouteParams {
   const float* expert_scale;
   float scale;
   float output_scale;
+  float epsilon;
   bool logits_packed;  // Can be read four elements at a time.
   bool bias_packed;
   bool bias_on_logits;
@@ -88,7 +89,6 @@ struct RouteParams {
   bool rank_by_logits;
   bool group_top2;
   bool renormalize;
-  bool add_epsilon;
   bool propagate_nan;
   bool wide_ids;
 };
@@ -203,8 +203,8 @@ struct alignas(8) Pick {
 EXPERTD_DEVICE void StoreSlot(const RouteParams& p, uint32_t token, int k, Pick pick, float sum,
                               bool padding) {
   if (k >= p.picks) pick = {p.experts + k - p.picks, sum / p.scale};
-  if (p.add_epsilon) sum += 1e-20f;
-  if (p.renormalize && (p.add_epsilon || sum > 0)) pick.score /= sum;
+  sum += p.epsilon;
+  if (p.renormalize && (p.epsilon > 0 || sum > 0)) pick.score /= sum;
   pick.score *= p.output_scale;
   if (p.expert_scale != nullptr && k < p.picks) pick.score *= p.expert_scale[pick.id];
   if (p.propagate_nan && __builtin_isnan(sum)) pick.score = NAN;

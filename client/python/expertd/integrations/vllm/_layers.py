@@ -5,6 +5,7 @@ runs the router, those experts and the shared experts. Both are replaced through
 """
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
@@ -143,9 +144,16 @@ class ExpertdRunner(MoERunner):
     def _can_hand_over(self, layer: DaemonLayer, config: Any) -> bool:
         """Whether the daemon's whole layer computes what this runner does, and is no slower."""
         info = layer.info
+        scale = self.routed_scaling_factor * self.routed_experts.routed_scaling_factor
         return (
+            info.routing == "scores"
+            # Otherwise the model scales the runner's result itself.
+            and math.isclose(scale, info.routed_scale, rel_tol=1e-6)
             # The router and the shared experts are faster on vLLM's GPU than on the daemon's CPU.
-            (config.device_config.device_type == "cpu" or not info.experts.device.startswith("cpu"))
+            and (
+                config.device_config.device_type == "cpu"
+                or not info.experts.device.startswith("cpu")
+            )
             # Such a function may route on another tensor than the experts' input, as Gemma's does.
             and self.routed_experts.custom_routing_function is None
             # Otherwise the model itself adds shared experts, or projects to latent ones.
