@@ -23,7 +23,8 @@ uint64_t BytesAs(const ExpertdTensor& tensor, ExpertdDType dtype) {
 
 // router * (norm(x) * scale / sqrt(H)) is this matrix times norm(x).
 ExpertdTensor FoldNorm(const StoredLayer& layer, Converter& converter) {
-  const ExpertdTensor router = converter.Copy(layer.router, EXPERTD_F32);
+  const ExpertdTensor router =
+      converter.Copy(Dequantise(layer.router, EXPERTD_F32, converter), EXPERTD_F32);
   const auto* const scale = static_cast<float*>(converter.As(layer.router_norm, EXPERTD_F32).data);
   auto* const weights = static_cast<float*>(router.data);
   const int64_t hidden = router.shape[1];
@@ -74,7 +75,7 @@ ExpertdDType StoredDType(const StoredLayer& layer) {
   // GPTQ's and AWQ's scales are f16 whatever the model is.
   if (format.scales == ScaleEncoding::kActivation && up.packing == Packing::kOther)
     return up.scales.dtype;
-  return format.takes_f16 ? layer.router.dtype : EXPERTD_BF16;
+  return format.takes_f16 ? layer.router.values.dtype : EXPERTD_BF16;
 }
 
 // A quantisation that is not supported is the likely cause of a tensor's fault.
@@ -183,8 +184,8 @@ ExpertdExpertsSpec Checkpoint::Spec(absl::Span<const StoredExpert> experts) cons
 }
 
 // A router is never rounded: that would change which experts it picks.
-ExpertdDType Checkpoint::ExactDType(const ExpertdTensor& router) const {
-  return router.dtype == dtype_ ? dtype_ : EXPERTD_F32;
+ExpertdDType Checkpoint::ExactDType(const StoredMatrix& router) const {
+  return router.values.dtype == dtype_ ? dtype_ : EXPERTD_F32;
 }
 
 absl::Span<const StoredExpert> Checkpoint::Routed(const StoredLayer& layer) const {
@@ -203,40 +204,45 @@ uint64_t Checkpoint::LayerBytes(const StoredLayer& layer) const {
   const auto add = [&](ExpertdDType dtype, std::initializer_list<ExpertdTensor> tensors) {
     for (const ExpertdTensor& tensor : tensors) bytes += BytesAs(tensor, dtype);
   };
+  const auto add_matrix = [&](ExpertdDType dtype, const StoredMatrix& matrix) {
+    bytes += matrix.rows * matrix.columns * ElementBytes(dtype);
+  };
   if (!settings_.family->router.in_frontend) {
-    add(Present(layer.router_norm) ? EXPERTD_F32 : ExactDType(layer.router), {layer.router});
+    add_matrix(Present(layer.router_norm) ? EXPERTD_F32 : ExactDType(layer.router), layer.router);
   }
   add(EXPERTD_I32, {layer.token_table});
-  bytes += 2 * layer.latent_in.rows * layer.latent_in.columns * ElementBytes(dtype_);
+  add_matrix(dtype_, layer.latent_in);
+  add_matrix(dtype_, layer.latent_out);
   add(EXPERTD_F32, {layer.router_bias, layer.selection_bias, layer.expert_scale});
-  add(ExactDType(layer.shared_gate), {layer.shared_gate});
+  add_matrix(ExactDType(layer.shared_gate), layer.shared_gate);
   return bytes + ops::ExpertsBytes(Spec(Routed(layer))) + ops::ExpertsBytes(Spec(layer.shared));
 }
 
 ExpertdTensor Checkpoint::ReadRouter(const StoredLayer& layer, Converter& converter) const {
   if (settings_.family->router.in_frontend) return {};
   return Present(layer.router_norm) ? FoldNorm(layer, converter)
-                                    : converter.As(layer.router, ExactDType(layer.router));
+                                    : Dequantise(layer.router, ExactDType(layer.router), converter);
 }
 
 ops::Layer Checkpoint::ReadLayer(const StoredLayer& layer, Converter& converter) const {
   const ExpertdTensor shared_weight = ops::DenseView(&settings_.shared_weight, EXPERTD_F32, {1});
-  ops::Layer view = {.router = ReadRouter(layer, converter),
-                     .unrouted_experts = settings_.experts,
-                     .router_bias = converter.As(layer.router_bias, EXPERTD_F32),
-                     .rms_epsilon = settings_.rms_epsilon,
-                     .routing = settings_.routing,
-                     .top_k = settings_.top_k,
-                     .routed = {.spec = Spec(Routed(layer))},
-                     .first_expert = shard_.Begin(settings_.experts),
-                     .weight_on_input = settings_.family->router.weight_on_input,
-                     .shared = {.spec = Spec(layer.shared)},
-                     .shared_gate = converter.As(layer.shared_gate, ExactDType(layer.shared_gate)),
-                     .zero = ops::DenseView(&kZero, EXPERTD_I32, {1}),
-                     .shared_weight = shared_weight,
-                     .latent_in = Dequantise(layer.latent_in, dtype_, converter),
-                     .latent_out = ReadLatentOut(layer, dtype_, converter),
-                     .latent_epsilon = settings_.latent_epsilon};
+  ops::Layer view = {
+      .router = ReadRouter(layer, converter),
+      .unrouted_experts = settings_.experts,
+      .router_bias = converter.As(layer.router_bias, EXPERTD_F32),
+      .rms_epsilon = settings_.rms_epsilon,
+      .routing = settings_.routing,
+      .top_k = settings_.top_k,
+      .routed = {.spec = Spec(Routed(layer))},
+      .first_expert = shard_.Begin(settings_.experts),
+      .weight_on_input = settings_.family->router.weight_on_input,
+      .shared = {.spec = Spec(layer.shared)},
+      .shared_gate = Dequantise(layer.shared_gate, ExactDType(layer.shared_gate), converter),
+      .zero = ops::DenseView(&kZero, EXPERTD_I32, {1}),
+      .shared_weight = shared_weight,
+      .latent_in = Dequantise(layer.latent_in, dtype_, converter),
+      .latent_out = ReadLatentOut(layer, dtype_, converter),
+      .latent_epsilon = settings_.latent_epsilon};
   view.routing.tid2eid = ReadTokenTable(layer.token_table, settings_.experts, converter);
   view.routing.bias = converter.As(layer.selection_bias, EXPERTD_F32);
   view.routing.expert_scale = converter.As(layer.expert_scale, EXPERTD_F32);

@@ -71,7 +71,7 @@ class Checkpoint {
                         ExpertdWeightFormat quantize);
   absl::Status ReadModelOptSettings(const std::filesystem::path& path);
   void ChooseEncodings(ExpertdWeightFormat quantize);
-  ExpertdDType ExactDType(const ExpertdTensor& router) const;
+  ExpertdDType ExactDType(const StoredMatrix& router) const;
   ExpertdTensor ReadRouter(const StoredLayer& layer, Converter& converter) const;
 
   std::string name_;

@@ -60,7 +60,8 @@ std::optional<BlockPlace> FindBlock(const TensorNames& names, const StoredTensor
   for (const std::string& layer : prefixes) {
     for (const std::string& block : names.block) {
       for (const std::string& router : names.router) {
-        if (tensors.contains(absl::StrCat(layer, block, router))) return BlockPlace{layer, block};
+        if (HasMatrices(BlockReader(tensors, layer), block + router))
+          return BlockPlace{layer, block};
       }
     }
   }
@@ -95,8 +96,8 @@ class LayerFinder {
     TakeRouted();
     TakeShared();
     if (settings_.latent != 0) {
-      layer_.latent_in = Matrices(In(names_.latent_in), {width_, settings_.hidden}).front();
-      layer_.latent_out = Matrices(In(names_.latent_out), {settings_.hidden, width_}).front();
+      layer_.latent_in = Matrix(names_.latent_in, {width_, settings_.hidden});
+      layer_.latent_out = Matrix(names_.latent_out, {settings_.hidden, width_});
       if (settings_.latent_epsilon > 0) layer_.latent_norm = Take(names_.latent_norm, {width_});
     }
     if (names_.frontends != nullptr) reader_.Skip(In(names_.frontends));
@@ -129,7 +130,7 @@ class LayerFinder {
   // The spelling that this checkpoint uses, or else the first.
   const char* Spelling(const Names& names) const {
     const auto used = absl::c_find_if(
-        names, [&](const std::string& name) { return reader_.Find(In(name)) != nullptr; });
+        names, [&](const std::string& name) { return HasMatrices(reader_, In(name)); });
     return (used != names.end() ? *used : names.front()).c_str();
   }
 
@@ -145,16 +146,23 @@ class LayerFinder {
     return TakeMatrices(reader_, settings_.schemes, name, layout);
   }
 
+  // Absent for a null name.
+  StoredMatrix Matrix(const char* name, const MatrixLayout& layout) {
+    return name == nullptr ? StoredMatrix{} : Matrices(In(name), layout).front();
+  }
+
   // The frontend's router only goes into the fingerprint, so it may have any number of rows.
   void SampleRouter() {
     const char* const name = Spelling(names_.router);
-    const std::vector<int64_t>& shape = reader_.Find(In(name))->shape;
-    layer_.router = Take(name, {shape.empty() ? 1 : shape.front(), settings_.hidden});
+    const StoredTensor* const plain = reader_.Find(In(name));
+    const bool sized = plain != nullptr && !plain->shape.empty();
+    layer_.router =
+        Matrix(name, {sized ? plain->shape.front() : settings_.experts, settings_.hidden});
   }
 
   void TakeRouter() {
     const int64_t experts = settings_.experts;
-    layer_.router = Take(Spelling(names_.router), {experts, settings_.hidden});
+    layer_.router = Matrix(Spelling(names_.router), {experts, settings_.hidden});
     layer_.router_bias = Take(names_.router_bias, {experts});
     if (kind_ == LayerKind::kHashed) {
       layer_.token_table =
@@ -214,7 +222,7 @@ class LayerFinder {
     layer_.shared = TakeMlps({In(used != names_.shared.end() ? *used : names_.shared.front())},
                              settings_.hidden, settings_.shared_intermediate);
     layer_.shared.front().activation = settings_.ActivationOf(number_, /*shared=*/true);
-    layer_.shared_gate = Take(names_.shared_gate, {1, settings_.hidden});
+    layer_.shared_gate = Matrix(names_.shared_gate, {1, settings_.hidden});
   }
 
   const MlpNames& SpellingOf(const Names& mlps) const {
@@ -251,8 +259,10 @@ class LayerFinder {
     const int64_t inner = settings_.intermediate;
     const bool by_down = inner != width_;
     const StoredTensor* const tensor = reader_.Find(In(by_down ? stack.down : stack.up));
-    return tensor != nullptr && tensor->shape.size() == 3 &&
-           tensor->shape[1] == (by_down ? inner : width_);
+    if (tensor == nullptr || tensor->shape.size() != 3) return false;
+    const int64_t inputs = by_down ? inner : width_;
+    const bool nibbles = 2 * tensor->shape[1] == inputs && (!by_down || tensor->shape[2] == width_);
+    return tensor->shape[1] == inputs || nibbles;
   }
 
   // With the unread matrices of identity experts, if the tensor has those.

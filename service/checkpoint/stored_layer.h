@@ -18,13 +18,13 @@ namespace expertd::service {
 // Views of a layer where it lies in the files: in the shapes that the ops take, but of any float
 // dtype, with any strides and at any alignment.
 struct StoredLayer {
-  ExpertdTensor router;  // Of any number of rows, if it stays in the frontend.
+  StoredMatrix router;  // Of any number of rows, if it stays in the frontend.
   ExpertdTensor router_bias;
   ExpertdTensor router_norm;
   ExpertdTensor selection_bias;
   ExpertdTensor token_table;  // [vocabulary, K] i32 or i64, in a hashed layer
   ExpertdTensor expert_scale;
-  ExpertdTensor shared_gate;
+  StoredMatrix shared_gate;
   StoredMatrix latent_in;
   StoredMatrix latent_out;
   ExpertdTensor latent_norm;

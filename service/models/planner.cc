@@ -18,7 +18,7 @@ namespace {
 std::string KindOf(const StoredLayer& layer) {
   return absl::StrCat(EncodingText(layer.routed.front().served), ";",
                       layer.shared.empty() ? "" : EncodingText(layer.shared.front().served), ";",
-                      layer.router.dtype, ";", layer.token_table.dtype);
+                      layer.router.values.dtype, ";", layer.token_table.dtype);
 }
 
 class Planner {

@@ -35,6 +35,7 @@ def fp8(matrix, rows=128, columns=128, suffix="_scale_inv", dtype=torch.float32,
 
 def _words(fields, bits=4):
     """Eight or four columns to an i32, the first in its lowest bits."""
+    fields = torch.nn.functional.pad(fields, (0, -fields.shape[-1] % (32 // bits)))
     shifted = fields.long().unflatten(-1, (-1, 32 // bits)) << torch.arange(0, 32, bits)
     return shifted.sum(-1).int()
 

@@ -22,6 +22,7 @@ from packers import (
     with_scales_as,
 )
 from safetensors.torch import load_file, save_file
+from transformers_models import MORE_CASES
 
 ROUTED = r"\.experts\.\d+\.\w+\.weight$"
 ALL_EXPERTS = r"\.(experts\.\d+|shared_experts?)\.\w+\.weight$"
@@ -106,14 +107,15 @@ class Quantised:
 
 
 def load_dequantised(folder):
-    return transformers.AutoModelForCausalLM.from_pretrained(
+    (name,) = json.loads((folder / "config.json").read_text())["architectures"]
+    return getattr(transformers, name).from_pretrained(
         folder / "dequantised", dtype=torch.float32, experts_implementation="eager"
     )
 
 
 def sized(name, hidden=160, width=192, **settings):
     """By default with partial blocks, both ways."""
-    case = CASES[name]
+    case = (CASES | MORE_CASES)[name]
     key = (
         "moe_intermediate_size" if "moe_intermediate_size" in case.settings else "intermediate_size"
     )
@@ -260,9 +262,12 @@ FORMATS = {
         compressed_config("float", storage="mxfp4-pack-quantized", num_bits=4, group_size=32),
         mx,
     ),
-    # As DeepSeek-V4 has it.
+    "fp8-step": Quantised(sized("step-3.7"), BLOCKS, fp8, r"\.moe\.\w+_proj\.weight$"),
     "mxfp4-beside-fp8": Quantised(
-        sized("deepseek-v3"),
+        replace(
+            sized("deepseek-v4", intermediate_size=192, mlp_layer_types=["moe"] * 3),
+            published={"expert_dtype": "fp4"},
+        ),
         UE8M0,
         partial(mx, suffixes=("", ".scale"), dtypes=(torch.int8, torch.float8_e8m0fnu)),
         exceptions={SHARED: partial(fp8, suffix=".scale", powers=True, dtype=torch.float8_e8m0fnu)},
@@ -300,6 +305,15 @@ FORMATS = {
     ),
     "plain-8-bit-zero-points": Quantised(
         sized("qwen3"), gptq_config(sym=False, bits=8), partial(asymmetric_gptq, bits=8)
+    ),
+    "int4-with-routers": Quantised(
+        sized("qwen1.5", shared_expert_intermediate_size=96),
+        AUTO_ROUND | {"extra_config": {"model.layers.1.mlp.gate": {"bits": 8}}},
+        gptq,
+        exceptions={
+            r"mlp\.gate\.weight": partial(gptq, bits=8),
+            "shared_expert_gate": partial(gptq, bits=8),
+        },
     ),
     "int4-awq": Quantised(sized("mixtral"), AWQ, awq),
     "int4-auto-round": Quantised(

@@ -208,7 +208,7 @@ TEST_F(QuantisedTest, RefusesTensors) {
     const char* error;
   };
   const Case cases[] = {
-      {Fp8, kRouter, {{8, 160}, "F8_E4M3"}, "gate.weight has dtype F8_E4M3, but must be BF16, F16"},
+      {Fp8, kRouter, {{8, 160}, "F8_E4M3"}, "gate.weight_scale_inv is missing"},
       {Fp8, kLastDown, {{160, 64}}, "7.down_proj.weight_scale_inv has no place"},
       {Fp8, kLastDown, {{160, 64}, "F8_E4M3", 0, "000\xff"}, "7.down_proj.weight[0,3] is nan"},
       {Fp8,

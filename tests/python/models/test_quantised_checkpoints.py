@@ -1,6 +1,7 @@
 """Each quantised format, through the daemon, against transformers' block on what it stands for."""
 
 import hashlib
+import re
 import struct
 from dataclasses import replace
 
@@ -72,6 +73,17 @@ def test_a_dead_expert_gives_zeros(tmp_path):
 
     checkpoint = replace(FORMATS["nvfp4"], exceptions={r"experts\.[0-5]\.": dead})
     check_layers(tmp_path, checkpoint.save(tmp_path))
+
+
+def test_mixtral_takes_the_usual_names_too(tmp_path):
+    reference = FORMATS["int8"].save(tmp_path)
+    usual = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
+    tensors = {
+        re.sub(r"\bw[123]\b", lambda match: usual[match[0]], name): tensor.clone()
+        for name, tensor in load_file(tmp_path / "model.safetensors").items()
+    }
+    save_file(tensors, tmp_path / "model.safetensors")
+    check_layers(tmp_path, reference)
 
 
 # Rounding a matrix of uniform weights errs by 2.6% in e4m3, and by 1/16 with sixteen levels. Three
