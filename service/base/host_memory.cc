@@ -13,6 +13,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
+#include "service/base/size_text.h"
 #include "service/base/spare_buffers.h"
 #include "service/base/status.h"
 
@@ -88,9 +89,9 @@ absl::Status TakeHostMemory(absl::string_view what, uint64_t bytes,
   }
   do {
     if (bytes > Less(available, others)) {
-      return absl::ResourceExhaustedError(absl::StrCat(what, " needs ", bytes,
-                                                       " bytes of host memory, but ",
-                                                       Less(available, others), " are available"));
+      return absl::ResourceExhaustedError(
+          absl::StrCat(what, " needs ", SizeText(bytes), " of host memory, but ",
+                       SizeText(Less(available, others)), " is available"));
     }
   } while (!being_taken.compare_exchange_weak(others, others + bytes));
   const absl::Cleanup taken = [bytes] { being_taken -= bytes; };

@@ -5,6 +5,7 @@
 #include <chrono>
 
 #include "absl/strings/str_cat.h"
+#include "service/base/size_text.h"
 #include "service/base/status.h"
 #include "spdlog/spdlog.h"
 
@@ -34,8 +35,8 @@ absl::Status Workspace::Replace(uint64_t bytes) {
 absl::Status Workspace::Reserve(uint64_t bytes, uint64_t limit) {
   if (limit < limit_ && limit < lent_bytes_) {
     return absl::ResourceExhaustedError(
-        absl::StrCat("long calls hold ", lent_bytes_, " bytes of workspace, but the budget of ",
-                     device_.name(), " would leave ", limit, " (--budget_mib)"));
+        absl::StrCat("long calls hold ", SizeText(lent_bytes_), " of workspace, but the budget of ",
+                     device_.name(), " would leave ", SizeText(limit), " (--budget_mib)"));
   }
   limit_ = limit;
   const bool same = std::exchange(reserved_bytes_, bytes) == bytes;
@@ -52,16 +53,16 @@ absl::Status Workspace::Fit(uint64_t bytes) {
 
 absl::Status Workspace::Grow(uint64_t bytes) {
   if (bytes > limit_) {
-    return absl::ResourceExhaustedError(
-        absl::StrCat("the call needs ", bytes, " bytes of workspace, but the budget of ",
-                     device_.name(), " leaves ", limit_, " (--budget_mib, --reserve_tokens)"));
+    return absl::ResourceExhaustedError(absl::StrCat(
+        "the call needs ", SizeText(bytes), " of workspace, but the budget of ", device_.name(),
+        " leaves ", SizeText(limit_), " (--budget_mib, --reserve_tokens)"));
   }
   EXPERTD_ASSIGN_OR_RETURN(const uint64_t free, device_.FreeBytes());
   const uint64_t available = free + buffer_.bytes();
   if (bytes > available + lent_bytes_) {
-    return absl::ResourceExhaustedError(absl::StrCat("the call needs ", bytes,
-                                                     " bytes of workspace, but ", device_.name(),
-                                                     " has ", available + lent_bytes_, " free"));
+    return absl::ResourceExhaustedError(absl::StrCat("the call needs ", SizeText(bytes),
+                                                     " of workspace, but ", device_.name(), " has ",
+                                                     SizeText(available + lent_bytes_), " free"));
   }
   // A paused call may hold the whole budget, and must not keep short calls waiting even so.
   const uint64_t left =

@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "service/base/host_memory.h"
+#include "service/base/size_text.h"
 
 namespace expertd::service {
 namespace {
@@ -60,8 +61,9 @@ absl::Status Account::CheckLeavesRoom(const Device* device, uint64_t coming) {
   // What does not fit at all is refused by the allocation, which says how much there is.
   if (coming > 0 && !HasRoom(device, coming)) return absl::OkStatus();
   return absl::ResourceExhaustedError(absl::StrCat(
-      "the connection would hold ", held, " bytes of ", device == nullptr ? "host" : device->name(),
-      " memory, and so must leave ", for_others,
+      "the connection would hold ", SizeText(held), " of ",
+      device == nullptr ? "host" : device->name(), " memory, and so must leave ",
+      SizeText(for_others),
       " free for other clients, but would not (--max_lease_mib sets a fixed limit instead)"));
 }
 

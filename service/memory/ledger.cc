@@ -1,6 +1,7 @@
 #include "service/memory/ledger.h"
 
 #include "absl/strings/str_cat.h"
+#include "service/base/size_text.h"
 
 namespace expertd::service {
 namespace {
@@ -12,14 +13,14 @@ struct Wording {
 };
 
 constexpr Wording kWordings[kResources] = {
-    {"bytes", "bytes", "mib"},
+    {"bytes", "of memory", "mib"},
     {"regions", "regions and weights", "regions"},
     {"calls", "calls in flight", "calls"},
     {"streams", "open streams", "calls"},
     {"rings", "rings", "rings"},
     {"plans", "plans", "plans"},
     {"leases", "leases", "leases"},
-    {"inline_bytes", "inline bytes", "inline_mib"},
+    {"inline_bytes", "of inline data", "inline_mib"},
     {"descriptors", "descriptors for mapped regions and rings", ""}};
 
 // The flag or setting that an operator would change to raise the limit.
@@ -54,10 +55,13 @@ absl::Status Ledger::Take(Resource resource, uint64_t amount) {
 
 absl::Status Ledger::Refusal(Resource resource, uint64_t used, uint64_t amount) const {
   constexpr const char* kHolders[] = {"the lease", "the connection", "the daemon"};
+  const bool bytes = resource == Resource::kBytes || resource == Resource::kInline;
+  const auto text = [&](uint64_t count) { return bytes ? SizeText(count) : absl::StrCat(count); };
   return absl::ResourceExhaustedError(absl::StrCat(
-      kHolders[static_cast<size_t>(scope_)], " has ", used, " ", kWordings[Index(resource)].unit,
-      scope_ == Scope::kTotal ? " and is asked for " : " and asks for ", amount,
-      " more, but may have ", limit(resource), " (", SourceOfLimit(scope_, resource), ")"));
+      kHolders[static_cast<size_t>(scope_)], " has ", text(used), " ",
+      kWordings[Index(resource)].unit,
+      scope_ == Scope::kTotal ? " and is asked for " : " and asks for ", text(amount),
+      " more, but may have ", text(limit(resource)), " (", SourceOfLimit(scope_, resource), ")"));
 }
 
 }  // namespace expertd::service

@@ -10,6 +10,7 @@
 #include "absl/strings/str_cat.h"
 #include "kernels/abi/base/support.h"
 #include "service/base/host_memory.h"
+#include "service/base/size_text.h"
 #include "service/base/status.h"
 #include "spdlog/spdlog.h"
 
@@ -45,12 +46,12 @@ absl::Status Region::MapMemfd(const char* label) {
   memfd_ = FileDescriptor(memfd_create(label, MFD_CLOEXEC | MFD_ALLOW_SEALING));
   if (!memfd_.valid() || fallocate(fd(), 0, 0, mapped_bytes_) != 0 ||
       fcntl(fd(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0) {
-    return absl::ErrnoToStatus(errno, absl::StrCat("cannot reserve ", bytes_, " bytes"));
+    return absl::ErrnoToStatus(errno, absl::StrCat("cannot reserve ", SizeText(bytes_)));
   }
   void* const data =
       mmap(nullptr, mapped_bytes_, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_POPULATE, fd(), 0);
   if (data == MAP_FAILED) {
-    return absl::ErrnoToStatus(errno, absl::StrCat("cannot map ", bytes_, " bytes"));
+    return absl::ErrnoToStatus(errno, absl::StrCat("cannot map ", SizeText(bytes_)));
   }
   data_ = static_cast<char*>(data);
   return absl::OkStatus();
@@ -60,8 +61,9 @@ absl::StatusOr<std::unique_ptr<Region>> Region::OnDevice(Device& device, uint64_
                                                          AllocateOptions options) {
   EXPERTD_ASSIGN_OR_RETURN(const uint64_t free, device.FreeBytes());
   if (bytes > free) {
-    return absl::ResourceExhaustedError(absl::StrCat("the region needs ", bytes, " bytes, but ",
-                                                     device.name(), " has ", free, " free"));
+    return absl::ResourceExhaustedError(absl::StrCat("the region needs ", SizeText(bytes), ", but ",
+                                                     device.name(), " has ", SizeText(free),
+                                                     " free"));
   }
   std::unique_ptr<Region> region(new Region);
   region->device_ = &device;

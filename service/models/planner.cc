@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "service/base/size_text.h"
 #include "service/base/status.h"
 #include "service/checkpoint/checkpoint.h"
 #include "service/models/mappable_layer.h"
@@ -203,8 +204,8 @@ class Planner {
     const uint64_t room =
         sites[gpu_].bytes - std::min(sites[gpu_].bytes, sites[gpu_].loaded.workspace);
     if (needed > room) {
-      return absl::ResourceExhaustedError(
-          absl::StrCat("that takes ", needed, " bytes of ", gpu->name(), ", which has ", room));
+      return absl::ResourceExhaustedError(absl::StrCat(
+          "that takes ", SizeText(needed), " of ", gpu->name(), ", which has ", SizeText(room)));
     }
     sites[gpu_].bytes -= needed;
     EXPERTD_ASSIGN_OR_RETURN(placement_, PlaceLayers(numbers_, sites, options_.pins));
@@ -226,8 +227,8 @@ class Planner {
       taken = wanted;
     }
     if (wanted > room) {
-      layout.why_not_streamed = absl::StrCat("their second copy takes ", wanted,
-                                             " bytes of host memory, which can spare ", room);
+      layout.why_not_streamed = absl::StrCat("their second copy takes ", SizeText(wanted),
+                                             " of host memory, which can spare ", SizeText(room));
     }
     layout.streaming[devices_[host_]].weights = taken;
     if (layout.streamed.empty()) {

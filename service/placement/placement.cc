@@ -6,6 +6,7 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "service/base/size_text.h"
 #include "service/base/status.h"
 
 namespace expertd::service {
@@ -14,10 +15,11 @@ namespace {
 Cost Plus(Cost a, Cost b) { return {a.weights + b.weights, std::max(a.workspace, b.workspace)}; }
 
 std::string Room(const Site& site) {
-  return absl::StrCat(site.name, " has ", site.bytes, site.budgeted ? " (--budget_mib)" : " free",
-                      site.loaded.weights == 0
-                          ? ""
-                          : absl::StrCat(" beside the ", site.loaded.weights, " of other models"));
+  return absl::StrCat(
+      site.name, " has ", SizeText(site.bytes), site.budgeted ? " (--budget_mib)" : " free",
+      site.loaded.weights == 0
+          ? ""
+          : absl::StrCat(" beside the ", SizeText(site.loaded.weights), " of other models"));
 }
 
 absl::Status PlacePinned(absl::Span<const int64_t> layers, absl::Span<const Site> sites,
@@ -41,9 +43,9 @@ absl::Status PlacePinned(absl::Span<const int64_t> layers, absl::Span<const Site
         std::ranges::min(layers), " to ", std::ranges::max(layers)));
   }
   if (used.weights + used.workspace <= site->bytes) return absl::OkStatus();
-  return absl::ResourceExhaustedError(
-      absl::StrCat("the layers that --placement puts on ", site->name, " need ", used.weights,
-                   " bytes and ", used.workspace, " of workspace, but ", Room(*site)));
+  return absl::ResourceExhaustedError(absl::StrCat(
+      "the layers that --placement puts on ", site->name, " need ", SizeText(used.weights), " and ",
+      SizeText(used.workspace), " of workspace, but ", Room(*site)));
 }
 
 absl::Status DoesNotFit(absl::Span<const Site> sites, const Placement& placement, Cost left_over,
@@ -57,10 +59,10 @@ absl::Status DoesNotFit(absl::Span<const Site> sites, const Placement& placement
     if (!site.open) hint = absl::StrCat("; name ", site.name, " in --devices to put them there");
   }
   return absl::ResourceExhaustedError(absl::StrCat(
-      "the MoE layers need ", all.weights, " bytes",
-      all.workspace == 0
-          ? ""
-          : absl::StrCat(" and ", all.workspace, " of workspace on each device (--reserve_tokens)"),
+      "the MoE layers need ", SizeText(all.weights),
+      all.workspace == 0 ? ""
+                         : absl::StrCat(" and ", SizeText(all.workspace),
+                                        " of workspace on each device (--reserve_tokens)"),
       ", but ", absl::StrJoin(rooms, " and "), ": ", layers - placement.site_of.size(), " of ",
       layers, " layers are left over", hint));
 }

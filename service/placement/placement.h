@@ -42,7 +42,7 @@ struct Placement {
 
 // `layers` are the numbers of one model's layers after another's, and a pin applies to each model.
 // Pinned layers go first, and then held ones. Each of the others, in order, goes on the first open
-// site with room. RESOURCE_EXHAUSTED gives the bytes that are needed and found.
+// site with room. RESOURCE_EXHAUSTED gives the memory that is needed and found.
 absl::StatusOr<Placement> PlaceLayers(absl::Span<const int64_t> layers,
                                       absl::Span<const Site> sites, absl::Span<const Pin> pins);
 

@@ -75,7 +75,7 @@ TEST(LeaseLimits, HoldForEachLeaseAndAreGivenBack) {
   const Client& client = daemon.client;
   const uint64_t beside_ring = (1 << 20) - daemon.Used("bytes");
   Region all = Must(client.CreateRegion({.bytes = beside_ring}));
-  const auto no_bytes = StatusIs(Code::kResourceExhausted, HasSubstr("may have 1048576"));
+  const auto no_bytes = StatusIs(Code::kResourceExhausted, HasSubstr("may have 1 MiB"));
   EXPECT_THAT(client.CreateRegion({.bytes = 1}), no_bytes);
   EXPECT_THAT(LoadOnes(client), no_bytes);
   EXPECT_OK(daemon.Connect().CreateRegion({.bytes = beside_ring}));
@@ -352,7 +352,7 @@ TEST(Staging, DevicesOwnMemoryNeedsNoWorkspace) {
     return daemon.client.MoeSum({.x = x.View(DType::kF32, {16, 64, 16384}),
                                  .out = big.View(DType::kF32, {16, 16384}, 64 << 20)});
   };
-  EXPECT_THAT(sum(host), StatusIs(Code::kResourceExhausted, HasSubstr("bytes of workspace")));
+  EXPECT_THAT(sum(host), StatusIs(Code::kResourceExhausted, HasSubstr("iB of workspace")));
   EXPECT_OK(sum(big));
 }
 

@@ -193,8 +193,8 @@ TEST_F(Requests, BadWeightsAreRefused) {
 TEST_F(Requests, BadRegionRequestsAreRefused) {
   ExpectRefused("CreateRegion",
                 {{"", "bytes is 0"},
-                 {"bytes: 1125899906842624", "are available", Code::kResourceExhausted},
-                 {"bytes: 18446744073709551615", "are available", Code::kResourceExhausted},
+                 {"bytes: 1125899906842624", "is available", Code::kResourceExhausted},
+                 {"bytes: 18446744073709551615", "is available", Code::kResourceExhausted},
                  {"bytes: 268435457 device: 'mock:0'", "mock:0 has", Code::kResourceExhausted},
                  {"bytes: 1 device: 'cuda:9'", "no device", Code::kNotFound}});
   ExpectRefused("WriteRegion", {{"to {@4095} data: 'ab'", "2 bytes at offset 4095"}});

@@ -311,7 +311,7 @@ TEST_F(LoadTest, RefusesAModelThatDoesNotFitBeforeLoadingAny) {
   Write(test::Qwen3Moe({.layers = 2}));
   EXPECT_THAT(LoadModel(dir_, *device).status(),
               StatusIs(absl::StatusCode::kResourceExhausted,
-                       HasSubstr("but cpu has 50000 free: 2 of 2 layers")));
+                       HasSubstr("but cpu has 48.83 KiB free: 2 of 2 layers")));
 }
 
 TEST_F(LoadTest, ExpertsFromTensors) {

@@ -60,7 +60,7 @@ TEST(Place, LeavesTheWorkspaceOfModelsThatAreLoaded) {
   EXPECT_THAT(Homes(sites), ElementsAre(0, 1, 1, 1, 1));
   sites.pop_back();
   EXPECT_THAT(PlaceLayers(kLayers, sites, {}).status().message(),
-              HasSubstr("a has 25 free beside the 70 of other models"));
+              HasSubstr("a has 25 bytes free beside the 70 bytes of other models"));
 }
 
 TEST(Budget, WorkspacesShareWhatAllModelsLeave) {
@@ -80,12 +80,14 @@ TEST(Place, RefusalsGiveTheBytesNeededAndFound) {
   const auto message = [&](const std::vector<Pin>& pins) {
     return std::string(PlaceLayers(kLayers, sites, pins).status().message());
   };
-  EXPECT_EQ(message({}),
-            "the MoE layers need 50 bytes and 5 of workspace on each device (--reserve_tokens), "
-            "but a has 25 free and b has 16 (--budget_mib): 2 of 5 layers are left over; name cpu "
-            "in --devices to put them there");
+  EXPECT_EQ(
+      message({}),
+      "the MoE layers need 50 bytes and 5 bytes of workspace on each device (--reserve_tokens), "
+      "but a has 25 bytes free and b has 16 bytes (--budget_mib): 2 of 5 layers are left over; "
+      "name cpu "
+      "in --devices to put them there");
   EXPECT_THAT(message({{1, 3, "a"}}),
-              HasSubstr("on a need 30 bytes and 5 of workspace, but a has 25 free"));
+              HasSubstr("on a need 30 bytes and 5 bytes of workspace, but a has 25 bytes free"));
   EXPECT_THAT(message({{5, 5, "a"}}),
               HasSubstr("layers 5 to 5, but the MoE layers are among 1 to 6"));
   EXPECT_THAT(message({{1, 1, "d"}}), HasSubstr("not in --devices"));

@@ -5,7 +5,6 @@
 
 #include <algorithm>
 #include <cerrno>
-#include <cinttypes>
 #include <system_error>
 
 #include "kernels/abi/base/support.h"
@@ -18,14 +17,14 @@ void Unmap::operator()(void* data) const { munmap(data, bytes); }
 ExpertdCode MapPages(uint64_t bytes, Pages* pages, ExpertdError* error) {
   if (const uint64_t free = ReadHostMemory().free_bytes; bytes > free) {
     return Fail(error, EXPERTD_RESOURCE_EXHAUSTED,
-                "%" PRIu64 " bytes of host memory are needed, but %" PRIu64 " are free", bytes,
-                free);
+                "%.1f MiB of host memory is needed, but %.1f MiB is free", bytes / 0x1p20,
+                free / 0x1p20);
   }
   bytes = std::max<uint64_t>(bytes, 1);
   void* const data =
       mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (data == MAP_FAILED) {
-    return Fail(error, EXPERTD_RESOURCE_EXHAUSTED, "cannot map %" PRIu64 " bytes: %s", bytes,
+    return Fail(error, EXPERTD_RESOURCE_EXHAUSTED, "cannot map %.1f MiB: %s", bytes / 0x1p20,
                 std::generic_category().message(errno).c_str());
   }
   madvise(data, bytes, MADV_HUGEPAGE);  // Only advice: small pages work too.

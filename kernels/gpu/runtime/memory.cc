@@ -90,9 +90,9 @@ ExpertdCode TranslateDriver(CUresult result, const char* doing, uint64_t bytes,
   if (result == CUDA_SUCCESS) return EXPERTD_OK;
   const char* text = nullptr;
   TheDriver().cuGetErrorString(result, &text);
-  return Fail(error,
-              result == CUDA_ERROR_OUT_OF_MEMORY ? EXPERTD_RESOURCE_EXHAUSTED : EXPERTD_INTERNAL,
-              "%s %lu bytes of device memory: %s", doing, bytes, text ? text : "unknown error");
+  return Fail(
+      error, result == CUDA_ERROR_OUT_OF_MEMORY ? EXPERTD_RESOURCE_EXHAUSTED : EXPERTD_INTERNAL,
+      "%s %.1f MiB of device memory: %s", doing, bytes / 0x1p20, text ? text : "unknown error");
 }
 
 CUresult AllocateExported(int device_index, ExpertdAllocation& allocation) {
@@ -119,8 +119,8 @@ CUresult AllocateExported(int device_index, ExpertdAllocation& allocation) {
 ExpertdCode Allocate(ExpertdDevice* device, uint64_t bytes, int32_t exported,
                      ExpertdAllocation* allocation, ExpertdError* error) {
   if (bytes > device->properties.totalGlobalMem) {
-    return Fail(error, EXPERTD_RESOURCE_EXHAUSTED, "%lu bytes are more than the device's %lu",
-                bytes, device->properties.totalGlobalMem);
+    return Fail(error, EXPERTD_RESOURCE_EXHAUSTED, "%.1f MiB is more than the device's %.1f MiB",
+                bytes / 0x1p20, device->properties.totalGlobalMem / 0x1p20);
   }
   EXPERTD_CUDA_TRY(cudaSetDevice(device->index));
   allocation->bytes = std::max<uint64_t>(bytes, 1);

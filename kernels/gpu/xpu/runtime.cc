@@ -128,8 +128,8 @@ ExpertdCode Allocate(ExpertdDevice* device, uint64_t bytes, int32_t exported,
     }
     if (allocation->data == nullptr) {
       return Fail(error, EXPERTD_RESOURCE_EXHAUSTED,
-                  "the device has no room for %lu bytes; one allocation may have up to %lu", bytes,
-                  device->handle.get_info<info::max_mem_alloc_size>());
+                  "the device has no room for %.1f MiB; one allocation may have up to %.1f MiB",
+                  bytes / 0x1p20, device->handle.get_info<info::max_mem_alloc_size>() / 0x1p20);
     }
     device->allocated += allocation->bytes;
     return EXPERTD_OK;

@@ -45,9 +45,9 @@ def test_inline_tensors_are_refused_while_the_host_has_no_room(short: Short) -> 
     tokens, ids = large[:256, 0], torch.arange(8, dtype=torch.int32).repeat(256, 1)
     with expertd.connect(address) as client:
         leave(4)
-        with pytest.raises(expertd.Error, match=r"RESOURCE_EXHAUSTED: x needs \d+ bytes of host"):
+        with pytest.raises(expertd.Error, match=r"RESOURCE_EXHAUSTED: x needs \S+ .iB of host"):
             client.moe_sum(large)
-        with pytest.raises(expertd.Error, match=r"permuted needs \d+ bytes of host memory"):
+        with pytest.raises(expertd.Error, match=r"permuted needs \S+ .iB of host memory"):
             client.moe_permute(tokens, ids, num_experts=8)
         assert torch.equal(client.moe_sum(small), small[:, 0])
         leave(4096)

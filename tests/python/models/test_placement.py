@@ -92,7 +92,7 @@ def test_workspace_is_reserved_and_stays_within_the_budget(isa, large, mock_modu
         (
             "mock:0",
             f"--budget_mib={TWO}",
-            rf"need \d{{9}} bytes .* mock:0 has {TWO * MIB} .* 1 of 3",
+            rf"need 1\d\d\S* MiB .* mock:0 has {TWO} MiB .* 1 of 3",
         ),
         ("mock:0,cpu", f"--budget_mib={ONE},cpu={ONE}", f"and cpu has {ONE * MIB} "),
         ("auto", "--budget_mib=60,cuda:1=0", "name cpu in --devices"),
@@ -206,7 +206,7 @@ def test_streaming_gives_way(gpu, large, tmp_path):
     tokens, log = streamed("--dtype=f32")
     assert tokens == [0, 0, 0] and "needs bf16 or f16" in log
     tokens, log = streamed("--stream_tokens=99", "--budget_mib=10")
-    assert tokens == [0, 0, 0] and f"bytes of {gpu}" in log
+    assert tokens == [0, 0, 0] and f"iB of {gpu}" in log
 
 
 def test_threshold_is_measured(gpu, checkpoint, tmp_path):
