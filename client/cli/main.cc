@@ -14,7 +14,7 @@
 #include "client/cli/commands.h"
 #include "client/cli/print.h"
 #include "client/cli/selftest.h"
-#include "common/repeated_flags.h"
+#include "common/flag_names.h"
 
 ABSL_FLAG(std::string, address, expertd::DefaultAddress(),
           "The daemon: unix:PATH or HOST:PORT; or a list of shards");
@@ -111,8 +111,9 @@ int main(int argc, char** argv) {
       {.contains_help_flags =
            [](absl::string_view file) { return absl::StrContains(file, "cli/"); },
        .version_string = [] { return "expertctl " EXPERTD_VERSION "\n"; }});
+  const std::set<std::string> repeated = expertd::NormaliseFlagNames(argc, argv);
   const std::vector<char*> words = absl::ParseCommandLine(argc, argv);
-  for (const std::string& name : expertd::RepeatedFlags(argc, argv)) {
+  for (const std::string& name : repeated) {
     absl::FPrintF(stderr, "expertctl: --%s is given more than once, and only the last counts\n",
                   name);
   }

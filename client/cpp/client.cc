@@ -33,7 +33,8 @@ ModelInfo DecodeModel(const v1::Model& model) {
                     .family = model.family(),
                     .bytes = model.bytes(),
                     .fingerprint = model.fingerprint(),
-                    .shard = {model.shard().index(), std::max<int64_t>(1, model.shard().count())}};
+                    .shard = {model.shard().index(), std::max<int64_t>(1, model.shard().count())},
+                    .router_fingerprint = model.router_fingerprint()};
   for (const v1::LayerInfo& layer : model.layers()) {
     info.layers.push_back({.layer = layer.layer(),
                            .experts = Decode(layer.experts()),

@@ -4,8 +4,8 @@ expertd_library(expertd_checkpoint
   SOURCES checkpoint.cc family.cc fingerprint.cc layer_kinds.cc setting_reader.cc settings.cc
           stored_layer.cc
 
-          files/config.cc files/fault_guard.cc files/folder.cc files/json.cc files/mapped_file.cc
-          files/safetensors.cc files/weight_files.cc
+          files/config.cc files/fault_guard.cc files/folder.cc files/hub_cache.cc files/json.cc
+          files/mapped_file.cc files/safetensors.cc files/weight_files.cc
 
           formats/block_reader.cc formats/converter.cc formats/dequantise.cc formats/encoding.cc
           formats/matrix_finder.cc formats/quantisation.cc formats/quantise.cc

@@ -106,18 +106,37 @@ absl::StatusOr<Checkpoint> Checkpoint::Open(const std::string& dir, ExpertdDType
   return checkpoint;
 }
 
-absl::Status Checkpoint::Validate(const std::filesystem::path& folder, ExpertdDType dtype,
-                                  ExpertdWeightFormat quantize) {
+absl::StatusOr<std::string> Checkpoint::ReadRouterFingerprint(const std::string& dir, bool mtp) {
+  EXPERTD_ASSIGN_OR_RETURN(const ModelFolder folder, FindModelFolder(dir));
+  Checkpoint checkpoint;
+  checkpoint.mtp_ = mtp;
+  const absl::Status status = checkpoint.OpenRouters(folder.path).status();
+  EXPERTD_RETURN_IF_ERROR(checkpoint.CheckUnchanged());
+  EXPERTD_RETURN_IF_ERROR(status);
+  return checkpoint.router_fingerprint_;
+}
+
+absl::StatusOr<StoredTensors> Checkpoint::OpenRouters(const std::filesystem::path& folder) {
   EXPERTD_ASSIGN_OR_RETURN(const std::string_view config, files_.Add(folder / "config.json"));
   EXPERTD_ASSIGN_OR_RETURN(settings_, ReadSettings(folder / "config.json"));
+  EXPERTD_ASSIGN_OR_RETURN(StoredTensors tensors, OpenWeights(folder, config, files_));
+  EXPERTD_RETURN_IF_ERROR(ReadModelOptSettings(folder / "hf_quant_config.json"));
+  const auto layers =
+      (mtp_ ? FindMtpLayers : FindLayers)(settings_, tensors, RoutedExperts::kIgnored);
+  if (!layers.ok()) return Explain(folder, layers.status(), settings_.schemes);
+  router_fingerprint_ = RouterFingerprint(settings_, *layers, files_);
+  return tensors;
+}
+
+absl::Status Checkpoint::Validate(const std::filesystem::path& folder, ExpertdDType dtype,
+                                  ExpertdWeightFormat quantize) {
+  EXPERTD_ASSIGN_OR_RETURN(const StoredTensors tensors, OpenRouters(folder));
   if (shard_.count > settings_.experts) {
     return absl::InvalidArgumentError(absl::StrCat("--shard names ", shard_.count,
                                                    " shards, but a layer has only ",
                                                    settings_.experts, " experts"));
   }
-  EXPERTD_ASSIGN_OR_RETURN(const StoredTensors tensors, OpenWeights(folder, config, files_));
-  EXPERTD_RETURN_IF_ERROR(ReadModelOptSettings(folder / "hf_quant_config.json"));
-  auto layers = (mtp_ ? FindMtpLayers : FindLayers)(settings_, tensors);
+  auto layers = (mtp_ ? FindMtpLayers : FindLayers)(settings_, tensors, RoutedExperts::kRequired);
   if (!layers.ok()) return Explain(folder, layers.status(), settings_.schemes);
   layers_ = *std::move(layers);
   ChooseEncodings(quantize);
@@ -268,7 +287,7 @@ void Checkpoint::Evict(const StoredExpert& stored) const {
 }
 
 absl::StatusOr<std::string> Checkpoint::Fingerprint() const {
-  std::string fingerprint = service::Fingerprint(settings_, layers_, files_);
+  std::string fingerprint = service::Fingerprint(router_fingerprint_, layers_, files_);
   EXPERTD_RETURN_IF_ERROR(CheckUnchanged());
   return fingerprint;
 }

@@ -33,6 +33,9 @@ class Checkpoint {
                                          ExpertdWeightFormat quantize = EXPERTD_WEIGHTS_PLAIN,
                                          bool mtp = false);
 
+  // What router_fingerprint() would be, of files that need not have the routed experts.
+  static absl::StatusOr<std::string> ReadRouterFingerprint(const std::string& dir, bool mtp);
+
   const std::string& name() const { return name_; }
   const MoeSettings& settings() const { return settings_; }
   ExpertdDType dtype() const { return dtype_; }
@@ -64,9 +67,13 @@ class Checkpoint {
 
   // 64 hexadecimal digits, as docs/models.md defines them. It ends with CheckUnchanged.
   absl::StatusOr<std::string> Fingerprint() const;
+  // Likewise, of all but the routed experts. Open has read it.
+  const std::string& router_fingerprint() const { return router_fingerprint_; }
 
  private:
   Checkpoint() = default;
+  // Reads the settings and the router fingerprint. Returns all the tensors.
+  absl::StatusOr<StoredTensors> OpenRouters(const std::filesystem::path& folder);
   absl::Status Validate(const std::filesystem::path& folder, ExpertdDType dtype,
                         ExpertdWeightFormat quantize);
   absl::Status ReadModelOptSettings(const std::filesystem::path& path);
@@ -75,6 +82,7 @@ class Checkpoint {
   ExpertdTensor ReadRouter(const StoredLayer& layer, Converter& converter) const;
 
   std::string name_;
+  std::string router_fingerprint_;
   MoeSettings settings_ = {};
   ExpertdDType dtype_ = EXPERTD_ABSENT;
   Shard shard_;

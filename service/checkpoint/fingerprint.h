@@ -1,5 +1,4 @@
-// The digest that tells checkpoints apart. Frontends compare it, so docs/models.md defines it and
-// it never changes for a checkpoint that loads.
+// The digests that tell checkpoints apart. Frontends compare them, so docs/models.md defines them.
 
 #ifndef EXPERTD_SERVICE_CHECKPOINT_FINGERPRINT_H_
 #define EXPERTD_SERVICE_CHECKPOINT_FINGERPRINT_H_
@@ -14,8 +13,14 @@
 
 namespace expertd::service {
 
-std::string Fingerprint(const MoeSettings& settings, const std::map<int64_t, StoredLayer>& layers,
-                        const MappedFiles& files);
+// Of the settings and of all but the routed experts, which `layers` must have been found without.
+std::string RouterFingerprint(const MoeSettings& settings,
+                              const std::map<int64_t, StoredLayer>& layers,
+                              const MappedFiles& files);
+
+// Of the whole checkpoint.
+std::string Fingerprint(const std::string& router_fingerprint,
+                        const std::map<int64_t, StoredLayer>& layers, const MappedFiles& files);
 
 }  // namespace expertd::service
 

@@ -87,13 +87,17 @@ class LayerFinder {
         kind_(kind),
         width_(settings.latent != 0 ? settings.latent : settings.hidden) {}
 
-  absl::StatusOr<StoredLayer> Find() && {
+  absl::StatusOr<StoredLayer> Find(RoutedExperts routed) && {
     if (family_.router.in_frontend) {
       SampleRouter();
     } else {
       TakeRouter();
     }
-    TakeRouted();
+    if (routed == RoutedExperts::kRequired) {
+      TakeRouted();
+    } else {
+      SkipRouted();
+    }
     TakeShared();
     if (settings_.latent != 0) {
       layer_.latent_in = Matrix(names_.latent_in, {width_, settings_.hidden});
@@ -177,6 +181,16 @@ class LayerFinder {
     }
     layer_.router_norm = Take(names_.router_norm, {settings_.hidden});
     layer_.expert_scale = Take(names_.expert_scale, {experts});
+  }
+
+  void SkipRouted() {
+    reader_.SkipModule(In("experts."));
+    for (const Stack& stack : names_.stacks) {
+      for (const char* name : {stack.gate, stack.up, stack.down}) {
+        if (name != nullptr) reader_.SkipModule(In(absl::StripSuffix(name, "weight")));
+      }
+    }
+    Take(names_.output_bias, {width_});
   }
 
   void TakeRouted() {
@@ -346,14 +360,16 @@ class LayerFinder {
 }  // namespace
 
 absl::StatusOr<std::map<int64_t, StoredLayer>> FindLayers(const MoeSettings& settings,
-                                                          const StoredTensors& tensors) {
+                                                          const StoredTensors& tensors,
+                                                          RoutedExperts routed) {
   const TensorNames& names = settings.family->names;
   std::map<int64_t, StoredLayer> layers;
   for (int64_t i = 0; i < std::ssize(settings.layers); ++i) {
     const std::optional<BlockPlace> place = FindBlock(names, tensors, LayerPrefixes(i));
     const LayerKind kind = settings.layers[i];
     if (place && kind != LayerKind::kDense) {
-      EXPERTD_ASSIGN_OR_RETURN(layers[i], LayerFinder(settings, tensors, *place, i, kind).Find());
+      EXPERTD_ASSIGN_OR_RETURN(layers[i],
+                               LayerFinder(settings, tensors, *place, i, kind).Find(routed));
     } else if (place) {
       return absl::InvalidArgumentError(absl::StrCat(place->layer, place->block,
                                                      "* has a router, but config.json says layer ",
@@ -368,7 +384,8 @@ absl::StatusOr<std::map<int64_t, StoredLayer>> FindLayers(const MoeSettings& set
 }
 
 absl::StatusOr<std::map<int64_t, StoredLayer>> FindMtpLayers(const MoeSettings& settings,
-                                                             const StoredTensors& tensors) {
+                                                             const StoredTensors& tensors,
+                                                             RoutedExperts routed) {
   std::map<int64_t, StoredLayer> layers;
   // Configs give their count under many keys, and often keep it when the tensors are dropped.
   for (int64_t i = 0; i < kMaxMtpLayers; ++i) {
@@ -382,7 +399,7 @@ absl::StatusOr<std::map<int64_t, StoredLayer>> FindMtpLayers(const MoeSettings& 
     if (const auto place = FindBlock(settings.family->names, tensors, prefixes)) {
       EXPERTD_ASSIGN_OR_RETURN(
           layers[number],
-          LayerFinder(settings, tensors, *place, number, LayerKind::kScored).Find());
+          LayerFinder(settings, tensors, *place, number, LayerKind::kScored).Find(routed));
     }
   }
   if (!layers.empty()) return layers;

@@ -36,15 +36,20 @@ struct StoredLayer {
   std::vector<std::string_view> pieces;
 };
 
+// A frontend's files need not have them. If they are ignored, each layer's `routed` is empty.
+enum class RoutedExperts { kRequired, kIgnored };
+
 // By layer number. Refuses a tensor that is missing or has the wrong shape or dtype, and one in
 // an MoE block that the settings give no use: it would change the result. Reads no weights.
 absl::StatusOr<std::map<int64_t, StoredLayer>> FindLayers(const MoeSettings& settings,
-                                                          const StoredTensors& tensors);
+                                                          const StoredTensors& tensors,
+                                                          RoutedExperts routed);
 
 // The same for the layers of multi-token prediction, of which there must be one with experts.
 // They are numbered on from the model's last layer.
 absl::StatusOr<std::map<int64_t, StoredLayer>> FindMtpLayers(const MoeSettings& settings,
-                                                             const StoredTensors& tensors);
+                                                             const StoredTensors& tensors,
+                                                             RoutedExperts routed);
 
 }  // namespace expertd::service
 

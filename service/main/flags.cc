@@ -13,10 +13,11 @@
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
-#include "common/repeated_flags.h"
+#include "common/flag_names.h"
 #include "kernels/layer/module.h"
 #include "kernels/ops/checker.h"
 #include "service/base/status.h"
+#include "service/checkpoint/files/hub_cache.h"
 #include "service/observe/log.h"
 #include "spdlog/spdlog.h"
 
@@ -68,7 +69,9 @@ ABSL_FLAG(std::optional<uint16_t>, metrics_port, std::nullopt, "An HTTP port for
 ABSL_FLAG(std::string, monitor_host, "0.0.0.0", "The IP address of those two ports");
 ABSL_FLAG(std::vector<std::string>, devices, {"auto"},
           "Devices such as cuda:0,cpu, the default one first; auto is every GPU, then cpu");
-ABSL_FLAG(std::string, model, "", "A Hugging Face checkpoint folder; repeat it for several")
+ABSL_FLAG(
+    std::string, model, "",
+    "A checkpoint's folder, or ORG/NAME in the Hugging Face Hub's cache; repeat it for several")
     .OnUpdate(Repeatable<FLAGS_model>);
 ABSL_FLAG(std::string, model_name, "",
           "The model's name, once for each --model; by default its folder's")
@@ -81,7 +84,8 @@ ABSL_FLAG(std::string, model_root, "",
 ABSL_FLAG(std::vector<std::string>, model_admins, {},
           "Names in the client certificates that may load and unload models")
     .OnUpdate(Repeatable<FLAGS_model_admins>);
-ABSL_FLAG(std::string, dtype, "auto", "Of the weights and activations: auto, bf16, f16 or f32");
+ABSL_FLAG(std::string, dtype, "auto",
+          "Of the weights and activations: auto, bf16 or bfloat16, f16 or float16, f32 or float32");
 ABSL_FLAG(std::string, quantize, "off",
           "fp8 or int4 rounds the routed experts to that format as they are loaded");
 ABSL_FLAG(std::string, shard, "0/1",
@@ -99,6 +103,8 @@ ABSL_FLAG(std::string, stream_tokens, "auto",
           "From so many tokens, layers in host memory run on a GPU; auto measures it, and off "
           "spares their second copy");
 ABSL_FLAG(bool, describe, false, "Print what --model would load, as JSON, and exit");
+ABSL_FLAG(bool, routers_only, false,
+          "With --describe: print only the router_fingerprint, which needs no routed experts");
 ABSL_FLAG(std::string, module_dir, expertd::DefaultModuleDirectory(),
           "The folder of the kernel modules");
 ABSL_FLAG(uint16_t, cpu_threads, 0,
@@ -209,9 +215,14 @@ absl::StatusOr<std::vector<ModelSource>> ReadSources() {
   names.resize(dirs.size());
   std::vector<ModelSource> sources;
   sources.reserve(dirs.size());
-  for (size_t i = 0; i < dirs.size(); ++i) sources.emplace_back(dirs[i], names[i]);
+  for (size_t i = 0; i < dirs.size(); ++i) {
+    EXPERTD_ASSIGN_OR_RETURN(std::filesystem::path folder, LocateModel(dirs[i]));
+    sources.emplace_back(std::move(folder), names[i]);
+  }
   for (const std::string& dir : Given<FLAGS_mtp_model>()) {
-    if (!dir.empty()) sources.emplace_back(dir).mtp = true;
+    if (dir.empty()) continue;
+    EXPERTD_ASSIGN_OR_RETURN(std::filesystem::path folder, LocateModel(dir));
+    sources.emplace_back(std::move(folder)).mtp = true;
   }
   return sources;
 }
@@ -255,6 +266,7 @@ absl::Status ReadModels(LoaderOptions& models) {
 }  // namespace
 
 absl::Status ParseFlags(int argc, char** argv, Flags& flags) {
+  const std::set<std::string> repeated = NormaliseFlagNames(argc, argv);
   const std::vector<char*> rest = ReadCommandLine(argc, argv);
   const absl::Status logging = StartLog(GetFlag(FLAGS_log_level), GetFlag(FLAGS_log_format));
   const int parent = GetFlag(FLAGS_parent_fd);
@@ -267,7 +279,7 @@ absl::Status ParseFlags(int argc, char** argv, Flags& flags) {
   if (rest.size() > 1) {
     return absl::InvalidArgumentError(absl::StrCat("unexpected argument ", Quoted(rest[1])));
   }
-  for (const std::string& name : RepeatedFlags(argc, argv)) {
+  for (const std::string& name : repeated) {
     if (std::ranges::count(kRepeatable, name) == 0)
       spdlog::warn("--{} is given more than once, and only the last counts", name);
   }
@@ -275,9 +287,12 @@ absl::Status ParseFlags(int argc, char** argv, Flags& flags) {
   check.Range("--max_request_mib", GetFlag(FLAGS_max_request_mib), 1, ops::kMaxMessageBytes >> 20);
   check.Range("--keepalive_seconds", GetFlag(FLAGS_keepalive_seconds), 3, 3600);
   check.Range("--spin_us", GetFlag(FLAGS_spin_us), 0, 100'000);
+  check.Require(GetFlag(FLAGS_describe) || !GetFlag(FLAGS_routers_only),
+                "--routers_only needs --describe");
   EXPERTD_RETURN_IF_ERROR(check.status());
 
   flags.describe = GetFlag(FLAGS_describe);
+  flags.routers_only = GetFlag(FLAGS_routers_only);
   EXPERTD_RETURN_IF_ERROR(ReadModels(flags.models));
   EXPERTD_ASSIGN_OR_RETURN(flags.map_weights, ReadMapWeights());
   flags.models.each.mappable = flags.map_weights != WeightAccess::Scope::kOff;

@@ -18,6 +18,7 @@ namespace expertd::service {
 struct Flags {
   int parent_fd = -1;
   bool describe = false;
+  bool routers_only = false;
   LoaderOptions models;
   WeightAccess::Scope map_weights = WeightAccess::Scope::kOff;
   DeviceFlags devices;

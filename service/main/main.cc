@@ -28,7 +28,9 @@ namespace {
 absl::Status Describe(const Flags& flags) {
   if (flags.models.first.empty()) return absl::InvalidArgumentError("--describe needs --model");
   EXPERTD_ASSIGN_OR_RETURN(const std::string json,
-                           DescribeModels(flags.models.first, flags.models.each));
+                           flags.routers_only
+                               ? DescribeRouters(flags.models.first)
+                               : DescribeModels(flags.models.first, flags.models.each));
   std::cout << json << '\n';
   return absl::OkStatus();
 }

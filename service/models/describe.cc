@@ -17,6 +17,7 @@ absl::StatusOr<Json> Description(const OpenedModel& model) {
   description["name"] = model.name;
   description["family"] = settings.model_type;
   EXPERTD_ASSIGN_OR_RETURN(description["fingerprint"], checkpoint.Fingerprint());
+  description["router_fingerprint"] = checkpoint.router_fingerprint();
   description["dtype"] = std::string(ops::DTypeName(checkpoint.dtype()));
   description["bytes"] = checkpoint.Bytes();
   description["hidden"] = settings.hidden;
@@ -38,6 +39,10 @@ absl::StatusOr<Json> Description(const OpenedModel& model) {
   return description;
 }
 
+std::string OneOrArray(const Json& all) {
+  return (all.size() == 1 ? all[0] : all).dump(2, ' ', false, Json::error_handler_t::replace);
+}
+
 }  // namespace
 
 absl::StatusOr<std::string> DescribeModels(absl::Span<const ModelSource> sources,
@@ -47,7 +52,16 @@ absl::StatusOr<std::string> DescribeModels(absl::Span<const ModelSource> sources
   for (const OpenedModel& model : models) {
     EXPERTD_ASSIGN_OR_RETURN(all.emplace_back(), Description(model));
   }
-  return (all.size() == 1 ? all[0] : all).dump(2, ' ', false, Json::error_handler_t::replace);
+  return OneOrArray(all);
+}
+
+absl::StatusOr<std::string> DescribeRouters(absl::Span<const ModelSource> sources) {
+  Json all = Json::array();
+  for (const ModelSource& source : sources) {
+    EXPERTD_ASSIGN_OR_RETURN(all.emplace_back()["router_fingerprint"],
+                             Checkpoint::ReadRouterFingerprint(source.dir, source.mtp));
+  }
+  return OneOrArray(all);
 }
 
 }  // namespace expertd::service

@@ -135,6 +135,7 @@ absl::StatusOr<Model> ReadModel(OpenedModel opened, const ModelOptions& options)
     EXPERTD_RETURN_IF_ERROR(checkpoint.CheckUnchanged());  // A change would explain the fault.
     return status;
   }
+  model.router_fingerprint = checkpoint.router_fingerprint();
   // This is the last read, and fails if a file has changed since the first.
   EXPERTD_ASSIGN_OR_RETURN(model.fingerprint, checkpoint.Fingerprint());
   return model;

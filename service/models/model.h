@@ -27,6 +27,7 @@ struct Model {
   std::string name;
   std::string family;       // config.json's model_type.
   std::string fingerprint;  // docs/models.md defines it.
+  std::string router_fingerprint;
   Shard shard;
   uint64_t bytes = 0;
   bool in_root = false;  // Its folder lies in --model_root, so it can be loaded again.
@@ -78,6 +79,9 @@ absl::StatusOr<Model> LoadModel(const ModelSource& source, Device& device,
 // and reads only samples of the weights. Several models give an array.
 absl::StatusOr<std::string> DescribeModels(absl::Span<const ModelSource> sources,
                                            const ModelOptions& options = {});
+
+// The router_fingerprint alone, for checkpoints whose routed experts may be absent.
+absl::StatusOr<std::string> DescribeRouters(absl::Span<const ModelSource> sources);
 
 inline absl::StatusOr<std::string> DescribeModel(const ModelSource& source) {
   return DescribeModels({source});

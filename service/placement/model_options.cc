@@ -25,9 +25,9 @@ absl::Status BadItem(const char* flag, const std::string& item, const char* why)
 
 absl::StatusOr<ExpertdDType> ParseModelDType(const std::string& text) {
   if (text == "auto") return EXPERTD_ABSENT;
-  if (text == "bf16") return EXPERTD_BF16;
-  if (text == "f16") return EXPERTD_F16;
-  if (text == "f32") return EXPERTD_F32;
+  if (text == "bf16" || text == "bfloat16") return EXPERTD_BF16;
+  if (text == "f16" || text == "float16") return EXPERTD_F16;
+  if (text == "f32" || text == "float32") return EXPERTD_F32;
   return absl::InvalidArgumentError(
       absl::StrCat("the dtype is \"", text, "\", but must be auto, bf16, f16 or f32"));
 }

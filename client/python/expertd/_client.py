@@ -213,14 +213,17 @@ def launch(
 ) -> Client:
     """Starts a private daemon, which ends with the client or with this process.
 
-    `model` is a checkpoint's folder, or several. `listen` adds addresses to the private socket, and
-    `flags` adds arguments of `expertd`. Without a `log_file`, the daemon writes its warnings to
-    this process's standard error. `timeout` and `launch` are as in `connect`.
+    `model` is a checkpoint's folder, the ORG/NAME of one in the Hub's cache, or several. `listen`
+    adds addresses to the private socket, and `flags` adds arguments of `expertd`. Without a
+    `log_file`, the daemon writes its warnings to this process's standard error. `timeout` and
+    `launch` are as in `connect`.
     """
     folders = [model] if isinstance(model, (str, bytes, os.PathLike)) else model or []
     words = [f"--model={os.fsdecode(os.path.expanduser(folder))}" for folder in folders]
     words += map(os.fsdecode, _words(flags))
-    if log_file is None and not any(word.startswith("--log_level") for word in words):
+    if log_file is None and not any(
+        word.startswith(("--log_level", "--log-level")) for word in words
+    ):
         words.insert(0, "--log_level=warning")
     daemon = _native.Daemon(
         os.fsencode(_programs.path("expertd")),

@@ -1,12 +1,13 @@
-"""The package's programs, and the commands that pip installs for them."""
+"""The package's programs."""
 
+import json
 import os
-import signal
-import sys
+import subprocess
 from pathlib import Path
-from typing import NoReturn
+from typing import Any
 
 from expertd import _native
+from expertd._core._types import Error
 
 
 def path(name: str) -> Path:
@@ -18,15 +19,14 @@ def modules() -> str | Path:
     return os.environ.get("EXPERTD_MODULE_DIR") or Path(_native.__file__).parent / "lib/expertd"
 
 
-def _become(name: str) -> NoReturn:
-    # Python ignores it, and the program would inherit that.
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-    os.execv(path(name), [name, *sys.argv[1:]])
-
-
-def expertd() -> NoReturn:
-    _become("expertd")
-
-
-def expertctl() -> NoReturn:
-    _become("expertctl")
+def describe(folder: Path, *flags: str) -> dict[str, Any]:
+    """What `expertd --describe` prints. If it refuses, the error's message is the cause alone."""
+    command = [str(path("expertd")), f"--model={folder}", "--describe", "--log_format=json", *flags]
+    result = subprocess.run(command, capture_output=True, errors="replace")
+    if result.returncode == 0:
+        return dict(json.loads(result.stdout))
+    try:
+        cause = json.loads(result.stderr.splitlines()[-1])["message"]
+    except (IndexError, ValueError):
+        cause = f"expertd --describe ended with status {result.returncode}. {result.stderr}"
+    raise Error("INVALID_ARGUMENT", cause)

@@ -21,9 +21,10 @@ from transformers.utils.peft_utils import find_adapter_config_file
 
 from expertd._client import Client, connect
 from expertd._core._types import Error
+from expertd._hub import MODELOPT_FILE
 from expertd.integrations import _checkpoint
 from expertd.integrations.transformers import _bypass as _transformers_bypass
-from expertd.integrations.transformers import _quantised
+from expertd.integrations.transformers import _files, _quantised
 from expertd.integrations.transformers._blocks import ExpertdLayer, StandIn, replace_blocks
 from expertd.integrations.transformers._check import add_checks
 from expertd.integrations.transformers._interface import experts_forward, set_client
@@ -33,6 +34,7 @@ __all__ = ["from_pretrained", "set_client"]
 ExpertsInterface.register("expertd", experts_forward)
 FP8ExpertsInterface.register("expertd", experts_forward)
 _transformers_bypass.install()
+_files.install()
 _quantised.install()
 
 _HUB_KEYWORDS = ("cache_dir", "local_files_only", "proxies", "revision", "subfolder", "token")
@@ -112,7 +114,7 @@ def from_pretrained(
         members["_load_pretrained_model"] = _quantised.dequantising_loader(stock, stored)
     builder: Any = type(stock.__name__, (stock,), members)
     try:
-        with _quantised.quantisation_hidden(stored):
+        with _quantised.quantisation_hidden(stored), _files.sparing_experts(folder):
             loaded = builder.from_pretrained(path, **kwargs)
     finally:
         if checkpoint is not None:
@@ -132,7 +134,7 @@ def _folder(path: str | os.PathLike[str], hub_options: dict[str, Any]) -> Path:
     folder = Path(config).parent
     cached_file(
         path,
-        _checkpoint.MODELOPT_FILE,
+        MODELOPT_FILE,
         _raise_exceptions_for_missing_entries=False,
         _raise_exceptions_for_connection_errors=False,
         **hub_options,

@@ -66,7 +66,8 @@ nb::object DescribeModel(const ModelInfo& model) {
                                   layer.stream_tokens, NameOf(layer.routing), layer.routed_scale));
   }
   return Record("Model")(model.name, model.family, nb::tuple(layers), model.bytes,
-                         model.fingerprint, model.shard.index, model.shard.count);
+                         model.fingerprint, model.shard.index, model.shard.count,
+                         model.router_fingerprint);
 }
 
 nb::list Models(const Session& session) {

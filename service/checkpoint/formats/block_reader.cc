@@ -52,6 +52,14 @@ ExpertdTensor BlockReader::Take(const std::string& name, absl::Span<const std::s
   return ops::DenseView(tensor->bytes.data(), ViewDType(tensor->dtype), shape);
 }
 
+void BlockReader::SkipModule(const std::string& module) {
+  const std::string prefix = prefix_ + module;
+  for (auto entry = tensors_.lower_bound(prefix);
+       entry != tensors_.end() && entry->first.starts_with(prefix); ++entry) {
+    taken_.insert(entry->first);
+  }
+}
+
 void BlockReader::RefuseLeftovers(const std::string& part) {
   const std::string prefix = prefix_ + part;
   for (auto entry = tensors_.lower_bound(prefix);

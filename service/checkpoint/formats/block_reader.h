@@ -35,6 +35,8 @@ class BlockReader {
                      ops::Dims shape);
   // Lets a tensor be there, if it is.
   void Skip(const std::string& name) { taken_.insert(prefix_ + name); }
+  // Likewise, for all whose names start with `module`.
+  void SkipModule(const std::string& module);
   // Of the tensors whose names start with `part`.
   void RefuseLeftovers(const std::string& part);
 

@@ -26,6 +26,7 @@ void Describe(const Model& model, v1::Model& message) {
   message.set_family(model.family);
   message.set_bytes(model.bytes);
   message.set_fingerprint(model.fingerprint);
+  message.set_router_fingerprint(model.router_fingerprint);
   message.mutable_shard()->set_index(model.shard.index);
   message.mutable_shard()->set_count(model.shard.count);
   for (const auto& [number, layer] : model.layers) {

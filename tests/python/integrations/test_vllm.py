@@ -1,7 +1,9 @@
 """The plugin in the real vLLM, which is installed in an environment of its own on first use."""
 
+import copy
 import dataclasses
 import json
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -18,6 +20,7 @@ from families import (
     save_as_published,
     save_tokenizer,
 )
+from mock_hub import EXPERT_SHARDS, OWN_SHARD, MockHub, shard_apart
 from safetensors.torch import load_file, save_file
 from sharing import Engine, Job, check_sharing, distance
 from vllm_environment import ROOT, install_vllm
@@ -137,6 +140,20 @@ def test_family(name, in_process, tmp_path):
 
 def test_float16_beside_a_bfloat16_daemon(in_process, small, address):
     small.check(in_process, address, dtype="float16")
+
+
+@pytest.mark.parametrize("source", ["folder", "hub"])
+def test_without_the_experts_shards(source, in_process, small, address, tmp_path):
+    checkpoint = copy.copy(small)
+    folder = shard_apart(shutil.copytree(small.folder, tmp_path / "model"))
+    with MockHub({"org/moe": folder}, tmp_path / "cache") as hub:
+        checkpoint.folder = "org/moe" if source == "hub" else folder
+        for shard in EXPERT_SHARDS if source == "folder" else []:
+            (folder / shard).unlink()
+        log = checkpoint.check(with_variables(in_process, **hub.variables), address)
+    assert log.count("The routed experts are unchecked") == 1
+    fetched = [file for file in hub.downloads if file.endswith(".safetensors")]
+    assert fetched == ([OWN_SHARD] if source == "hub" else [])
 
 
 def test_pipeline_stages(vllm, small, address):

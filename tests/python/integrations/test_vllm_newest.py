@@ -26,6 +26,11 @@ def test_lora(newest, tmp_path):
     test_vllm.test_lora_on_attention_and_shared_experts(newest, tmp_path)
 
 
+@pytest.mark.parametrize("source", ["folder", "hub"])
+def test_without_the_experts_shards(source, newest, small, address, tmp_path):  # noqa: F811
+    test_vllm.test_without_the_experts_shards(source, newest, small, address, tmp_path)
+
+
 def test_graphs_and_padding(newest, small, address):  # noqa: F811
     test_vllm.test_graphs_fit_served_layers(newest, small, address)
     test_vllm.test_padding_picks_no_other_experts(newest, small, address)

@@ -1,8 +1,6 @@
 """Each family's layers, through the daemon, against transformers' own block in f32."""
 
-import hashlib
 import math
-import struct
 
 import pytest
 import torch
@@ -19,7 +17,6 @@ from families import (
 )
 from huggingface_hub import snapshot_download
 from reference import assert_near
-from safetensors.torch import load_file
 
 import expertd
 
@@ -165,28 +162,6 @@ def test_other_stored_dtypes(name, stored, served, device, check, tmp_path):
     model.save_pretrained(tmp_path)
     with expertd.launch(devices=device, model=tmp_path) as client:
         check(client, moe_blocks(model), served)
-
-
-def test_fingerprint_is_as_documented(tmp_path):
-    case = CASES["qwen3"]
-    make_model(case).save_pretrained(tmp_path)
-    tensors = load_file(tmp_path / "model.safetensors")
-
-    def sample(name):
-        data = tensors[name].view(torch.uint8).numpy().tobytes()
-        if len(data) <= 1536:
-            return data
-        return data[:512] + data[len(data) // 2 :][:512] + data[-512:]
-
-    summary = struct.pack("<13f", 96, 0, 48, 0, 12, 3, 0, 0, 1, 1, 0, 0, 0)
-    for layer in case.layers:
-        names = ["gate"]
-        names += [f"experts.{e}.{matrix}_proj" for e in range(12) for matrix in ("gate", "up")]
-        names += [f"experts.{e}.down_proj" for e in range(12)]
-        samples = b"".join(sample(f"model.layers.{layer}.mlp.{name}.weight") for name in names)
-        summary += struct.pack("<f", layer) + hashlib.sha256(samples).digest()
-    with expertd.launch(devices="cpu", model=tmp_path) as client:
-        assert client.models()[0].fingerprint == hashlib.sha256(summary).hexdigest()
 
 
 def test_published_granite(device, check):

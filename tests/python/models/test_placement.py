@@ -94,7 +94,7 @@ def test_workspace_is_reserved_and_stays_within_the_budget(isa, large, mock_modu
             f"--budget_mib={TWO}",
             rf"need 1\d\d\S* MiB .* mock:0 has {TWO} MiB .* 1 of 3",
         ),
-        ("mock:0,cpu", f"--budget_mib={ONE},cpu={ONE}", f"and cpu has {ONE * MIB} "),
+        ("mock:0,cpu", f"--budget_mib={ONE},cpu={ONE}", f"and cpu has {ONE} MiB "),
         ("auto", "--budget_mib=60,cuda:1=0", "name cpu in --devices"),
         ("cpu", "--budget_mib=80", "write cpu=N"),
         ("cpu", "--budget_mib=cuda:0=80", "not in --devices"),

@@ -1,10 +1,9 @@
 """Each quantised format, through the daemon, against transformers' block on what it stands for."""
 
-import hashlib
 import re
-import struct
 from dataclasses import replace
 
+import fingerprints
 import pytest
 import torch
 from families import EXPERTS, moe_blocks, run_block
@@ -119,21 +118,12 @@ def test_fingerprint_is_as_documented(tmp_path):
     FORMATS["int4-channel"].save(tmp_path)
     tensors = load_file(tmp_path / "model.safetensors")
 
-    def sample(name):
-        data = tensors[name].view(torch.uint8).numpy().tobytes()
-        if len(data) <= 1536:
-            return data
-        return data[:512] + data[len(data) // 2 :][:512] + data[-512:]
-
     matrices = [f"experts.{e}.{part}_proj.weight" for e in range(12) for part in ("gate", "up")]
     matrices += [f"experts.{e}.down_proj.weight" for e in range(12)]
     names = ["gate.weight", *(f"{matrix}_packed" for matrix in matrices)]
     names += [matrix + suffix for matrix in matrices for suffix in ("_scale", "_zero_point")]
-    summary = struct.pack("<13f", 160, 0, 192, 0, 12, 3, 0, 0, 1, 1, 0, 0, 0)
-    for layer in 0, 2:
-        samples = b"".join(sample(f"model.layers.{layer}.mlp.{name}") for name in names)
-        summary += struct.pack("<f", layer) + hashlib.sha256(samples).digest()
-    assert fingerprint(tmp_path) == hashlib.sha256(summary).hexdigest()
+    layers = {n: [tensors[f"model.layers.{n}.mlp.{name}"] for name in names] for n in (0, 2)}
+    assert fingerprint(tmp_path) == fingerprints.documented(160, 192, 12, 3, layers)[1]
 
 
 def test_stacking_leaves_the_fingerprint_alone(tmp_path):

@@ -65,6 +65,7 @@ def test_a_hub_name_is_the_daemons_folder_and_stays_vllms_name(hub, tmp_path):
         (["--port", "8000", "m"], "MODEL must come before vLLM's arguments, such as --port"),
         (["m", "--model", "n"], "--model is not taken"),
         (["m", "--daemon-flags='open"], "No closing quotation"),
+        (["m", "--daemon-flags=--parent-fd=3"], "--parent-fd=3 would leave vLLM without"),
         (["m", "--daemon-flags=--shard=0/2"], "--shard=0/2 would leave vLLM without its daemon"),
     ],
 )

@@ -83,6 +83,7 @@ struct ModelInfo {
   uint64_t bytes = 0;
   std::string fingerprint;  // Tells checkpoints apart, wherever they lie.
   Shard shard;
+  std::string router_fingerprint;  // Like `fingerprint`, but of all except the routed experts.
 };
 
 // A histogram is two samples, NAME_sum and NAME_count.

@@ -78,6 +78,8 @@ class Model:
     shard: int = 0
     """Which of `shards` shares of the experts this is."""
     shards: int = 1
+    router_fingerprint: str = ""
+    """Like `fingerprint`, but of all except the routed experts."""
 
 
 class LayerRef(NamedTuple):

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import json
+import logging
 import os
-import subprocess
+import re
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
@@ -13,11 +14,13 @@ from typing import Any
 from expertd import _programs
 from expertd._client import Client
 from expertd._core._types import Error, LayerRef, Model
+from expertd._hub import MODELOPT_FILE
 from expertd.integrations._remote import Remote
-from expertd.integrations._safetensors import tensors_in
+from expertd.integrations._safetensors import is_of_routed_experts, tensors_in
 
-MODELOPT_FILE = "hf_quant_config.json"
 _VIEW_INDEX = "frontend.safetensors.index.json"
+_MISSING_TENSOR = re.compile(r"tensor (\S+) is missing")
+_logger = logging.getLogger("expertd")
 
 
 def _quantisation_of(config: dict[str, Any]) -> dict[str, Any] | None:
@@ -84,21 +87,22 @@ class Checkpoint:
             for layer in model.layers
         }
 
-    def find(self, client: Client, config: str) -> Model:
+    def find(self, client: Client, config: str, logger: logging.Logger | None = _logger) -> Model:
         """The daemon's model that was loaded from this checkpoint. Raises if it has none.
 
         `config` is the JSON of the settings that the frontend runs with. So an override that the
         daemon would not follow, such as another activation, makes it another checkpoint.
+        If the files lack some routed experts, all else is compared, and `logger` gets a warning.
         """
         folder = self.folder
-        fingerprint = self._fingerprint(_with_stored_quantisation(folder, config))
+        kind, fingerprint = self._fingerprint(_with_stored_quantisation(folder, config))
         daemon = f"the daemon at {client.address}"
         models = client.models()
         if not models:
             raise Error("NOT_FOUND", f"{daemon} has no model; start it with --model={folder}")
-        model = next((model for model in models if model.fingerprint == fingerprint), None)
-        if model is None:
-            served = ", ".join(f"{model.name} ({model.fingerprint[:12]})" for model in models)
+        found = [model for model in models if getattr(model, kind) == fingerprint]
+        if not found:
+            served = ", ".join(f"{model.name} ({getattr(model, kind)[:12]})" for model in models)
             others = f" and {len(self._names) - 1} more" if len(self._names) > 1 else ""
             raise Error(
                 "FAILED_PRECONDITION",
@@ -106,10 +110,27 @@ class Checkpoint:
                 "or a setting of the MoE layers differs or was overridden. This frontend loads "
                 f"{self._names[0]}{others}",
             )
-        return model
+        if len(found) > 1:
+            raise Error(
+                "FAILED_PRECONDITION",
+                f"{daemon} serves {' and '.join(model.name for model in found)}, which differ only "
+                f"in the routed experts that {folder} lacks; give this frontend all the files, or "
+                "a daemon with one of these models",
+            )
+        if kind == "router_fingerprint" and logger is not None:
+            logger.warning(
+                "The routed experts are unchecked, as %s lacks some or all of them. Its settings, "
+                "routers and shared experts are those of the daemon's model %s",
+                folder,
+                found[0].name,
+            )
+        return found[0]
 
-    def _fingerprint(self, settings: dict[str, Any]) -> str:
-        """The daemon's program computes it, from a folder of links to these files and no others."""
+    def _fingerprint(self, settings: dict[str, Any]) -> tuple[str, str]:
+        """The name of the fullest kind of fingerprint that these files have, and its value.
+
+        The daemon's program computes it, from a folder of links to these files and no others.
+        """
         settings = settings | {"transformers_weights": _VIEW_INDEX}
         with tempfile.TemporaryDirectory(prefix="expertd-") as view:
             for name in set(self._names):
@@ -118,13 +139,24 @@ class Checkpoint:
                 link.symlink_to(self.folder.absolute() / name)
             Path(view, _VIEW_INDEX).write_text(json.dumps({"weight_map": self.weight_map}))
             Path(view, "config.json").write_text(json.dumps(settings))
-            command = [str(_programs.path("expertd")), f"--model={view}", "--describe"]
-            result = subprocess.run(command, capture_output=True, text=True, errors="replace")
-        self.check_unchanged()
-        if result.returncode != 0:
-            cause = result.stderr.strip().removeprefix("expertd: ").replace(view, str(self.folder))
-            raise Error("INVALID_ARGUMENT", f"expertd cannot serve {self.folder}: {cause}")
-        return str(json.loads(result.stdout)["fingerprint"])
+            try:
+                return _fingerprint_of(Path(view))
+            except Error as error:
+                cause = error.message.replace(view, str(self.folder))
+                raise Error(error.code, f"expertd cannot serve {self.folder}: {cause}") from None
+            finally:
+                self.check_unchanged()  # A change would also explain a failure.
+
+
+def _fingerprint_of(folder: Path) -> tuple[str, str]:
+    try:
+        return "fingerprint", _programs.describe(folder)["fingerprint"]
+    except Error as error:
+        missing = _MISSING_TENSOR.fullmatch(error.message.removeprefix(f"{folder}: "))
+        if missing is None or not is_of_routed_experts(missing[1]):
+            raise
+    kind = "router_fingerprint"
+    return kind, _programs.describe(folder, "--routers_only")[kind]
 
 
 def _with_stored_quantisation(folder: Path, config: str) -> dict[str, Any]:

@@ -21,7 +21,7 @@ from expertd.serve._supervisor import Plan, supervise
 _logger = logging.getLogger(__package__)
 
 _STOP_SECONDS = 30  # For vLLM to stop, after any --shutdown-timeout.
-_OWN_DAEMON_FLAGS = ("--parent_fd", "--describe", "--shard")
+_OWN_DAEMON_FLAGS = ("parent_fd", "describe", "shard")
 
 
 def _count(text: str) -> int:
@@ -36,7 +36,10 @@ def _daemon_flags(text: str) -> list[str]:
     except ValueError as error:
         raise argparse.ArgumentTypeError(f"{text!r}: {error}") from None
     for flag in flags:
-        if flag.partition("=")[0] in _OWN_DAEMON_FLAGS:
+        if (
+            flag.startswith("-")
+            and flag.partition("=")[0].lstrip("-").replace("-", "_") in _OWN_DAEMON_FLAGS
+        ):
             raise argparse.ArgumentTypeError(f"{flag} would leave vLLM without its daemon")
     return flags
 

@@ -22,7 +22,7 @@ from vllm.model_executor.model_loader.weight_utils import _natural_sort_key
 from expertd._core._types import Error, Model
 from expertd.integrations._checkpoint import Checkpoint
 from expertd.integrations._safetensors import is_of_routed_experts
-from expertd.integrations.vllm import _check, _layers, _lora
+from expertd.integrations.vllm import _check, _files, _layers, _lora
 from expertd.integrations.vllm._daemon import Daemon, DaemonLayer
 from expertd.integrations.vllm._graphs import fit_graphs
 from expertd.integrations.vllm._memory import memory_taken
@@ -66,6 +66,8 @@ def _worker_device(vllm_config: Any) -> torch.device:
 
 class ExpertdLoader(DefaultModelLoader):
     """Leaves a dense model to the default loader, and so a draft model that the daemon lacks."""
+
+    _spared: str | None = None  # The model whose weights are being read without its experts.
 
     def get_external_weight_memory(self, vllm_config: Any) -> int:
         if not vllm_config.model_config.is_moe:
@@ -112,7 +114,8 @@ class ExpertdLoader(DefaultModelLoader):
             check_settings(vllm_config)
             daemon = Daemon.connect(vllm_config)
             checkpoint = self._find_files(model_config)
-            return daemon, checkpoint.find(daemon.client, _settings(model_config))
+            # `get_all_weights` compares again, and logs what is unchecked.
+            return daemon, checkpoint.find(daemon.client, _settings(model_config), logger=None)
         except Error as error:
             if not draft:
                 raise
@@ -149,6 +152,7 @@ class ExpertdLoader(DefaultModelLoader):
     def get_all_weights(
         self, model_config: Any, model: torch.nn.Module
     ) -> Iterator[tuple[str, torch.Tensor]]:
+        self._spared = None
         weights: Iterator[tuple[str, torch.Tensor]] = super().get_all_weights(model_config, model)
         layers = [_layers.daemon_layer(m) for m in model.modules() if isinstance(m, MoERunner)]
         if not model_config.is_moe or None in layers:
@@ -156,7 +160,7 @@ class ExpertdLoader(DefaultModelLoader):
         checkpoint = self._find_files(model_config)
         if layers and layers[0]:
             # vLLM can reload a model from another checkpoint, which must have the same experts.
-            found = checkpoint.find(layers[0].daemon.client, _settings(model_config))
+            found = checkpoint.find(layers[0].daemon.client, _settings(model_config), _logger)
             if found.fingerprint != layers[0].ref.model:
                 raise Error(
                     "FAILED_PRECONDITION",
@@ -165,17 +169,41 @@ class ExpertdLoader(DefaultModelLoader):
                 )
         # Left unset, it reads whole files ahead on a network file system.
         self.load_config.safetensors_load_strategy = "lazy"
+        self._spared = model_config.model  # `weights` picks its files once it is iterated.
         return _without_experts(weights, checkpoint)
+
+    def _prepare_weights(
+        self,
+        model_name_or_path: str,
+        subfolder: str | None,
+        revision: str | None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        model = model_name_or_path
+        stock = super()._prepare_weights
+
+        def prepare(path: str) -> Any:
+            return stock(path, subfolder, revision, *args, **kwargs)
+
+        if model != self._spared or subfolder is not None:
+            return prepare(model)
+        cache = self.load_config.download_dir
+        return _files.prepare_without_experts(prepare, model, revision=revision, cache_dir=cache)
 
     def _find_files(self, model_config: Any) -> Checkpoint:
         """Unlike the daemon, vLLM ignores `transformers_weights` and prefers an index."""
-        folder, files, *_ = self._prepare_weights(
-            model_config.model,
-            subfolder=None,
-            revision=model_config.revision,
-            fall_back_to_pt=False,
-            allow_patterns_overrides=None,
-        )
+        self._spared = model_config.model
+        try:
+            folder, files, *_ = self._prepare_weights(
+                model_config.model,
+                subfolder=None,
+                revision=model_config.revision,
+                fall_back_to_pt=False,
+                allow_patterns_overrides=None,
+            )
+        finally:
+            self._spared = None
         if any(Path(file).name.startswith("consolidated") for file in files):
             raise Error(
                 "UNIMPLEMENTED",
