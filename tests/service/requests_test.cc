@@ -179,7 +179,7 @@ TEST_F(Requests, BadWeightsAreRefused) {
        {both + "activation {kind: 70}", "activation is 70"},
        {both + "activation {alpha: 2}", "alpha"},
        {both + "first_expert: 9223372036854775807", "first_expert"},
-       {both + "format: 4", "format is 4"},
+       {both + "format: 99", "format is 99"},
        {both + "dtype: 99", "dtype is 99"},
        {both + "dtype: DTYPE_F16", "w13 is bf16, but must be f16"},
        {both + "group_size: -1", "group_size is -1"},
