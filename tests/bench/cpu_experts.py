@@ -1,4 +1,4 @@
-"""Times the CPU module's FusedMoe beside zentorch, vLLM and the machine's ceilings.
+"""Times the CPU module's FusedMoe beside zentorch, vLLM, llama.cpp and the machine's ceilings.
 
 docs/performance.md gives the method.
 """
@@ -15,25 +15,32 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
+from cpu import llama_cpp
 from cpu.ceilings import Bandwidth, DenseRate
 from cpu.layers import SHAPES, Layer, Resident, make_calls
 from cpu.peers import Peer
 from experts import FORMATS
 from harness import DEFAULT_MODULE_DIR, Device
 
-PEERS = ("zentorch", "vllm")
-TOLERANCE, PEER_TOLERANCE = 1e-2, 2e-2  # The peers round more often.
+PEERS = {
+    "zentorch": ("bf16",),
+    "vllm": ("bf16",),
+    "llama.cpp": llama_cpp.TYPES,
+}  # And their formats.
+OURS = "expertd"
+TOLERANCE, PEER_TOLERANCE = 1e-2, 3e-2  # The peers round more often, or to 8 bits.
 FEW_TOKENS = 16  # Up to here, only memory is a limit.
 MIN_ROUNDS = 5
 
 
 def usable_peers() -> tuple[str, ...]:
     if torch.cpu._is_avx512_bf16_supported():
-        return PEERS
+        return tuple(PEERS)
     print("zentorch is left out: without AVX-512 BF16 its bf16 results are wrong")
-    return ("vllm",)
+    return ("vllm", "llama.cpp")
 
 
 def mean_time(contender: Resident | Peer) -> float:
@@ -62,79 +69,70 @@ class Benchmark:
         self._options, self._folder = options, folder
         self._device = Device("cpu", options.module_dir, options.threads, options.isa)
         self._bandwidth, self._dense = Bandwidth(options.threads), DenseRate()
-        self.gains: list[float] = []
+        self.gains: dict[str, list[float]] = {}  # By format.
 
     def run_shape(self, name: str) -> None:
         options = self._options
         layers = {form: Layer(SHAPES[name], form) for form in options.formats}
         with contextlib.ExitStack() as stack:
-            ours = {
-                form: stack.enter_context(contextlib.closing(Resident(self._device, layer)))
-                for form, layer in layers.items()
-            }
-            peers = {
-                peer: stack.enter_context(
-                    contextlib.closing(Peer(peer, options.threads, self._folder))
-                )
-                for peer in (options.peers if "bf16" in layers else ())
-            }
-            if peers:
-                torch.save(layers["bf16"].stacked(), self._folder / "layer")
-            for peer in peers.values():
-                peer.ask("layer")
+            contenders: dict[tuple[str, str], Resident | Peer] = {}
+            for form, layer in layers.items():
+                ours = Resident(self._device, layer)
+                contenders[OURS, form] = stack.enter_context(contextlib.closing(ours))
+                for who in (who for who in options.peers if form in PEERS[who]):
+                    peer = Peer(who, options.threads, self._folder, options.isa)
+                    contenders[who, form] = stack.enter_context(contextlib.closing(peer))
+                    torch.save(layer.for_peers(), self._folder / "layer")
+                    peer.ask("layer")
             for tokens in options.tokens:
-                self._run_cell(name, tokens, layers, ours, peers)
+                self._run_cell(name, tokens, layers, contenders)
 
     def _run_cell(
         self,
         name: str,
         tokens: int,
         layers: dict[str, Layer],
-        ours: dict[str, Resident],
-        peers: dict[str, Peer],
+        contenders: dict[tuple[str, str], Resident | Peer],
     ) -> None:
         shape = SHAPES[name]
         calls = make_calls(shape, tokens)
-        torch.save(calls, self._folder / "calls")
-        for peer in peers.values():
-            peer.ask("calls")
-        for resident in ours.values():
-            resident.prepare(calls)
-        contenders = ours | peers
-        for who, contender in contenders.items():
+        errors = {}
+        for (who, form), contender in contenders.items():
+            contender.prepare(calls)
             contender.time()
-            error = layers[who if who in ours else "bf16"].error(calls[-1], contender.last_output())
-            if not error < (TOLERANCE if who in ours else PEER_TOLERANCE):
-                raise SystemExit(f"{who} is wrong: the relative error is {error:.3g}")
+            errors[who, form] = error = layers[form].error(calls[-1], contender.last_output())
+            if not error < (TOLERANCE if who == OURS else PEER_TOLERANCE):
+                raise SystemExit(f"{who} is wrong in {form}: the relative error is {error:.3g}")
 
         touched = statistics.mean(len(call["ids"].unique()) for call in calls) / shape.experts
         flops = 2 * shape.expert_weights * shape.top_k * tokens
-        measures = {who: functools.partial(mean_time, one) for who, one in contenders.items()}
+        measures = {key: functools.partial(mean_time, one) for key, one in contenders.items()}
         measures["read"] = self._bandwidth.measure
         if tokens > FEW_TOKENS:
             measures["dense"] = self._dense.measure
         rounds = self._take_turns(measures)
 
-        for form, resident in ours.items():
-            seconds, size = statistics.median(rounds[form]), touched * resident.bytes
-            line = f"{name:12}{form:6}{tokens:6}{seconds * 1e3:9.2f}"
+        for form in layers:
+            resident, times = contenders[OURS, form], rounds[OURS, form]
+            seconds, size = statistics.median(times), touched * resident.bytes
+            line = f"{name:12}{form:8}{tokens:6}{seconds * 1e3:9.2f}{errors[OURS, form]:8.1e}"
             for ceiling, work in {"read": size, "dense": flops}.items():
                 if ceiling in rounds:
-                    share = median_ratio([work / rate for rate in rounds[ceiling]], rounds[form])
+                    share = median_ratio([work / rate for rate in rounds[ceiling]], times)
                     line += f"{work / seconds / 1e9:9.1f}{share:6.0%}"
-            line = line.ljust(63)
-            if form == "bf16" and peers:
-                self.gains.append(min(median_ratio(rounds[peer], rounds[form]) for peer in peers))
-                for peer in peers:
-                    line += f"  {peer} {statistics.median(rounds[peer]) * 1e3:.2f}"
-                line += f"  gain {self.gains[-1]:.2f}"
-            elif form != "bf16" and "bf16" in ours:
-                line += f"  {median_ratio(rounds['bf16'], rounds[form]):.2f} x bf16"
-            print(line, f" {resident.name}, {len(rounds[form])} rounds", flush=True)
+            line = line.ljust(73)
+            peers = [key for key in contenders if key[0] != OURS and key[1] == form]
+            for key in peers:
+                line += f"  {key[0]} {statistics.median(rounds[key]) * 1e3:.2f} ({errors[key]:.1e})"
+            if peers:
+                gain = min(median_ratio(rounds[key], times) for key in peers)
+                self.gains.setdefault(form, []).append(gain)
+                line += f"  gain {gain:.2f}"
+            print(line, f" {resident.name}, {len(times)} rounds", flush=True)
 
-    def _take_turns(self, measures: dict[str, Callable[[], float]]) -> dict[str, list[float]]:
+    def _take_turns(self, measures: dict[Any, Callable[[], float]]) -> dict[Any, list[float]]:
         """Short turns in a random order, so that all meet the same noise."""
-        rounds: dict[str, list[float]] = {who: [] for who in measures}
+        rounds: dict[Any, list[float]] = {who: [] for who in measures}
         end = time.monotonic() + self._options.seconds
         with busy_machine(self._options.busy):
             while time.monotonic() < end or len(rounds["read"]) < MIN_ROUNDS:
@@ -145,12 +143,12 @@ class Benchmark:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=["qwen3-30b", "gpt-oss-20b"])
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
     parser.add_argument("--tokens", nargs="+", type=int, default=[1, 16, 256, 2048])
     parser.add_argument("--peers", nargs="*", choices=PEERS)
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
-    parser.add_argument("--isa", help="as the daemon's --cpu_isa")
+    parser.add_argument("--isa", help="as the daemon's --cpu_isa; it caps llama.cpp too")
     parser.add_argument("--busy", type=int, default=0, help="processes that spin meanwhile")
     parser.add_argument("--seconds", type=float, default=20, help="for each shape and batch")
     parser.add_argument("--module-dir", default=DEFAULT_MODULE_DIR)
@@ -162,12 +160,14 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         benchmark = Benchmark(options, Path(folder))
         print(f"FusedMoe on {options.threads} threads, beside {options.busy} busy processes")
-        print("shape       form  tokens       ms     GB/s  read  GFLOP/s dense")
+        print("shape       form    tokens       ms   error     GB/s  read  GFLOP/s dense")
         for name in options.shapes:
             benchmark.run_shape(name)
-    if benchmark.gains:
-        mean, least = statistics.geometric_mean(benchmark.gains), min(benchmark.gains)
-        print(f"Gain over the faster peer: {mean:.2f} in geometric mean, and {least:.2f} at least")
+    for form, gains in benchmark.gains.items():
+        mean, least = statistics.geometric_mean(gains), min(gains)
+        print(
+            f"{form} over the faster peer: {mean:.2f} in geometric mean, and {least:.2f} at least"
+        )
 
 
 if __name__ == "__main__":

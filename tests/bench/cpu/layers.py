@@ -7,7 +7,16 @@ from typing import NamedTuple
 import psutil
 import torch
 from cpu.peers import Tensors, time_each
-from experts import FORMATS, OP_FUSED_MOE, Args, Segment, Spec, random_matrix, source_of
+from experts import (
+    FORMATS,
+    GLOBAL_SCALE,
+    OP_FUSED_MOE,
+    Args,
+    Segment,
+    Spec,
+    random_matrix,
+    source_of,
+)
 from harness import DTYPES, Device, view
 
 SWIGLUOAI = {"activation": 4, "limit": 7, "alpha": 1.702, "beta": 1}
@@ -27,6 +36,7 @@ class Shape(NamedTuple):
 
 SHAPES = {
     "qwen3-30b": Shape(2048, 768, 128, 8, "silu"),
+    "olmoe": Shape(2048, 1024, 64, 8, "silu"),
     "gpt-oss-20b": Shape(2880, 2880, 32, 4, "swigluoai"),
 }
 
@@ -37,7 +47,7 @@ class Layer:
     KINDS = 3
 
     def __init__(self, shape: Shape, format_name: str) -> None:
-        self.shape, self.format = shape, FORMATS[format_name]
+        self.shape, self.form, self.format = shape, format_name, FORMATS[format_name]
         self.biased = shape.activation == "swigluoai"
         self.stored: list[Tensors] = [{} for _ in range(self.KINDS)]
         self._values: list[Tensors] = [{} for _ in range(self.KINDS)]
@@ -50,8 +60,14 @@ class Layer:
                 if self.biased:
                     stored[f"{name}_bias"] = (torch.randn(size[0]) / 4).bfloat16().float()
 
-    def stacked(self) -> Tensors:
-        """The kinds as the peers take plain weights: gate and up interleaved for swigluoai."""
+    def for_peers(self) -> Tensors:
+        """Plain weights are stacked, with gate and up interleaved for swigluoai."""
+        common = {
+            "activation": self.shape.activation,
+            "kinds": torch.arange(self.shape.experts) % self.KINDS,
+        }
+        if self.form != "bf16":
+            return common | {"form": self.form, "stored": self.stored, "global_scale": GLOBAL_SCALE}
 
         def stack(*names: str) -> torch.Tensor:
             kinds = [
@@ -60,13 +76,11 @@ class Layer:
             ]
             return torch.stack(kinds).bfloat16()
 
-        return {
+        return common | {
             "w13": stack("gate", "up"),
             "w2": stack("down"),
             "b13": stack("gate_bias", "up_bias") if self.biased else None,
             "b2": stack("down_bias") if self.biased else None,
-            "activation": self.shape.activation,
-            "kinds": torch.arange(self.shape.experts) % self.KINDS,
         }
 
     def error(self, call: Tensors, out: torch.Tensor) -> float:

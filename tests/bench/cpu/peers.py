@@ -1,4 +1,4 @@
-"""zentorch's and vLLM's CPU experts, each in a process and an environment of its own.
+"""The CPU experts of zentorch, vLLM and llama.cpp, each in a process of its own.
 
 `Peer` starts this file as that process. They exchange a line for each request and reply, and
 tensors through files.
@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from cpu import llama_cpp
 
 Tensors = dict[str, Any]
 Run = Callable[[Tensors], None]
@@ -30,13 +31,16 @@ SETTINGS = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_LOGGING_LEVEL": "ERROR",
 }
+TOOLS = Path(
+    os.environ.get("EXPERTD_TOOLS")
+    or Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "expertd")
+)
 
 
 def install(name: str) -> Path:
     """The interpreter of an environment that holds tests/requirements-NAME.txt."""
     wanted = Path(__file__).resolve().parents[2] / f"requirements-{name}.txt"
-    cache = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
-    venv = Path(os.environ.get("EXPERTD_TOOLS", cache / "expertd"), name)
+    venv = TOOLS / name
     stamp, python = venv / wanted.name, venv / "bin/python"
     if not stamp.exists() or stamp.read_text() != wanted.read_text():
         print(f"Installing {name} in {venv}", flush=True)
@@ -52,10 +56,15 @@ def install(name: str) -> Path:
 class Peer:
     """It is stopped between requests, so that its spinning threads take no time from others."""
 
-    def __init__(self, name: str, threads: int, folder: Path) -> None:
+    def __init__(self, name: str, threads: int, folder: Path, isa: str | None) -> None:
         self.name, self._folder = name, folder
+        if name == "llama.cpp":
+            command = [sys.executable, "-m", "cpu.peers", name, folder, llama_cpp.build(TOOLS, isa)]
+        else:
+            command = [install(name), "-m", "cpu.peers", name, folder]
         self._process = subprocess.Popen(
-            [install(name), __file__, name, folder],
+            command,
+            cwd=Path(__file__).parents[1],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
@@ -71,6 +80,10 @@ class Peer:
             raise SystemExit(f"{self.name} ended with status {self._process.wait()}")
         self._process.send_signal(signal.SIGSTOP)
         return json.loads(reply)
+
+    def prepare(self, calls: list[Tensors]) -> None:
+        torch.save(calls, self._folder / "calls")
+        self.ask("calls")
 
     def time(self) -> list[float]:
         return self.ask("time")
@@ -133,14 +146,18 @@ def time_each(run: Callable[[Any], None], calls: list[Any]) -> list[float]:
     return times
 
 
-def serve(name: str, folder: Path) -> None:
+def serve(name: str, folder: Path, *library: str) -> None:
     replies = os.fdopen(os.dup(sys.stdout.fileno()), "w")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # The libraries print.
-    load = {"zentorch": load_zentorch, "vllm": load_vllm}[name]
+    loaders = {"zentorch": load_zentorch, "vllm": load_vllm}
     for request in map(str.strip, sys.stdin):
         reply = None
         if request == "layer":
-            run = load(expand(torch.load(folder / request)))
+            layer = torch.load(folder / request)
+            if name in loaders:
+                run = loaders[name](expand(layer))
+            else:
+                run = llama_cpp.Experts(*library, layer).run
         elif request == "calls":
             calls = torch.load(folder / request)
         elif request == "time":
@@ -151,4 +168,4 @@ def serve(name: str, folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    serve(sys.argv[1], Path(sys.argv[2]))
+    serve(sys.argv[1], Path(sys.argv[2]), *sys.argv[3:])
