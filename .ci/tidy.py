@@ -66,6 +66,8 @@ def find_toolchains() -> dict[str, list[str]]:
     ]
     hip_commands = [command for command in commands if "-D__HIP_PLATFORM_AMD__" in command]
     found = {"C++": shared_flags(each for each in commands if each not in hip_commands)}
+    if Path("/usr/aarch64-linux-gnu/include/c++").exists():
+        found["Arm"] = [*found["C++"], "--target=aarch64-linux-gnu"]
     if nvcc := cached("CMAKE_CUDA_COMPILER"):
         cuda = nvcc.parents[1]
         # CUDA 13 dropped a header that clang 19 still includes.
@@ -94,6 +96,8 @@ def find_toolchains() -> dict[str, list[str]]:
 def kinds_of(path: str) -> list[str]:
     if path.endswith(".cu"):
         return ["CUDA"]
+    if path.startswith("kernels/cpu/simd/neon"):
+        return ["Arm"]
     if path.endswith(".hip"):
         return ["HIP"]
     if path.startswith(("kernels/gpu/xpu/", "tests/lanes/module.cc")):

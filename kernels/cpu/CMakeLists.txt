@@ -4,7 +4,9 @@ find_package(Threads REQUIRED)
 set(isa_sources simd/portable.cc)
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   list(APPEND isa_sources runtime/amx_support.cc simd/amx.cc simd/avx2.cc simd/avx512.cc
-       simd/avx512_bf16.cc)
+       simd/avx512_bf16.cc simd/avx512_vnni.cc simd/avx_vnni.cc)
+elseif(CMAKE_SYSTEM_PROCESSOR STREQUAL "aarch64")
+  list(APPEND isa_sources simd/neon.cc simd/neon_bf16.cc simd/neon_dot.cc)
 endif()
 # Products are fused only where the source says so, which keeps a row's bits the
 # same in every shape of tile. Without traps, loops that choose between floats vectorise.

@@ -32,11 +32,11 @@ ExpertdCode Supports(const Device& device, const Isa& isa, const ExpertdFusedMoe
                      ExpertdError* reason) {
   const Experts& experts = Unwrap(args.experts);
   if (device.choice.Refusal(isa).empty() && FindKernel(isa, experts.spec()) == nullptr) {
-    if (experts.spec().dtype == EXPERTD_BF16) {
+    if (KernelsFor(isa, experts.spec().dtype) != nullptr) {
       return Fail(reason, EXPERTD_UNIMPLEMENTED, "it takes no %s weights",
                   FormatTraitsOf(experts.spec().format).name);
     }
-    return Fail(reason, EXPERTD_UNIMPLEMENTED, "the activations are %s, but it multiplies bf16",
+    return Fail(reason, EXPERTD_UNIMPLEMENTED, "it takes no %s activations",
                 experts.spec().dtype == EXPERTD_F16 ? "f16" : "f32");
   }
   if (&isa == experts.isa_for_few_rows()) return EXPERTD_OK;

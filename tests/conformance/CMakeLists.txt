@@ -25,6 +25,11 @@ if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   foreach(isa avx512_bf16 avx512)
     expertd_conformance_test(cpu_${isa} cpu.* EXPERTD_TEST_ISA=${isa})
   endforeach()
+  # These two take only 4-bit and INT8 experts.
+  foreach(isa avx512_vnni avx_vnni)
+    expertd_conformance_test(cpu_${isa} cpu.FusedMoe/*fp4*:cpu.FusedMoe/*int4*:cpu.FusedMoe/*int8*
+                             EXPERTD_TEST_ISA=${isa})
+  endforeach()
   # AMX on the model in tests/cpu, without the cases that it would be slow at or not take.
   add_test(NAME conformance_cpu_amx_model
     COMMAND expertd_conformance --gtest_brief=1
@@ -35,6 +40,8 @@ if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   # but that signal never interrupts malloc.
   set_property(TEST conformance_cpu_amx_model APPEND PROPERTY
     ENVIRONMENT TSAN_OPTIONS=report_signal_unsafe=0)
+elseif(CMAKE_SYSTEM_PROCESSOR STREQUAL "aarch64")
+  expertd_conformance_test(cpu_neon cpu.FusedMoe/* EXPERTD_TEST_ISA=neon)
 endif()
 if(NOT TARGET expertd_lanes)
   expertd_conformance_test(xpu xpu*)

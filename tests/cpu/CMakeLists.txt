@@ -1,4 +1,5 @@
-expertd_test(cpu_test SOURCES cpu_test.cc PRIVATE expertd_cpu_ops expertd_test_support)
+expertd_test(cpu_test SOURCES cpu_test.cc integer_products_test.cc
+             PRIVATE expertd_cpu_ops expertd_reference expertd_test_support)
 
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   # An object, so that its RequestAmx is linked before the library's is looked for.

@@ -94,9 +94,9 @@ class Layer {
     std::vector<uint16_t> values = Random(hidden * width + 3 * kExperts);
     for (int64_t expert = 0; expert < kExperts; ++expert) {
       uint16_t* const first = &values[3 * expert];
-      experts_.Store(expert, {.gate = View(first, EXPERTD_BF16, width, hidden),
-                              .up = View(first + 1, EXPERTD_BF16, width, hidden),
-                              .down = View(first + 2, EXPERTD_BF16, hidden, width)});
+      experts_.Store(expert, {.gate = {View(first, EXPERTD_BF16, width, hidden)},
+                              .up = {View(first + 1, EXPERTD_BF16, width, hidden)},
+                              .down = {View(first + 2, EXPERTD_BF16, hidden, width)}});
     }
   }
 

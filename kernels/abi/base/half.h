@@ -17,10 +17,16 @@ inline uint16_t FloatToBf16(float value) {
   return (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
-inline float F16ToFloat(uint16_t bits) { return std::bit_cast<_Float16>(bits); }
+#if defined(__aarch64__)
+using NativeF16 = __fp16;  // On Arm, g++ has _Float16 only from release 13 on.
+#else
+using NativeF16 = _Float16;
+#endif
+
+inline float F16ToFloat(uint16_t bits) { return std::bit_cast<NativeF16>(bits); }
 
 inline uint16_t FloatToF16(float value) {
-  return std::bit_cast<uint16_t>(static_cast<_Float16>(value));
+  return std::bit_cast<uint16_t>(static_cast<NativeF16>(value));
 }
 
 }  // namespace expertd

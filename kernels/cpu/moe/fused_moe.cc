@@ -2,7 +2,7 @@
 //   1. Range-check the ids, and sort the slots by expert into rows.
 //   2. Convert x to operands, once per token, or once per row if the kernel cannot gather.
 //   3. h = activation(x * gate, x * up), for all experts in one parallel loop.
-//   4. y = h * down, likewise.
+//   4. y = h * down, likewise. A kernel with integer products first splits h, as it did x.
 //   5. Sum each token's rows of y in slot order.
 // Every value is summed by one thread in one order, so its bits depend neither on
 // the threads nor on the other tokens.
@@ -105,6 +105,10 @@ class Chunk {
     pool.ForEachRow(tokens_, scratch_.x_copies * scratch_.x.pitch,
                     [this](int64_t token) { ConvertInput(token); });
     Multiply(experts_.gate_up(), &Chunk::GateUp);
+    if (kernel_.split != nullptr) {
+      pool.ForEachRow(scratch_.sort.first_row[spec_.experts], scratch_.h.pitch,
+                      [this](int64_t row) { Split(scratch_.h.Row(row), experts_.down()); });
+    }
     Multiply(experts_.down(), &Chunk::Down);
     pool.ForEachRow(tokens_, top_k_ * scratch_.y.pitch, [this](int64_t token) { Sum(token); });
   }
@@ -164,6 +168,11 @@ class Chunk {
     Convert(x, 1, operands, operand);
     std::fill(operands + spec_.hidden * ElementBytes(operand),
               operands + experts_.gate_up().depth * ElementBytes(operand), 0);
+    if (kernel_.split != nullptr) Split(operands, experts_.gate_up());
+  }
+
+  void Split(char* row, const PackedMatrix& matrix) const {
+    kernel_.split(reinterpret_cast<float*>(row), matrix.depth, matrix.block_depth);
   }
 
   // Calls `step` for every block with every run of the matrix's panels.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <functional>
 
 #include "kernels/abi/base/support.h"
 #include "kernels/cpu/runtime/tensor.h"
@@ -51,15 +52,23 @@ uint32_t SwapBits(uint32_t word, uint32_t mask, int distance) {
   return word ^ differing ^ differing << distance;
 }
 
+uint32_t EvenNibblesFirst(uint32_t word) {
+  return SwapBits(SwapBits(word, 0x00f000f0, 4), 0xff00, 8);
+}
+// The inverse of that.
+uint32_t FirstNibblesLow(uint32_t word) {
+  return SwapBits(SwapBits(word, 0xff00, 8), 0x00f000f0, 4);
+}
+
 // Copies `bytes` of a row to a column, a word at a time.
-template <typename Word, bool kEvenNibblesFirst = false>
+template <typename Word, auto kReorder = std::identity()>
 void ScatterWords(const char* row, int64_t bytes, int64_t columns, char* column) {
   constexpr int64_t kWordBytes = sizeof(Word);
   int64_t i = 0;
   for (; i + kWordBytes <= bytes; i += kWordBytes) {
     Word word;
     std::memcpy(&word, row + i, sizeof word);
-    if constexpr (kEvenNibblesFirst) word = SwapBits(SwapBits(word, 0x00f000f0, 4), 0xff00, 8);
+    word = kReorder(word);
     std::memcpy(column + i * columns, &word, sizeof word);
   }
   if (i < bytes) column[i * columns] = row[i];  // An odd number of FP8 values.
@@ -112,7 +121,7 @@ void Pack(const ExpertdExpertsSpec& spec, const PanelKernel& kernel,
   const int64_t first_row = part.panel * part.matrix.outputs;
   const Range rows = {first_row, std::min(source.values.shape[0], first_row + part.matrix.outputs)};
   const PanelLayout layout = kernel.layout;
-  const bool pairs = layout == PanelLayout::kInputPairs;
+  const bool pairs = layout == PanelLayout::kInputPairs, quads = layout == PanelLayout::kInputQuads;
   switch (FormatTraitsOf(spec.format).values) {
     case ValueEncoding::kActivation:
       if (source.values.dtype == EXPERTD_F32) {
@@ -123,12 +132,17 @@ void Pack(const ExpertdExpertsSpec& spec, const PanelKernel& kernel,
       break;
     case ValueEncoding::kE4m3:
     case ValueEncoding::kInt8:
-      PackQuantised(spec, kernel, {.scatter = ScatterWords<uint16_t>, .interleaves_columns = pairs},
+      PackQuantised(spec, kernel,
+                    {.scatter = quads ? ScatterWords<uint32_t> : ScatterWords<uint16_t>,
+                     .interleaves_columns = pairs},
                     source, rows, part);
       break;
     case ValueEncoding::kE2m1:
     case ValueEncoding::kUint4:
-      PackQuantised(spec, kernel, {pairs ? ScatterWords<uint32_t, true> : ScatterWords<uint32_t>},
+      PackQuantised(spec, kernel,
+                    {pairs   ? ScatterWords<uint32_t, EvenNibblesFirst>
+                     : quads ? ScatterWords<uint32_t, FirstNibblesLow>
+                             : ScatterWords<uint32_t>},
                     source, rows, part);
       break;
   }

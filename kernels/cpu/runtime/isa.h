@@ -92,6 +92,9 @@ enum class PanelLayout {
   // [input][column % half][column / half]: a shift and a mask widen a vector into two.
   kColumnPairs,
   kInputPairs,  // [input / 2][column][input % 2], for an instruction that adds both products.
+  // Of quantised weights, for dot products of four bytes. A word has four inputs of 8 bits, or of 4
+  // bits four in the low nibbles and the next four in the high ones.
+  kInputQuads,
 };
 
 // A quantised panel is a series of blocks, the last maybe shorter, in which a column has
@@ -119,6 +122,8 @@ struct PanelKernel {
   PanelLayout layout;
   void (*multiply)(const PanelProduct& product);  // Null if it is left to the next instruction set.
   BlockLayout block;                              // Of quantised weights.
+  // Optional. Rewrites a row of `depth` f32 operands, in place, in the form that `multiply` reads.
+  void (*split)(float* row, int64_t depth, int64_t block_depth) = nullptr;
   int depth_step = 2;
   // It also reads, to no effect, up to kRowSlack rows after the last.
   bool evenly_spaced_rows = false;
@@ -196,14 +201,21 @@ constexpr int64_t PaddedWidth(int64_t width) { return (width / kMaxLanes + 2) * 
 
 extern const Isa kAmx;
 extern const Isa kAvx512Bf16;
+extern const Isa kAvx512Vnni;
 extern const Isa kAvx512;
+extern const Isa kAvxVnni;
 extern const Isa kAvx2;
+extern const Isa kNeonBf16;
+extern const Isa kNeonDot;
+extern const Isa kNeon;
 extern const Isa kPortable;
 
 // Those that are built, best first.
 inline constexpr std::array kIsas = {
 #if defined(__x86_64__)
-    &kAmx, &kAvx512Bf16, &kAvx512, &kAvx2,
+    &kAmx,     &kAvx512Bf16, &kAvx512Vnni, &kAvx512, &kAvxVnni, &kAvx2,
+#elif defined(__aarch64__)
+    &kNeonBf16, &kNeonDot, &kNeon,
 #endif
     &kPortable};
 

@@ -1,5 +1,7 @@
 #include "kernels/cpu/runtime/isa_choice.h"
 
+#include <sys/auxv.h>
+
 #include <algorithm>
 #include <string_view>
 
@@ -19,15 +21,24 @@ std::string Shortcoming([[maybe_unused]] const Isa& isa) {
     return "this processor lacks AVX2 or FMA";
   }
   if (&isa == &kAvx2) return "";
+  if (&isa == &kAvxVnni)
+    return __builtin_cpu_supports("avxvnni") ? "" : "this processor lacks AVX-VNNI";
   if (!__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512dq") ||
       !__builtin_cpu_supports("avx512vl")) {
     return "this processor lacks AVX-512 BW, DQ or VL";
   }
   if (&isa == &kAvx512) return "";
+  if (&isa == &kAvx512Vnni)
+    return __builtin_cpu_supports("avx512vnni") ? "" : "this processor lacks AVX-512 VNNI";
   if (!__builtin_cpu_supports("avx512bf16") || !__builtin_cpu_supports("avx512vbmi")) {
     return "this processor lacks AVX-512 BF16 or VBMI";
   }
   if (&isa == &kAmx) return RequestAmx();
+#elif defined(__aarch64__)
+  if (&isa == &kNeonDot && (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) == 0)
+    return "this processor lacks dot products";
+  if (&isa == &kNeonBf16 && (getauxval(AT_HWCAP2) & HWCAP2_BF16) == 0)
+    return "this processor lacks BF16";
 #endif
   return "";
 }
@@ -59,10 +70,12 @@ const PanelKernel& KernelOf(const PanelKernels& kernels, const ExpertdExpertsSpe
 
 }  // namespace
 
+const PanelKernels* KernelsFor(const Isa& isa, ExpertdDType activations) {
+  return activations == EXPERTD_BF16 ? isa.bf16 : activations == EXPERTD_F16 ? isa.f16 : isa.f32;
+}
+
 const PanelKernel* FindKernel(const Isa& isa, const ExpertdExpertsSpec& spec) {
-  const PanelKernels* const kernels = spec.dtype == EXPERTD_BF16  ? isa.bf16
-                                      : spec.dtype == EXPERTD_F16 ? isa.f16
-                                                                  : isa.f32;
+  const PanelKernels* const kernels = KernelsFor(isa, spec.dtype);
   if (kernels == nullptr) return nullptr;
   const PanelKernel& kernel = KernelOf(*kernels, spec);
   return kernel.multiply == nullptr ? nullptr : &kernel;

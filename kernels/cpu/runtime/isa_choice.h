@@ -12,7 +12,8 @@
 
 namespace expertd::cpu {
 
-// The kernel that `isa` has for these experts, or null.
+// What `isa` has for these activations, and for these experts, or null.
+const PanelKernels* KernelsFor(const Isa& isa, ExpertdDType activations);
 const PanelKernel* FindKernel(const Isa& isa, const ExpertdExpertsSpec& spec);
 
 // Whether `max_isa` is null or names an instruction set.

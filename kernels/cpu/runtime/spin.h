@@ -19,6 +19,8 @@ bool SpinUntil(const Ready& ready) {
   do {
 #if defined(__x86_64__)
     __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    asm volatile("isb");  // "yield" does nothing on most cores.
 #endif
     if (ready()) return true;
   } while (std::chrono::steady_clock::now() < deadline);

@@ -174,7 +174,7 @@ void MultiplyWidened(const PanelProduct& product, int64_t panel, BlockSlice slic
 template <typename Codec>
 void MultiplyQuantised(const PanelProduct& product) {
   const TileScope scope;
-  MultiplyThroughBuffer<Codec>(product, MultiplyWidened);
+  MultiplyThroughBuffer<FloatTiles<Codec>>(product, MultiplyWidened);
 }
 
 constexpr PanelKernel Kernel(void (*multiply)(const PanelProduct&), BlockLayout block = {}) {
@@ -191,10 +191,47 @@ struct QuantisedTiles {
   static constexpr PanelKernel kKernel = Kernel(MultiplyQuantised<Codec>, Codec::kBlock);
 };
 
-// NVFP4 has a scale for every 16 inputs, and a tile sums 32.
+// NVFP4 has a scale for every 16 inputs, but a tile sums 32 at once. A value times its scale is
+// exact in bf16, so a slice is widened with its scales, into one block whose own scales are 1.
 template <>
 struct QuantisedTiles<Nvfp4Codec<Bf16PairDecoder>> {
-  static constexpr PanelKernel kKernel = {};
+  using Codec = Nvfp4Codec<Bf16PairDecoder>;
+  using Wide = WideCodec<DottedBf16>;
+
+  static void Widen(BlockSlice slice, F32* wide) {
+    for (int v = 0; v < kPanelVectors; ++v) *wide++ = Splat(1);
+    const char* block = slice.blocks;
+    for (int64_t input = slice.inputs.begin; input < slice.inputs.end; input += slice.block_depth) {
+      BlockReader<Codec> reader(block);
+      PanelRow scales;
+      for (int v = 0; v < kPanelVectors; ++v) scales[v] = reader.Scales(v, slice.dtype);
+      for (int64_t i = 0; i < slice.block_depth;
+           i += Codec::kBlock.word_inputs, reader.NextWords()) {
+#pragma GCC unroll 4
+        for (int step = 0; step < reader.kWordSteps; ++step) {
+          for (int v = 0; v < kPanelVectors; ++v) {
+            const U32 pairs = U32(reader.Weights(v, step));
+            *wide++ = F32(U32(F32(pairs << 16) * scales[v]) >> 16 |
+                          U32(F32(pairs & 0xffff0000) * scales[v]));
+          }
+        }
+      }
+      block = reader.end();
+    }
+  }
+
+  static void MultiplyBlock(const PanelProduct& product, int64_t panel, BlockSlice slice,
+                            int64_t prefetch_bytes, PanelRow* sums) {
+    slice.block_depth = slice.inputs.size();
+    MultiplyWidened(product, panel, slice, prefetch_bytes, sums);
+  }
+
+  static void Multiply(const PanelProduct& product) {
+    const TileScope scope;
+    MultiplyThroughBuffer<QuantisedTiles>(product, MultiplyBlock);
+  }
+
+  static constexpr PanelKernel kKernel = Kernel(Multiply, Codec::kBlock);
 };
 
 constexpr PanelKernels kKernels =

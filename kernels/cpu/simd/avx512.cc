@@ -11,6 +11,6 @@ EXPERTD_END_TARGET()
 
 namespace expertd::cpu {
 
-constinit const Isa kAvx512 = MakeIsa("avx512");
+constinit const Isa kAvx512 = MakeIsaWithDots<PairedDots>("avx512");
 
 }  // namespace expertd::cpu

@@ -6,6 +6,7 @@
 #include "kernels/cpu/simd/indexer/fp8.h"
 #include "kernels/cpu/simd/indexer/score.h"
 #include "kernels/cpu/simd/indexer/top_k.h"
+#include "kernels/cpu/simd/moe/integer_panels.h"
 #include "kernels/cpu/simd/moe/panels.h"
 #include "kernels/cpu/simd/moe/quantised_panels.h"
 #include "kernels/cpu/simd/moe/sum_rows.h"
@@ -17,12 +18,9 @@ namespace {
 
 template <typename Codec>
 struct QuantisedPanels {
-  static constexpr PanelKernel kKernel = {Codec::kOperand, Codec::kLayout,
-                                          MultiplyQuantisedPanels<Codec>, Codec::kBlock};
+  static constexpr PanelKernel kKernel = {
+      Codec::kOperand, Codec::kLayout, MultiplyQuantisedPanels<FloatTiles<Codec>>, Codec::kBlock};
 };
-
-template <typename Format>
-constexpr PanelKernel kPlainKernel = {Format::kOperand, Format::kLayout, MultiplyPanels<Format>};
 
 template <const PanelKernel& kPlain, typename Decoder, int kActivationBytes = 2>
 constexpr PanelKernels kPanelKernels =
@@ -31,13 +29,15 @@ constexpr PanelKernels kPanelKernels =
 // An instruction set whose products are f32. It is a template so that a file which does not
 // call it compiles none of this.
 template <typename Decoder = F32Decoder>
-constexpr Isa MakeIsa(const char* name) {
+constexpr Isa MakeIsa(const char* name,
+                      const PanelKernels* bf16 = &kPanelKernels<kPlainKernel<WidenedBf16>, Decoder>,
+                      const PanelKernels* f16 = &kPanelKernels<kPlainKernel<WidenedF16>, Decoder>) {
   static_assert(kLanes <= kMaxLanes);
   return {.name = name,
           .lanes = kLanes,
           .panel_columns = kPanelColumns,
-          .bf16 = &kPanelKernels<kPlainKernel<WidenedBf16>, Decoder>,
-          .f16 = &kPanelKernels<kPlainKernel<WidenedF16>, Decoder>,
+          .bf16 = bf16,
+          .f16 = f16,
           .f32 = &kPanelKernels<kPlainKernel<PlainF32>, Decoder, sizeof(float)>,
           .sum_rows = SumRows,
           .route = Route,
@@ -46,6 +46,16 @@ constexpr Isa MakeIsa(const char* name) {
           .decode = Decode<typename Decoder::Product>,
           .score = ScoreTile<typename Decoder::Product>,
           .top_k = TopK};
+}
+
+template <const PanelKernel& kPlain, typename Dots>
+constexpr PanelKernels kKernelsWithDots = WithDotProducts<Dots>(kPanelKernels<kPlain, F32Decoder>);
+
+// The same, but that 16-bit activations meet the weights that `Dots` takes as integers.
+template <typename Dots>
+constexpr Isa MakeIsaWithDots(const char* name) {
+  return MakeIsa(name, &kKernelsWithDots<kPlainKernel<WidenedBf16>, Dots>,
+                 &kKernelsWithDots<kPlainKernel<WidenedF16>, Dots>);
 }
 
 }  // namespace

@@ -41,6 +41,26 @@ inline I32 Compress(I32 v, unsigned bits) {
   return I32(_mm512_maskz_compress_epi32(bits, __m512i(v)));
 }
 
+// Dot products of bytes (see moe/integer_panels.h) without VNNI. A lane has two 16-bit sums.
+struct PairedDots {
+  static constexpr bool kTakesBytes = false;
+  static constexpr uint8_t kByteZero = 128;
+
+  static I32 Add(I32 sum, U32 weights, I32 x) {
+    sum = I32(_mm512_add_epi16(__m512i(sum), _mm512_maddubs_epi16(__m512i(weights), __m512i(x))));
+    asm("" : "+v"(sum));  // Or else GCC regroups the additions, and runs out of registers.
+    return sum;
+  }
+  static I32 Join(I32 high, I32 low) {
+    return I32(_mm512_madd_epi16(__m512i(high), _mm512_set1_epi16(1 << kTermBits))) +
+           I32(_mm512_madd_epi16(__m512i(low), _mm512_set1_epi16(1)));
+  }
+  static U32 LookUp(const uint8_t (&table)[16], U32 codes) {
+    const __m128i entries = _mm_loadu_si128(reinterpret_cast<const __m128i*>(table));
+    return U32(_mm512_shuffle_epi8(_mm512_maskz_broadcast_i32x4(kAll, entries), __m512i(codes)));
+  }
+};
+
 }  // namespace
 }  // namespace expertd::cpu
 

@@ -50,8 +50,27 @@
 
 namespace expertd::cpu {
 
+inline constexpr int kTermBits = 7;  // See moe/row_terms.h.
+
 inline constexpr float kFp4Values[16] = {0,    0.5,  1,  1.5,  2,  3,  4,  6,
                                          -0.0, -0.5, -1, -1.5, -2, -3, -4, -6};
+inline constexpr int8_t kDoubledFp4[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
+inline constexpr int8_t kDoubledInt4[16] = {-16, -14, -12, -10, -8, -6, -4, -2,
+                                            0,   2,   4,   6,   8,  10, 12, 14};
+
+// For each set of lanes, their numbers, a byte each.
+template <int kLanes>
+struct LaneLists {
+  uint64_t of[1 << kLanes] = {};
+
+  constexpr LaneLists() {
+    for (int bits = 0; bits < 1 << kLanes; ++bits) {
+      for (int lane = kLanes - 1; lane >= 0; --lane) {
+        if (bits >> lane & 1) of[bits] = of[bits] << 8 | lane;
+      }
+    }
+  }
+};
 
 }  // namespace expertd::cpu
 

@@ -100,6 +100,15 @@ float SumLanes(F32 v) {
   return v[0] + other[0];
 }
 
+// None is NaN.
+template <int kRun = kLanes / 2>
+float MaxLanes(F32 v) {
+  F32 other = v;
+  SwapRuns<kRun>(v, other, Lanes());
+  if constexpr (kRun > 1) return MaxLanes<kRun / 2>(Max(v, other));
+  return std::max(v[0], other[0]);
+}
+
 }  // namespace
 }  // namespace expertd::cpu
 

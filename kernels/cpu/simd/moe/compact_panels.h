@@ -167,16 +167,17 @@ void MultiplyOneOfSeveral(CompactSlice& slice, const void* const* rows, PanelRow
 }
 
 inline void MultiplyCompactPanels(const PanelProduct& product) {
-  static constexpr Tiles<CompactSlice> kOnly = {
-      RestoreAndMultiply<1, false>, RestoreAndMultiply<2, false>, RestoreAndMultiply<3, false>,
-      RestoreAndMultiply<4, false>, RestoreAndMultiply<5, false>, RestoreAndMultiply<6, false>};
+  using Tiles = std::array<void (*)(CompactSlice&, const void* const*, PanelRow*), kTileRows>;
+  static constexpr Tiles kOnly = {RestoreAndMultiply<1, false>, RestoreAndMultiply<2, false>,
+                                  RestoreAndMultiply<3, false>, RestoreAndMultiply<4, false>,
+                                  RestoreAndMultiply<5, false>, RestoreAndMultiply<6, false>};
   // Several equal tiles have at least three rows each.
-  static constexpr Tiles<CompactSlice> kSeveral = {nullptr,
-                                                   nullptr,
-                                                   MultiplyOneOfSeveral<3>,
-                                                   MultiplyOneOfSeveral<4>,
-                                                   MultiplyOneOfSeveral<5>,
-                                                   MultiplyOneOfSeveral<6>};
+  static constexpr Tiles kSeveral = {nullptr,
+                                     nullptr,
+                                     MultiplyOneOfSeveral<3>,
+                                     MultiplyOneOfSeveral<4>,
+                                     MultiplyOneOfSeveral<5>,
+                                     MultiplyOneOfSeveral<6>};
   const int64_t tiles = CeilDiv(product.rows.size(), kTileRows);
   const int64_t slices = tiles == 1 ? 1 : CeilDiv(product.depth, kMaxSliceDepth);
   const int64_t slice_depth = RoundUp(CeilDiv(product.depth, slices), 2);

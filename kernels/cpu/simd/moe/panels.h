@@ -116,13 +116,10 @@ void MultiplyTile(Slice& slice, const void* const* rows, PanelRow* sums) {
 }
 
 // Functions for tiles of 1, 2, ... rows.
-template <typename AnySlice>
-using Tiles = void (*const[kTileRows])(AnySlice&, const void* const*, PanelRow*);
-
 template <typename Format>
-constexpr Tiles<Slice> kTiles = {MultiplyTile<Format, 1>, MultiplyTile<Format, 2>,
-                                 MultiplyTile<Format, 3>, MultiplyTile<Format, 4>,
-                                 MultiplyTile<Format, 5>, MultiplyTile<Format, 6>};
+constexpr std::array kTiles = {MultiplyTile<Format, 1>, MultiplyTile<Format, 2>,
+                               MultiplyTile<Format, 3>, MultiplyTile<Format, 4>,
+                               MultiplyTile<Format, 5>, MultiplyTile<Format, 6>};
 
 // A vector of a panel's columns, from the product's bias or global scales. Zero if it has none.
 inline F32 OfColumns(const float* values, int64_t panel, int vector) {
@@ -172,12 +169,12 @@ void Finish(const PanelProduct& product, int64_t panel, Range rows, PanelRow* su
 
 // A tile's results are written as soon as they are whole, so that the stores, which miss the
 // cache, complete while the next tile is multiplied.
-template <ExpertdDType kOperand, typename AnySlice>
-void MultiplySlice(const PanelProduct& product, int64_t panel, const Tiles<AnySlice>& by_height,
+template <ExpertdDType kOperand, typename Tiles, typename AnySlice>
+void MultiplySlice(const PanelProduct& product, int64_t panel, const Tiles& by_height,
                    AnySlice slice, PanelRow* sums) {
   // Equal tiles: a last one of a row or two would wait on its own sums.
   const int count = static_cast<int>(product.rows.size());
-  const int tiles = CeilDiv(count, kTileRows);
+  const int tiles = CeilDiv(count, by_height.size());
   const int height = count / tiles;
   const int taller = count % tiles;
   Range rows = {0, 0};
@@ -211,6 +208,9 @@ void MultiplyPanels(const PanelProduct& product) {
     }
   }
 }
+
+template <typename Format>
+constexpr PanelKernel kPlainKernel = {Format::kOperand, Format::kLayout, MultiplyPanels<Format>};
 
 }  // namespace
 }  // namespace expertd::cpu

@@ -14,9 +14,6 @@
 namespace expertd::cpu {
 namespace {
 
-// Widening to f32 takes more registers than a taller tile leaves.
-template <typename Codec>
-constexpr int kMaxDirectRows = Codec::kOperand == EXPERTD_BF16 ? kTileRows : 4;
 inline constexpr int64_t kBlockSliceDepth = 2 * kMaxBlockDepth;
 inline constexpr int64_t kMinBlockDepth = 16;
 
@@ -113,75 +110,84 @@ void MultiplyBlockPairs(BlockSlice& slice, const void* const* rows, PanelRow* su
   slice.prefetch = rest.prefetch;
 }
 
-// Rewrites a slice's blocks as WideCodec's.
-template <typename Codec>
-void Widen(BlockSlice slice, F32* wide) {
-  const char* block = slice.blocks;
-  for (int64_t input = slice.inputs.begin; input < slice.inputs.end;) {
-    const int64_t end = std::min(slice.inputs.end, input + slice.block_depth);
-    BlockReader<Codec> reader(block);
-    for (int v = 0; v < kPanelVectors; ++v) *wide++ = reader.Scales(v, slice.dtype);
-    for (; input < end; input += Codec::kBlock.word_inputs, reader.NextWords()) {
+// A codec's tiles of 1, 2, ... rows: those that read its own blocks, and those that read the blocks
+// of `Wide`, which Widen makes of them.
+template <typename AnyCodec>
+struct FloatTiles {
+  using Codec = AnyCodec;
+  using Wide = WideCodec<typename Codec::Product>;
+
+  // Widening to f32 takes more registers than a tile of over four rows leaves.
+  static constexpr auto kDirect = []<int... kIndex>(std::integer_sequence<int, kIndex...>) {
+    std::array tiles = {MultiplyBlocks<Codec, kIndex + 1>...};
+    if constexpr (kPanelVectors < 4) tiles[0] = MultiplyBlockPairs<Codec>;
+    return tiles;
+  }(std::make_integer_sequence<int, Codec::kOperand == EXPERTD_BF16 ? kTileRows : 4>());
+  static constexpr std::array kBuffered = {MultiplyBlocks<Wide, 1>, MultiplyBlocks<Wide, 2>,
+                                           MultiplyBlocks<Wide, 3>, MultiplyBlocks<Wide, 4>,
+                                           MultiplyBlocks<Wide, 5>, MultiplyBlocks<Wide, 6>};
+
+  static void Widen(BlockSlice slice, F32* wide) {
+    const char* block = slice.blocks;
+    for (int64_t input = slice.inputs.begin; input < slice.inputs.end;) {
+      const int64_t end = std::min(slice.inputs.end, input + slice.block_depth);
+      BlockReader<Codec> reader(block);
+      for (int v = 0; v < kPanelVectors; ++v) *wide++ = reader.Scales(v, slice.dtype);
+      for (; input < end; input += Codec::kBlock.word_inputs, reader.NextWords()) {
 #pragma GCC unroll 8
-      for (int step = 0; step < reader.kWordSteps; ++step) {
-        for (int v = 0; v < kPanelVectors; ++v) *wide++ = reader.Weights(v, step);
+        for (int step = 0; step < reader.kWordSteps; ++step) {
+          for (int v = 0; v < kPanelVectors; ++v) *wide++ = reader.Weights(v, step);
+        }
       }
+      block = reader.end();
     }
-    block = reader.end();
   }
-}
+};
 
 // The prefetch stride with which `tiles` tiles cover `bytes` as they read a slice.
 template <typename Codec>
 int64_t PrefetchStride(const BlockSlice& slice, int64_t tiles, int64_t bytes) {
-  using Reader = BlockReader<Codec>;
+  constexpr BlockLayout kBlock = Codec::kBlock;
   const int64_t depth = slice.inputs.size();
-  const int64_t lines = CeilDiv(depth, slice.block_depth) * CeilDiv(Reader::kHeaderBytes, 64) +
-                        depth / Codec::kBlock.word_inputs * CeilDiv(Reader::kWordsBytes, 64);
+  const int64_t lines =
+      CeilDiv(depth, slice.block_depth) * CeilDiv(kBlock.HeaderBytes(kPanelColumns), 64) +
+      depth / kBlock.word_inputs * CeilDiv(kBlock.word_bytes * kPanelColumns, 64);
   return CeilDiv(bytes, tiles * lines);
 }
 
-// For up to kMaxDirectRows rows.
-template <typename Codec>
+// For rows that one of Tiles::kDirect holds.
+template <typename Tiles>
 void MultiplyInRegisters(const PanelProduct& product) {
-  static constexpr auto kByHeight = []<int... kIndex>(std::integer_sequence<int, kIndex...>) {
-    std::array tiles = {MultiplyBlocks<Codec, kIndex + 1>...};
-    if constexpr (kPanelVectors < 4) tiles[0] = MultiplyBlockPairs<Codec>;
-    return tiles;
-  }(std::make_integer_sequence<int, kMaxDirectRows<Codec>>());
+  using Codec = typename Tiles::Codec;
   const Range rows = {0, std::ssize(product.rows)};
   const int64_t bytes = Codec::kBlock.Bytes(product.depth, product.block_depth, kPanelColumns);
   BlockSlice slice = {product.panels, {0, product.depth}, product.block_depth, product.dtype};
   slice.prefetch_stride = PrefetchStride<Codec>(slice, 1, bytes);
-  PanelRow sums[kMaxDirectRows<Codec>];
+  PanelRow sums[Tiles::kDirect.size()];
   for (int64_t panel = 0; panel < product.panel_count; ++panel, slice.blocks += bytes) {
     slice.prefetch = slice.blocks + kFarPrefetch;
     Start(product, panel, rows, sums);
-    kByHeight[rows.size() - 1](slice, product.rows.data(), sums);
+    Tiles::kDirect[rows.size() - 1](slice, product.rows.data(), sums);
     Finish<Codec::kOperand>(product, panel, rows, sums);
   }
 }
 
-// Multiplies a slice of WideCodec's blocks, and prefetches `prefetch_bytes` meanwhile.
+// Multiplies a slice of widened blocks, and prefetches `prefetch_bytes` meanwhile.
 using WideStep = void (*)(const PanelProduct& product, int64_t panel, BlockSlice slice,
                           int64_t prefetch_bytes, PanelRow* sums);
 
-template <typename Product>
+template <typename Wide, const auto& kByHeight>
 void MultiplyWide(const PanelProduct& product, int64_t panel, BlockSlice slice,
                   int64_t prefetch_bytes, PanelRow* sums) {
-  using Wide = WideCodec<Product>;
-  static constexpr Tiles<BlockSlice> kByHeight = {MultiplyBlocks<Wide, 1>, MultiplyBlocks<Wide, 2>,
-                                                  MultiplyBlocks<Wide, 3>, MultiplyBlocks<Wide, 4>,
-                                                  MultiplyBlocks<Wide, 5>, MultiplyBlocks<Wide, 6>};
   slice.prefetch_stride =
-      PrefetchStride<Wide>(slice, CeilDiv(product.rows.size(), kTileRows), prefetch_bytes);
-  MultiplySlice<Product::kOperand>(product, panel, kByHeight, slice, sums);
+      PrefetchStride<Wide>(slice, CeilDiv(product.rows.size(), kByHeight.size()), prefetch_bytes);
+  MultiplySlice<Wide::kOperand>(product, panel, kByHeight, slice, sums);
 }
 
-template <typename Codec>
+template <typename Tiles>
 void MultiplyThroughBuffer(const PanelProduct& product, WideStep multiply) {
-  constexpr BlockLayout kBlock = Codec::kBlock;
-  constexpr BlockLayout kWide = WideCodec<typename Codec::Product>::kBlock;
+  constexpr BlockLayout kBlock = Tiles::Codec::kBlock;
+  constexpr BlockLayout kWide = Tiles::Wide::kBlock;
   const int64_t block_depth = product.block_depth;
   const int64_t ahead = kBlock.Bytes(kBlockSliceDepth, block_depth, kPanelColumns);
   const char* blocks = product.panels;
@@ -195,7 +201,7 @@ void MultiplyThroughBuffer(const PanelProduct& product, WideStep multiply) {
       const int64_t bytes = kBlock.Bytes(inputs.size(), block_depth, kPanelColumns);
       const char* const prefetch = blocks + std::min(ahead, end - blocks);
       BlockSlice slice = {blocks, inputs, block_depth, product.dtype, prefetch};
-      Widen<Codec>(slice, wide);
+      Tiles::Widen(slice, wide);
       slice.blocks = reinterpret_cast<const char*>(wide);
       multiply(product, panel, slice, std::min(bytes, end - prefetch), sums);
       blocks += bytes;
@@ -203,10 +209,10 @@ void MultiplyThroughBuffer(const PanelProduct& product, WideStep multiply) {
   }
 }
 
-template <typename Codec>
+template <typename Tiles>
 void MultiplyQuantisedPanels(const PanelProduct& product) {
-  if (product.rows.size() <= kMaxDirectRows<Codec>) return MultiplyInRegisters<Codec>(product);
-  MultiplyThroughBuffer<Codec>(product, MultiplyWide<typename Codec::Product>);
+  if (product.rows.size() <= Tiles::kDirect.size()) return MultiplyInRegisters<Tiles>(product);
+  MultiplyThroughBuffer<Tiles>(product, MultiplyWide<typename Tiles::Wide, Tiles::kBuffered>);
 }
 
 }  // namespace

@@ -1,0 +1,281 @@
+// Rows of terms (row_terms.h) times panels of 4-bit or INT8 weights, by dot products of bytes.
+//
+// A register tile is up to 3 rows by one panel, with a sum for each of a row's two terms. It adds a
+// chunk's products exactly, and then adds those, times the row's and the weights' scales, to the
+// rows' f32 sums. A few rows decode the weights in registers. For more, a slice is decoded once
+// into a buffer of bytes that stays in cache. Both ways give a row the same bits.
+//
+// An instruction set supplies the products as `Dots`:
+//   kTakesBytes             whether weights may have 8 bits, and not just 5
+//   kByteZero               what to add to a signed byte to make it a weight
+//   Add(sum, weights, x)    each lane's four weights times the four signed bytes of x
+//   Join(high, low)         (high << kTermBits) + low, as 32-bit integers
+//   LookUp(table, codes)    each byte's entry, of 16
+
+#ifndef EXPERTD_KERNELS_CPU_SIMD_MOE_INTEGER_PANELS_H_
+#define EXPERTD_KERNELS_CPU_SIMD_MOE_INTEGER_PANELS_H_
+
+#include "kernels/cpu/simd/moe/codecs.h"
+#include "kernels/cpu/simd/moe/quantised_panels.h"
+#include "kernels/cpu/simd/moe/row_terms.h"
+
+namespace expertd::cpu {
+namespace {
+
+inline constexpr int kDotRows = 3;
+// With 16 registers, decoding leaves room for two rows' sums.
+inline constexpr int kDirectDotRows = kPanelVectors == 4 ? kDotRows : 2;
+
+// Codes turn a word of each column into bytes, four inputs a step. A byte b stands for
+// (b - kZero) * kUnit.
+
+struct Int4Codes {
+  static constexpr int kWordInputs = 8;
+  static constexpr float kZero = 8, kUnit = 1;
+
+  static U32 Bytes(U32 words, int step) { return words >> 4 * step & 0x0f0f0f0f; }
+};
+
+template <typename Dots>
+struct Fp4Codes {
+  static constexpr int kWordInputs = 8;
+  static constexpr float kZero = 12, kUnit = 0.5;
+
+  static U32 Bytes(U32 words, int step) {
+    static constexpr uint8_t kTable[] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+    return Dots::LookUp(kTable, Int4Codes::Bytes(words, step));
+  }
+};
+
+template <typename Dots>
+struct Int8Codes {
+  static constexpr int kWordInputs = 4;
+  static constexpr float kZero = Dots::kByteZero, kUnit = 1;
+
+  static U32 Bytes(U32 words, int /*step*/) { return words ^ Dots::kByteZero * 0x01010101u; }
+};
+
+struct DecodedCodes {
+  static constexpr int kWordInputs = 4;
+
+  static U32 Bytes(U32 words, int /*step*/) { return words; }
+};
+
+// A block's header is read by a codec of codecs.h over this, or once decoded by DecodedHeader.
+struct NoDecoder {
+  static constexpr float kGain = 1;
+};
+
+template <bool kZeros>
+struct DecodedHeader {
+  static constexpr BlockLayout kBlock = {.scale_bytes = 4, .zero_bytes = kZeros ? 4 : 0};
+
+  static F32 Scales(const char* block, int vector, ExpertdDType /*dtype*/) {
+    return Load(block, EXPERTD_F32, vector * kLanes);
+  }
+};
+
+template <typename Products, typename Header, typename Codes, int kChunkInputs>
+struct DotCodec : Codes {
+  using Dots = Products;
+  using Decoded =
+      DotCodec<Dots, DecodedHeader<(Header::kBlock.zero_bytes > 0)>, DecodedCodes, kChunkInputs>;
+  static constexpr ExpertdDType kOperand = EXPERTD_F32;
+  static constexpr int kChunk = kChunkInputs;
+  static constexpr BlockLayout kBlock = {Header::kBlock.scale_bytes, Header::kBlock.zero_bytes,
+                                         Codes::kWordInputs, sizeof(uint32_t)};
+  static constexpr int kHeaderBytes = kBlock.HeaderBytes(kPanelColumns);
+  static constexpr bool kHasZeros = kBlock.zero_bytes > 0;
+
+  static F32 Scales(const char* block, int vector, ExpertdDType dtype) {
+    return Header::Scales(block, vector, dtype);
+  }
+  static F32 Zeros(const char* block, int vector) {
+    if (!kHasZeros) return F32{};
+    const char* const zeros = block + kBlock.scale_bytes * kPanelColumns;
+    if (kBlock.zero_bytes == sizeof(float)) return Load(zeros, EXPERTD_F32, vector * kLanes);
+    return IntToF32(LoadBytes(zeros + vector * kLanes));
+  }
+  // Of inputs `input` to `input` + 3, counted from those of `words`.
+  [[gnu::always_inline]] static U32 Weights(const char* words, int vector, int input) {
+    const char* const word = words + input / Codes::kWordInputs * sizeof(PanelRow);
+    return Codes::Bytes(LoadBits<U32>(word + vector * sizeof(U32)), input % Codes::kWordInputs / 4);
+  }
+};
+
+// Adds a vector of a chunk's dot products to a row's sums.
+template <typename Codec>
+[[gnu::always_inline]] inline void AddScaled(I32 dots, const TermScale& by, F32 zeros, F32 scales,
+                                             F32& sum) {
+  const F32 correction = Codec::kHasZeros ? zeros * by.correction : Splat(by.correction);
+  sum = Fma(Fma(IntToF32(U32(dots)), Splat(by.scale), correction), scales, sum);
+}
+
+template <typename Codec>
+[[gnu::noinline]] void AddExtraTerm(const ChunkTerms<Codec::kChunk>& terms, const char* block,
+                                    const char* words, ExpertdDType dtype, PanelRow& sums) {
+  using Dots = typename Codec::Dots;
+  for (int v = 0; v < kPanelVectors; ++v) {
+    I32 dots = {};
+#pragma GCC unroll 2
+    for (int i = 0; i < Codec::kChunk; i += 4) {
+      dots = Dots::Add(dots, Codec::Weights(words, v, i),
+                       SplatInt(LoadBits<int32_t>(terms.extra + i)));
+    }
+    AddScaled<Codec>(Dots::Join(I32{}, dots), terms.fine, Codec::Zeros(block, v),
+                     Codec::Scales(block, v, dtype), sums[v]);
+  }
+}
+
+template <typename Codec, int kRows>
+void MultiplyChunks(BlockSlice& slice, const void* const* rows, PanelRow* sums) {
+  using Dots = typename Codec::Dots;
+  using Terms = ChunkTerms<Codec::kChunk>;
+  const BlockSlice given = slice;
+  const char* words = given.blocks;
+  const char* prefetch = given.prefetch;
+  for (uint64_t input = given.inputs.begin; input < static_cast<uint64_t>(given.inputs.end);) {
+    const uint64_t end = std::min<uint64_t>(given.inputs.end, input + given.block_depth);
+    const char* const block = words;
+    words += Codec::kHeaderBytes;
+    Prefetch<Codec::kHeaderBytes>(prefetch, given.prefetch_stride);
+    do {
+      const Terms* terms[kRows];
+      for (int r = 0; r < kRows; ++r)
+        terms[r] = static_cast<const Terms*>(rows[r]) + input / Codec::kChunk;
+      I32 high[kRows][kPanelVectors] = {}, low[kRows][kPanelVectors] = {};
+#pragma GCC unroll 16
+      for (int i = 0; i < Codec::kChunk; i += 4) {
+        if (i % Codec::kWordInputs == 0)
+          Prefetch<sizeof(PanelRow)>(prefetch, given.prefetch_stride);
+        U32 weights[kPanelVectors];
+#pragma GCC unroll 4
+        for (int v = 0; v < kPanelVectors; ++v) weights[v] = Codec::Weights(words, v, i);
+        const auto add = [&](const int8_t* term, I32* sum) __attribute__((always_inline)) {
+          const I32 x = SplatInt(LoadBits<int32_t>(term + i));
+#pragma GCC unroll 4
+          for (int v = 0; v < kPanelVectors; ++v) sum[v] = Dots::Add(sum[v], weights[v], x);
+        };
+#pragma GCC unroll 3
+        for (int r = 0; r < kRows; ++r) {
+          add(terms[r]->high, high[r]);
+          add(terms[r]->low, low[r]);
+        }
+      }
+#pragma GCC unroll 4
+      for (int v = 0; v < kPanelVectors; ++v) {
+        const F32 scales = Codec::Scales(block, v, given.dtype);
+        const F32 zeros = Codec::Zeros(block, v);
+#pragma GCC unroll 3
+        for (int r = 0; r < kRows; ++r) {
+          AddScaled<Codec>(Dots::Join(high[r][v], low[r][v]), terms[r]->coarse, zeros, scales,
+                           sums[r][v]);
+        }
+      }
+      // Or else GCC carries the sums to the next chunk in registers that it must spill.
+      asm("" ::: "memory");
+#pragma GCC unroll 3
+      for (int r = 0; r < kRows; ++r) {
+        if (terms[r]->has_extra()) [[unlikely]]
+          AddExtraTerm<Codec>(*terms[r], block, words, given.dtype, sums[r]);
+      }
+      words += Codec::kChunk / Codec::kWordInputs * sizeof(PanelRow);
+      input += Codec::kChunk;
+    } while (input < end);
+  }
+  slice.prefetch = prefetch;
+}
+
+// What MultiplyQuantisedPanels needs to know of a codec: see FloatTiles.
+template <typename AnyCodec>
+struct DotTiles {
+  using Codec = AnyCodec;
+  using Wide = typename Codec::Decoded;
+
+  template <typename Read, int... kIndex>
+  static constexpr auto Tiles(std::integer_sequence<int, kIndex...> /*heights*/) {
+    return std::array{MultiplyChunks<Read, kIndex + 1>...};
+  }
+  static constexpr auto kDirect = Tiles<Codec>(std::make_integer_sequence<int, kDirectDotRows>());
+  static constexpr auto kBuffered = Tiles<Wide>(std::make_integer_sequence<int, kDotRows>());
+
+  static void Widen(BlockSlice slice, F32* wide) {
+    const char* from = slice.blocks;
+    for (int64_t input = slice.inputs.begin; input < slice.inputs.end;) {
+      const int64_t end = std::min(slice.inputs.end, input + slice.block_depth);
+      for (int v = 0; v < kPanelVectors; ++v) *wide++ = Codec::Scales(from, v, slice.dtype);
+      for (int v = 0; Codec::kHasZeros && v < kPanelVectors; ++v) *wide++ = Codec::Zeros(from, v);
+      for (from += Codec::kHeaderBytes; input < end;
+           input += Codec::kWordInputs, from += sizeof(PanelRow)) {
+#pragma GCC unroll 2
+        for (int i = 0; i < Codec::kWordInputs; i += 4) {
+          for (int v = 0; v < kPanelVectors; ++v) *wide++ = F32(Codec::Weights(from, v, i));
+        }
+      }
+    }
+  }
+};
+
+// A longer chunk scales its sums less often. It must lie within a block.
+template <typename Dots, typename Header, typename Codes, int kShortChunk,
+          int kLongChunk = kShortChunk>
+struct DotKernel {
+  static bool IsLong(int64_t depth, int64_t block_depth) {
+    return depth % kLongChunk == 0 && block_depth % kLongChunk == 0;
+  }
+
+  static void Split(float* row, int64_t depth, int64_t block_depth) {
+    // Each block's own zero points multiply the correction.
+    constexpr float kZero = Header::kBlock.zero_bytes > 0 ? 1 : Codes::kZero;
+    (IsLong(depth, block_depth) ? SplitIntoTerms<kLongChunk>
+                                : SplitIntoTerms<kShortChunk>)(row, depth, kZero, Codes::kUnit);
+  }
+
+  static void Multiply(const PanelProduct& product) {
+    if (IsLong(product.depth, product.block_depth)) {
+      MultiplyQuantisedPanels<DotTiles<DotCodec<Dots, Header, Codes, kLongChunk>>>(product);
+    } else {
+      MultiplyQuantisedPanels<DotTiles<DotCodec<Dots, Header, Codes, kShortChunk>>>(product);
+    }
+  }
+
+  static constexpr PanelKernel kKernel = {
+      .operand = EXPERTD_F32,
+      .layout = PanelLayout::kInputQuads,
+      .multiply = Multiply,
+      .block = DotCodec<Dots, Header, Codes, kShortChunk>::kBlock,
+      .split = Split};
+};
+
+// Replaces the kernels of the formats that `Dots` takes, for 16-bit activations.
+template <typename Dots>
+constexpr PanelKernels WithDotProducts(PanelKernels kernels) {
+  kernels.mxfp4 = DotKernel<Dots, Mxfp4Codec<NoDecoder>, Fp4Codes<Dots>, 32>::kKernel;
+  kernels.nvfp4 = DotKernel<Dots, Nvfp4Codec<NoDecoder>, Fp4Codes<Dots>, 16>::kKernel;
+  kernels.int4 = DotKernel<Dots, Int4Codec<NoDecoder, 2, false>, Int4Codes, 32, 64>::kKernel;
+  kernels.int4_with_zeros =
+      DotKernel<Dots, Int4Codec<NoDecoder, 2, true>, Int4Codes, 32, 64>::kKernel;
+  if constexpr (Dots::kTakesBytes) {
+    kernels.int8 = DotKernel<Dots, Int8Codec<NoDecoder, 2>, Int8Codes<Dots>, 32, 64>::kKernel;
+  }
+  return kernels;
+}
+
+template <typename Dots>
+constexpr PanelKernels kDotKernels = WithDotProducts<Dots>({});
+
+// An instruction set that adds only its dot products to the next one.
+template <typename Dots>
+constexpr Isa MakeDotIsa(const char* name) {
+  constexpr const PanelKernels* kKernels = &kDotKernels<Dots>;
+  return {.name = name,
+          .only_experts = true,
+          .panel_columns = kPanelColumns,
+          .bf16 = kKernels,
+          .f16 = kKernels};
+}
+
+}  // namespace
+}  // namespace expertd::cpu
+
+#endif  // EXPERTD_KERNELS_CPU_SIMD_MOE_INTEGER_PANELS_H_
