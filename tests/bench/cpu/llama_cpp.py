@@ -194,7 +194,7 @@ class Experts:
         return {"graph": graph, "x": x, "ids": ids, "scores": scores, "out": out}
 
     def run(self, call: Tensors) -> None:
-        """A model's activations are f32 throughout, so a call's are converted only the first time."""
+        """A model has f32 activations throughout, so those of a call are converted only once."""
         ggml, shape = self._ggml, (*call["x"].shape, call["ids"].shape[1])
         if shape not in self._graphs:
             self._graphs[shape] = self._new_graph(*shape)
