@@ -71,7 +71,9 @@ def test_other_families(name, tmp_path, caplog):
         expected = logits_of(from_pretrained(tmp_path, client, dtype=torch.float32))
         for shard in EXPERT_SHARDS:
             (tmp_path / shard).unlink()
-        assert torch.equal(logits_of(from_pretrained(tmp_path, client, dtype=torch.float32)), expected)
+        assert torch.equal(
+            logits_of(from_pretrained(tmp_path, client, dtype=torch.float32)), expected
+        )
     assert caplog.text.count(UNCHECKED) == 1
 
 
