@@ -23,6 +23,7 @@ from families import (
 from mock_hub import EXPERT_SHARDS, OWN_SHARD, MockHub, shard_apart
 from safetensors.torch import load_file, save_file
 from sharing import Engine, Job, check_sharing, distance
+from transformers_models import MORE_CASES
 from vllm_environment import ROOT, install_vllm
 
 import expertd
@@ -136,6 +137,30 @@ def test_family(name, in_process, tmp_path):
         log = checkpoint.check(in_process, client.address, **options)
     whole = 0 if name.startswith(("gemma", "llama")) else len(case.layers)
     assert f"0 mapped, {whole} with their routers" in log
+
+
+# Those that the CPU build runs: what vLLM's model needs in config.json, and whether its router
+# is the daemon's. Cohere's model halves the runner's result itself.
+MORE_FOR_VLLM = {
+    "afmoe": ({"score_func": "sigmoid", "n_group": 1, "topk_group": 1, "mup_enabled": False}, True),
+    "cohere-mean": ({}, False),
+    "ernie-4.5": ({}, True),
+    "granite-shared": ({}, True),
+    "laguna": ({}, True),
+    "minimax-m2": ({}, True),
+    "phi-3.5": ({}, False),
+    "qwen3-vl": ({}, True),
+}
+
+
+@pytest.mark.parametrize("name", MORE_FOR_VLLM)
+def test_further_family(name, in_process, tmp_path):
+    case, (keys, whole) = MORE_CASES[name], MORE_FOR_VLLM[name]
+    checkpoint = Checkpoint(dataclasses.replace(case, published=case.published | keys), tmp_path)
+    options = {"language_model_only": True} if case.vision else {}
+    with expertd.launch(devices="cpu", model=tmp_path) as client:
+        log = checkpoint.check(in_process, client.address, **options)
+    assert f"0 mapped, {len(case.layers) if whole else 0} with their routers" in log
 
 
 def test_float16_beside_a_bfloat16_daemon(in_process, small, address):
