@@ -19,9 +19,10 @@ def modules() -> str | Path:
     return os.environ.get("EXPERTD_MODULE_DIR") or Path(_native.__file__).parent / "lib/expertd"
 
 
-def describe(folder: Path, *flags: str) -> dict[str, Any]:
+def describe(folder: Path, *flags: str, mtp: bool = False) -> dict[str, Any]:
     """What `expertd --describe` prints. If it refuses, the error's message is the cause alone."""
-    command = [str(path("expertd")), f"--model={folder}", "--describe", "--log_format=json", *flags]
+    source = f"--mtp_model={folder}" if mtp else f"--model={folder}"
+    command = [str(path("expertd")), source, "--describe", "--log_format=json", *flags]
     result = subprocess.run(command, capture_output=True, errors="replace")
     if result.returncode == 0:
         return dict(json.loads(result.stdout))

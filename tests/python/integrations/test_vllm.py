@@ -234,10 +234,10 @@ def test_lora_on_attention_and_shared_experts(in_process, tmp_path):
     assert distance(torch.load(tmp_path / "logits"), exact) <= 1.5 * distance(rounded, exact)
 
 
-def speculate(engine, models, **config):
+def speculate(engine, models, flags=(), **config):
     """The first model's tokens, and the count of experts' weights that vLLM holds."""
     config = json.dumps(config | {"num_speculative_tokens": 2}, default=str) if config else "null"
-    with expertd.launch(devices="cpu", model=models) as client:
+    with expertd.launch(devices="cpu", model=models, flags=flags) as client:
         output = scenario(engine, client.address, "speculate", models[0], config)
     return json.loads(output.partition("result:")[2].splitlines()[0])
 
@@ -252,7 +252,7 @@ def test_a_draft_model_uses_the_daemon_if_that_has_it(in_process, small, tmp_pat
     assert drafted == tokens and held >= 2 * 12 * 3 * 96 * 48
 
 
-def test_vllm_keeps_the_experts_of_an_mtp_layer(in_process, tmp_path):
+def test_an_mtp_layer_uses_the_daemon_if_that_has_it(in_process, tmp_path):
     case = CASES["glm-4.5"]
     settings = case.settings | FOR_VLLM["glm-4.5"] | {"num_nextn_predict_layers": 1}
     make_model(dataclasses.replace(case, settings=settings), runnable=True).save_pretrained(
@@ -268,6 +268,8 @@ def test_vllm_keeps_the_experts_of_an_mtp_layer(in_process, tmp_path):
     tokens, _ = speculate(in_process, [tmp_path])
     drafted, held = speculate(in_process, [tmp_path], method="mtp")
     assert drafted == tokens and 1 <= held / (12 * 3 * 96 * 48) < 2
+    flags = [f"--mtp_model={tmp_path}"]
+    assert speculate(in_process, [tmp_path], flags, method="mtp") == [tokens, 0]
 
 
 def test_a_dense_model_needs_no_daemon(in_process, tmp_path):

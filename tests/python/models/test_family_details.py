@@ -281,6 +281,7 @@ def test_settings_that_are_refused(config, error, tmp_path):
     ("name", "change"),
     [
         ("laguna", {"moe_router_logit_softcapping": 2.0}),
+        ("hy-v4", {"swiglu_limit": 2.0}),
         ("step-3.7", {"swiglu_limits": [0, 1, 1]}),
         ("step-3.7", {"swiglu_limits_shared": [0, 1, 3]}),
     ],

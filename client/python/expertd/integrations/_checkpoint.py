@@ -50,11 +50,13 @@ class Checkpoint:
     """The files that a frontend is about to load.
 
     Frontends pick a folder's files by rules of their own, so each is asked for its list. `files` is
-    in the order of loading, in which a later copy of a tensor replaces an earlier one.
+    in the order of loading, in which a later copy of a tensor replaces an earlier one. With `mtp`,
+    the model is the checkpoint's layers of multi-token prediction.
     """
 
-    def __init__(self, folder: Path, files: Iterable[str]) -> None:
+    def __init__(self, folder: Path, files: Iterable[str], *, mtp: bool = False) -> None:
         self.folder = folder
+        self._mtp = mtp
         self._names = [os.path.relpath(file, folder) for file in files]
         for name in self._names:
             if os.pardir in Path(name).parts:
@@ -140,7 +142,7 @@ class Checkpoint:
             Path(view, _VIEW_INDEX).write_text(json.dumps({"weight_map": self.weight_map}))
             Path(view, "config.json").write_text(json.dumps(settings))
             try:
-                return _fingerprint_of(Path(view))
+                return _fingerprint_of(Path(view), mtp=self._mtp)
             except Error as error:
                 cause = error.message.replace(view, str(self.folder))
                 raise Error(error.code, f"expertd cannot serve {self.folder}: {cause}") from None
@@ -148,15 +150,15 @@ class Checkpoint:
                 self.check_unchanged()  # A change would also explain a failure.
 
 
-def _fingerprint_of(folder: Path) -> tuple[str, str]:
+def _fingerprint_of(folder: Path, *, mtp: bool) -> tuple[str, str]:
     try:
-        return "fingerprint", _programs.describe(folder)["fingerprint"]
+        return "fingerprint", _programs.describe(folder, mtp=mtp)["fingerprint"]
     except Error as error:
         missing = _MISSING_TENSOR.fullmatch(error.message.removeprefix(f"{folder}: "))
         if missing is None or not is_of_routed_experts(missing[1]):
             raise
     kind = "router_fingerprint"
-    return kind, _programs.describe(folder, "--routers_only")[kind]
+    return kind, _programs.describe(folder, "--routers_only", mtp=mtp)[kind]
 
 
 def _with_stored_quantisation(folder: Path, config: str) -> dict[str, Any]:

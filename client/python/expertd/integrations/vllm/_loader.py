@@ -36,10 +36,6 @@ def install() -> None:
         register_model_loader(load_format)(ExpertdLoader)
 
 
-def _settings(model_config: Any) -> str:
-    return str(model_config.hf_config.to_json_string(use_diff=False))
-
-
 def _without_experts(
     weights: Iterator[tuple[str, torch.Tensor]], checkpoint: Checkpoint
 ) -> Iterator[tuple[str, torch.Tensor]]:
@@ -68,6 +64,7 @@ class ExpertdLoader(DefaultModelLoader):
     """Leaves a dense model to the default loader, and so a draft model that the daemon lacks."""
 
     _spared: str | None = None  # The model whose weights are being read without its experts.
+    _mtp_of: Any = None  # While layers of multi-token prediction load, their model's config.
 
     def get_external_weight_memory(self, vllm_config: Any) -> int:
         if not vllm_config.model_config.is_moe:
@@ -92,7 +89,9 @@ class ExpertdLoader(DefaultModelLoader):
         infos, device = {info.layer: info for info in held.layers}, _worker_device(vllm_config)
 
         def layer(number: int) -> DaemonLayer | None:
-            info = infos.pop(number, None)
+            # Some models count their MTP layers from 0, and the daemon on from the last layer.
+            first = self._mtp_of.hf_text_config.num_hidden_layers if self._mtp_of else 0
+            info = infos.pop(number if number >= first else first + number, None)
             return None if info is None else DaemonLayer(daemon, held.fingerprint, info, device)
 
         get_model_cls(model_config)  # Imports the model's own kind of RoutedExperts, if it has one.
@@ -103,11 +102,14 @@ class ExpertdLoader(DefaultModelLoader):
 
     def _find_model(self, vllm_config: Any, model_config: Any) -> tuple[Daemon, Model] | None:
         """None if vLLM is to keep the model's experts."""
+        self._mtp_of = None
         if not model_config.is_moe:
             return None
         draft = _is_draft(vllm_config, model_config)
-        # The daemon reads whole models, and not the layers of MTP or EAGLE.
-        if draft and vllm_config.speculative_config.method != "draft_model":
+        speculative = vllm_config.speculative_config
+        if draft and speculative.method == "mtp":
+            self._mtp_of = speculative.target_model_config
+        elif draft and speculative.method != "draft_model":  # EAGLE's layers have no family.
             _logger.info("The draft layers' experts stay in vLLM")
             return None
         try:
@@ -115,12 +117,21 @@ class ExpertdLoader(DefaultModelLoader):
             daemon = Daemon.connect(vllm_config)
             checkpoint = self._find_files(model_config)
             # `get_all_weights` compares again, and logs what is unchecked.
-            return daemon, checkpoint.find(daemon.client, _settings(model_config), logger=None)
+            return daemon, checkpoint.find(daemon.client, self._settings(model_config), logger=None)
         except Error as error:
             if not draft:
                 raise
-            _logger.info("The draft model's experts stay in vLLM: %s", error.message)
+            flag = "--mtp_model" if self._mtp_of else "--model"
+            _logger.info(
+                "The draft's experts stay in vLLM, unless the daemon has them as a %s: %s",
+                flag,
+                error.message,
+            )
             return None
+
+    def _settings(self, model_config: Any) -> str:
+        """vLLM gives MTP layers a `model_type` of its own, so theirs are their model's."""
+        return str((self._mtp_of or model_config).hf_config.to_json_string(use_diff=False))
 
     def _adopt(self, model: torch.nn.Module, daemon: Daemon, vllm_config: Any) -> None:
         """Sets the engine up for the model's MoE layers."""
@@ -160,7 +171,7 @@ class ExpertdLoader(DefaultModelLoader):
         checkpoint = self._find_files(model_config)
         if layers and layers[0]:
             # vLLM can reload a model from another checkpoint, which must have the same experts.
-            found = checkpoint.find(layers[0].daemon.client, _settings(model_config), _logger)
+            found = checkpoint.find(layers[0].daemon.client, self._settings(model_config), _logger)
             if found.fingerprint != layers[0].ref.model:
                 raise Error(
                     "FAILED_PRECONDITION",
@@ -210,4 +221,5 @@ class ExpertdLoader(DefaultModelLoader):
                 f"the daemon does not read Mistral's format, which vLLM picked in {folder}; "
                 "pass --config-format=hf --load-format=hf",
             )
-        return Checkpoint(Path(folder), sorted(files, key=_natural_sort_key))
+        in_order = sorted(files, key=_natural_sort_key)
+        return Checkpoint(Path(folder), in_order, mtp=self._mtp_of is not None)
