@@ -9,7 +9,7 @@ using Order = Stack::Order;
 Size Layers(int64_t fallback) { return {fallback, {"num_hidden_layers"}}; }
 Size Hidden(int64_t fallback) { return {fallback, {"hidden_size"}}; }
 // transformers maps these keys to each other, and may save another than it was given.
-Size Experts(int64_t fallback) {
+Size Routed(int64_t fallback) {
   return {fallback, {"n_routed_experts", "num_local_experts", "num_experts", "moe_num_experts"}};
 }
 Size TopK(int64_t fallback) { return {fallback, {"num_experts_per_tok"}}; }
@@ -63,7 +63,7 @@ Family LikeDeepseek(Names model_types, const DeepseekDefaults& defaults, ExpertT
   return {.model_types = std::move(model_types),
           .layers = Layers(defaults.layers),
           .hidden = Hidden(defaults.hidden),
-          .experts = Experts(defaults.experts),
+          .experts = Routed(defaults.experts),
           .top_k = TopK(defaults.top_k),
           .intermediate = MoeWidth(defaults.width),
           .shared_count = SharedCount(1),
@@ -79,7 +79,7 @@ Family DeepseekV4(Names model_types, double scale, double limit) {
   return {.model_types = std::move(model_types),
           .layers = Layers(43),
           .hidden = Hidden(4096),
-          .experts = Experts(256),
+          .experts = Routed(256),
           .top_k = TopK(6),
           .intermediate = MoeWidth(2048),
           .shared_count = SharedCount(1),
@@ -108,30 +108,30 @@ const std::vector<Family>& Families() {
       // Routers that take a softmax.
 
       {.model_types = {"mixtral", "minimax"},
-       .layers = Layers(32), .hidden = Hidden(4096), .experts = Experts(8), .top_k = TopK(2),
+       .layers = Layers(32), .hidden = Hidden(4096), .experts = Routed(8), .top_k = TopK(2),
        .intermediate = Width(14336),
        .names = {.block = MixtralBlock()}},
 
       {.model_types = {"olmoe"},
-       .layers = Layers(16), .hidden = Hidden(2048), .experts = Experts(64), .top_k = TopK(8),
+       .layers = Layers(16), .hidden = Hidden(2048), .experts = Routed(64), .top_k = TopK(8),
        .intermediate = Width(2048),
        .router = {.renormalize = Renormalize(false)}},
 
       {.model_types = {"flex_olmo"},
-       .layers = Layers(32), .hidden = Hidden(4096), .experts = Experts(7), .top_k = TopK(5),
+       .layers = Layers(32), .hidden = Hidden(4096), .experts = Routed(7), .top_k = TopK(5),
        .intermediate = Width(11008),
        .router = {.renormalize = Renormalize(false)}},
 
       // Some of these have a shared MLP. It lies beside the block, and stays in the frontend.
       {.model_types = {"granitemoe", "granitemoeshared", "granitemoehybrid", "granitemoe_swa"},
-       .layers = Layers(32), .hidden = Hidden(4096), .experts = Experts(8), .top_k = TopK(2),
+       .layers = Layers(32), .hidden = Hidden(4096), .experts = Routed(8), .top_k = TopK(2),
        .intermediate = Width(11008),
        .names = {.block = {"block_sparse_moe."}, .router = {"router.layer.weight", "router.weight"},
                  .stacks = {{"input_linear.weight", "output_linear.weight"}, {}}}},
 
       // Its attention has experts too, which stay in the frontend.
       {.model_types = {"jetmoe"},
-       .layers = Layers(12), .hidden = Hidden(2048), .experts = Experts(8), .top_k = TopK(2),
+       .layers = Layers(12), .hidden = Hidden(2048), .experts = Routed(8), .top_k = TopK(2),
        .intermediate = Width(5632),
        .expert = {.activation = {"silu", {"activation_function"}}},
        .names = {.router = {"router.layer.weight"},
@@ -148,14 +148,14 @@ const std::vector<Family>& Families() {
                  .stacks = {{"experts.mlp.v1", "experts.mlp.w2", "experts.mlp.w1", Order::kFlat}}}},
 
       {.model_types = {"jamba"},
-       .layers = Layers(32), .hidden = Hidden(4096), .experts = Experts(16), .top_k = TopK(2),
+       .layers = Layers(32), .hidden = Hidden(4096), .experts = Routed(16), .top_k = TopK(2),
        .intermediate = Width(14336),
        .layer_rule = kPeriodic,
        .router = {.renormalize = {false}},
        .names = {.block = {"feed_forward."}, .router = {"router.weight"}}},
 
       {.model_types = {"aria", "aria_text"},
-       .layers = Layers(32), .hidden = Hidden(4096), .experts = Experts(8),
+       .layers = Layers(32), .hidden = Hidden(4096), .experts = Routed(8),
        .top_k = TopK(2, "moe_topk"), .intermediate = Width(4096), .shared_count = SharedCount(2),
        .expert = {.activations = {"silu"}},
        .names = {.router = {"router.weight"},
@@ -163,65 +163,65 @@ const std::vector<Family>& Families() {
                              .order = Order::kTransposed}}}},
 
       {.model_types = {"qwen2_moe"},
-       .layers = Layers(24), .hidden = Hidden(2048), .experts = Experts(60), .top_k = TopK(4),
+       .layers = Layers(24), .hidden = Hidden(2048), .experts = Routed(60), .top_k = TopK(4),
        .intermediate = MoeWidth(1408), .shared_width = SharedWidth(5632),
        .layer_rule = kSparseStep,
        .router = {.renormalize = Renormalize(false)},
        .names = QwenNames()},
 
       {.model_types = {"qwen3_moe"},
-       .layers = Layers(24), .hidden = Hidden(2048), .experts = Experts(128), .top_k = TopK(8),
+       .layers = Layers(24), .hidden = Hidden(2048), .experts = Routed(128), .top_k = TopK(8),
        .intermediate = MoeWidth(768),
        .layer_rule = kSparseStep,
        .router = {.renormalize = Renormalize(false)}},
 
       {.model_types = {"qwen3_vl_moe", "qwen3_vl_moe_text"},
-       .layers = Layers(24), .hidden = Hidden(2048), .experts = Experts(60), .top_k = TopK(4),
+       .layers = Layers(24), .hidden = Hidden(2048), .experts = Routed(60), .top_k = TopK(4),
        .intermediate = MoeWidth(1408),
        .layer_rule = kSparseStep,
        .names = {.stacks = {{.order = Order::kEither}}}},
 
       // The thinker. The talker's experts stay in the frontend.
       {.model_types = {"qwen3_omni_moe", "qwen3_omni_moe_thinker", "qwen3_omni_moe_text"},
-       .layers = Layers(28), .hidden = Hidden(2048), .experts = Experts(128), .top_k = TopK(8),
+       .layers = Layers(28), .hidden = Hidden(2048), .experts = Routed(128), .top_k = TopK(8),
        .intermediate = MoeWidth(768),
        .layer_rule = kSparseStep,
        .router = {.renormalize = Renormalize(true)}},
 
       {.model_types = {"qwen3_next"},
-       .layers = Layers(48), .hidden = Hidden(2048), .experts = Experts(512), .top_k = TopK(10),
+       .layers = Layers(48), .hidden = Hidden(2048), .experts = Routed(512), .top_k = TopK(10),
        .intermediate = MoeWidth(512), .shared_width = SharedWidth(512),
        .layer_rule = kSparseStep,
        .router = {.renormalize = Renormalize(true)},
        .names = QwenNames()},
 
       {.model_types = {"qwen3_5_moe", "qwen3_5_moe_text"},
-       .layers = Layers(40), .hidden = Hidden(2048), .experts = Experts(256), .top_k = TopK(8),
+       .layers = Layers(40), .hidden = Hidden(2048), .experts = Routed(256), .top_k = TopK(8),
        .intermediate = MoeWidth(512), .shared_width = SharedWidth(512),
        .names = QwenNames()},
 
       {.model_types = {"qwen4_exp", "qwen4_exp_text"},
-       .layers = Layers(40), .hidden = Hidden(2048), .experts = Experts(512), .top_k = TopK(10),
+       .layers = Layers(40), .hidden = Hidden(2048), .experts = Routed(512), .top_k = TopK(10),
        .intermediate = MoeWidth(512), .shared_width = SharedWidth(512),
        .router = {.renormalize = Renormalize(true)},
        .names = QwenNames()},
 
       {.model_types = {"mellum"},
-       .layers = Layers(28), .hidden = Hidden(2304), .experts = Experts(64), .top_k = TopK(8),
+       .layers = Layers(28), .hidden = Hidden(2304), .experts = Routed(64), .top_k = TopK(8),
        .intermediate = MoeWidth(896),
        .layer_rule = kListed,
        .router = {.renormalize = Renormalize(true)}},
 
       // transformers, vLLM and DeepSeek's own code each give norm_topk_prob another meaning here.
       {.model_types = {"deepseek_v2", "deepseek_ocr2", "deepseek_ocr2_text"},
-       .layers = Layers(32), .hidden = Hidden(4096), .experts = Experts(64), .top_k = TopK(0),
+       .layers = Layers(32), .hidden = Hidden(4096), .experts = Routed(64), .top_k = TopK(0),
        .intermediate = MoeWidth(1407), .shared_count = SharedCount(2),
        .layer_rule = kListed, .leading = Dense(0),
        .router = {.grouping = Grouping::kBestIfAsked, .n_group = Groups(0),
                   .topk_group = KeptGroups(0), .renormalize = {false}, .scale = Scale(1)}},
 
       {.model_types = {"mistral4"},
-       .layers = Layers(36), .hidden = Hidden(4096), .experts = Experts(128), .top_k = TopK(4),
+       .layers = Layers(36), .hidden = Hidden(4096), .experts = Routed(128), .top_k = TopK(4),
        .intermediate = MoeWidth(2048), .shared_count = SharedCount(1),
        .layer_rule = kListed, .leading = Dense(0),
        .router = {.grouping = Grouping::kTopTwo, .n_group = Groups(1), .topk_group = KeptGroups(1),
@@ -229,7 +229,7 @@ const std::vector<Family>& Families() {
 
       // Its own code divides by max(sum, moe_norm_min), which differs only for sums near that.
       {.model_types = {"ernie4_5_moe"},
-       .layers = Layers(28), .hidden = Hidden(2560), .experts = Experts(64),
+       .layers = Layers(28), .hidden = Hidden(2560), .experts = Routed(64),
        .top_k = TopK(6, "moe_k"), .intermediate = MoeWidth(1536), .shared_count = SharedCount(2),
        .layer_rule = kRange,
        .router = {.selection_bias = {true}, .epsilon = 1e-12},
@@ -238,12 +238,12 @@ const std::vector<Family>& Families() {
                                     "gate.moe_statics.e_score_correction_bias"}}},
 
       {.model_types = {"hunyuan_v1_moe"},
-       .layers = Layers(32), .hidden = Hidden(4096), .experts = Experts(1),
+       .layers = Layers(32), .hidden = Hidden(4096), .experts = Routed(1),
        .top_k = TopK(1, "moe_topk"), .intermediate = Width(11008), .shared_width = Width(11008),
        .names = {.router = {"gate.wg.weight"}, .shared = {"shared_mlp."}}},
 
       {.model_types = {"cohere2_moe"},
-       .layers = Layers(40), .hidden = Hidden(8192), .experts = Experts(8), .top_k = TopK(2),
+       .layers = Layers(40), .hidden = Hidden(8192), .experts = Routed(8), .top_k = TopK(2),
        .intermediate = Width(22528), .shared_count = SharedCount(0),
        .layer_rule = kListed, .leading = Dense(0),
        .router = {.scoring_key = "expert_selection_fn", .renormalize = Renormalize(true),
@@ -251,7 +251,7 @@ const std::vector<Family>& Families() {
        .expert = {.combination_key = "shared_expert_combination_strategy"}},
 
       {.model_types = {"gpt_oss"},
-       .layers = Layers(36), .hidden = Hidden(2880), .experts = Experts(128), .top_k = TopK(4),
+       .layers = Layers(36), .hidden = Hidden(2880), .experts = Routed(128), .top_k = TopK(4),
        .intermediate = Width(2880),
        .expert = {.activation = {"swigluoai"}, .limit = {7}, .alpha = {1.702}},
        .names = {.router = {"router.weight"}, .router_bias = "router.bias",
@@ -260,7 +260,7 @@ const std::vector<Family>& Families() {
 
       // The dense MLP beside the experts has norms of its own, so it is no shared expert.
       {.model_types = {"gemma4", "gemma4_text"},
-       .layers = Layers(30), .hidden = Hidden(2304), .experts = Experts(0),
+       .layers = Layers(30), .hidden = Hidden(2304), .experts = Routed(0),
        .top_k = {0, {"top_k_experts"}}, .intermediate = MoeWidth(0),
        .layer_rule = kIfEnabled,
        .expert = {.activation = {"gelu_pytorch_tanh", {"hidden_activation"}}},
@@ -315,13 +315,13 @@ const std::vector<Family>& Families() {
                     .scale = 2.5}),
 
       {.model_types = {"mimo_v2_flash"},
-       .layers = Layers(48), .hidden = Hidden(4096), .experts = Experts(256), .top_k = TopK(8),
+       .layers = Layers(48), .hidden = Hidden(4096), .experts = Routed(256), .top_k = TopK(8),
        .intermediate = MoeWidth(2048),
        .layer_rule = kListed, .leading = {1},
        .router = GroupedSigmoid(1, 1, 1)},
 
       {.model_types = {"dots1"},
-       .layers = Layers(62), .hidden = Hidden(4608), .experts = Experts(0), .top_k = TopK(0),
+       .layers = Layers(62), .hidden = Hidden(4608), .experts = Routed(0), .top_k = TopK(0),
        .intermediate = MoeWidth(1408), .shared_count = SharedCount(0),
        .layer_rule = kListed, .leading = Dense(0),
        .router = {.scoring = EXPERTD_SIGMOID, .scoring_alias = "noaux_tc", .selection_bias = {true},
@@ -330,7 +330,7 @@ const std::vector<Family>& Families() {
 
       // Kimi-K3 adds the latent width, its norm, and situ.
       {.model_types = {"kimi_linear"},
-       .layers = Layers(27), .hidden = Hidden(2304), .experts = Experts(256),
+       .layers = Layers(27), .hidden = Hidden(2304), .experts = Routed(256),
        .top_k = TopK(8, "num_experts_per_token"), .intermediate = MoeWidth(1024),
        .shared_count = SharedCount(1), .latent = {0, {"routed_expert_hidden_size"}},
        .latent_norm = {false, {"latent_moe_use_norm"}},
@@ -347,7 +347,7 @@ const std::vector<Family>& Families() {
                  .latent_norm = "routed_expert_norm.weight"}},
 
       {.model_types = {"nemotron_h"},
-       .hidden = Hidden(4096), .experts = Experts(8), .top_k = TopK(2),
+       .hidden = Hidden(4096), .experts = Routed(8), .top_k = TopK(2),
        .intermediate = MoeWidth(7688),
        .shared_width = {7688, {"moe_shared_expert_intermediate_size"}},
        .latent = {0, {"moe_latent_size"}},
@@ -365,14 +365,14 @@ const std::vector<Family>& Families() {
       DeepseekV4({"deepseek_ref"}, 0, 0),
 
       {.model_types = {"minimax_m2"},
-       .layers = Layers(62), .hidden = Hidden(3072), .experts = Experts(256), .top_k = TopK(8),
+       .layers = Layers(62), .hidden = Hidden(3072), .experts = Routed(256), .top_k = TopK(8),
        .intermediate = Width(1536),
        .router = BiasedSigmoid({1}, 0),
        .fixed_flags = {{"use_routing_bias", true}},
        .names = {.block = MixtralBlock(), .selection_bias = {"e_score_correction_bias"}}},
 
       {.model_types = {"minimax_m3_vl", "minimax_m3_vl_text"},
-       .layers = Layers(60), .hidden = Hidden(6144), .experts = Experts(128), .top_k = TopK(4),
+       .layers = Layers(60), .hidden = Hidden(6144), .experts = Routed(128), .top_k = TopK(4),
        .intermediate = Width(3072), .shared_width = {3072, {"shared_intermediate_size"}},
        .layer_rule = kListed,
        .router = BiasedSigmoid(Scale(2), 0),
@@ -383,7 +383,7 @@ const std::vector<Family>& Families() {
                  .selection_bias = {"e_score_correction_bias", "gate.e_score_correction_bias"}}},
 
       {.model_types = {"step3p5", "step3p7"},
-       .layers = Layers(45), .hidden = Hidden(4096), .experts = Experts(288),
+       .layers = Layers(45), .hidden = Hidden(4096), .experts = Routed(288),
        .top_k = TopK(8, "moe_top_k"), .intermediate = MoeWidth(1280),
        .shared_width = {1280, {"share_expert_dim", "share_expert_dims"}},
        .layer_rule = kListed, .leading = Dense(3),
@@ -396,7 +396,7 @@ const std::vector<Family>& Families() {
                  .shared = {"../share_expert.", "shared_experts."}}},
 
       {.model_types = {"hy_v3"},
-       .layers = Layers(80), .hidden = Hidden(4096), .experts = Experts(192), .top_k = TopK(8),
+       .layers = Layers(80), .hidden = Hidden(4096), .experts = Routed(192), .top_k = TopK(8),
        .intermediate = MoeWidth(1536), .shared_count = SharedCount(1),
        .layer_rule = kListed, .leading = Dense(1),
        .router = BiasedSigmoid({2.826, {"router_scaling_factor"}}, 1e-20),
@@ -405,14 +405,14 @@ const std::vector<Family>& Families() {
                  .shared = {"shared_mlp.", "shared_experts."}}},
 
       {.model_types = {"afmoe"},
-       .layers = Layers(32), .hidden = Hidden(2048), .experts = Experts(64), .top_k = TopK(6),
+       .layers = Layers(32), .hidden = Hidden(2048), .experts = Routed(64), .top_k = TopK(6),
        .intermediate = MoeWidth(1408), .shared_count = SharedCount(2),
        .layer_rule = kListed, .leading = {1, {"num_dense_layers"}},
        .router = BiasedSigmoid({1, {"route_scale"}}, 1e-20),
        .names = {.router = {"router.gate.weight"}, .selection_bias = {"expert_bias"}}},
 
       {.model_types = {"laguna"},
-       .layers = Layers(40), .hidden = Hidden(2048), .experts = Experts(256), .top_k = TopK(8),
+       .layers = Layers(40), .hidden = Hidden(2048), .experts = Routed(256), .top_k = TopK(8),
        .intermediate = MoeWidth(512), .shared_width = SharedWidth(512),
        .layer_rule = kListed, .leading = {1},
        .router = {.scoring = EXPERTD_SIGMOID, .selection_bias = {true},
@@ -424,7 +424,7 @@ const std::vector<Family>& Families() {
                  .shared = {"shared_expert.", "shared_experts."}}},
 
       {.model_types = {"lfm2_moe"},
-       .layers = Layers(32), .hidden = Hidden(2048), .experts = Experts(32), .top_k = TopK(4),
+       .layers = Layers(32), .hidden = Hidden(2048), .experts = Routed(32), .top_k = TopK(4),
        .intermediate = MoeWidth(1792),
        .layer_rule = kListed, .leading = {2, {"num_dense_layers"}},
        .router = {.scoring = EXPERTD_SIGMOID, .selection_bias = {true, {"use_expert_bias"}},
@@ -433,7 +433,7 @@ const std::vector<Family>& Families() {
        .names = {.block = {"feed_forward."}, .selection_bias = {"expert_bias"}}},
 
       {.model_types = {"llama4", "llama4_text"},
-       .layers = Layers(48), .hidden = Hidden(5120), .experts = Experts(16), .top_k = TopK(1),
+       .layers = Layers(48), .hidden = Hidden(5120), .experts = Routed(16), .top_k = TopK(1),
        .intermediate = Width(8192), .shared_width = Width(8192),
        .layer_rule = kInterleaved,
        .router = {.scoring = EXPERTD_SIGMOID, .renormalize = {false},
@@ -445,14 +445,14 @@ const std::vector<Family>& Families() {
 
       // SparseMixer takes a softmax for each pick, over the logits that are near that pick's.
       {.model_types = {"phimoe"},
-       .layers = Layers(32), .hidden = Hidden(4096), .experts = Experts(16), .top_k = TopK(2),
+       .layers = Layers(32), .hidden = Hidden(4096), .experts = Routed(16), .top_k = TopK(2),
        .intermediate = Width(6400),
        .router = {.in_frontend = true},
        .names = {.block = MixtralBlock(), .router = {"gate.weight", "router.weight"}}},
 
       // Some picks are of experts that return their input.
       {.model_types = {"longcat_flash"},
-       .layers = {28, {"num_layers"}}, .hidden = Hidden(6144), .experts = Experts(512),
+       .layers = {28, {"num_layers"}}, .hidden = Hidden(6144), .experts = Routed(512),
        .top_k = TopK(12, "moe_topk"), .intermediate = {2048, {"expert_ffn_hidden_size"}},
        .identity_experts = {256, {"zero_expert_num"}},
        .router = {.in_frontend = true},
@@ -460,7 +460,7 @@ const std::vector<Family>& Families() {
 
       // The router scores the shared experts too, and renormalises over both kinds.
       {.model_types = {"inkling_mm_model", "inkling_text"},
-       .layers = Layers(66), .hidden = Hidden(6144), .experts = Experts(256), .top_k = TopK(6),
+       .layers = Layers(66), .hidden = Hidden(6144), .experts = Routed(256), .top_k = TopK(6),
        .intermediate = MoeWidth(3072),
        .layer_rule = kListed, .leading = {0, {"dense_mlp_idx"}},
        .router = {.in_frontend = true},
@@ -469,7 +469,7 @@ const std::vector<Family>& Families() {
 
       // The router is an MLP, whose state passes from layer to layer.
       {.model_types = {"zaya"},
-       .layers = Layers(40), .hidden = Hidden(2048), .experts = Experts(16), .top_k = TopK(1),
+       .layers = Layers(40), .hidden = Hidden(2048), .experts = Routed(16), .top_k = TopK(1),
        .intermediate = MoeWidth(2048),
        .router = {.in_frontend = true},
        .names = {.router = {"gate.down_proj.weight"}}},

@@ -11,8 +11,8 @@ namespace expertd::service {
 namespace {
 
 // The object that holds a dotted key, and the key's last part.
-struct Place {
-  Place(const Config& config, const std::string& path) : owner(config), name(path) {
+struct KeyPlace {
+  KeyPlace(const Config& config, const std::string& path) : owner(config), name(path) {
     for (size_t dot = name.find('.'); dot != std::string::npos; dot = name.find('.')) {
       owner = owner.Section(name.substr(0, dot).c_str());
       name.erase(0, dot + 1);
@@ -34,7 +34,7 @@ T ReadSynonyms(Config& config, const Setting<T>& setting, Read read) {
   std::optional<T> found;
   std::string first;
   for (const std::string& key : setting.keys) {
-    Place place(config, key);
+    KeyPlace place(config, key);
     if (!place.Present()) continue;
     const T value = read(place);
     if (!found) {
@@ -45,18 +45,18 @@ T ReadSynonyms(Config& config, const Setting<T>& setting, Read read) {
     }
   }
   if (found) return *found;
-  Place place(config, setting.keys.front());
+  KeyPlace place(config, setting.keys.front());
   return read(place);
 }
 
-void RefuseAllBut(Place& place, const absl::AlphaNum& supported) {
+void RefuseAllBut(KeyPlace& place, const absl::AlphaNum& supported) {
   place.Refuse(absl::StrCat("only ", supported, " is supported in this family"));
 }
 
 }  // namespace
 
 int64_t ReadSize(Config& config, const Size& size, int64_t min, int64_t max) {
-  return ReadSynonyms(config, size, [&](Place& place) {
+  return ReadSynonyms(config, size, [&](KeyPlace& place) {
     if (!place.owner.IsList(place.key()))
       return place.owner.Integer(place.key(), size.fallback, min, max);
     const auto each = place.owner.Integers(place.key()).value_or(std::vector<int64_t>());
@@ -71,13 +71,13 @@ int64_t ReadSize(Config& config, const Size& size, int64_t min, int64_t max) {
 }
 
 bool ReadFlag(Config& config, const Setting<bool>& setting) {
-  return ReadSynonyms(config, setting, [&](Place& place) {
+  return ReadSynonyms(config, setting, [&](KeyPlace& place) {
     return place.owner.Flag(place.key(), setting.fallback);
   });
 }
 
 double ReadNumber(Config& config, const Setting<double>& setting) {
-  return ReadSynonyms(config, setting, [&](Place& place) {
+  return ReadSynonyms(config, setting, [&](KeyPlace& place) {
     return place.owner.Number(place.key(), setting.fallback);
   });
 }
@@ -91,7 +91,7 @@ float ReadPositive(Config& config, const Setting<double>& setting) {
 }
 
 std::string ReadChoice(Config& config, const Setting<std::string>& setting, const Names& choices) {
-  return ReadSynonyms(config, setting, [&](Place& place) {
+  return ReadSynonyms(config, setting, [&](KeyPlace& place) {
     std::string choice = place.owner.Text(place.key(), setting.fallback);
     if (absl::c_linear_search(choices, choice)) return choice;
     RefuseAllBut(place, absl::StrJoin(choices, " or "));
@@ -100,12 +100,12 @@ std::string ReadChoice(Config& config, const Setting<std::string>& setting, cons
 }
 
 void ExpectFlag(Config& config, const std::string& key, bool value) {
-  Place place(config, key);
+  KeyPlace place(config, key);
   if (place.owner.Flag(place.key(), value) != value) RefuseAllBut(place, value ? "true" : "false");
 }
 
 void ExpectNumber(Config& config, const std::string& key, double value) {
-  Place place(config, key);
+  KeyPlace place(config, key);
   if (static_cast<float>(place.owner.Number(place.key(), value)) != static_cast<float>(value))
     RefuseAllBut(place, value);
 }
@@ -115,14 +115,14 @@ void ExpectText(Config& config, const std::string& key, const Names& values) {
 }
 
 bool IsNull(const Config& config, const std::string& key) {
-  const Place place(config, key);
+  const KeyPlace place(config, key);
   return place.owner.IsNull(place.key());
 }
 
 void Refuse(Config& config, const Names& keys, const std::string& cost) {
-  const auto given =
-      absl::c_find_if(keys, [&](const std::string& key) { return Place(config, key).Present(); });
-  Place(config, given != keys.end() ? *given : keys.front()).Refuse(cost);
+  const auto given = absl::c_find_if(
+      keys, [&](const std::string& key) { return KeyPlace(config, key).Present(); });
+  KeyPlace(config, given != keys.end() ? *given : keys.front()).Refuse(cost);
 }
 
 }  // namespace expertd::service

@@ -166,6 +166,6 @@ def replace_blocks(model: nn.Module, layers: dict[int, Remote], *, whole: bool) 
         else:
             block.experts = _experts_alone(block, layers[number])
             # Or the model's `_init_weights` might reach through the block for the experts' weights.
-            block._is_hf_initialized = True
+            vars(block)["_is_hf_initialized"] = True
             replaced.append(f"{match[1]}.experts")
     return replaced
