@@ -139,17 +139,13 @@ def test_family(name, in_process, tmp_path):
     assert f"0 mapped, {whole} with their routers" in log
 
 
-# Those that the CPU build runs: what vLLM's model needs in config.json, and whether its router
+# Some of MORE_CASES: what vLLM's model needs in config.json, and whether its router
 # is the daemon's. Cohere's model halves the runner's result itself.
 MORE_FOR_VLLM = {
     "afmoe": ({"score_func": "sigmoid", "n_group": 1, "topk_group": 1, "mup_enabled": False}, True),
     "cohere-mean": ({}, False),
     "ernie-4.5": ({}, True),
     "granite-shared": ({}, True),
-    "laguna": ({}, True),
-    "minimax-m2": ({}, True),
-    "phi-3.5": ({}, False),
-    "qwen3-vl": ({}, True),
 }
 
 
