@@ -11,7 +11,10 @@ std::vector<std::string> Seeds() {
        {test::Qwen3Moe(), test::Qwen2Moe(), test::DeepseekV3()}) {
     for (
         const char* quantisation :
-        {"null", R"({"quant_method": "fp8", "weight_block_size": [128, 128]})",
+        {"null",
+         R"({"quant_method": "gptq", "bits": 4, "dynamic": {"+:a": {"bits": 8, "sym": false}}})",
+         R"({"quant_algo": "MIXED_PRECISION", "quantized_layers": {"a": {"quant_algo": "NVFP4"}}})",
+         R"({"quant_method": "fp8", "weight_block_size": [128, 128]})",
          R"({"quant_method": "compressed-tensors", "format": "pack-quantized", "config_groups": {"a": {
               "targets": ["Linear"], "weights": {"num_bits": 4, "type": "int", "symmetric": true,
               "strategy": "group", "group_size": 32}}}})"}) {

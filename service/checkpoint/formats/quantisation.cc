@@ -1,6 +1,7 @@
 #include "service/checkpoint/formats/quantisation.h"
 
 #include <algorithm>
+#include <functional>
 #include <initializer_list>
 #include <string>
 #include <string_view>
@@ -154,7 +155,7 @@ Scheme IntegerScheme(Config& weights, const std::string& storage) {
   return {.encoding = encoding, .may_reorder = true};
 }
 
-void ReadCompressedTensors(Config settings, Schemes& schemes) {
+void ReadCompressedTensors(const Config& settings, Schemes& schemes) {
   const Config groups = settings.Section("config_groups");
   for (const std::string& name : groups.Keys()) {
     Config group = groups.Section(name.c_str()).Apart();
@@ -246,17 +247,17 @@ void RefuseTransforms(Config& settings) {
 }  // namespace
 
 Schemes ReadSchemes(Config settings) {
-  using Reader = void (*)(Config, Schemes&);
+  using Reader = std::function<void(const Config&, Schemes&)>;
   const std::pair<std::string_view, Reader> methods[] = {
       {"auto-round", ReadAutoRound},
       {"awq", ReadAwq},
       {"compressed-tensors", ReadCompressedTensors},
-      {"fbgemm_fp8", [](Config all, Schemes& found) { Add(all, {kFp8Rows}, found); }},
+      {"fbgemm_fp8", [](const Config& all, Schemes& found) { Add(all, {kFp8Rows}, found); }},
       {"fp8", ReadFp8},
       {"gptq", ReadGptq},
       {"modelopt", ReadModelOpt},
-      {"mxfp4", [](Config all, Schemes& found) { Add(all, {kMxfp4}, found); }},
-      {"mxfp8", [](Config all, Schemes& found) {
+      {"mxfp4", [](const Config& all, Schemes& found) { Add(all, {kMxfp4}, found); }},
+      {"mxfp8", [](const Config& all, Schemes& found) {
          ReadRequantisedExperts(all, found);
          Add(all, {kMxfp8}, found);
        }}};

@@ -74,11 +74,13 @@ struct Levels {
   }
 };
 
-// Levels that just span the group waste steps on its two extremes. So this tries several spans,
-// wider and narrower, refits each one's scale to the codes that it gives by least squares, and
-// keeps the one with the least squared error.
+// Tries several spans of the levels, wider and narrower than the group, refits each one's scale to
+// the codes that it gives by least squares, and keeps the one with the least squared error.
+//
+// A weight's error counts in proportion to its square plus the group's mean square. With equal
+// counts the search clips the large weights, which costs the logits more than it gains them.
 Levels FitLevels(const float* weights) {
-  constexpr float kSpans[] = {14.4, 14.8, 15.2, 15.6, 16, 16.4, 16.8, 17.4};  // In steps.
+  constexpr float kSpans[] = {14, 14.3, 14.6, 14.9, 15.2, 15.5, 15.8, 16.1};  // In steps.
   constexpr int kTries = std::size(kSpans);
   float low = 0, high = 0;
   for (int i = 0; i < kGroup; ++i) {
@@ -88,27 +90,30 @@ Levels FitLevels(const float* weights) {
   const float range = high - low;
   if (range < 1e-30f) return {};
 
+  float units[kGroup], mean_square = 0;  // In units of the range, whose squares cannot underflow.
+  for (int i = 0; i < kGroup; ++i) units[i] = weights[i] / range;
+  for (const float unit : units) mean_square += unit * unit / kGroup;
+
   // The tries are the inner loop, so that each is a SIMD lane.
-  float steps[kTries], zeros[kTries], products[kTries] = {}, squares[kTries] = {};
-  for (int t = 0; t < kTries; ++t) {
-    steps[t] = kSpans[t] / range;
-    zeros[t] = Levels().Nearest(7.5f - (high + low) / 2 * steps[t]);
-  }
-  for (int i = 0; i < kGroup; ++i) {
+  float zeros[kTries], products[kTries] = {}, squares[kTries] = {};
+  const float middle = (high + low) / 2 / range;
+  for (int t = 0; t < kTries; ++t) zeros[t] = Levels().Nearest(7.5f - middle * kSpans[t]);
+  for (const float unit : units) {
+    const float importance = mean_square + unit * unit;
     for (int t = 0; t < kTries; ++t) {
-      const float level = Levels{.zero = zeros[t]}.Nearest(weights[i] * steps[t]);
-      products[t] += level * weights[i];
-      squares[t] += level * level;
+      const float level = Levels{.zero = zeros[t]}.Nearest(unit * kSpans[t]);
+      products[t] += importance * level * unit;
+      squares[t] += importance * level * level;
     }
   }
-  // The squared error is the sum of the weights' squares, less products^2 / squares.
+  // The squared error is a constant, less products^2 / squares.
   Levels best;
-  double most = 0;
+  float most = 0;
   for (int t = 0; t < kTries; ++t) {
     const float scale = products[t] / squares[t];
-    if (const double explained = double{scale} * products[t]; explained > most) {
-      most = explained;
-      best = {scale, zeros[t]};
+    if (scale * products[t] > most) {
+      most = scale * products[t];
+      best = {scale * range, zeros[t]};
     }
   }
   return best;
@@ -133,7 +138,7 @@ void QuantiseInt4Band(const ExpertdTensor& weights, int64_t top, const ExpertdMa
 }
 
 absl::Status CheckQuantisable(const std::string& name, const ExpertdTensor& weights) {
-  constexpr float kLargest = 1e30;  // Sums over a group of these stay finite.
+  constexpr float kLargest = 1e30;  // A range of these, and a scale in bf16, stay finite.
   const absl::Span<const float> all(Row<float>(weights, 0), ops::ElementCount(weights));
   const auto* const bad =
       std::ranges::find_if(all, [](float weight) { return !(std::abs(weight) <= kLargest); });

@@ -112,6 +112,15 @@ def test_on_a_gpu_the_daemon_has_a_budget_unless_it_is_given_one(checkpoint):
     assert plan(checkpoint, f"--daemon-flags={' '.join(own)}", device=H100).daemon_flags[1:] == own
 
 
+def test_the_budget_is_for_the_experts_as_quantised(checkpoint, monkeypatch):
+    monkeypatch.setattr(_memory, "daemon_budget", lambda _, experts, *rest: experts << 20)
+    plans = [
+        plan(checkpoint, f"--daemon-flags=--quantize={q}", device=H100) for q in ("off", "fp8")
+    ]
+    plain, fp8 = (int(one.daemon_flags[2].removeprefix("--budget_mib=")) for one in plans)
+    assert 0.5 * plain < fp8 < 0.6 * plain
+
+
 def test_only_replicas_on_an_nvidia_gpu_get_an_mps_server(
     checkpoint, tmp_path, monkeypatch, caplog
 ):

@@ -110,9 +110,9 @@ def make_plan(options: argparse.Namespace, device: Device) -> Plan:
     """`device` is the one that the engines share with the daemon."""
     vllm = _peek(options.vllm_arguments, "revision", "download_dir", "hf_token", "shutdown_timeout")
     folder = _model.find(options.model, vllm.revision, vllm.download_dir, vllm.hf_token)
-    experts = _model.expert_bytes(folder)
     flags = [f"--model={folder}"]
-    given = _peek(options.daemon_flags, "devices", "budget_mib")
+    given = _peek(options.daemon_flags, "devices", "budget_mib", "quantize")
+    experts = _model.expert_bytes(folder, given.quantize or "off")
     if given.devices is None:
         flags.append(f"--devices={','.join(dict.fromkeys([device.name, 'cpu']))}")
     if given.budget_mib is None and device.name != "cpu":

@@ -20,10 +20,10 @@ def find(model: str, revision: str | None, cache: str | None, token: str | None)
     return _hub.download(model, revision=revision, cache_dir=cache, token=token)
 
 
-def expert_bytes(folder: Path) -> int:
+def expert_bytes(folder: Path, quantize: str) -> int:
     """What the daemon would hold. Raises for a checkpoint that it cannot serve."""
     try:
-        return int(_programs.describe(folder)["bytes"])
+        return int(_programs.describe(folder, f"--quantize={quantize}")["bytes"])
     except Error as error:
         raise Error(error.code, f"{folder} cannot be served: {error.message}") from None
 

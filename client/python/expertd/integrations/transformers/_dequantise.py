@@ -104,7 +104,7 @@ def dequantised(stored: dict[str, Any], settings: _Settings) -> dict[str, Any]:
         module, _, part = name.rpartition(".")
         if part not in _UNUSED:
             modules.setdefault(module, {})[part] = tensor
-    plain = {}
+    plain: dict[str, Any] = {}
     for module, parts in modules.items():
         if parts.keys() & (_PARTS - {"weight"}) or "weight_packed" in parts:
             if others := sorted(parts.keys() - _PARTS - {"bias"}):

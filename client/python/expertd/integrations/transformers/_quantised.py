@@ -12,7 +12,7 @@ from typing import Any
 from safetensors import safe_open
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel, modeling_utils
-from transformers.quantizers.auto import AutoHfQuantizer
+from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 from transformers.utils.quantization_config import Mxfp4Config
 
 from expertd._core._types import Error
@@ -43,7 +43,7 @@ def loading_options(stored: dict[str, Any] | None, given: object) -> dict[str, A
             "quantization_config cannot be used with this checkpoint: expertd dequantises the "
             "modules that stay in this process",
         )
-    if stored and not dequantises(stored) and not AutoHfQuantizer.supports_quant_method(stored):
+    if stored and not dequantises(stored) and stored["quant_method"] not in AUTO_QUANTIZER_MAPPING:
         raise Error(
             "UNIMPLEMENTED",
             f"transformers would ignore the quant_method {stored['quant_method']!r}",
