@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import json
+import shutil
 
 import pytest
 import torch
@@ -17,10 +18,11 @@ from families import (
     save_as_published,
 )
 from reference import assert_near
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers_models import MORE_CASES, NOT_DECODER_ONLY, NOT_SERVED, folder_of, moe_models
 
 import expertd
+from expertd import _programs
 from expertd.integrations._safetensors import is_of_routed_experts
 from expertd.transformers import from_pretrained
 
@@ -123,13 +125,21 @@ def check_what_frontends_skip(folder, served):
     unread = json.loads((folder / "config.json").read_text()).get("zero_expert_num", 0)
     assert skipped == sum((3 * e.experts + 2 * unread) * e.hidden * e.intermediate for e in held)
 
+    rest = folder.with_name(f"{folder.name}-without-experts")
+    rest.mkdir()
+    shutil.copy(folder / "config.json", rest)
+    kept = {name: tensor for name, tensor in tensors.items() if not is_of_routed_experts(name)}
+    save_file(kept, rest / "model.safetensors")
+    described = _programs.describe(rest, "--routers_only")
+    assert described["router_fingerprint"] == served.router_fingerprint
+
 
 @pytest.mark.parametrize("name", MORE_CASES)
 def test_family(name, root, daemon, exact_daemon, device):
     case = MORE_CASES[name]
     stock = make_model(case, runnable=True)
     published = save_as_published(stock, case, root / f"{name}-{device[:3]}")
-    for folder in published, save_as_in_memory(stock, root / f"{published.name}-stacked"):
+    for folder in save_as_in_memory(stock, root / f"{published.name}-stacked"), published:
         with loaded(daemon, folder) as served:
             check_layers(daemon, served, case, moe_blocks(stock))
     check_what_frontends_skip(published, served)
