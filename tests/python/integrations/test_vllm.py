@@ -146,6 +146,8 @@ MORE_FOR_VLLM = {
     "cohere-mean": ({}, False),
     "ernie-4.5": ({}, True),
     "granite-shared": ({}, True),
+    "minimax-m2": ({"rotary_dim": 128}, True),
+    "qwen3-vl": ({"norm_topk_prob": True}, True),
 }
 
 
