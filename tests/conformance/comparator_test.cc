@@ -70,9 +70,13 @@ TEST(Comparator, SeesWrongWeightsAndStrayWrites) {
                                 1.0001 * ops::LoadFloat(args.topk_weights, {0, 0}));
               }),
               HasSubstr("token 0 has weights"));
-  EXPECT_THAT(Verdict([](const auto& args, int) { ops::StoreInt(args.topk_ids, {0, 4}, -1); }),
+  EXPECT_THAT(Verdict([](const auto& args, int) {
+                ops::StoreInt(args.topk_ids, {0, 4}, -1);
+              }),
               HasSubstr("is no output's"));
-  EXPECT_THAT(Verdict([](const auto& args, int) { ops::StoreFloat(args.logits, {0, 0}, 0); }),
+  EXPECT_THAT(Verdict([](const auto& args, int) {
+                ops::StoreFloat(args.logits, {0, 0}, 0);
+              }),
               HasSubstr("is no output's"));
   EXPECT_THAT(Verdict([](const auto& args, int run) {
                 if (run == 1) Picks({0, 1, 3, 2})(args, run);
@@ -101,7 +105,7 @@ std::string Fp8Verdict(const Fp8Kernel& kernel) {
   weights.spec = ops::MakeSpec(weights.stacked, ops::MakeActivation({}).value()).value();
   ops::HostExperts experts = {
       weights.spec, {weights.experts.emplace_back(weights.stacked, 0).source()}, kernel.quantises};
-  if (kernel.first_scale_only) experts.sources[0].down_scales.strides[1] = 0;
+  if (kernel.first_scale_only) experts.sources[0].down.scales.strides[1] = 0;
   Arena& arena = problem.memory;
   ops::Step step(
       ops::FusedMoeCall({nullptr, weights.spec}, {.global_experts = 1},
