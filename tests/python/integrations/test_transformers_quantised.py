@@ -7,8 +7,9 @@ import pytest
 import torch
 import transformers
 from families import EXPERTS, moe_blocks
-from packers import fp8
+from packers import fp8, gptq
 from quantised_checkpoints import (
+    AUTO_ROUND,
     BLOCKS,
     FORMATS,
     WHOLE_FP8,
@@ -77,6 +78,17 @@ WHOLE = {
             "o_proj.weight": FORMATS["fp8-latent-flat-channels"].quantise,
         },
     ),
+    "modelopt-scale-inv": all_in(
+        "nvfp4",
+        config=mixed_config(experts="NVFP4", self_attn="FP8_BLOCK_SCALES"),
+        exceptions={"self_attn.*_proj.weight": fp8},
+    ),
+    # Like the daemon and vLLM, the adapter must ignore the zero points of symmetric weights.
+    "gptq-symmetric": all_in("int4-gptq", quantise=partial(gptq, version=2)),
+    # The adapter cannot dequantise this format, and need not: only routed experts have it.
+    "auto-round-experts": replace(
+        FORMATS["mxfp4-compressed"], config=AUTO_ROUND | {"data_type": "mx_fp"}
+    ),
     "gptq": all_in(
         "int4-gptq-ordered-down",
         exceptions={
@@ -106,15 +118,25 @@ def test_the_adapter_dequantises_what_transformers_cannot_run(name, tmp_path):
         assert typical_distance(logits_of(model), exact) <= 1e-2
 
 
-def test_a_module_that_the_adapter_cannot_dequantise(tmp_path):
-    def smoothed(matrix):
-        tensors, values = tensor_fp8(matrix)
-        return tensors | {".pre_quant_scale": torch.ones(matrix.shape[1])}, values
+def smoothed(matrix):
+    tensors, values = tensor_fp8(matrix)
+    return tensors | {".pre_quant_scale": torch.ones(matrix.shape[1])}, values
 
-    all_in("nvfp4", exceptions={"q_proj.weight": smoothed}).save(tmp_path)
+
+@pytest.mark.parametrize(
+    ("pack", "cause"),
+    [
+        (smoothed, "it has a pre_quant_scale"),
+        (partial(fp8, suffix=".factor"), "it has a factor"),
+        (partial(fp8, suffix="_scale_2"), "it has no weight_scale"),
+    ],
+    ids=["a further tensor", "scales by another name", "no scales"],
+)
+def test_a_module_that_the_adapter_cannot_dequantise(pack, cause, tmp_path):
+    all_in("nvfp4", exceptions={"q_proj.weight": pack}).save(tmp_path)
     with (
         expertd.launch(devices="cpu", model=tmp_path) as client,
-        pytest.raises(expertd.Error, match=r"q_proj cannot be dequantised.* pre_quant_scale"),
+        pytest.raises(expertd.Error, match=f"q_proj cannot be dequantised.*: {cause}"),
     ):
         from_pretrained(tmp_path, client)
 

@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 import torch
 
 from expertd._core._types import Error
+from expertd.integrations._safetensors import is_of_routed_experts
 
 METHODS = ("auto-round", "awq", "gptq", "modelopt")
 
@@ -65,24 +66,43 @@ def _fields(words: torch.Tensor, bits: int, *, awq: bool = False) -> torch.Tenso
     return (words[..., None] >> (places * bits).int() & (1 << bits) - 1).flatten(-2)
 
 
+def _is_symmetric(settings: _Settings) -> bool:
+    """Whether no module has zero points. vLLM and the daemon then ignore the stored ones."""
+    if settings["quant_method"] == "awq":
+        return settings.get("zero_point") is False
+    overrides = settings.get("dynamic") or settings.get("extra_config") or {}
+    return all((each or {}).get("sym") is not False for each in (settings, *overrides.values()))
+
+
+def _packing(settings: _Settings) -> str:
+    """One of "awq", "gptq_v2" and "gptq", which stores each zero point less one."""
+    if settings["quant_method"] == "awq":
+        return "awq"
+    if settings["quant_method"] == "gptq":
+        return str(settings.get("checkpoint_format") or settings.get("format") or "gptq")
+    layout = settings.get("packing_format") or "auto_round:auto_gptq"
+    return {"auto_round:auto_awq": "awq", "auto_round:auto_gptq": "gptq"}.get(layout, "gptq_v2")
+
+
 def _integers(module: str, tensors: _Tensors, settings: _Settings) -> torch.Tensor:
     """These formats' tensors are all [inputs, outputs]."""
     words, scales, zeros = tensors["qweight"], tensors["scales"].float(), tensors["qzeros"]
     bits = 32 * zeros.shape[1] // scales.shape[1]
     if bits not in (4, 8):
         _refuse(module, f"it has {bits} bits, but only INT4 and INT8 are supported")
-    method = settings["quant_method"]
-    layout = settings.get("packing_format") or "auto_round:auto_gptq"
-    awq = method == "awq" or (method == "auto-round" and layout.endswith("awq"))
-    version = settings.get("checkpoint_format") or settings.get("format")
-    if version != "gptq_v2" if method == "gptq" else method != "awq" and layout.endswith("_gptq"):
-        zeros = zeros + (0x11111111 if bits == 4 else 0x01010101)  # GPTQ stores them less one.
+    packing = _packing(settings)
+    if packing not in ("awq", "gptq", "gptq_v2"):
+        _refuse(module, f"its layout is {packing!r}")
+    if packing == "gptq":
+        zeros = zeros + (0x11111111 if bits == 4 else 0x01010101)
+    awq = packing == "awq"
     codes = _fields(words, bits, awq=True) if awq else _fields(words.T, bits).T
     groups = tensors.get("g_idx")
     if groups is None or groups.max() <= 0:
         size = _group_size(module, len(codes), len(scales), settings.get("group_size") or 128)
         groups = torch.arange(len(codes)) // size
-    return ((codes - _fields(zeros, bits, awq=awq)[groups]) * scales[groups]).T
+    zero = 1 << bits - 1 if _is_symmetric(settings) else _fields(zeros, bits, awq=awq)[groups]
+    return ((codes - zero) * scales[groups]).T
 
 
 class _Lazy:
@@ -97,24 +117,41 @@ class _Lazy:
         return self._decode(tensors).contiguous()[index]
 
 
+def _is_quantised(parts: dict[str, Any]) -> bool:
+    """Any 8-bit weight counts, as transformers would cast it and ignore its scales."""
+    if parts.keys() & (_PARTS - {"weight"}) or "weight_packed" in parts:
+        return True
+    return "weight" in parts and parts["weight"].get_dtype().startswith(("F8", "I8", "U8"))
+
+
+def _lazy_weight(module: str, parts: dict[str, Any], settings: _Settings) -> _Lazy:
+    if "weight_scale" not in parts:  # FP8 in blocks has the other name, and multiplies too.
+        parts = {name.replace("_scale_inv", "_scale"): part for name, part in parts.items()}
+    if others := sorted(parts.keys() - _PARTS):
+        _refuse(module, f"it has a {others[0]}")
+    packed = "qweight" in parts
+    needed = {"scales", "qzeros"} if packed else {"weight", "weight_scale"}
+    if absent := sorted(needed - parts.keys()):
+        _refuse(module, f"it has no {absent[0]}")
+    if packed:
+        return _Lazy(functools.partial(_integers, module, settings=settings), parts)
+    return _Lazy(functools.partial(_modelopt, module), parts)
+
+
 def dequantised(stored: dict[str, Any], settings: _Settings) -> dict[str, Any]:
-    """From a checkpoint's slices by name, those of the same model unquantised."""
+    """From a checkpoint's slices by name, those of the same model unquantised.
+
+    The routed experts are left out, as they are the daemon's.
+    """
     modules: dict[str, dict[str, Any]] = {}
     for name, tensor in stored.items():
         module, _, part = name.rpartition(".")
-        if part not in _UNUSED:
+        if part not in _UNUSED and not is_of_routed_experts(name):
             modules.setdefault(module, {})[part] = tensor
     plain: dict[str, Any] = {}
     for module, parts in modules.items():
-        if parts.keys() & (_PARTS - {"weight"}) or "weight_packed" in parts:
-            if others := sorted(parts.keys() - _PARTS - {"bias"}):
-                _refuse(module, f"it has a {others[0]}")
-            decode = (
-                functools.partial(_integers, module, settings=settings)
-                if "qweight" in parts
-                else functools.partial(_modelopt, module)
-            )
-            bias = parts.pop("bias", None)
-            parts = {"weight": _Lazy(decode, parts)} | ({} if bias is None else {"bias": bias})
+        if _is_quantised(parts):
+            bias = {"bias": parts.pop("bias")} if "bias" in parts else {}
+            parts = {"weight": _lazy_weight(module, parts, settings)} | bias
         plain |= {f"{module}.{part}" if module else part: tensor for part, tensor in parts.items()}
     return plain
