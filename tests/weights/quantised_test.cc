@@ -277,6 +277,17 @@ TEST_F(QuantisedTest, AnUnsupportedQuantisationMattersOnlyToTheTensorsThatHaveIt
   EXPECT_THAT(Error(quantised), AllOf(HasSubstr(R"(is "hqq")"), HasSubstr("with --quantize")));
 }
 
+TEST_F(QuantisedTest, RefusesAnOddWidthInAwq) {
+  RandomCheckpoint checkpoint = test::Qwen2Moe({.hidden = 33, .intermediate = 64});
+  checkpoint.config["quantization_config"] = R"({"quant_method": "awq", "group_size": -1})";
+  const std::string module = "model.layers.0.mlp.experts.7.up_proj";
+  checkpoint.tensors.erase(module + ".weight");
+  checkpoint.tensors[module + ".qweight"] = {{33, 8}, "I32"};
+  checkpoint.tensors[module + ".scales"] = {{1, 64}, "F16"};
+  checkpoint.tensors[module + ".qzeros"] = {{1, 8}, "I32"};
+  EXPECT_THAT(Error(checkpoint), HasSubstr("33 columns, but its packing needs a multiple of 2"));
+}
+
 TEST_F(QuantisedTest, ModelOptsOwnFileStandsInForTheConfig) {
   RandomCheckpoint checkpoint = Nvfp4();
   checkpoint.config.erase("quantization_config");

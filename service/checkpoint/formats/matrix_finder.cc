@@ -161,6 +161,7 @@ class MatrixFinder {
     transposed_ = qweight_ = true;
     if (!schemes_.empty() && schemes_.front().packing == Packing::kAwq) {
       RequireMultiple(layout_.rows, "rows", 8);
+      RequireMultiple(layout_.columns, "columns", 2);  // Modules hold two columns in a byte.
       all_.values = TakeValues(name, {"I32"}, layout_.columns, 8);
       TakeScales({EXPERTD_WEIGHTS_INT4});
     } else {
@@ -195,8 +196,8 @@ class MatrixFinder {
   }
 
   void CheckUnpackedShape(const std::string& name) {
-    if (layout_.experts != 0)
-      block_.Skip(name);  // Writers of stacked experts disagree on its form.
+    // Writers of stacked experts disagree on the tensor's form.
+    if (layout_.experts != 0) block_.Skip(name);
     if (layout_.experts != 0 || block_.Find(name) == nullptr) return;
     const ExpertdTensor view = block_.Take(name, {"I32", "I64"}, {2});
     if (!Present(view)) return;
