@@ -78,15 +78,19 @@ ExpertdDType StoredDType(const StoredLayer& layer) {
   return format.takes_f16 ? layer.router.values.dtype : EXPERTD_BF16;
 }
 
-// A quantisation that is not supported is the likely cause of a tensor's fault.
+// A quantisation setting that is not supported is the likely cause of a tensor's fault. The message
+// starts with that setting's file only if no quantised tensor at all could be read. The Python
+// package relies on this to refuse a model before it downloads the weights.
 absl::Status Explain(const std::filesystem::path& folder, const absl::Status& fault,
                      const Schemes& schemes) {
-  if (schemes.unsupported.ok()) {
-    return {fault.code(), absl::StrCat(folder.string(), ": ", fault.message())};
-  }
-  return absl::InvalidArgumentError(absl::StrCat(
-      schemes.unsupported.message(), "; and without that, ", fault.message(),
-      ". Use a checkpoint in a supported format, or an unquantised one with --quantize"));
+  constexpr char kAdvice[] =
+      ". Use a checkpoint in a supported format, or an unquantised one with --quantize";
+  const std::string text = absl::StrCat(folder.string(), ": ", fault.message());
+  if (schemes.unsupported.ok()) return {fault.code(), text};
+  const absl::string_view setting = schemes.unsupported.message();
+  return absl::InvalidArgumentError(
+      schemes.supported.empty() ? absl::StrCat(setting, kAdvice, ". Without that setting: ", text)
+                                : absl::StrCat(text, ". The cause may be ", setting, kAdvice));
 }
 
 }  // namespace

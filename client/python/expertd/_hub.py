@@ -15,6 +15,7 @@ SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 _WORD = r"\w([\w.-]{0,94}\w)?"
 _NAME = re.compile(rf"(?!.*(--|\.\.)){_WORD}(/{_WORD})?", re.ASCII)
+_QUANTISED_EXPERT = re.compile(r"\.experts\..*(scale|qweight|absmax|SCB)")
 
 
 def is_name(text: str) -> bool:
@@ -62,20 +63,33 @@ def is_cached(name: str) -> bool:
     return isinstance(config, str) and not _absent_weights(Path(config).parent)
 
 
+def _names_quantised_experts(index_file: Path) -> bool:
+    try:
+        return any(map(_QUANTISED_EXPERT.search, json.loads(index_file.read_bytes())["weight_map"]))
+    except (OSError, ValueError, LookupError, TypeError):
+        return False
+
+
+def _check_settings(name: str, folder: Path) -> None:
+    """Raises if the settings and the index already show that the daemon will refuse the model."""
+    try:
+        _programs.describe(folder)
+    except Error as error:
+        if not error.message.startswith((str(folder / "config.json"), str(folder / MODELOPT_FILE))):
+            return  # It is about the weights that are still to come.
+        cause, of_quantisation, _ = error.message.partition(". Without that setting: ")
+        # Modules that the daemon does not read may have any quantisation.
+        if not of_quantisation or _names_quantised_experts(folder / INDEX_FILE):
+            raise Error(error.code, f"{name} cannot be served: {cause}") from None
+
+
 def download(name: str, **options: Any) -> Path:
     """Gets the files that the daemon reads, and no other copy of the weights."""
     folder = fetch(name, ["config.json", MODELOPT_FILE], **options)
     if not (folder / "config.json").exists():
         raise Error("NOT_FOUND", f"{name} has no config.json, as a safetensors checkpoint would")
-    if not _absent_weights(folder):
-        return folder
-    try:
-        _programs.describe(folder)
-    except Error as error:
-        # The settings are checked first, so a model can be refused before its weights are fetched.
-        if error.message.startswith(str(folder / "config.json")):
-            raise Error(error.code, f"{name} cannot be served: {error.message}") from None
     for _ in range(2):  # The file or the index, and then the shards.
         if files := _absent_weights(folder):
+            _check_settings(name, folder)
             fetch(name, files, **options | {"revision": folder.name})
     return folder

@@ -77,9 +77,11 @@ def test_other_families(name, tmp_path, caplog):
     assert caplog.text.count(UNCHECKED) == 1
 
 
-@pytest.mark.parametrize("kept", [0, 1])
-def test_quantised_experts(kept, tmp_path, caplog):
-    FORMATS["fp8-blocks"].save(tmp_path)
+@pytest.mark.parametrize(
+    ("name", "kept"), [("fp8-blocks", 0), ("fp8-blocks", 1), ("plain-beside-bitsandbytes", 0)]
+)
+def test_quantised_experts(name, kept, tmp_path, caplog):
+    FORMATS[name].save(tmp_path)
     with expertd.launch(devices="cpu", model=shard_apart(tmp_path)) as client:
         files = [tmp_path / shard for shard in [OWN_SHARD, *EXPERT_SHARDS[:kept]]]
         found = Checkpoint(tmp_path, files).find(client, (tmp_path / "config.json").read_text())

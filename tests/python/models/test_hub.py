@@ -85,6 +85,27 @@ def test_what_cannot_be_served_is_refused_before_its_weights_are_fetched(hub, tm
     assert hub.downloads == ["config.json"]
 
 
+@pytest.mark.parametrize("quantised", ["experts", "attention"])
+def test_an_unsupported_quantisation_stops_a_download_only_if_experts_have_it(
+    quantised, hub, tmp_path
+):
+    config_file, index_file = tmp_path / "sharded/config.json", tmp_path / "sharded" / INDEX
+    config, index = json.loads(config_file.read_text()), json.loads(index_file.read_text())
+    config_file.write_text(json.dumps(config | {"quantization_config": {"quant_method": "hqq"}}))
+    module = {"experts": "mlp.experts.0.up_proj", "attention": "self_attn.q_proj"}[quantised]
+    index["weight_map"][f"model.layers.0.{module}.scale"] = OWN_SHARD
+    index_file.write_text(json.dumps(index))
+    for _ in "with an empty cache", "with the index but no shard":
+        result = run(PIP_COMMAND, "--model=org/sharded", "--describe", variables=hub.variables)
+        if quantised == "experts":
+            assert result.returncode == 1 and 'quant_method is "hqq"' in result.stderr
+            assert "missing" not in result.stderr and hub.downloads == ["config.json", INDEX]
+        else:
+            assert result.returncode == 0, result.stderr
+        for shard in Path(hub.variables["HF_HUB_CACHE"]).glob("*/snapshots/*/*.safetensors"):
+            shard.unlink()
+
+
 @pytest.mark.parametrize(
     "variables",
     [

@@ -19,7 +19,7 @@ from expertd.integrations._remote import Remote
 from expertd.integrations._safetensors import is_of_routed_experts, tensors_in
 
 _VIEW_INDEX = "frontend.safetensors.index.json"
-_MISSING_TENSOR = re.compile(r"tensor (\S+) is missing")
+_MISSING_TENSOR = re.compile(r": tensor (\S+) is missing")
 _logger = logging.getLogger("expertd")
 
 
@@ -154,7 +154,7 @@ def _fingerprint_of(folder: Path, *, mtp: bool) -> tuple[str, str]:
     try:
         return "fingerprint", _programs.describe(folder, mtp=mtp)["fingerprint"]
     except Error as error:
-        missing = _MISSING_TENSOR.fullmatch(error.message.removeprefix(f"{folder}: "))
+        missing = _MISSING_TENSOR.search(error.message)
         if missing is None or not is_of_routed_experts(missing[1]):
             raise
     kind = "router_fingerprint"

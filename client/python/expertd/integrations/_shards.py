@@ -10,7 +10,7 @@ from expertd.integrations._safetensors import is_of_routed_experts
 def index_without_experts(index_file: Path, folder: Path) -> dict[str, Any] | None:
     """The index, less the shards that hold only routed experts and are not in `folder`.
 
-    None if there is no such shard. Those that are there stay, so that their experts are checked.
+    None if there is no such shard. Shards that are there stay, for the fingerprint.
     """
     try:
         index = json.loads(index_file.read_bytes())
