@@ -70,13 +70,9 @@ TEST(Comparator, SeesWrongWeightsAndStrayWrites) {
                                 1.0001 * ops::LoadFloat(args.topk_weights, {0, 0}));
               }),
               HasSubstr("token 0 has weights"));
-  EXPECT_THAT(Verdict([](const auto& args, int) {
-                ops::StoreInt(args.topk_ids, {0, 4}, -1);
-              }),
+  EXPECT_THAT(Verdict([](const auto& args, int) { ops::StoreInt(args.topk_ids, {0, 4}, -1); }),
               HasSubstr("is no output's"));
-  EXPECT_THAT(Verdict([](const auto& args, int) {
-                ops::StoreFloat(args.logits, {0, 0}, 0);
-              }),
+  EXPECT_THAT(Verdict([](const auto& args, int) { ops::StoreFloat(args.logits, {0, 0}, 0); }),
               HasSubstr("is no output's"));
   EXPECT_THAT(Verdict([](const auto& args, int run) {
                 if (run == 1) Picks({0, 1, 3, 2})(args, run);
