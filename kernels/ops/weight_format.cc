@@ -86,6 +86,20 @@ absl::Status CheckFinite(absl::string_view name, const ExpertdTensor& scales, Ex
                 absl::StrCat(", but a scale must be finite in ", DTypeName(dtype)));
 }
 
+absl::Status CheckExponents(absl::string_view name, const ExpertdTensor& scales,
+                            const ExpertdExpertsSpec& spec) {
+  const FormatTraits& traits = FormatTraitsOf(spec.format);
+  if (const std::optional<Found> nan = FindByte(scales, 0xff, 0xff)) {
+    return Refuse(name, scales, nan, absl::StrCat(", which is ", traits.name, "'s NaN"));
+  }
+  // The largest values are 6 and 448, and the largest floats just below 2^16 and 2^128.
+  const int value_exponent = traits.values == ValueEncoding::kE2m1 ? 2 : 8;
+  const int largest = 127 + (spec.dtype == EXPERTD_F16 ? 15 : 127) - value_exponent;
+  return Refuse(
+      name, scales, FindByte(scales, 0xff, largest + 1),
+      absl::StrCat(", but above ", largest, " a weight could overflow ", DTypeName(spec.dtype)));
+}
+
 }  // namespace
 
 absl::Status CheckFormat(ExpertdWeightFormat format) {
@@ -164,13 +178,7 @@ absl::Status CheckScaleValues(absl::string_view name, const ExpertdTensor& scale
       return Refuse(name, scales, FindByte(scales, 0xff, 0x7f),
                     " as a byte, but an e4m3fn scale must be neither negative nor NaN");
     case ScaleEncoding::kE8m0:
-      if (spec.dtype == EXPERTD_F16) {
-        constexpr uint8_t kLargest = 127 + 13;  // 6 * 2^13 is a finite f16, and twice that is not.
-        return Refuse(name, scales, FindByte(scales, 0xff, kLargest + 1),
-                      absl::StrCat(", but f16 activations need at most ", kLargest, ": use bf16"));
-      }
-      return Refuse(name, scales, FindByte(scales, 0xff, 0xff),
-                    absl::StrCat(", which is ", traits.name, "'s NaN"));
+      return CheckExponents(name, scales, spec);
   }
   return absl::OkStatus();
 }

@@ -36,7 +36,7 @@ uint64_t ExpertsBytes(const ExpertdExpertsSpec& spec);
 absl::Status CheckWeightValues(absl::string_view name, const ExpertdTensor& values,
                                const ExpertdExpertsSpec& spec);
 // Refuses a float that is not finite in the spec's ScaleDType, an e4m3fn that is negative or NaN,
-// E8M0's NaN, 255, and an E8M0 under which a weight could overflow f16 activations' range.
+// E8M0's NaN, 255, and an E8M0 so large that a weight could overflow the activations' dtype.
 absl::Status CheckScaleValues(absl::string_view name, const ExpertdTensor& scales,
                               const ExpertdExpertsSpec& spec);
 // Refuses a float that is not finite in f32.

@@ -208,6 +208,8 @@ TEST_F(Quantised, Int8IsSignedAndMxfp8HasExponents) {
   StoreInt(stacked.w13_scale, {0, 2, 1}, 124);
   const Dequantised mxfp8(stacked);
   EXPECT_EQ((Row{mxfp8.gate[2][31], mxfp8.gate[2][32]}), (Row{1, 0.125}));
+  StoreInt(stacked.w2_scale, {0, 5, 0}, 247);
+  ExpectRefusal(stacked, "w2_scale[0,5,0] is 247, but above 246 a weight could overflow bf16");
   stacked.dtype = EXPERTD_F16;
   ExpectRefusal(stacked, "the activations are f16, but MXFP8 weights need bf16 or f32");
 }
@@ -286,7 +288,7 @@ TEST_F(Quantised, Mxfp4Refusals) {
   StackedExperts s = Mxfp4();
   StoreInt(s.w13_scale, {0, 60, 1}, 141);
   s.dtype = EXPERTD_F16;
-  ExpectRefusal(s, "w13_scale[0,60,1] is 141, but f16 activations need at most 140: use bf16");
+  ExpectRefusal(s, "w13_scale[0,60,1] is 141, but above 140 a weight could overflow f16");
   s.dtype = EXPERTD_BF16;
   StoreInt(s.w13_scale, {0, 60, 1}, 255);
   ExpectRefusal(s, "w13_scale[0,60,1] is 255, which is MXFP4's NaN");

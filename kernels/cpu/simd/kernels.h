@@ -51,7 +51,7 @@ constexpr Isa MakeIsa(const char* name,
 template <const PanelKernel& kPlain, typename Dots>
 constexpr PanelKernels kKernelsWithDots = WithDotProducts<Dots>(kPanelKernels<kPlain, F32Decoder>);
 
-// The same, but that 16-bit activations meet the weights that `Dots` takes as integers.
+// An instruction set that uses `Dots` for the formats that it takes, and f32 products for the rest.
 template <typename Dots>
 constexpr Isa MakeIsaWithDots(const char* name) {
   return MakeIsa(name, &kKernelsWithDots<kPlainKernel<WidenedBf16>, Dots>,

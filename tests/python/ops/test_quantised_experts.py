@@ -141,6 +141,15 @@ def test_experts_compute_what_their_tensors_stand_for(any_client, form):
     check(any_client, experts, exact)
 
 
+@pytest.mark.parametrize(
+    ("form", "name"), [("int4_bytes_zeros", "w13_zeros"), ("mxfp4_rows", "w2_scale")]
+)
+def test_signed_bytes_are_refused_where_they_would_be_read_as_unsigned(client, form, name):
+    keywords, _ = make(form)
+    with pytest.raises(TypeError, match=name):
+        client.load_experts(**keywords | {name: keywords[name].to(torch.int8)})
+
+
 def test_numpy_holds_fp8_as_bytes(client):
     keywords, exact = make("fp8_block")
     arrays = {

@@ -53,11 +53,17 @@ def _infer_format(tensors: dict[str, Array | None]) -> str:
     raise Error("INVALID_ARGUMENT", "w13 is uint8, which several formats take: give format")
 
 
-def _as_sent(tensor: Array | None) -> Array | None:
-    """The protocol has no dtype for signed bytes or bare exponents, so they travel as uint8."""
-    if tensor is None or _arrays.dtype_name(tensor.dtype) not in ("int8", "float8_e8m0fnu"):
-        return tensor
-    return _arrays.reinterpret(tensor, "uint8")
+def _as_sent(name: str, tensor: Array | None, format: str) -> Array | None:
+    """The protocol has no dtype for signed bytes or bare exponents, so they travel as uint8.
+
+    That holds only where the format reads those bytes so. Elsewhere they would mean other numbers.
+    """
+    signed = format == "int8" and name in ("w13", "w2")
+    exponents = format.startswith("mx") and name in ("w13_scale", "w2_scale")
+    dtype = None if tensor is None else _arrays.dtype_name(tensor.dtype)
+    if (signed and dtype == "int8") or (exponents and dtype == "float8_e8m0fnu"):
+        return _arrays.reinterpret(tensor, "uint8")
+    return tensor
 
 
 class Experts:
@@ -125,8 +131,10 @@ class ExpertOps(Caller):
             "w2_global_scale": w2_global_scale,
         }
         tensors = {name: _arrays.on_host(name, tensor) for name, tensor in given.items()}
+        form = format or _infer_format(tensors)
+        number = choose("format", _FORMATS, form)
         native = self._session.load_experts(
-            tuple(map(_as_sent, tensors.values())),
+            tuple(_as_sent(name, tensor, form) for name, tensor in tensors.items()),
             choose("activation", _ACTIVATIONS, activation),
             limit,
             alpha,
@@ -136,7 +144,7 @@ class ExpertOps(Caller):
             str(device or ""),
             first_expert,
             global_experts,
-            choose("format", _FORMATS, format or _infer_format(tensors)),
+            number,
             0 if dtype is None else choose("dtype", _FLOATS, _arrays.dtype_name(dtype)),
             group_size,
             timeout,

@@ -6,7 +6,8 @@
 // chunk's largest, and a bf16 of at least a 32nd of that is exact.
 //
 // Trained models have a few inputs that are thousands of times the rest, and may carry no weight.
-// Their neighbours would lose nearly all their bits, so such a chunk gets a third term, for 21.
+// Their neighbours would lose nearly all their bits, so such a chunk gets a third term, and 21
+// bits.
 
 #ifndef EXPERTD_KERNELS_CPU_SIMD_MOE_ROW_TERMS_H_
 #define EXPERTD_KERNELS_CPU_SIMD_MOE_ROW_TERMS_H_
@@ -35,7 +36,7 @@ struct ChunkTerms {
 
 inline constexpr float kLeastPower = 0x1p-100f;
 
-// The power of two that the largest of the chunk's inputs is below twice of.
+// The size of the chunk's largest input, rounded down to a power of two.
 template <int kInputs>
 float ChunkPower(const float* inputs) {
   F32 powers = Splat(kLeastPower);
@@ -61,7 +62,8 @@ float OutlierPower(const float* row, int64_t depth) {
   return 32 * FloatOfBits(exponent << 23);
 }
 
-// Of each lane. A whole vector is shuffled, since GCC narrows one a lane at a time.
+// Stores each lane's lowest byte. A whole vector is shuffled, since GCC narrows one a lane at a
+// time.
 template <int... kLane>
 void StoreLowBytes(U32 v, int8_t* to, std::integer_sequence<int, kLane...> /*lanes*/) {
   using Bytes = int8_t __attribute__((vector_size(sizeof v)));

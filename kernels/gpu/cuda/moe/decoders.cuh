@@ -129,7 +129,7 @@ struct E8m0Scales {
   }
 };
 
-// An entry starts with two words of them.
+// Scales of the activations' dtype. A quad's four are the first two words of its entry.
 template <ExpertdDType kDType>
 struct ActivationScales {
   static constexpr bool kScalesSums = false;
