@@ -186,7 +186,7 @@ TEST_P(IntegerProducts, ARowsBitsDoNotDependOnTheOthers) {
   Store(std::ref(random_));
   Rows rows;
   std::vector<float> alone;
-  for (int count = 1; count <= 8; ++count) {
+  for (int count = 1; count <= 12; ++count) {
     rows.push_back(NormalRow(count));
     if (count % 2 == 0) rows.back()[count * 50] = 5000;
     const std::vector<float> out = Multiply({rows.back()});

@@ -147,7 +147,7 @@ void MultiplyPlain(const PanelProduct& product) {
   }
 }
 
-// A WideStep.
+// A SliceStep, for widened blocks.
 void MultiplyWidened(const PanelProduct& product, int64_t panel, BlockSlice slice,
                      int64_t prefetch_bytes, PanelRow* sums) {
   Prefetcher prefetcher(slice.prefetch, prefetch_bytes, product, slice.inputs);
@@ -174,7 +174,7 @@ void MultiplyWidened(const PanelProduct& product, int64_t panel, BlockSlice slic
 template <typename Codec>
 void MultiplyQuantised(const PanelProduct& product) {
   const TileScope scope;
-  MultiplyThroughBuffer<FloatTiles<Codec>>(product, MultiplyWidened);
+  MultiplyThroughBuffer<Codec>(product, MultiplyWidened);
 }
 
 constexpr PanelKernel Kernel(void (*multiply)(const PanelProduct&), BlockLayout block = {}) {
@@ -196,7 +196,6 @@ struct QuantisedTiles {
 template <>
 struct QuantisedTiles<Nvfp4Codec<Bf16PairDecoder>> {
   using Codec = Nvfp4Codec<Bf16PairDecoder>;
-  using Wide = WideCodec<DottedBf16>;
 
   static void Widen(BlockSlice slice, F32* wide) {
     for (int v = 0; v < kPanelVectors; ++v) *wide++ = Splat(1);
@@ -228,7 +227,7 @@ struct QuantisedTiles<Nvfp4Codec<Bf16PairDecoder>> {
 
   static void Multiply(const PanelProduct& product) {
     const TileScope scope;
-    MultiplyThroughBuffer<QuantisedTiles>(product, MultiplyBlock);
+    MultiplyThroughBuffer<Codec, WideCodec<DottedBf16>, Widen>(product, MultiplyBlock);
   }
 
   static constexpr PanelKernel kKernel = Kernel(Multiply, Codec::kBlock);

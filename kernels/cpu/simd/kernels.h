@@ -18,8 +18,8 @@ namespace {
 
 template <typename Codec>
 struct QuantisedPanels {
-  static constexpr PanelKernel kKernel = {
-      Codec::kOperand, Codec::kLayout, MultiplyQuantisedPanels<FloatTiles<Codec>>, Codec::kBlock};
+  static constexpr PanelKernel kKernel = {Codec::kOperand, Codec::kLayout,
+                                          MultiplyQuantisedPanels<Codec>, Codec::kBlock};
 };
 
 template <const PanelKernel& kPlain, typename Decoder, int kActivationBytes = 2>

@@ -22,9 +22,8 @@
 namespace expertd::cpu {
 namespace {
 
-inline constexpr int kDotRows = 3;
-// With 16 registers, decoding leaves room for two rows' sums.
-inline constexpr int kDirectDotRows = kPanelVectors == 4 ? kDotRows : 2;
+// From so many rows on, decoding a slice once into a buffer saves more than the buffer costs.
+inline constexpr int kLeastBufferedRows = 10;
 
 // Codes turn a word of each column into bytes, four inputs a step. A byte b stands for
 // (b - kZero) * kUnit.
@@ -186,35 +185,42 @@ void MultiplyChunks(BlockSlice& slice, const void* const* rows, PanelRow* sums) 
   slice.prefetch = prefetch;
 }
 
-// What MultiplyQuantisedPanels needs to know of a codec: see FloatTiles.
-template <typename AnyCodec>
-struct DotTiles {
-  using Codec = AnyCodec;
-  using Wide = typename Codec::Decoded;
+template <typename Codec>
+constexpr std::array kDotTiles = {MultiplyChunks<Codec, 1>, MultiplyChunks<Codec, 2>,
+                                  MultiplyChunks<Codec, 3>};
 
-  template <typename Read, int... kIndex>
-  static constexpr auto Tiles(std::integer_sequence<int, kIndex...> /*heights*/) {
-    return std::array{MultiplyChunks<Read, kIndex + 1>...};
-  }
-  static constexpr auto kDirect = Tiles<Codec>(std::make_integer_sequence<int, kDirectDotRows>());
-  static constexpr auto kBuffered = Tiles<Wide>(std::make_integer_sequence<int, kDotRows>());
-
-  static void Widen(BlockSlice slice, F32* wide) {
-    const char* from = slice.blocks;
-    for (int64_t input = slice.inputs.begin; input < slice.inputs.end;) {
-      const int64_t end = std::min(slice.inputs.end, input + slice.block_depth);
-      for (int v = 0; v < kPanelVectors; ++v) *wide++ = Codec::Scales(from, v, slice.dtype);
-      for (int v = 0; Codec::kHasZeros && v < kPanelVectors; ++v) *wide++ = Codec::Zeros(from, v);
-      for (from += Codec::kHeaderBytes; input < end;
-           input += Codec::kWordInputs, from += sizeof(PanelRow)) {
+// Rewrites a slice's blocks as those of Codec::Decoded.
+template <typename Codec>
+void DecodeSlice(BlockSlice slice, F32* to) {
+  const char* from = slice.blocks;
+  for (int64_t input = slice.inputs.begin; input < slice.inputs.end;) {
+    const int64_t end = std::min(slice.inputs.end, input + slice.block_depth);
+    for (int v = 0; v < kPanelVectors; ++v) *to++ = Codec::Scales(from, v, slice.dtype);
+    for (int v = 0; Codec::kHasZeros && v < kPanelVectors; ++v) *to++ = Codec::Zeros(from, v);
+    from += Codec::kHeaderBytes;
+    for (; input < end; input += Codec::kWordInputs, from += sizeof(PanelRow)) {
 #pragma GCC unroll 2
-        for (int i = 0; i < Codec::kWordInputs; i += 4) {
-          for (int v = 0; v < kPanelVectors; ++v) *wide++ = F32(Codec::Weights(from, v, i));
-        }
+      for (int i = 0; i < Codec::kWordInputs; i += 4) {
+        for (int v = 0; v < kPanelVectors; ++v) *to++ = F32(Codec::Weights(from, v, i));
       }
     }
   }
-};
+}
+
+template <typename Codec>
+void MultiplyDotPanels(const PanelProduct& product) {
+  using Decoded = typename Codec::Decoded;
+  if (product.rows.size() <= kDotTiles<Codec>.size())
+    return MultiplyOnce<Codec, kDotTiles<Codec>>(product);
+  if (product.rows.size() >= kLeastBufferedRows) {
+    return MultiplyThroughBuffer<Codec, Decoded, DecodeSlice<Codec>>(
+        product, MultiplyByTiles<Decoded, kDotTiles<Decoded>>);
+  }
+  PanelRow sums[kLeastBufferedRows];
+  ForEachSlice<Codec>(product, [&](int64_t panel, const BlockSlice& slice, int64_t prefetch_bytes) {
+    MultiplyByTiles<Codec, kDotTiles<Codec>>(product, panel, slice, prefetch_bytes, sums);
+  });
+}
 
 // A longer chunk scales its sums less often. It must lie within a block.
 template <typename Dots, typename Header, typename Codes, int kShortChunk,
@@ -233,9 +239,9 @@ struct DotKernel {
 
   static void Multiply(const PanelProduct& product) {
     if (IsLong(product.depth, product.block_depth)) {
-      MultiplyQuantisedPanels<DotTiles<DotCodec<Dots, Header, Codes, kLongChunk>>>(product);
+      MultiplyDotPanels<DotCodec<Dots, Header, Codes, kLongChunk>>(product);
     } else {
-      MultiplyQuantisedPanels<DotTiles<DotCodec<Dots, Header, Codes, kShortChunk>>>(product);
+      MultiplyDotPanels<DotCodec<Dots, Header, Codes, kShortChunk>>(product);
     }
   }
 

@@ -110,39 +110,23 @@ void MultiplyBlockPairs(BlockSlice& slice, const void* const* rows, PanelRow* su
   slice.prefetch = rest.prefetch;
 }
 
-// A codec's tiles of 1, 2, ... rows: those that read its own blocks, and those that read the blocks
-// of `Wide`, which Widen makes of them.
-template <typename AnyCodec>
-struct FloatTiles {
-  using Codec = AnyCodec;
-  using Wide = WideCodec<typename Codec::Product>;
-
-  // Widening to f32 takes more registers than a tile of over four rows leaves.
-  static constexpr auto kDirect = []<int... kIndex>(std::integer_sequence<int, kIndex...>) {
-    std::array tiles = {MultiplyBlocks<Codec, kIndex + 1>...};
-    if constexpr (kPanelVectors < 4) tiles[0] = MultiplyBlockPairs<Codec>;
-    return tiles;
-  }(std::make_integer_sequence<int, Codec::kOperand == EXPERTD_BF16 ? kTileRows : 4>());
-  static constexpr std::array kBuffered = {MultiplyBlocks<Wide, 1>, MultiplyBlocks<Wide, 2>,
-                                           MultiplyBlocks<Wide, 3>, MultiplyBlocks<Wide, 4>,
-                                           MultiplyBlocks<Wide, 5>, MultiplyBlocks<Wide, 6>};
-
-  static void Widen(BlockSlice slice, F32* wide) {
-    const char* block = slice.blocks;
-    for (int64_t input = slice.inputs.begin; input < slice.inputs.end;) {
-      const int64_t end = std::min(slice.inputs.end, input + slice.block_depth);
-      BlockReader<Codec> reader(block);
-      for (int v = 0; v < kPanelVectors; ++v) *wide++ = reader.Scales(v, slice.dtype);
-      for (; input < end; input += Codec::kBlock.word_inputs, reader.NextWords()) {
+// Rewrites a slice's blocks as WideCodec's.
+template <typename Codec>
+void Widen(BlockSlice slice, F32* wide) {
+  const char* block = slice.blocks;
+  for (int64_t input = slice.inputs.begin; input < slice.inputs.end;) {
+    const int64_t end = std::min(slice.inputs.end, input + slice.block_depth);
+    BlockReader<Codec> reader(block);
+    for (int v = 0; v < kPanelVectors; ++v) *wide++ = reader.Scales(v, slice.dtype);
+    for (; input < end; input += Codec::kBlock.word_inputs, reader.NextWords()) {
 #pragma GCC unroll 8
-        for (int step = 0; step < reader.kWordSteps; ++step) {
-          for (int v = 0; v < kPanelVectors; ++v) *wide++ = reader.Weights(v, step);
-        }
+      for (int step = 0; step < reader.kWordSteps; ++step) {
+        for (int v = 0; v < kPanelVectors; ++v) *wide++ = reader.Weights(v, step);
       }
-      block = reader.end();
     }
+    block = reader.end();
   }
-};
+}
 
 // The prefetch stride with which `tiles` tiles cover `bytes` as they read a slice.
 template <typename Codec>
@@ -155,64 +139,86 @@ int64_t PrefetchStride(const BlockSlice& slice, int64_t tiles, int64_t bytes) {
   return CeilDiv(bytes, tiles * lines);
 }
 
-// For rows that one of Tiles::kDirect holds.
-template <typename Tiles>
-void MultiplyInRegisters(const PanelProduct& product) {
-  using Codec = typename Tiles::Codec;
+// For rows that one tile holds, so that the weights are read once. kByHeight has the functions for
+// tiles of 1, 2, ... rows.
+template <typename Codec, const auto& kByHeight>
+void MultiplyOnce(const PanelProduct& product) {
   const Range rows = {0, std::ssize(product.rows)};
   const int64_t bytes = Codec::kBlock.Bytes(product.depth, product.block_depth, kPanelColumns);
   BlockSlice slice = {product.panels, {0, product.depth}, product.block_depth, product.dtype};
   slice.prefetch_stride = PrefetchStride<Codec>(slice, 1, bytes);
-  PanelRow sums[Tiles::kDirect.size()];
+  PanelRow sums[kByHeight.size()];
   for (int64_t panel = 0; panel < product.panel_count; ++panel, slice.blocks += bytes) {
     slice.prefetch = slice.blocks + kFarPrefetch;
     Start(product, panel, rows, sums);
-    Tiles::kDirect[rows.size() - 1](slice, product.rows.data(), sums);
+    kByHeight[rows.size() - 1](slice, product.rows.data(), sums);
     Finish<Codec::kOperand>(product, panel, rows, sums);
   }
 }
 
-// Multiplies a slice of widened blocks, and prefetches `prefetch_bytes` meanwhile.
-using WideStep = void (*)(const PanelProduct& product, int64_t panel, BlockSlice slice,
-                          int64_t prefetch_bytes, PanelRow* sums);
-
-template <typename Wide, const auto& kByHeight>
-void MultiplyWide(const PanelProduct& product, int64_t panel, BlockSlice slice,
-                  int64_t prefetch_bytes, PanelRow* sums) {
-  slice.prefetch_stride =
-      PrefetchStride<Wide>(slice, CeilDiv(product.rows.size(), kByHeight.size()), prefetch_bytes);
-  MultiplySlice<Wide::kOperand>(product, panel, kByHeight, slice, sums);
-}
-
-template <typename Tiles>
-void MultiplyThroughBuffer(const PanelProduct& product, WideStep multiply) {
-  constexpr BlockLayout kBlock = Tiles::Codec::kBlock;
-  constexpr BlockLayout kWide = Tiles::Wide::kBlock;
+// Calls body(panel, slice, prefetch_bytes) for each slice of each panel. Meanwhile the body should
+// prefetch so many bytes of the next slice.
+template <typename Codec, typename Body>
+void ForEachSlice(const PanelProduct& product, const Body& body) {
+  constexpr BlockLayout kBlock = Codec::kBlock;
   const int64_t block_depth = product.block_depth;
   const int64_t ahead = kBlock.Bytes(kBlockSliceDepth, block_depth, kPanelColumns);
   const char* blocks = product.panels;
   const char* const end =
       blocks + product.panel_count * kBlock.Bytes(product.depth, block_depth, kPanelColumns);
-  F32 wide[kWide.Bytes(kBlockSliceDepth, kMinBlockDepth, kPanelColumns) / sizeof(F32)];
-  PanelRow sums[kMaxPanelRows];
   for (int64_t panel = 0; panel < product.panel_count; ++panel) {
     for (int64_t input = 0; input < product.depth; input += kBlockSliceDepth) {
       const Range inputs = {input, std::min(product.depth, input + kBlockSliceDepth)};
       const int64_t bytes = kBlock.Bytes(inputs.size(), block_depth, kPanelColumns);
       const char* const prefetch = blocks + std::min(ahead, end - blocks);
-      BlockSlice slice = {blocks, inputs, block_depth, product.dtype, prefetch};
-      Tiles::Widen(slice, wide);
-      slice.blocks = reinterpret_cast<const char*>(wide);
-      multiply(product, panel, slice, std::min(bytes, end - prefetch), sums);
+      body(panel, BlockSlice{blocks, inputs, block_depth, product.dtype, prefetch},
+           std::min(bytes, end - prefetch));
       blocks += bytes;
     }
   }
 }
 
-template <typename Tiles>
+// Multiplies all the rows with a slice, and prefetches `prefetch_bytes` meanwhile.
+using SliceStep = void (*)(const PanelProduct& product, int64_t panel, BlockSlice slice,
+                           int64_t prefetch_bytes, PanelRow* sums);
+
+template <typename Codec, const auto& kByHeight>
+void MultiplyByTiles(const PanelProduct& product, int64_t panel, BlockSlice slice,
+                     int64_t prefetch_bytes, PanelRow* sums) {
+  slice.prefetch_stride =
+      PrefetchStride<Codec>(slice, CeilDiv(product.rows.size(), kByHeight.size()), prefetch_bytes);
+  MultiplySlice<Codec::kOperand>(product, panel, kByHeight, slice, sums);
+}
+
+// `multiply` is given each slice as the blocks of `Wide`, which kWiden makes.
+template <typename Codec, typename Wide = WideCodec<typename Codec::Product>,
+          auto kWiden = Widen<Codec>>
+void MultiplyThroughBuffer(const PanelProduct& product, SliceStep multiply) {
+  F32 wide[Wide::kBlock.Bytes(kBlockSliceDepth, kMinBlockDepth, kPanelColumns) / sizeof(F32)];
+  PanelRow sums[kMaxPanelRows];
+  ForEachSlice<Codec>(product, [&](int64_t panel, BlockSlice slice, int64_t prefetch_bytes) {
+    kWiden(slice, wide);
+    slice.blocks = reinterpret_cast<const char*>(wide);
+    multiply(product, panel, slice, prefetch_bytes, sums);
+  });
+}
+
+template <typename Wide>
+constexpr std::array kWideTiles = {MultiplyBlocks<Wide, 1>, MultiplyBlocks<Wide, 2>,
+                                   MultiplyBlocks<Wide, 3>, MultiplyBlocks<Wide, 4>,
+                                   MultiplyBlocks<Wide, 5>, MultiplyBlocks<Wide, 6>};
+
+template <typename Codec>
 void MultiplyQuantisedPanels(const PanelProduct& product) {
-  if (product.rows.size() <= Tiles::kDirect.size()) return MultiplyInRegisters<Tiles>(product);
-  MultiplyThroughBuffer<Tiles>(product, MultiplyWide<typename Tiles::Wide, Tiles::kBuffered>);
+  using Wide = WideCodec<typename Codec::Product>;
+  // Widening to f32 takes more registers than a tile of over four rows leaves.
+  static constexpr auto kByHeight = []<int... kIndex>(std::integer_sequence<int, kIndex...>) {
+    std::array tiles = {MultiplyBlocks<Codec, kIndex + 1>...};
+    if constexpr (kPanelVectors < 4) tiles[0] = MultiplyBlockPairs<Codec>;
+    return tiles;
+  }(std::make_integer_sequence<int, Codec::kOperand == EXPERTD_BF16 ? kTileRows : 4>());
+  if (product.rows.size() <= kByHeight.size()) return MultiplyOnce<Codec, kByHeight>(product);
+  MultiplyThroughBuffer<Codec>(product, MultiplyByTiles<Wide, kWideTiles<Wide>>);
 }
 
 }  // namespace
