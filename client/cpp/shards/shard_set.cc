@@ -14,6 +14,7 @@
 #include "client/cpp/base/macros.h"
 #include "client/cpp/transport/addresses.h"
 #include "client/cpp/transport/connection.h"
+#include "kernels/abi/base/weight_formats.h"
 
 namespace expertd {
 inline namespace api {
@@ -31,10 +32,13 @@ bool IsOwnFault(const absl::Status& status) {
          absl::IsPermissionDenied(status);
 }
 
+// The fingerprint is the checkpoint's, and shows neither --dtype nor --quantize.
 bool SameModel(const ModelInfo& a, const ModelInfo& b) {
+  const auto held_as = [](const LayerInfo& layer) {
+    return std::pair(layer.experts.dtype, layer.experts.format);
+  };
   return a.fingerprint == b.fingerprint && !a.layers.empty() &&
-         a.layers.size() == b.layers.size() &&
-         a.layers[0].experts.dtype == b.layers[0].experts.dtype;
+         std::ranges::equal(a.layers, b.layers, {}, held_as, held_as);
 }
 
 // Null if `models` lacks it.
@@ -49,11 +53,19 @@ bool HaveOneInCommon(const std::vector<ModelInfo>& a, const std::vector<ModelInf
                              [&](const ModelInfo& each) { return FindSame(b, each) != nullptr; });
 }
 
+// Such as "bf16", or "bf16, int4" for quantised weights. A newer daemon's format has no name here.
+std::string PrecisionText(const ExpertsInfo& experts) {
+  std::string dtype(DTypeName(experts.dtype));
+  const auto format = static_cast<size_t>(experts.format);
+  if (experts.format == WeightFormat::kPlain || format >= std::size(kWeightFormats)) return dtype;
+  return absl::StrCat(dtype, ", ", kWeightFormats[format].keyword);
+}
+
 std::string Holding(const std::vector<ModelInfo>& models, int64_t shards) {
   const auto format = [](std::string* text, const ModelInfo& model) {
     absl::StrAppend(text, "\"", absl::Utf8SafeCHexEscape(model.name), "\" (",
-                    model.fingerprint.substr(0, 12), ", ",
-                    std::string(DTypeName(model.layers[0].experts.dtype)), ")");
+                    model.fingerprint.substr(0, 12), ", ", PrecisionText(model.layers[0].experts),
+                    ")");
   };
   return absl::StrCat("one of ", shards, " shards of ", absl::StrJoin(models, " and ", format));
 }

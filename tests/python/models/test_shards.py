@@ -171,6 +171,7 @@ def test_shards_that_are_no_whole_model_are_refused(start, checkpoint, other_che
         ([first, second, quarter], "disagree.* one of 4 shards"),
         ([first, *start(other_checkpoint, "1/2")], "disagree"),
         ([first, *start(checkpoint, "1/2", flags=["--dtype=f16"])], "disagree.* f16"),
+        ([first, *start(checkpoint, "1/2", flags=["--quantize=fp8"])], "disagree.* fp8"),
         ([first, second, *start(None, "0/1")], "has no model"),
     ]:
         with pytest.raises(expertd.Error, match=f"FAILED_PRECONDITION.*{cause}"):
