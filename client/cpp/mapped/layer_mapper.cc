@@ -37,12 +37,14 @@ absl::Duration LifeOf(const absl::Status& refusal) {
   return absl::IsResourceExhausted(refusal) ? absl::Seconds(10) : absl::InfiniteDuration();
 }
 
-// A fingerprint is a checkpoint's, of which a daemon may hold any shard, in any dtype.
+// A fingerprint is a checkpoint's, of which a daemon may hold any shard, in any dtype, and
+// quantised while it was loaded or not.
 bool IsSameShare(const ops::Layer& mapped, const std::string& description) {
   const std::optional<ops::Layer> other = layer::ReadLayerDescription(description);
   return other && other->first_expert == mapped.first_expert &&
          other->routed.spec.experts == mapped.routed.spec.experts &&
-         other->routed.spec.dtype == mapped.routed.spec.dtype;
+         other->routed.spec.dtype == mapped.routed.spec.dtype &&
+         other->routed.spec.format == mapped.routed.spec.format;
 }
 
 }  // namespace
