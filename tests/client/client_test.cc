@@ -2,6 +2,8 @@
 
 #include "expertd/client.h"
 
+#include <sys/socket.h>
+#include <sys/un.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -246,6 +248,27 @@ TEST_F(ClientTest, CloseEndsTheCallsOfOtherThreads) {
   client_.Close();
   threads.clear();
   Thaw();
+}
+
+TEST_F(ClientTest, CloseEndsTheWaitForARegionsDescriptor) {
+  // In place of the socket that hands out descriptors, one that never answers.
+  sockaddr_un address = {.sun_family = AF_UNIX};
+  const std::string path = daemon_.address().substr(std::size("unix")) + ".fd";
+  path.copy(address.sun_path, sizeof address.sun_path - 1);
+  const int listener = socket(AF_UNIX, SOCK_SEQPACKET, 0);
+  ASSERT_EQ(unlink(path.c_str()), 0);
+  ASSERT_EQ(bind(listener, reinterpret_cast<sockaddr*>(&address), sizeof address), 0);
+  ASSERT_EQ(listen(listener, 1), 0);
+
+  std::jthread caller([&] {
+    EXPECT_THAT(client_.CreateRegion({.bytes = 32}, absl::Seconds(30)),
+                StatusIs(kFailedPrecondition, HasSubstr("closed")));
+  });
+  const int accepted = accept(listener, nullptr, nullptr);
+  client_.Close();
+  caller.join();
+  close(accepted);
+  close(listener);
 }
 
 TEST_F(ClientTest, AForkedChildIsRefusedAndHarmsNothing) {

@@ -122,7 +122,7 @@ absl::StatusOr<LayerMapper::Found> LayerMapper::Map(const LayerRef& named, int o
   EXPERTD_CLIENT_TRY(asked);
   Redeemed redeemed;
   EXPERTD_CLIENT_ASSIGN(redeemed, RedeemTicket(connection_.socket_path(), response.ticket(),
-                                               timeout.value_or(connection_.options().timeout)));
+                                               connection_.LimitOf(timeout)));
   EXPERTD_CLIENT_TRY(StartReporter(redeemed.socket->get()));
 
   std::unique_lock lock(mutex_);

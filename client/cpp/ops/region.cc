@@ -60,8 +60,7 @@ absl::StatusOr<Region> Client::CreateRegion(const RegionOptions& options, Timeou
   std::optional<DeviceInfo> gpu;
   EXPERTD_CLIENT_ASSIGN(gpu, GpuOf(*this, options.device, timeout));
   const absl::StatusOr<Redeemed> redeemed =
-      RedeemTicket(connection_->socket_path(), response.ticket(),
-                   timeout.value_or(connection_->options().timeout));
+      RedeemTicket(connection_->socket_path(), response.ticket(), connection_->LimitOf(timeout));
   if (!redeemed.ok()) return redeemed.status();
   const int fd = redeemed->memory->get();
   auto mapping =

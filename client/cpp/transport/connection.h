@@ -77,6 +77,10 @@ class Connection {
   // Ends the lease. Calls in flight give up within a slice of their wait.
   void Close();
   bool closed() const { return closed_; }
+  // Of a wait that starts now.
+  WaitLimit LimitOf(Timeout timeout) const {
+    return {absl::Now() + timeout.value_or(options_.timeout), closed_};
+  }
 
   // Before a call that names a model. If the model was loaded after this client connected, it asks
   // the daemon which weights the name stands for, so that a reconnection keeps it to those.

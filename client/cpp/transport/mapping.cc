@@ -10,7 +10,6 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
-#include "client/cpp/base/interrupt.h"
 #include "client/cpp/base/macros.h"
 #include "common/local_sockets.h"
 
@@ -54,20 +53,20 @@ absl::Status SocketError(const std::string& path) {
 
 // Repeats a call on a socket whose waits last one slice, until it succeeds.
 template <typename SystemCall>
-absl::Status Persist(const std::string& path, absl::Time deadline, SystemCall call) {
+absl::Status Persist(const std::string& path, const WaitLimit& limit, SystemCall call) {
   while (call() < 0) {
     if (errno == EINTR) errno = EAGAIN;
-    if (errno != EAGAIN || absl::Now() >= deadline) return SocketError(path);
-    EXPERTD_CLIENT_TRY(CheckInterrupt());
+    if (errno != EAGAIN || absl::Now() >= limit.deadline) return SocketError(path);
+    EXPERTD_CLIENT_TRY(limit.Check());
   }
   return absl::OkStatus();
 }
 
-absl::StatusOr<int> ReceiveDescriptor(int socket, const std::string& path, absl::Time deadline) {
+absl::StatusOr<int> ReceiveDescriptor(int socket, const std::string& path, const WaitLimit& limit) {
   char answer = 1;
   int fd = -1;
   EXPERTD_CLIENT_TRY(
-      Persist(path, deadline, [&] { return ReceiveWithDescriptor(socket, {&answer, 1}, fd); }));
+      Persist(path, limit, [&] { return ReceiveWithDescriptor(socket, {&answer, 1}, fd); }));
   if (fd >= 0) return fd;
   if (answer == 0) {
     return absl::ResourceExhaustedError("this process has no descriptor left to map a region");
@@ -78,7 +77,7 @@ absl::StatusOr<int> ReceiveDescriptor(int socket, const std::string& path, absl:
 }  // namespace
 
 absl::StatusOr<Redeemed> RedeemTicket(const std::string& socket_path, const std::string& ticket,
-                                      absl::Duration timeout) {
+                                      const WaitLimit& limit) {
   const std::string path = socket_path + ".fd";
   sockaddr_un address = {.sun_family = AF_UNIX};
   if (path.size() >= sizeof address.sun_path) {
@@ -96,13 +95,12 @@ absl::StatusOr<Redeemed> RedeemTicket(const std::string& socket_path, const std:
       setsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &slice, sizeof slice) != 0) {
     return SocketError(path);
   }
-  const absl::Time deadline = absl::Now() + timeout;
-  EXPERTD_CLIENT_TRY(Persist(path, deadline, [&] {
+  EXPERTD_CLIENT_TRY(Persist(path, limit, [&] {
     return connect(fd, reinterpret_cast<sockaddr*>(&address), sizeof address);
   }));
-  EXPERTD_CLIENT_TRY(Persist(path, deadline,
-                             [&] { return send(fd, ticket.data(), ticket.size(), MSG_NOSIGNAL); }));
-  const absl::StatusOr<int> memory = ReceiveDescriptor(fd, path, deadline);
+  EXPERTD_CLIENT_TRY(
+      Persist(path, limit, [&] { return send(fd, ticket.data(), ticket.size(), MSG_NOSIGNAL); }));
+  const absl::StatusOr<int> memory = ReceiveDescriptor(fd, path, limit);
   if (!memory.ok()) return memory.status();
   return Redeemed{std::make_unique<UnsharedFd>(*memory), std::move(owned)};
 }

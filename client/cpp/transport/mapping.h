@@ -10,8 +10,8 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "absl/time/time.h"
 #include "client/cpp/base/fork.h"
+#include "client/cpp/base/interrupt.h"
 
 namespace expertd {
 inline namespace api {
@@ -42,7 +42,7 @@ struct Redeemed {
 };
 
 absl::StatusOr<Redeemed> RedeemTicket(const std::string& socket_path, const std::string& ticket,
-                                      absl::Duration timeout);
+                                      const WaitLimit& limit);
 
 // It does not take over `fd`.
 absl::StatusOr<std::unique_ptr<Mapping>> MapHost(int fd, uint64_t bytes);

@@ -24,7 +24,8 @@ absl::StatusOr<RingEnds> OpenRing(const RingSource& source, v1::RingLayout sizes
   request.set_stream_ordered(kind == RingKind::kStreamOrdered);
   v1::CreateRingResponse response;
   EXPERTD_CLIENT_TRY(source.create(request, &response, timeout));
-  absl::StatusOr<Redeemed> redeemed = RedeemTicket(source.socket_path, response.ticket(), timeout);
+  absl::StatusOr<Redeemed> redeemed =
+      RedeemTicket(source.socket_path, response.ticket(), {absl::Now() + timeout, source.closed});
   if (!redeemed.ok()) return redeemed.status();
   RingEnds ends = {.layout = sizes,
                    .socket = std::move(redeemed->socket),
