@@ -3,6 +3,7 @@
 #ifndef EXPERTD_SERVICE_BASE_SIZE_TEXT_H_
 #define EXPERTD_SERVICE_BASE_SIZE_TEXT_H_
 
+#include <cmath>
 #include <cstdint>
 #include <string>
 
@@ -14,9 +15,8 @@ namespace expertd::service {
 inline std::string SizeText(uint64_t bytes) {
   constexpr const char* kUnits[] = {"bytes", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"};
   int unit = 0;
-  double size = bytes;
-  for (; size >= 1024; size /= 1024) ++unit;
-  return absl::StrFormat("%.4g %s", size, kUnits[unit]);
+  for (uint64_t rest = bytes; rest >= 1024; rest /= 1024) ++unit;
+  return absl::StrFormat("%.4g %s", std::ldexp(bytes, -10 * unit), kUnits[unit]);
 }
 
 }  // namespace expertd::service
