@@ -137,7 +137,12 @@ def load_vllm(layer: Tensors) -> Run:
 
 
 def time_each(run: Callable[[Any], None], calls: list[Any]) -> list[float]:
-    """The seconds that each call takes."""
+    """The seconds that each call takes.
+
+    The last call runs first, untimed: waking a stopped peer's threads would outweigh a short one.
+    Its weights have left the caches again by its own turn.
+    """
+    run(calls[-1])
     times = []
     for call in calls:
         start = time.perf_counter()
