@@ -7,6 +7,7 @@ import torch
 import transformers
 from families import (
     CASES,
+    GRANITE,
     Case,
     layer_inputs,
     make_model,
@@ -15,13 +16,11 @@ from families import (
     save_as_in_memory,
     save_as_published,
 )
-from huggingface_hub import snapshot_download
 from reference import assert_near
 
 import expertd
 
 TOLERANCE = 1e-2
-GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 QWEN3_30B = {
     "hidden_size": 2048,
     "moe_intermediate_size": 768,
@@ -164,16 +163,12 @@ def test_other_stored_dtypes(name, stored, served, device, check, tmp_path):
         check(client, moe_blocks(model), served)
 
 
-def test_published_granite(device, check):
-    try:
-        folder = snapshot_download(GRANITE, allow_patterns=["config.json", "*.safetensors"])
-    except OSError as error:
-        pytest.skip(f"{GRANITE} cannot be had: {type(error).__name__}")
+def test_published_granite(device, check, granite):
     model = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.bfloat16, experts_implementation="eager"
+        granite, dtype=torch.bfloat16, experts_implementation="eager"
     )
     blocks = moe_blocks(model)
-    with expertd.launch(devices=device, model=folder) as client:
+    with expertd.launch(devices=device, model=granite) as client:
         assert [(m.name, len(m.layers)) for m in client.models()] == [(GRANITE, 24)]
         check(client, {layer: blocks[layer] for layer in (0, 23)})
 

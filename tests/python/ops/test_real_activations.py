@@ -5,8 +5,6 @@ import platform
 import pytest
 import torch
 import transformers
-from families import GRANITE
-from huggingface_hub import snapshot_download
 
 import expertd
 
@@ -18,20 +16,16 @@ TEXT = (
 
 
 @pytest.fixture(scope="module")
-def calls():
+def calls(granite):
     """Some layers' experts and their inputs. The first token has the worst outliers."""
-    try:
-        folder = snapshot_download(GRANITE, allow_patterns=["*.json", "*.safetensors"])
-    except OSError as error:
-        pytest.skip(f"{GRANITE} cannot be had: {type(error).__name__}")
     model = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.bfloat16, experts_implementation="eager"
+        granite, dtype=torch.bfloat16, experts_implementation="eager"
     )
     seen = []
     for layer in model.model.layers:
         layer.block_sparse_moe.experts.register_forward_hook(lambda *call: seen.append(call))
     with torch.no_grad():
-        model(**transformers.AutoTokenizer.from_pretrained(folder)(TEXT, return_tensors="pt"))
+        model(**transformers.AutoTokenizer.from_pretrained(granite)(TEXT, return_tensors="pt"))
 
     x = seen[LAYERS[-1]][1][0][0].abs()
     assert x.max() > 1000 * x.median()
