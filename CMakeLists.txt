@@ -14,9 +14,9 @@ include(cmake/foreign.cmake)
 include(cmake/hip.cmake)
 include(cmake/sycl.cmake)
 
-set(parts common proto kernels/abi kernels/ops kernels/layer kernels/reference kernels/cpu
-          kernels/gpu/runtime kernels/gpu/portable kernels/gpu/common service client/cpp client/cli
-          client/python)
+set(parts common proto kernels/abi kernels/image kernels/ops kernels/layer kernels/reference
+          kernels/cpu kernels/gpu/runtime kernels/gpu/portable kernels/gpu/common service
+          client/cpp client/cli client/python)
 if(EXPERTD_CUDA)
   list(APPEND parts kernels/gpu/cuda)
 endif()

@@ -115,7 +115,7 @@ struct FusedMoe : Op {
 };
 
 struct MoeLayer : Op {
-  using Inputs = List<x, router_input, given_weights, given_ids, input_ids>;
+  using Inputs = List<x, router_input, given_weights, given_ids, input_ids, is_padding>;
   using Outputs = List<out, topk_weights, topk_ids>;
   using Scalars =
       List<route_only, Interpreted<skip_shared_experts>, Interpreted<skip_routed_experts>>;

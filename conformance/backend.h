@@ -26,7 +26,8 @@ struct DirectOptions {
   std::string device;  // "cpu", "cuda:0"
   // A cap below the device's own instruction set, or empty for that.
   std::string max_isa;
-  bool all_ops = true;  // Whether an op without kernels is a fault.
+  bool all_ops = true;     // Whether an op without kernels is a fault.
+  bool as_cached = false;  // FusedMoe alone, on images that lie as in the slots of a cache.
 };
 
 // Launches on every kernel of a module that accepts the problem. NOT_FOUND or

@@ -246,7 +246,8 @@ class Caller {
                              .route_only = call.args.route_only,
                              .skip_shared_experts = call.args.skip_shared,
                              .router_input = View(call.args.router_input),
-                             .input_ids = View(call.args.input_ids)},
+                             .input_ids = View(call.args.input_ids),
+                             .is_padding = View(call.args.is_padding)},
                             options_);
   }
 

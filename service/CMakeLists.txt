@@ -1,5 +1,5 @@
 # Each folder may include only those before it.
-foreach(folder IN ITEMS base device scheduler engine checkpoint placement models memory observe
-                        handlers transport/ring transport/grpc main)
+foreach(folder IN ITEMS base device scheduler engine memory cache checkpoint placement models
+                        observe handlers transport/ring transport/grpc main)
   add_subdirectory(${folder})
 endforeach()

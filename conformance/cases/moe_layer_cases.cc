@@ -57,6 +57,7 @@ struct MoeLayer {
   bool router_input = false;
   bool route_only = false;
   bool skip_shared = false;
+  bool padded = false;  // Every third token.
   int runs = 1;
   void (*edit)(const LayerCall&) = nullptr;
 
@@ -108,6 +109,10 @@ struct MoeLayer {
     ops::MoeLayerArgs args = {.x = Activations(arena, weights.dtype, {tokens, Hidden()}),
                               .route_only = route_only,
                               .skip_shared = skip_shared};
+    if (padded) {
+      args.is_padding = arena.Blank(EXPERTD_BOOL, {args.x.shape[0]});
+      for (int64_t t = 0; t < args.x.shape[0]; ++t) ops::StoreInt(args.is_padding, {t}, t % 3 == 1);
+    }
     if (router_input) args.router_input = arena.Uniform(weights.dtype, {tokens, Hidden()}, -3, 3);
     if (vocabulary > 0) {
       args.input_ids =
@@ -197,6 +202,7 @@ void AddCalls(Table& table, const std::string& name, const MoeLayer& layer) {
   add("nan_x", [](MoeLayer& call) {
     call.edit = [](const LayerCall& made) { ops::StoreFloat(made.args.x, {2, 7}, kNan); };
   });
+  add("padded", [](MoeLayer& call) { call.padded = true; });
   if (layer.shared > 0) add("skip_shared", [](MoeLayer& call) { call.skip_shared = true; });
   if (layer.shared > 0) add("slabs", [](MoeLayer& call) { call.slab_tokens = 10; });
   if (!layer.family) return;

@@ -11,6 +11,7 @@
 
 #include "kernels/abi/base/experts.h"
 #include "kernels/abi/base/types.h"
+#include "kernels/abi/ops/cached_call.h"
 #include "kernels/abi/ops/fused_moe.h"
 #include "kernels/abi/ops/indexer.h"
 #include "kernels/abi/ops/mapped_call.h"
@@ -42,6 +43,8 @@ typedef struct ExpertdDeviceOptions {
   // The newest instruction set to use, in the module's own words ("avx2",
   // "sm_80"), or null for no cap. Borrowed for the call.
   const char* max_isa;
+  // How long a CPU device's idle threads look for work before they sleep; 0 for a moment.
+  int32_t spin_us;
 } ExpertdDeviceOptions;
 
 typedef struct ExpertdDeviceInfo {
@@ -131,17 +134,6 @@ typedef struct ExpertdKernel {
 // For weights in memory that processes share. The daemon stores them, and frontends that load the
 // same module launch its kernels on them.
 typedef struct ExpertdSharing {
-  // The memory that place_experts needs.
-  uint64_t (*experts_bytes)(const ExpertdExpertsSpec* spec);
-  // As create_experts, but in borrowed memory, aligned to 256 bytes, whose contents stay as they
-  // are. Over null memory the weights serve only to choose kernels.
-  ExpertdCode (*place_experts)(ExpertdDevice* device, const ExpertdExpertsSpec* spec, void* memory,
-                               ExpertdExperts** experts, ExpertdError* error);
-  // Sets `same` to whether store_expert would change no byte.
-  ExpertdCode (*compare_expert)(ExpertdExperts* experts, int64_t index,
-                                const ExpertdExpertSource* source, int32_t* same,
-                                ExpertdError* error);
-
   // Maps a whole exported allocation, for reading only. It lasts until it is unmapped, whatever
   // becomes of its maker. `fd` is borrowed for the call.
   ExpertdCode (*map_memory)(ExpertdDevice* device, int32_t fd, uint64_t bytes, void** data,
@@ -158,6 +150,12 @@ typedef struct ExpertdSharing {
   ExpertdCode (*begin_call)(ExpertdStream* stream, ExpertdStatusRecord* record,
                             ExpertdError* error);
   ExpertdCode (*end_call)(ExpertdStream* stream, const ExpertdCallEnd* end, ExpertdError* error);
+  // These only enqueue too. The first waits for a round of a call on cached experts, and for round
+  // 0 also asks for the call. The second follows the last round's launch.
+  ExpertdCode (*begin_round)(ExpertdStream* stream, const ExpertdCachedCall* call, int32_t round,
+                             ExpertdError* error);
+  ExpertdCode (*end_rounds)(ExpertdStream* stream, const ExpertdCachedCall* call,
+                            ExpertdError* error);
 } ExpertdSharing;
 
 typedef struct ExpertdModule {
@@ -203,8 +201,12 @@ typedef struct ExpertdModule {
   // `bytes` receives the device memory that the weights take, which stay in their format.
   ExpertdCode (*create_experts)(ExpertdDevice* device, const ExpertdExpertsSpec* spec,
                                 ExpertdExperts** experts, uint64_t* bytes, ExpertdError* error);
-  // Repacks one expert, and returns when it is in place. Each is stored once,
-  // one at a time, before the weights are used.
+  // Weights whose images (base/image.h) lie in borrowed memory, whose contents stay as they are.
+  // Over null memory they serve only to choose kernels. Their dtype has 16 bits.
+  ExpertdCode (*place_experts)(ExpertdDevice* device, const ExpertdExpertsSpec* spec, void* memory,
+                               ExpertdExperts** experts, ExpertdError* error);
+  // Repacks one expert, and returns when it is in place. Each is stored once, before the weights
+  // are used. Only placed experts may be stored by several threads at once.
   ExpertdCode (*store_expert)(ExpertdExperts* experts, int64_t index,
                               const ExpertdExpertSource* source, ExpertdError* error);
   void (*destroy_experts)(ExpertdExperts* experts);
@@ -212,11 +214,6 @@ typedef struct ExpertdModule {
   // The op's kernels, ending in null; an unknown op has none. Static. A call takes the first that
   // supports it and is preferred, or if none is preferred, the first that supports it.
   const ExpertdKernel* const* (*kernels)(ExpertdOp op);
-
-  // Optional. The device memory that holds the weights, of the size that create_experts gave. Its
-  // bytes stand for the same weights in any others of the same spec, and an expert may be stored
-  // again. Weights that stay in host memory are streamed through the device this way.
-  void* (*experts_memory)(ExpertdExperts* experts);
 
   const ExpertdSharing* sharing;  // Optional.
 

@@ -18,6 +18,6 @@ expertd_library(expertd_cpu_ops PLAIN
   SOURCES kernels.cc ${isa_sources} ${op_sources}
           runtime/host.cc runtime/isa_choice.cc runtime/numa.cc runtime/pages.cc
           runtime/self_test.cc runtime/stream.cc runtime/thread_pool.cc
-  PUBLIC expertd_abi Threads::Threads)
+  PUBLIC expertd_image Threads::Threads)
 
 expertd_module(cpu SOURCES module.cc PRIVATE expertd_cpu_ops)

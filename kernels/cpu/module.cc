@@ -40,7 +40,8 @@ ExpertdCode OpenDevice(int32_t index, const ExpertdDeviceOptions* options, Exper
     if (const ExpertdCode code = CheckIsaName(options->max_isa, error)) return code;
     const int threads = options->threads > 0 ? options->threads : UsableCpus();
     *device = reinterpret_cast<ExpertdDevice*>(
-        new Device(options->max_isa, SpreadThreads(threads, AllowedCpus())));
+        new Device(options->max_isa, SpreadThreads(threads, AllowedCpus()),
+                   std::chrono::microseconds(options->spin_us)));
     return EXPERTD_OK;
   });
 }
@@ -139,6 +140,15 @@ ExpertdCode CreateExperts(ExpertdDevice* device, const ExpertdExpertsSpec* spec,
   });
 }
 
+ExpertdCode PlaceExperts(ExpertdDevice* device, const ExpertdExpertsSpec* spec, void* memory,
+                         ExpertdExperts** handle, ExpertdError* error) {
+  return Guarded(error, [&] {
+    *handle = reinterpret_cast<ExpertdExperts*>(
+        new Experts(Unwrap(device), *spec, LayOutImages(*spec, memory)));
+    return EXPERTD_OK;
+  });
+}
+
 ExpertdCode StoreExpert(ExpertdExperts* handle, int64_t index, const ExpertdExpertSource* source,
                         ExpertdError* error) {
   Experts& experts = Unwrap(handle);
@@ -177,6 +187,7 @@ constexpr ExpertdModule kModule = {
     .record = Record,
     .wait = Wait,
     .create_experts = CreateExperts,
+    .place_experts = PlaceExperts,
     .store_expert = StoreExpert,
     .destroy_experts = [](ExpertdExperts* experts) { delete &Unwrap(experts); },
     .kernels = Kernels,

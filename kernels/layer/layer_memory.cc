@@ -2,6 +2,7 @@
 
 #include <cstring>
 
+#include "kernels/abi/base/image.h"
 #include "kernels/ops/tensor.h"
 
 namespace expertd::layer {
@@ -23,11 +24,14 @@ void PlaceTensors(ops::Layer& layer, BumpAllocator& memory) {
   }
 }
 
-LayerMemory LayOutLayer(const ExpertdSharing& sharing, ops::Layer& layer, void* base) {
+LayerMemory LayOutLayer(ops::Layer& layer, void* base) {
   BumpAllocator memory(base);
-  LayerMemory parts = {.routed = memory.Take<char>(sharing.experts_bytes(&layer.routed.spec))};
-  if (layer.shared.spec.experts != 0)
-    parts.shared = memory.Take<char>(sharing.experts_bytes(&layer.shared.spec));
+  const auto take = [&](const ExpertdExpertsSpec& spec) {
+    return memory.Take<char>(spec.experts * ImageBytes(spec));
+  };
+  LayerMemory parts = {};
+  if (!layer.routed.cached) parts.routed = take(layer.routed.spec);
+  if (layer.shared.spec.experts != 0) parts.shared = take(layer.shared.spec);
   PlaceTensors(layer, memory);
   parts.bytes = memory.bytes();
   return parts;

@@ -9,7 +9,6 @@
 #include <string>
 
 #include "absl/strings/string_view.h"
-#include "kernels/abi/module.h"
 #include "kernels/layer/moe_layer.h"
 
 namespace expertd::layer {
@@ -22,13 +21,14 @@ uint64_t BytesOf(const ExpertdTensor& dense);
 void PlaceTensors(ops::Layer& layer, BumpAllocator& memory);
 
 struct LayerMemory {
-  void* routed;
+  void* routed;  // Null if they are cached.
   void* shared;  // Null without shared experts.
   uint64_t bytes;
 };
 
-// Places the experts from `base` on, and the tensors after them. Over a null base it only counts.
-LayerMemory LayOutLayer(const ExpertdSharing& sharing, ops::Layer& layer, void* base);
+// Places the experts' images from `base` on, and the tensors after them. Over a null base it only
+// counts.
+LayerMemory LayOutLayer(ops::Layer& layer, void* base);
 
 // The layer's shapes and options, without its addresses. Only a program with the same
 // EXPERTD_ABI_HASH can read them.

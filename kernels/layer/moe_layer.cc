@@ -81,6 +81,7 @@ class Composer {
                            .rms_epsilon = layer_.rms_epsilon});
     ExpertdRouteArgs routing = layer_.routing;
     if (Present(routing.tid2eid)) routing.input_ids = args_.input_ids;
+    routing.is_padding = args_.is_padding;
     const Picks own = TemporaryPicks(layer_.top_k);
     if (Present(args_.topk_weights) || Present(args_.topk_ids)) {
       const Picks asked = {Present(args_.topk_weights) ? args_.topk_weights : own.weights,
@@ -255,6 +256,9 @@ absl::Status Check(const Layer& layer, const MoeLayerArgs& args) {
                 "this layer normalises the sum of all its experts, which a shard lacks; use "
                 "FusedMoe, or a daemon without --shard");
   check.OptionalInput("input_ids", args.input_ids, {EXPERTD_I32, EXPERTD_I64}, {tokens});
+  check.OptionalInput("is_padding", args.is_padding, {EXPERTD_BOOL}, {tokens});
+  check.Require(routes || !Present(args.is_padding),
+                "is_padding is for the router; with given_ids, give such rows the id -1");
   check.OptionalInput("router_input", args.router_input, {dtype}, {tokens, hidden});
   if (args.route_only) {
     check.Require(!Present(args.out), "out conflicts with route_only");

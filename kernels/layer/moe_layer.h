@@ -65,7 +65,8 @@ struct MoeLayerArgs {
   ExpertdTensor given_weights;
   ExpertdTensor given_ids;
   bool skip_routed;
-  ExpertdTensor input_ids;  // [T] i32 or i64: needed with the layer's tid2eid, else unread
+  ExpertdTensor input_ids;   // [T] i32 or i64: needed with the layer's tid2eid, else unread
+  ExpertdTensor is_padding;  // [T] bool, optional: the router picks no expert for these rows
 };
 
 // Neither reads a data pointer or a handle. The second takes a layer that has passed the first.

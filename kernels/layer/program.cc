@@ -37,13 +37,16 @@ absl::StatusOr<Program> Program::Choose(const ExpertdModule& module, const Exper
 }
 
 absl::Status Program::Enqueue(ExpertdStream* stream, absl::Span<const ops::Step> steps,
-                              void* scratch) const {
+                              void* scratch, LaunchCached launch_cached) const {
   const ops::Step* step = steps.data();
   for (const auto [kernel, routes] : launches_) {
     const ExpertdRouterArgs router = routes ? RouterOf(step[0], step[1]) : ExpertdRouterArgs{};
     const void* const args = routes ? &router : step->args();
-    if (absl::Status status = CallModule(kernel->launch, stream, args, scratch); !status.ok())
-      return status;
+    const auto* const moe = std::get_if<ops::FusedMoeCall>(&step->arguments());
+    absl::Status status = moe != nullptr && moe->cached()
+                              ? launch_cached(*kernel, *moe)
+                              : CallModule(kernel->launch, stream, args, scratch);
+    if (!status.ok()) return status;
     step += routes ? 2 : 1;
   }
   return absl::OkStatus();

@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "absl/container/inlined_vector.h"
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
 #include "kernels/abi/module.h"
@@ -21,9 +22,13 @@ class Program {
 
   uint64_t scratch_bytes() const { return scratch_bytes_; }
 
-  // `steps` are those that it was chosen for, with their data pointers.
-  absl::Status Enqueue(ExpertdStream* stream, absl::Span<const ops::Step> steps,
-                       void* scratch) const;
+  using LaunchCached =
+      absl::FunctionRef<absl::Status(const ExpertdKernel&, const ops::FusedMoeCall&)>;
+
+  // `steps` are those that it was chosen for, with their data pointers. Any on cached experts are
+  // left to `launch_cached`.
+  absl::Status Enqueue(ExpertdStream* stream, absl::Span<const ops::Step> steps, void* scratch,
+                       LaunchCached launch_cached) const;
 
  private:
   struct Launch {

@@ -95,6 +95,7 @@ class ExpertSlice {
 struct StoredExperts {
   const ExpertdExperts* handle;
   ExpertdExpertsSpec spec;
+  bool cached = false;  // They lie in host memory, and the handle is on the slots of a cache.
 };
 
 }  // namespace expertd::ops

@@ -34,6 +34,11 @@ void ResetStatus(ExpertdStatusRecord& record) {
   record.failure_flag = UINT64_MAX;
 }
 
+void Report(ExpertdStatusRecord* record, const BadIndex& bad) {
+  if (record == nullptr) return;
+  for (int i = 0; i < 4; ++i) record->words[i] = std::min(record->words[i], StatusWord(bad, i));
+}
+
 std::optional<BadIndex> ReadStatus(const ExpertdStatusRecord& record) {
   const uint64_t first = record.words[0];
   if (first == ~uint64_t{0}) return std::nullopt;

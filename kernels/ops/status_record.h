@@ -14,6 +14,9 @@ namespace expertd::ops {
 
 void ResetStatus(ExpertdStatusRecord& record);
 
+// As a kernel does it, but for one thread at a time. `record` may be null.
+void Report(ExpertdStatusRecord* record, const BadIndex& bad);
+
 // What the record holds, once the work that could write it is done.
 std::optional<BadIndex> ReadStatus(const ExpertdStatusRecord& record);
 

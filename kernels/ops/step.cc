@@ -1,5 +1,7 @@
 #include "kernels/ops/step.h"
 
+#include "kernels/ops/tensor.h"
+
 #include "common/op_table.h"
 #include "kernels/abi/base/support.h"
 
@@ -52,6 +54,7 @@ FusedMoeCall::FusedMoeCall(const StoredExperts& experts, const ExpertdFusedMoeAr
   args.experts = experts.handle;
   args.segments = segments_;
   args.segment_count = 1;
+  if (experts.cached) args.images = DenseView(nullptr, EXPERTD_I32, {spec.experts});
 }
 
 FusedMoeCall::FusedMoeCall(const FusedMoeCall& other)

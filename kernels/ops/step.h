@@ -25,6 +25,9 @@ class FusedMoeCall {
   FusedMoeCall(const FusedMoeCall& other);
   FusedMoeCall& operator=(const FusedMoeCall& other);
 
+  // It must then be launched in rounds: see kernels/layer/cached_call.h.
+  bool cached() const { return Present(args.images); }
+
   ExpertdExpertsSpec spec;
   ExpertdFusedMoeArgs args;
   ExpertdMoeSegment segment;

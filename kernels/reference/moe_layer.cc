@@ -29,7 +29,11 @@ std::vector<Slot> RouteTokens(const Layer& layer, const MoeLayerArgs& args,
     for (int64_t k = 0; k < layer.top_k && Present(routing.tid2eid); ++k) {
       ids[k] = LoadInt(routing.tid2eid, {LoadInt(args.input_ids, {tokens[row]}), k});
     }
-    const Row weights = Weigh(routing, scores, ids);
+    Row weights = Weigh(routing, scores, ids);
+    if (Present(args.is_padding) && LoadInt(args.is_padding, {tokens[row]}) != 0) {
+      ids.assign(layer.top_k, -1);
+      weights.assign(layer.top_k, 0);
+    }
     StoreRow(Select(args.topk_weights, tokens[row]), weights);
     for (int64_t k = 0; k < layer.top_k; ++k) {
       if (Present(args.topk_ids)) StoreInt(args.topk_ids, {tokens[row], k}, ids[k]);

@@ -88,11 +88,6 @@ void StoreRows(const ExpertdTensor& matrix, const std::vector<int64_t>& tokens,
   for (size_t i = 0; i < tokens.size(); ++i) StoreRow(Select(matrix, tokens[i]), rows[i]);
 }
 
-void Report(ExpertdStatusRecord* record, const BadIndex& bad) {
-  if (record == nullptr) return;
-  for (int i = 0; i < 4; ++i) record->words[i] = std::min(record->words[i], StatusWord(bad, i));
-}
-
 double RelativeError(const ExpertdTensor& actual, const ExpertdTensor& expected,
                      TokenSubset tokens) {
   double error = 0;

@@ -12,6 +12,7 @@
 #include "absl/types/span.h"
 #include "kernels/abi/base/support.h"
 #include "kernels/abi/base/types.h"
+#include "kernels/ops/status_record.h"
 
 namespace expertd::ops {
 
@@ -39,9 +40,6 @@ void AddRow(Row& sum, const Row& row, double weight = 1);
 // weight [N, H] times each of `rows`, plus bias [N] if it is present.
 std::vector<Row> Linear(const ExpertdTensor& weight, const ExpertdTensor& bias,
                         const std::vector<Row>& rows);
-
-// Lowers `record` as a kernel does. A null record takes nothing.
-void Report(ExpertdStatusRecord* record, const BadIndex& bad);
 
 // |actual - expected| / |expected| in the Euclidean norm, over rows of two float
 // matrices: 0 if they are equal, and infinite if either holds a NaN.

@@ -93,6 +93,21 @@ absl::Status Explain(const std::filesystem::path& folder, const absl::Status& fa
                                 : absl::StrCat(text, ". The cause may be ", setting, kAdvice));
 }
 
+uint64_t DenseBytes(const StoredTensors& tensors, const std::map<int64_t, StoredLayer>& layers) {
+  uint64_t all = 0, routed = 0;
+  for (const auto& [name, tensor] : tensors) all += tensor.bytes.size();
+  const auto bytes = [](const ExpertdTensor& view) -> uint64_t {
+    return Present(view) ? ops::ElementCount(view) * ElementBytes(view.dtype) : 0;
+  };
+  for (const auto& [number, layer] : layers) {
+    for (const StoredExpert& expert : layer.routed) {
+      for (const StoredMatrix* matrix : {&expert.gate, &expert.up, &expert.down})
+        routed += bytes(matrix->values) + bytes(matrix->scales);
+    }
+  }
+  return all - std::min(all, routed);
+}
+
 }  // namespace
 
 absl::StatusOr<Checkpoint> Checkpoint::Open(const std::string& dir, ExpertdDType dtype, Shard shard,
@@ -144,6 +159,7 @@ absl::Status Checkpoint::Validate(const std::filesystem::path& folder, ExpertdDT
   if (!layers.ok()) return Explain(folder, layers.status(), settings_.schemes);
   layers_ = *std::move(layers);
   ChooseEncodings(quantize);
+  if (!mtp_) dense_bytes_ = DenseBytes(tensors, layers_);
 
   const StoredLayer& first = layers_.begin()->second;
   const bool stored_as_f16 = StoredDType(first) == EXPERTD_F16;

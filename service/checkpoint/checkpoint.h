@@ -49,6 +49,8 @@ class Checkpoint {
   // What the shard's layers, or one, take on a device, before a module pads them.
   uint64_t Bytes() const;
   uint64_t LayerBytes(const StoredLayer& layer) const;
+  // What a frontend holds: about the bytes of all tensors but the routed experts.
+  uint64_t dense_bytes() const { return dense_bytes_; }
   // Of a layer's `routed` or `shared`, or some of them.
   ExpertdExpertsSpec Spec(absl::Span<const StoredExpert> experts) const;
 
@@ -87,6 +89,7 @@ class Checkpoint {
   ExpertdDType dtype_ = EXPERTD_ABSENT;
   Shard shard_;
   bool mtp_ = false;
+  uint64_t dense_bytes_ = 0;
   MappedFiles files_;  // config.json, any index, and the weights.
   std::map<int64_t, StoredLayer> layers_;
   std::vector<std::string> warnings_;

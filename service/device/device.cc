@@ -6,6 +6,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
+#include "kernels/abi/base/image.h"
 #include "kernels/abi/base/support.h"
 #include "kernels/layer/kernel_choice.h"
 #include "kernels/layer/module.h"
@@ -86,20 +87,12 @@ absl::Status Experts::Store(int64_t index, ExpertdExpertSource source) {
   return CallModule(device_->module().store_expert, experts_.get(), index, &source);
 }
 
-absl::StatusOr<bool> Experts::Holds(int64_t index, ExpertdExpertSource source) const {
-  int32_t same = 0;
-  EXPERTD_RETURN_IF_ERROR(
-      CallModule(device_->module().sharing->compare_expert, experts_.get(), index, &source, &same));
-  return same != 0;
-}
-
-void* Experts::memory() const { return device_->module().experts_memory(experts_.get()); }
-
 absl::StatusOr<std::unique_ptr<Device>> Device::Open(const ExpertdModule& module, int index,
                                                      const DeviceOptions& options) {
   const ExpertdDeviceOptions plain = {
       .threads = options.threads,
-      .max_isa = options.max_isa.empty() ? nullptr : options.max_isa.c_str()};
+      .max_isa = options.max_isa.empty() ? nullptr : options.max_isa.c_str(),
+      .spin_us = static_cast<int32_t>(options.spin.count())};
   ExpertdDevice* handle = nullptr;
   ExpertdError error = {};
   const ExpertdCode code = module.open_device(index, &plain, &handle, &error);
@@ -205,10 +198,9 @@ absl::StatusOr<Experts> Device::CreateExperts(ExpertdExpertsSpec spec) {
 
 absl::StatusOr<Experts> Device::PlaceExperts(ExpertdExpertsSpec spec, void* memory) {
   EXPERTD_RETURN_IF_ERROR(CheckDType(spec));
-  const ExpertdSharing& sharing = *module_->sharing;
   ExpertdExperts* made = nullptr;
-  EXPERTD_RETURN_IF_ERROR(CallModule(sharing.place_experts, handle(), &spec, memory, &made));
-  return Own(made, spec, sharing.experts_bytes(&spec));
+  EXPERTD_RETURN_IF_ERROR(CallModule(module_->place_experts, handle(), &spec, memory, &made));
+  return Own(made, spec, spec.experts * ImageBytes(spec));
 }
 
 absl::StatusOr<Buffer> Device::Import(FileDescriptor exported, uint64_t bytes) {

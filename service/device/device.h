@@ -90,15 +90,11 @@ class Experts {
  public:
   // Returns when the expert is in place.
   absl::Status Store(int64_t index, ExpertdExpertSource source);
-  // Whether Store would change nothing. For a device that shares().
-  absl::StatusOr<bool> Holds(int64_t index, ExpertdExpertSource source) const;
 
   const ExpertdExperts* handle() const { return experts_.get(); }
   const ExpertdExpertsSpec& spec() const { return spec_; }
   Device& device() const { return *device_; }
   uint64_t bytes() const { return bytes_; }
-  // For a module that has `experts_memory`.
-  void* memory() const;
 
  private:
   friend class Device;
@@ -111,8 +107,9 @@ class Experts {
 };
 
 struct DeviceOptions {
-  int threads = 0;      // Of a CPU device; 0 for as many as the process may use.
-  std::string max_isa;  // Such as "avx2" or "sm_80"; empty for no cap.
+  int threads = 0;                   // Of a CPU device; 0 for as many as the process may use.
+  std::string max_isa;               // Such as "avx2" or "sm_80"; empty for no cap.
+  std::chrono::microseconds spin{};  // See ExpertdDeviceOptions.
 };
 
 struct AllocateOptions {
@@ -155,10 +152,10 @@ class Device {
   absl::StatusOr<Pinning> Pin(void* data, uint64_t bytes);
   absl::StatusOr<Stream> CreateStream();
   absl::StatusOr<Experts> CreateExperts(ExpertdExpertsSpec spec);
-
-  // These two are for a device that shares(). See ExpertdSharing.
-  absl::StatusOr<Buffer> Import(FileDescriptor exported, uint64_t bytes);
+  // On images in `memory`, which is borrowed. Several threads may store these at once.
   absl::StatusOr<Experts> PlaceExperts(ExpertdExpertsSpec spec, void* memory);
+  // For a device that shares(). See ExpertdSharing.
+  absl::StatusOr<Buffer> Import(FileDescriptor exported, uint64_t bytes);
 
   // Of the op's kernels that support `args`, the first that is preferred, or else the first. A
   // kernel that is passed over for lack of support is logged once, with its reason. UNIMPLEMENTED

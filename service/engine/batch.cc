@@ -23,10 +23,6 @@ bool CanShareLaunch(const ops::FusedMoeCall& a, const ops::FusedMoeCall& b) {
          a.segment.topk_ids.shape[1] == b.segment.topk_ids.shape[1];
 }
 
-Stream& StreamOf(const Stage& stage, const BatchStreams& streams) {
-  return std::holds_alternative<Fetch>(stage.work) ? *streams.fetches : streams.kernels;
-}
-
 // Each enqueues a stage that has no kernel.
 
 absl::Status EnqueueWork(Stream& stream, const CopyIn& copy) {
@@ -45,10 +41,6 @@ absl::Status EnqueueWork(Stream& stream, const CopyOut& copy) {
     if (tensor.output) EXPERTD_RETURN_IF_ERROR(CopyTensor(stream, tensor.host, *tensor.view));
   }
   return absl::OkStatus();
-}
-
-absl::Status EnqueueWork(Stream& stream, const Fetch& fetch) {
-  return stream.Copy(fetch.to, fetch.from, fetch.bytes);
 }
 
 // A step without tokens may still have outputs to fill.
@@ -91,7 +83,6 @@ void Batch::Expand(const Job& job, Member& member, BumpAllocator& allocator) {
   member.stages.clear();
   member.placed = 0;
   member.kernels.clear();
-  member.tokens.clear();
   member.sampler.Reset();
   member.status = absl::OkStatus();
   for (const Part* const part : job.parts()) {
@@ -105,8 +96,6 @@ void Batch::Expand(const Job& job, Member& member, BumpAllocator& allocator) {
     part->AppendStages(allocator, member.stages);
     if (!staged.empty()) member.stages.push_back({CopyOut{staged}});
   }
-  const auto waits = [](const Stage& stage) { return stage.after.has_value(); };
-  if (std::ranges::any_of(member.stages, waits)) member.tokens.resize(member.stages.size());
 }
 
 const ops::FusedMoeCall* Batch::NextExperts(const Member& member) {
@@ -239,8 +228,7 @@ absl::StatusOr<uint64_t> Batch::LayOut(char* workspace) {
     instruction.kernel = choice.kernel;
     for (const Instruction::Share& share : instruction.shares) {
       const char* const label = StageOf(share).reported_as;
-      const char* const name = label == nullptr ? choice.kernel->name : label;
-      if (name[0] != '\0') members_[share.member].kernels.push_back(name);
+      members_[share.member].kernels.push_back(label == nullptr ? choice.kernel->name : label);
     }
     scratch_bytes = std::max(scratch_bytes, choice.scratch_bytes);
   }
@@ -254,36 +242,21 @@ size_t Batch::stage_count() const {
   return count;
 }
 
-absl::Status Batch::Enqueue(const BatchStreams& streams, const Instruction& instruction) {
-  if (instruction.kernel != nullptr) {
-    return WithArguments(instruction, [&](ExpertdOp, const void* args) {
-      return streams.kernels.Launch(*instruction.kernel, args, scratch_);
-    });
-  }
+absl::Status Batch::Enqueue(Stream& stream, const Instruction& instruction) {
   Stage& stage = StageOf(instruction.shares[0]);
-  return std::visit([&](auto& work) { return EnqueueWork(StreamOf(stage, streams), work); },
-                    stage.work);
-}
-
-// The host waits for a stage's predecessor, since modules cannot order one stream after another.
-absl::Status Batch::Run(const BatchStreams& streams, const Instruction& instruction) {
-  if (streams.pause) EXPERTD_RETURN_IF_ERROR(streams.pause());
-  const auto [index, number] = instruction.shares[0];
-  Member& member = members_[index];
-  if (member.tokens.empty()) return Enqueue(streams, instruction);
-  const Stage& stage = member.stages[number];
-  if (const std::optional<size_t> after = stage.after) {
-    EXPERTD_RETURN_IF_ERROR(StreamOf(member.stages[*after], streams).Await(member.tokens[*after]));
-  }
-  EXPERTD_RETURN_IF_ERROR(Enqueue(streams, instruction));
-  EXPERTD_ASSIGN_OR_RETURN(member.tokens[number], StreamOf(stage, streams).Record());
-  return absl::OkStatus();
+  if (instruction.kernel == nullptr)
+    return std::visit([&](auto& work) { return EnqueueWork(stream, work); }, stage.work);
+  if (stage.launch) return stage.launch({stream, *instruction.kernel, scratch_}, *stage.experts());
+  return WithArguments(instruction, [&](ExpertdOp, const void* args) {
+    return stream.Launch(*instruction.kernel, args, scratch_);
+  });
 }
 
 const ExpertdTensor* Batch::RoutedIds(size_t member, const Stage& stage) const {
-  if (stage.counts_for == nullptr || stage.counts_for != jobs_[member].job->cost().experts.handle)
+  const ops::FusedMoeCall* const call = stage.experts();
+  if (call == nullptr || call->args.experts != jobs_[member].job->cost().experts.handle)
     return nullptr;
-  return &stage.experts()->segment.topk_ids;
+  return &call->segment.topk_ids;
 }
 
 void Batch::StartSampling() {
@@ -301,7 +274,8 @@ void Batch::ResetRecords(size_t stages) {
   ResetRecordsOf(*jobs_[0].job, {pinned_->records, stages});
 }
 
-void Batch::Launch(const BatchStreams& streams, double sample_weight) {
+void Batch::Launch(Stream& stream, double sample_weight,
+                   const std::function<absl::Status()>& pause) {
   for (size_t i = 0; i < members_.size(); ++i) {
     ResetRecordsOf(*jobs_[i].job, {members_[i].records, members_[i].stages.size()});
   }
@@ -315,7 +289,8 @@ void Batch::Launch(const BatchStreams& streams, double sample_weight) {
                        [&](const auto& share) { return !members_[share.member].status.ok(); }),
         shares.end());
     if (shares.empty()) continue;
-    const absl::Status status = Run(streams, instruction);
+    absl::Status status = pause ? pause() : absl::OkStatus();
+    if (status.ok()) status = Enqueue(stream, instruction);
     for (const Instruction::Share& share : shares) {
       Member& member = members_[share.member];
       member.status = status;
@@ -325,7 +300,7 @@ void Batch::Launch(const BatchStreams& streams, double sample_weight) {
           std::atomic_ref(*completion_flag->failure_flag) = 1;
       } else if (sample_weight > 0) {
         if (const ExpertdTensor* const ids = RoutedIds(share.member, StageOf(share)))
-          member.sampler.Copy(streams.kernels, *ids);
+          member.sampler.Copy(stream, *ids);
       }
     }
   }
@@ -334,7 +309,7 @@ void Batch::Launch(const BatchStreams& streams, double sample_weight) {
 absl::Status Batch::Repeat(Stream& stream) {
   for (const Member& member : members_) EXPERTD_RETURN_IF_ERROR(member.status);
   for (const Instruction& instruction : program_)
-    EXPERTD_RETURN_IF_ERROR(Enqueue({stream}, instruction));
+    EXPERTD_RETURN_IF_ERROR(Enqueue(stream, instruction));
   return absl::OkStatus();
 }
 

@@ -19,14 +19,6 @@
 
 namespace expertd::service {
 
-// Where a batch is launched.
-struct BatchStreams {
-  Stream& kernels;
-  Stream* fetches = nullptr;  // Needed if a job has any.
-  // Optional. It is called before each stage, and a failure is that stage's.
-  std::function<absl::Status()> pause;
-};
-
 // Each job's stages keep their order. Where several jobs have a FusedMoe on the same experts, one
 // launch takes them as its segments, so that the weights are read once. That never changes a job's
 // bits: see ExpertdKernel::merge_class. Their routers share a launch too.
@@ -51,7 +43,10 @@ class Batch {
   //
   // A job whose launch fails half way has still enqueued work on its memory, so the failure waits
   // for Complete. It does not stop the other jobs.
-  void Launch(const BatchStreams& streams, double sample_weight);
+  //
+  // `pause` is optional. It is called before each stage, and a failure is that stage's.
+  void Launch(Stream& stream, double sample_weight,
+              const std::function<absl::Status()>& pause = {});
   // After Launch, for a stream that is capturing: the same work again. No job learns of a failure.
   absl::Status Repeat(Stream& stream);
   // Before such a graph, of a lone job with so many stages, is launched in place of Launch.
@@ -80,7 +75,6 @@ class Batch {
     size_t placed = 0;  // Stages that are in the program.
     std::vector<const char*> kernels;
     ExpertdStatusRecord* records = nullptr;  // One for each stage.
-    std::vector<uint64_t> tokens;            // Of the stages that others wait for, or 0.
     absl::Status status;
     IdSampler sampler;
   };
@@ -110,8 +104,7 @@ class Batch {
   void Interleave();
   template <typename Use>
   auto WithArguments(const Instruction& instruction, Use use);
-  absl::Status Enqueue(const BatchStreams& streams, const Instruction& instruction);
-  absl::Status Run(const BatchStreams& streams, const Instruction& instruction);
+  absl::Status Enqueue(Stream& stream, const Instruction& instruction);
   // The ids, if the stage is a FusedMoe on the routed experts of the member's job.
   const ExpertdTensor* RoutedIds(size_t member, const Stage& stage) const;
   void StartSampling();

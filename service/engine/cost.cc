@@ -48,7 +48,7 @@ SlowestTime TimeOf(const ops::Step& step, const Device& device) {
   const int64_t picked =
       std::min(moe->spec.experts, step.tokens() * moe->segment.topk_ids.shape[1]);
   const uint64_t weights = ops::ExpertsBytes(moe->spec) / moe->spec.experts * picked;
-  return {arithmetic, TimeToMove(weights, /*staged=*/false, device)};
+  return {arithmetic, TimeToMove(weights, /*staged=*/moe->cached(), device)};
 }
 
 Seconds TimeToMove(uint64_t bytes, bool staged, const Device& device) {

@@ -21,9 +21,7 @@ constexpr std::chrono::microseconds kMeanwhileEvery{100};
 absl::StatusOr<std::shared_ptr<LongRun>> LongRun::Create(Device& device,
                                                          std::atomic<Clock::time_point>& progress) {
   EXPERTD_ASSIGN_OR_RETURN(Stream kernels, device.CreateStream());
-  EXPERTD_ASSIGN_OR_RETURN(Stream fetches, device.CreateStream());
-  std::shared_ptr<LongRun> run(
-      new LongRun(device, std::move(kernels), std::move(fetches), progress));
+  std::shared_ptr<LongRun> run(new LongRun(device, std::move(kernels), progress));
   EXPERTD_RETURN_IF_ERROR(run->batch_.Pin());
   try {
     run->thread_ = std::thread(&LongRun::Serve, run.get());
@@ -34,12 +32,8 @@ absl::StatusOr<std::shared_ptr<LongRun>> LongRun::Create(Device& device,
   return run;
 }
 
-LongRun::LongRun(Device& device, Stream kernels, Stream fetches,
-                 std::atomic<Clock::time_point>& progress)
-    : progress_(progress),
-      batch_(device),
-      kernels_(std::move(kernels)),
-      fetches_(std::move(fetches)) {
+LongRun::LongRun(Device& device, Stream kernels, std::atomic<Clock::time_point>& progress)
+    : progress_(progress), batch_(device), kernels_(std::move(kernels)) {
   kernels_.Pace(
       {.context = this,
        .due = [](void* run) -> int {
@@ -108,9 +102,8 @@ void LongRun::Serve() {
     turn_changed_.wait(lock, [this] { return turn_ != Turn::kQueue; });
   }
   while (turn_ == Turn::kRun) {
-    batch_.Launch({kernels_, &fetches_, [this] { return Pause(); }}, sample_weight_);
+    batch_.Launch(kernels_, sample_weight_, [this] { return Pause(); });
     device_status_.Update(KeepUpWithDevice(0));
-    device_status_.Update(fetches_.Synchronize());
     finished_ = true;
     PassTurn(Turn::kQueue);
   }

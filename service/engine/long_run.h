@@ -58,7 +58,7 @@ class LongRun final : public Job {
  private:
   enum class Turn { kQueue, kRun, kEnd };
 
-  LongRun(Device& device, Stream kernels, Stream fetches, std::atomic<Clock::time_point>& progress);
+  LongRun(Device& device, Stream kernels, std::atomic<Clock::time_point>& progress);
 
   void Serve();
   absl::Status Pause();
@@ -68,7 +68,6 @@ class LongRun final : public Job {
   std::atomic<Clock::time_point>& progress_;
   Batch batch_;
   Stream kernels_;
-  Stream fetches_;
   JobCost cost_;
   double sample_weight_ = 0;
   std::deque<uint64_t> tokens_;  // Of the work that the device may not have finished.

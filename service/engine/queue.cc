@@ -235,9 +235,11 @@ void DeviceQueue::Launch(Jobs jobs) {
   }
   if (jobs.empty()) return;
   const Seconds slowest = TimeOf(jobs, device_);
-  if ((options_.streaming || slowest > LongRun::kPiece) && LaunchLong(jobs, slowest)) return;
+  if (slowest > LongRun::kPiece && LaunchLong(jobs, slowest)) return;
 
-  DrainTo(kMaxInFlight - 1);
+  // A launch that waits would keep the batch before it from being completed.
+  const bool waits = jobs[0].job->cost().waits;
+  DrainTo(waits ? 0 : kMaxInFlight - 1);
   const bool idle = launched_ == completed_;
   if (idle) launched_ = completed_ = 0;
   BatchInFlight& current = in_flight_[launched_ % kMaxInFlight];
@@ -247,7 +249,8 @@ void DeviceQueue::Launch(Jobs jobs) {
   const ExpertdSignal signal = SignalFor(device_, jobs, current.batch.done());
   const double sample_weight = SampleWeight();
   // Behind other work, the launches are hidden as they are.
-  const bool replayable = idle && jobs.size() == 1 && sample_weight == 0 && signals_ && lost_.ok();
+  const bool replayable =
+      idle && !waits && jobs.size() == 1 && sample_weight == 0 && signals_ && lost_.ok();
   if (!replayable || !Replay(current)) {
     if (!Prepare(current.batch, jobs)) return;
     Enqueue(current, signal, sample_weight);
@@ -285,7 +288,7 @@ void DeviceQueue::Enqueue(BatchInFlight& current, const ExpertdSignal& signal,
                           double sample_weight) {
   current.launched = Clock::now();
   if (launched_ == completed_) busy_since_ = current.launched;
-  current.batch.Launch({stream_}, sample_weight);
+  current.batch.Launch(stream_, sample_weight);
   // A signal is seen sooner than a token, but holds the next batch up for longer.
   current.signalled = signals_ && (launched_ == completed_ || signal.flag_count > 0);
   if (current.signalled) {
@@ -311,7 +314,6 @@ void DeviceQueue::CountForReplay(BatchInFlight& current, const ExpertdSignal& si
 }
 
 bool DeviceQueue::MayPause(uint64_t connection) const {
-  if (options_.streaming) return paused_.empty();
   const auto its_own = [&](const auto& run) { return run->cost().connection == connection; };
   return paused_.size() < kMaxPausedRuns &&
          std::ranges::count_if(paused_, its_own) < kMaxPausedRunsPerConnection;
@@ -320,7 +322,7 @@ bool DeviceQueue::MayPause(uint64_t connection) const {
 bool DeviceQueue::LaunchLong(Jobs& jobs, Seconds slowest) {
   if (!MayPause(jobs[0].job->cost().connection)) {
     // It most likely ends within one piece, and should not wait for calls that take hours.
-    if (!options_.streaming && slowest < 10 * LongRun::kPiece) return false;
+    if (slowest < 10 * LongRun::kPiece) return false;
     if (jobs.size() == 1) {
       Defer(jobs);
     } else {
@@ -333,8 +335,7 @@ bool DeviceQueue::LaunchLong(Jobs& jobs, Seconds slowest) {
     absl::StatusOr<std::shared_ptr<LongRun>> made = LongRun::Create(device_, busy_since_);
     if (!made.ok()) {
       spdlog::warn("{}: {}", device_.name(), made.status().ToString());
-      if (options_.streaming) Refuse(jobs[0], made.status());  // Such jobs are never merged.
-      return options_.streaming;
+      return false;
     }
     spare_run_ = *std::move(made);
   }

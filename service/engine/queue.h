@@ -51,8 +51,6 @@ struct QueueOptions {
   Clock::duration spin{};     // How long the thread looks for more work before it sleeps.
   uint32_t sample_every = 0;  // One batch in so many, at random, gives ExpertSamples. 0 for none.
   PollSource* source = nullptr;  // Optional. It outlives the queue.
-  bool streaming = false;  // Its jobs fetch weights into the same slots, so each runs to its end
-                           // before the next.
   // Called once if the device stops working. Every job fails from then on.
   std::function<void(const absl::Status&)> on_lost;
 };
@@ -73,7 +71,6 @@ class DeviceQueue {
   absl::Status Reserve(uint64_t bytes, uint64_t limit);
 
   Device& device() const { return device_; }
-  bool streaming() const { return options_.streaming; }
   // When the device last made progress with the work that it has; the end of time if it has none.
   Clock::time_point busy_since() const { return busy_since_; }
 

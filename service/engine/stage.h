@@ -1,16 +1,17 @@
-// The unit that the engine runs. A call is a small graph of these.
+// The unit that the engine runs. A call is a list of these.
 
 #ifndef EXPERTD_SERVICE_ENGINE_STAGE_H_
 #define EXPERTD_SERVICE_ENGINE_STAGE_H_
 
 #include <cstdint>
-#include <optional>
+#include <functional>
 #include <variant>
 #include <vector>
 
 #include "absl/types/span.h"
 #include "kernels/abi/base/support.h"
 #include "kernels/ops/step.h"
+#include "service/device/device.h"
 
 namespace expertd::service {
 
@@ -33,23 +34,19 @@ struct CopyOut {
   absl::Span<const StagedTensor> tensors;
 };
 
-// A copy of weights from pinned host memory to the device.
-struct Fetch {
-  void* to;
-  const void* from;
-  uint64_t bytes;
+// What a step is to be launched with.
+struct KernelLaunch {
+  Stream& stream;
+  const ExpertdKernel& kernel;
+  void* scratch;
 };
 
-// A call's fetches run in order on one stream, and its other stages in order on another. `after`
-// gives the edges between the two.
+// A call's stages run in order, on one stream.
 struct Stage {
-  std::variant<ops::Step, CopyIn, CopyOut, Fetch> work;
-  // The index, among the call's stages, of an earlier one that must have finished.
-  std::optional<size_t> after;
-  // Of a FusedMoe: the experts whose tokens its ids are counted as. Null if another stage has the
-  // same ids.
-  const ExpertdExperts* counts_for = nullptr;
-  // What a report lists in place of the kernel's name, if not null. An empty name is left out.
+  std::variant<ops::Step, CopyIn, CopyOut> work;
+  // Optional, for a FusedMoe that is never merged: it stands in for the launch, and may wait.
+  std::function<absl::Status(const KernelLaunch&, const ops::FusedMoeCall&)> launch;
+  // What a report lists in place of the kernel's name, if not null.
   const char* reported_as = nullptr;
 
   ops::Step* step() { return std::get_if<ops::Step>(&work); }
@@ -86,9 +83,7 @@ class ResidentPolicy final : public StagePolicy {
  public:
   void Append(const ops::Step& step, BumpAllocator& /*temporaries*/,
               Stages& stages) const override {
-    Stage& stage = stages.emplace_back(Stage{step});
-    if (const ops::FusedMoeCall* const call = stage.experts())
-      stage.counts_for = call->args.experts;
+    stages.push_back({step});
   }
 };
 

@@ -38,6 +38,10 @@ absl::Status Call::Bind(const v1::CallOptions& options) {
 
 absl::Status Call::ChooseDevice(const std::string& name) {
   device_ = weights_device_;
+  if (cached_ != nullptr) {
+    policy_ = name == "cpu" ? &cached_->cpu_only : &cached_->stages;
+    if (name == "cpu") return absl::OkStatus();
+  }
   if (name.empty() && device_ == nullptr) device_ = tensors_.FirstDevice();
   if (name.empty() && device_ != nullptr) return absl::OkStatus();
   EXPERTD_ASSIGN_OR_RETURN(Device* const named, daemon_.FindDevice(name));
@@ -63,7 +67,8 @@ JobCost Call::cost() const {
     if (moe == nullptr || step.empty()) continue;
     // A layer's routed experts come after its shared ones.
     cost.experts = {.handle = moe->args.experts, .bytes = ops::ExpertsBytes(moe->spec)};
-    if (streamed()) continue;
+    cost.waits = moe->cached();
+    if (cost.waits) continue;
     const absl::StatusOr<KernelChoice> alone = device_->ChooseKernel(step.op(), step.args());
     if (alone.ok()) cost.experts.merge_class = alone->kernel->merge_class;
   }

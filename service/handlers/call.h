@@ -14,7 +14,6 @@
 #include "service/engine/stage.h"
 #include "service/handlers/daemon.h"
 #include "service/handlers/tensors.h"
-#include "service/placement/streaming.h"
 #include "service/scheduler/job.h"
 
 namespace expertd::service {
@@ -24,12 +23,9 @@ class Call final : public Part {
  public:
   using Compose = std::function<std::vector<ops::Step>(BumpAllocator& temporaries)>;
 
-  Call(const Daemon& daemon, const Lease& lease, bool in_plan = false)
-      : daemon_(daemon), lease_(lease), in_plan_(in_plan) {}
+  Call(const Daemon& daemon, const Lease& lease) : daemon_(daemon), lease_(lease) {}
 
   const Daemon& daemon() const { return daemon_; }
-  // Its device must then not depend on its tokens.
-  bool in_plan() const { return in_plan_; }
   Tensors& tensors() { return tensors_; }
 
   // The op's argument struct. It lives as long as the call, which completes the views in it.
@@ -42,9 +38,10 @@ class Call final : public Part {
 
   // The call runs where its weights are: the model's, or the lease's, which it then holds.
   void UseWeights(Device& device) { weights_device_ = &device; }
-  void UseStreamedWeights(const StreamingPolicy& policy) {
-    UseWeights(policy.device());
-    policy_ = &policy;
+  // It may then name the CPU as its device, which is to take all the routed experts.
+  void UseCachedWeights(const CachedLayer& layer) {
+    UseWeights(layer.cache.gpu());
+    cached_ = &layer;
   }
   absl::StatusOr<const ResidentExperts*> UseExperts(uint64_t handle);
   // As ModelSet::Find. The call then holds the model.
@@ -64,7 +61,6 @@ class Call final : public Part {
   absl::Status Bind(const v1::CallOptions& options);
   // These are for a call that is bound.
   Device& device() const { return *device_; }
-  bool streamed() const { return policy_ != &kResident; }
   JobCost cost() const;
   // The most pairs of a query and a key that its indexer op may score or rank.
   uint64_t scores() const;
@@ -82,7 +78,7 @@ class Call final : public Part {
 
   const Daemon& daemon_;
   const Lease& lease_;
-  const bool in_plan_;
+  const CachedLayer* cached_ = nullptr;
   const StagePolicy* policy_ = &kResident;
   std::shared_ptr<void> arguments_;
   Device* weights_device_ = nullptr;

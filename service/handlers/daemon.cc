@@ -40,10 +40,9 @@ absl::StatusOr<Device*> Daemon::FindDevice(absl::string_view name) const {
                                           absl::StrJoin(devices, ", ", format)));
 }
 
-DeviceQueue& Daemon::QueueOf(const Device& device, bool streaming) const {
-  return **std::ranges::find_if(queues, [&](const auto& queue) {
-    return &queue->device() == &device && queue->streaming() == streaming;
-  });
+DeviceQueue& Daemon::QueueOf(const Device& device) const {
+  return **std::ranges::find_if(queues,
+                                [&](const auto& queue) { return &queue->device() == &device; });
 }
 
 }  // namespace expertd::service

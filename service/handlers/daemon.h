@@ -41,7 +41,7 @@ struct Daemon {
   absl::Status CheckScores(uint64_t scores) const;
   // An empty name is the first device's.
   absl::StatusOr<Device*> FindDevice(absl::string_view name) const;
-  DeviceQueue& QueueOf(const Device& device, bool streaming) const;
+  DeviceQueue& QueueOf(const Device& device) const;
 
   uint64_t indexer_scratch_bytes = 0;
   uint64_t max_request_bytes = 0;

@@ -48,6 +48,8 @@ struct UnixSocket {
   int fd = -1;  // -1 for TCP.
 };
 absl::Status Handle(const v1::MapLayerRequest&, v1::MapLayerResponse&, Daemon&, Lease&, UnixSocket);
+absl::Status Handle(const v1::OpenCacheRequest&, v1::OpenCacheResponse&, Daemon&, Lease&,
+                    UnixSocket);
 absl::Status Handle(const v1::ReportMappedRequest&, v1::ReportMappedResponse&, Daemon&, Lease&,
                     UnixSocket);
 

@@ -16,7 +16,7 @@
 #include "service/base/file_descriptor.h"
 #include "service/base/status.h"
 #include "service/checkpoint/checkpoint.h"
-#include "service/models/mappable_layer.h"
+#include "service/models/gpu_layer.h"
 #include "spdlog/spdlog.h"
 
 namespace expertd::service {
@@ -76,7 +76,7 @@ void Accept(const Daemon& daemon, const v1::HeldLayer& offer, FileDescriptor mem
   }
   if (absl::StatusOr<Buffer> mapped = (*device)->Import(std::move(memory), offer.bytes());
       mapped.ok()) {
-    held[offer.layer()] = {device->get(), *std::move(mapped)};
+    held[offer.layer()] = {device->get(), *std::move(mapped), offer.cached()};
   } else {
     spdlog::warn("layer {} of {} cannot be adopted: {}", offer.layer(), Quoted(model.name),
                  std::string(mapped.status().message()));

@@ -19,20 +19,14 @@ absl::Status CheckShard(const Model& model, const v1::LayerRef& named, LayerUse 
       " of the experts: connect to all the shards, or name this one to get its partial sum"));
 }
 
-absl::StatusOr<const ModelLayer*> UseLayer(const v1::LayerRef& named,
-                                           const v1::CallOptions& options, const v1::Tensor& x,
-                                           LayerUse use, Call& call) {
+absl::StatusOr<const ModelLayer*> UseLayer(const v1::LayerRef& named, LayerUse use, Call& call) {
   EXPERTD_ASSIGN_OR_RETURN(const Model* const found,
                            call.UseModel(named.model(), named.fingerprint()));
   const Model& model = *found;
   EXPERTD_ASSIGN_OR_RETURN(const ModelLayer* const layer, model.FindLayer(named.layer()));
   EXPERTD_RETURN_IF_ERROR(CheckShard(model, named, use));
-  const StreamedLayer* const streamed =
-      use.streamable && !call.in_plan() ? layer->streamed.get() : nullptr;
-  const bool pays = use.routed && x.shape_size() > 0 && x.shape(0) >= model.stream_tokens;
-  if (streamed != nullptr &&
-      (options.device().empty() ? pays : options.device() == streamed->device().name())) {
-    call.UseStreamedWeights(streamed->policy);
+  if (layer->cached != nullptr) {
+    call.UseCachedWeights(*layer->cached);
   } else {
     call.UseWeights(layer->device());
   }

@@ -1,4 +1,4 @@
-// Finding the layer that a call names, and choosing whether it is streamed.
+// Finding the layer that a call names.
 
 #ifndef EXPERTD_SERVICE_HANDLERS_LAYER_USE_H_
 #define EXPERTD_SERVICE_HANDLERS_LAYER_USE_H_
@@ -9,17 +9,14 @@
 namespace expertd::service {
 
 struct LayerUse {
-  bool routed = true;      // The call runs the routed experts.
-  bool streamable = true;  // It could run on a GPU that the experts are streamed through.
+  bool routed = true;  // The call runs the routed experts.
 };
 
 // That the daemon has the share of the experts that the call expects.
 absl::Status CheckShard(const Model& model, const v1::LayerRef& named, LayerUse use);
 
-// Also makes `call` hold the model, and gives it the weights' device. `x` is unchecked.
-absl::StatusOr<const ModelLayer*> UseLayer(const v1::LayerRef& named,
-                                           const v1::CallOptions& options, const v1::Tensor& x,
-                                           LayerUse use, Call& call);
+// Also makes `call` hold the model, and gives it the weights' device.
+absl::StatusOr<const ModelLayer*> UseLayer(const v1::LayerRef& named, LayerUse use, Call& call);
 
 }  // namespace expertd::service
 

@@ -6,30 +6,39 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
+#include "kernels/abi/base/image.h"
 #include "service/base/status.h"
 #include "service/handlers/held_layers.h"
-#include "service/handlers/readiness.h"
 #include "spdlog/spdlog.h"
 
 namespace expertd::service {
 namespace {
 
-void LogLayout(const Model& model, absl::Span<Device* const> devices) {
+void LogLayout(const Model& model, absl::Span<Device* const> devices, const ModelOptions& options) {
   for (const Device* const device : devices) {
     int64_t layers = 0;
     uint64_t bytes = 0;
     for (const auto& [number, layer] : model.layers) {
-      if (&layer.device() != device) continue;
+      if (&layer.device() != device || layer.cached != nullptr) continue;
       ++layers;
       bytes += layer.bytes();
     }
     if (layers == 0) continue;
     spdlog::info("{}: {} layers of {} in {} MiB, and {} MiB of workspace", device->name(), layers,
-                 Quoted(model.name), bytes >> 20, model.layout.resident.at(device).workspace >> 20);
+                 Quoted(model.name), bytes >> 20, model.layout.claims.at(device).workspace >> 20);
+    if (device->is_host() && devices.size() > 1 && options.pins.empty()) {
+      spdlog::warn("those layers run on the CPU alone, as no GPU has room to cache their experts");
+    }
   }
-  if (const std::string& why = model.layout.why_not_streamed; !why.empty()) {
-    spdlog::warn("only {} of the layers of {} in host memory can be streamed through a GPU: {}",
-                 model.layout.streamed.size(), Quoted(model.name), why);
+  for (const auto& cache : model.caches) {
+    const ExpertCache::Options& made = cache->options();
+    const int64_t experts = std::ssize(made.layers) * made.shape.experts;
+    spdlog::info(
+        "{}: {} layers of {} have their experts in {} MiB of host memory, and {} of those {} "
+        "cached in {} MiB",
+        cache->gpu().name(), made.layers.size(), Quoted(model.name),
+        experts * ImageBytes(made.spec) >> 20, made.shape.slots, experts,
+        cache->slots().bytes() >> 20);
   }
 }
 
@@ -105,7 +114,7 @@ absl::StatusOr<std::vector<ModelHold>> ModelLoader::LoadAll(absl::Span<const Mod
   EXPERTD_RETURN_IF_ERROR(PlanModels(absl::MakeSpan(opened), devices_, options, others));
   lock.lock();
   for (const OpenedModel& each : opened) {
-    each.layout.AddClaimsTo(shares.emplace_back(shares_.emplace(shares_.end()))->claims);
+    shares.emplace_back(shares_.emplace(shares_.end()))->claims = each.layout.claims;
   }
   // First, as the workspaces may have grown into the room that the weights are to have.
   EXPERTD_RETURN_IF_ERROR(ReserveWorkspaces());
@@ -122,8 +131,7 @@ absl::StatusOr<std::vector<ModelHold>> ModelLoader::LoadAll(absl::Span<const Mod
     for (const ModelHold& other : daemon_.models.List())
       EXPERTD_RETURN_IF_ERROR(CheckDistinct(model, other->model));
     model.in_root = options_.root && !sources[i].mtp && options_.root->Contains(sources[i].dir);
-    LogLayout(model, devices_);
-    EXPERTD_RETURN_IF_ERROR(SettleStreaming(model, *shares[i], cancelled));
+    LogLayout(model, devices_, options);
     models.push_back(std::move(model));
   }
   if (cancelled()) return Stopped();
@@ -135,30 +143,6 @@ absl::StatusOr<std::vector<ModelHold>> ModelLoader::LoadAll(absl::Span<const Mod
     served.push_back(Serve(std::move(models[i]), *shares[i]));
   }
   return served;
-}
-
-absl::Status ModelLoader::SettleStreaming(Model& model, Share& share, const Cancelled& cancelled) {
-  if (model.layout.streamed.empty()) return absl::OkStatus();
-  const Device& gpu = model.layout.slots->device();
-  std::optional<int64_t> tokens = options_.stream_tokens;
-  if (!tokens) {
-    EXPERTD_ASSIGN_OR_RETURN(
-        tokens, MeasureStreaming(daemon_, model, options_.each.reserve_tokens, cancelled));
-  }
-  if (tokens) {
-    model.stream_tokens = *tokens;
-    spdlog::info("{} layers of {} are streamed through {} from {} tokens",
-                 model.layout.streamed.size(), Quoted(model.name), gpu.name(), *tokens);
-    return absl::OkStatus();
-  }
-  spdlog::warn(
-      "no layer of {} is streamed through {}, as the CPU is faster up to --reserve_tokens; with "
-      "--stream_tokens=off, the GPU has more room for layers",
-      Quoted(model.name), gpu.name());
-  model.StopStreaming();
-  const std::lock_guard lock(mutex_);
-  share.claims = model.layout.resident;
-  return ReserveWorkspaces();
 }
 
 ModelHold ModelLoader::Serve(Model model, Share& share) {
@@ -217,7 +201,7 @@ absl::Status ModelLoader::ReserveWorkspaces() {
   for (const std::unique_ptr<DeviceQueue>& queue : daemon_.queues) {
     const Device& device = queue->device();
     const auto [bytes, limit] =
-        ReservationFor(all[&device], BudgetOf(options_.each.budgets, device), queue->streaming());
+        ReservationFor(all[&device], BudgetOf(options_.each.budgets, device));
     status.Update(queue->Reserve(bytes, limit));
   }
   return status;

@@ -22,7 +22,6 @@ struct LoaderOptions {
   std::vector<ModelSource> first;  // The models to start with.
   std::optional<ModelRoot> root;
   ModelOptions each;
-  std::optional<int64_t> stream_tokens;  // None to measure it for each model.
 };
 
 // Safe to use from several threads, whose calls block. Loads take turns, and unloads wait for none.
@@ -57,7 +56,6 @@ class ModelLoader {
   // After the memory has been freed.
   void GiveBack(absl::Span<const Shares::iterator> shares);
 
-  absl::Status SettleStreaming(Model& model, Share& share, const Cancelled& cancelled);
   ModelHold Serve(Model model, Share& share);
 
   Daemon& daemon_;

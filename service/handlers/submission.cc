@@ -69,6 +69,7 @@ void Submission::PrepareAndSubmit() {
     if (daemon_.max_call_scores != 0) scores += call->scores();
     cost_.tokens = std::max(cost_.tokens, own.tokens);
     cost_.mergeable &= own.mergeable;
+    cost_.waits |= own.waits;
     cost_.slowest += own.slowest;
     cost_.tiny = own.tiny && calls_.size() == 1;
     if (own.experts.handle == nullptr) continue;
@@ -76,7 +77,7 @@ void Submission::PrepareAndSubmit() {
   }
   if (const absl::Status fits = daemon_.CheckTokens(tokens); !fits.ok()) return Finish(fits);
   if (const absl::Status fits = daemon_.CheckScores(scores); !fits.ok()) return Finish(fits);
-  queue_ = &daemon_.QueueOf(calls_.front()->device(), calls_.front()->streamed());
+  queue_ = &daemon_.QueueOf(calls_.front()->device());
   queue_->Submit(shared_from_this());
 }
 

@@ -38,7 +38,7 @@ class Submission final : public Job, public std::enable_shared_from_this<Submiss
   template <typename Request, typename Response>
   absl::Status Add(const Request& request, Response& response) {
     if (op_ == nullptr) CountAs(Request::descriptor()->name());
-    Call& call = *calls_.emplace_back(std::make_unique<Call>(daemon_, lease_, is_plan_));
+    Call& call = *calls_.emplace_back(std::make_unique<Call>(daemon_, lease_));
     EXPERTD_RETURN_IF_ERROR(Decode(request, response, call));
     if (request.options().report()) report_ = response.mutable_report();
     return Bind(call, request.options());

@@ -4,6 +4,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "kernels/layer/module.h"
+#include "service/base/status.h"
+#include "service/cache/expert_cache.h"
 #include "spdlog/spdlog.h"
 
 namespace expertd::service {
@@ -50,6 +52,29 @@ absl::StatusOr<std::vector<std::unique_ptr<Device>>> OpenDevices(const DeviceFla
     devices.push_back(*std::move(device));
   }
   return devices;
+}
+
+std::function<absl::StatusOr<std::shared_ptr<Device>>()> CacheCpuOpener(
+    const DeviceFlags& flags, absl::Span<const std::unique_ptr<Device>> devices) {
+  const auto* const host = std::ranges::find_if(devices, &Device::is_host);
+  if (host == devices.end()) return nullptr;
+  DeviceOptions options = flags.cpu;
+  // The cache's own thread and the frontend's both spin while the CPU works. If either took a
+  // worker's core, the whole layer would wait for that worker.
+  if (options.threads == 0) options.threads = std::max((*host)->info().compute_units - 2, 1);
+  options.spin = ExpertCache::kSpin;
+  // Loads take turns, so no lock is needed.
+  return
+      [&module = (*host)->module(), options,
+       opened =
+           std::make_shared<std::weak_ptr<Device>>()]() -> absl::StatusOr<std::shared_ptr<Device>> {
+        std::shared_ptr<Device> cpu = opened->lock();
+        if (cpu == nullptr) {
+          EXPERTD_ASSIGN_OR_RETURN(cpu, Device::Open(module, 0, options));
+        }
+        *opened = cpu;
+        return cpu;
+      };
 }
 
 }  // namespace expertd::service

@@ -3,11 +3,13 @@
 #ifndef EXPERTD_SERVICE_MAIN_DEVICES_H_
 #define EXPERTD_SERVICE_MAIN_DEVICES_H_
 
+#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "absl/types/span.h"
 #include "service/device/device.h"
 
 namespace expertd::service {
@@ -21,6 +23,10 @@ struct DeviceFlags {
 
 // At least one, in order. A device that is named and absent is an error.
 absl::StatusOr<std::vector<std::unique_ptr<Device>>> OpenDevices(const DeviceFlags& flags);
+
+// For ModelOptions::cache_cpu. It is empty if the CPU is not among the devices.
+std::function<absl::StatusOr<std::shared_ptr<Device>>()> CacheCpuOpener(
+    const DeviceFlags& flags, absl::Span<const std::unique_ptr<Device>> devices);
 
 }  // namespace expertd::service
 

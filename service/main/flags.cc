@@ -99,9 +99,10 @@ ABSL_FLAG(std::vector<std::string>, placement, {},
     .OnUpdate(Repeatable<FLAGS_placement>);
 ABSL_FLAG(uint32_t, reserve_tokens, 8192,
           "Each device that has layers reserves a workspace for calls of so many tokens");
-ABSL_FLAG(std::string, stream_tokens, "auto",
-          "From so many tokens, layers in host memory run on a GPU; auto measures it, and off "
-          "spares their second copy");
+ABSL_FLAG(
+    std::string, stream_tokens, "auto",
+    "From so many tokens a call fetches all that the expert cache lacks, and below that the "
+    "CPU takes it; off leaves it all to the CPU, and auto splits each call by measured rates");
 ABSL_FLAG(bool, describe, false, "Print what --model would load, as JSON, and exit");
 ABSL_FLAG(bool, routers_only, false,
           "With --describe: print only the router_fingerprint, which needs no routed experts");
@@ -248,14 +249,14 @@ absl::Status ReadModels(LoaderOptions& models) {
   EXPERTD_ASSIGN_OR_RETURN(options.budgets, ParseBudgets(AllItems<FLAGS_budget_mib>()));
   EXPERTD_ASSIGN_OR_RETURN(options.pins, ParsePins(AllItems<FLAGS_placement>()));
   options.reserve_tokens = GetFlag(FLAGS_reserve_tokens);
-  options.spill = GetFlag(FLAGS_devices) != std::vector<std::string>{"auto"};
   const std::string stream = GetFlag(FLAGS_stream_tokens);
-  options.stream = stream != "off";
-  if (uint32_t tokens = 0; absl::SimpleAtoi(stream, &tokens)) models.stream_tokens = tokens;
+  if (stream == "off") options.stream_tokens = ops::kMaxTokens + 1;
+  if (uint32_t tokens = 0; absl::SimpleAtoi(stream, &tokens))
+    options.stream_tokens = std::max(tokens, 1U);
 
   ops::Checker check;
-  check.Require(models.stream_tokens || stream == "auto" || stream == "off", "--stream_tokens is ",
-                Quoted(stream), ", but must be auto, off or a number");
+  check.Require(options.stream_tokens || stream == "auto", "--stream_tokens is ", Quoted(stream),
+                ", but must be auto, off or a number");
   check.Range("--reserve_tokens", options.reserve_tokens, 1, ops::kMaxTokens);
   check.Require(!models.first.empty() || models.root ||
                     (options.shard.count == 1 && options.budgets.empty() && options.pins.empty()),

@@ -59,17 +59,6 @@ absl::Status StartDevices(Daemon& daemon, const Flags& flags, const OnFailure& o
     options.on_lost = on_lost;
     EXPERTD_ASSIGN_OR_RETURN(daemon.queues.emplace_back(), DeviceQueue::Start(*device, options));
   }
-  // A streamed call blocks its thread for long, so it has a queue to itself.
-  const auto gpu =
-      std::ranges::find_if(daemon.devices, [](auto& d) { return StreamingSlots::Suits(*d); });
-  const bool has_models = !flags.models.first.empty() || flags.models.root;
-  if (!has_models || !flags.models.each.stream || gpu == daemon.devices.end())
-    return absl::OkStatus();
-  const QueueOptions options = {.merge = {.enabled = false},
-                                .sample_every = flags.queue.sample_every,
-                                .streaming = true,
-                                .on_lost = on_lost};
-  EXPERTD_ASSIGN_OR_RETURN(daemon.queues.emplace_back(), DeviceQueue::Start(**gpu, options));
   return absl::OkStatus();
 }
 
@@ -113,7 +102,9 @@ absl::Status Serve(const Flags& flags, Lifetime& lifetime) {
                            StartWatchdog(daemon, flags.stuck, on_stuck));
   // First, so that a broken device costs no load.
   EXPERTD_RETURN_IF_ERROR(ProbeDevices(daemon));
-  ModelLoader loader(daemon, flags.models);
+  LoaderOptions models = flags.models;
+  models.each.cache_cpu = CacheCpuOpener(flags.devices, daemon.devices);
+  ModelLoader loader(daemon, std::move(models));
   daemon.loader = &loader;
   daemon.loads_models = flags.models.root.has_value();
   const absl::Status loaded = loader.LoadFirst([&] { return lifetime.StopRequested(); });
@@ -125,7 +116,7 @@ absl::Status Serve(const Flags& flags, Lifetime& lifetime) {
   daemon.memory_limits.emplace_back([&] {
     daemon.leases.LimitInlineBytes(flags.lease_inline_bytes.value_or(DefaultInlineBytes()));
   })();
-  daemon.max_call_tokens = flags.max_call_tokens;  // Only now, as it is not for the probes.
+  daemon.max_call_tokens = flags.max_call_tokens;
   daemon.max_call_scores = flags.max_call_scores;
   WatchDaemon(daemon);
   std::shared_ptr<void> metrics_server;

@@ -16,8 +16,9 @@ struct ResidentExperts {
   Experts weights;  // With their spec, device and bytes.
   int64_t first_expert;
   int64_t global_experts;
+  bool cached = false;  // See ops::StoredExperts.
 
-  ops::StoredExperts stored() const { return {weights.handle(), weights.spec()}; }
+  ops::StoredExperts stored() const { return {weights.handle(), weights.spec(), cached}; }
 };
 
 struct LoadExpertsOptions {

@@ -1,6 +1,7 @@
 #include "service/models/model.h"
 
 #include <algorithm>
+#include <set>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
@@ -9,57 +10,91 @@
 #include "service/base/status.h"
 #include "service/checkpoint/checkpoint.h"
 #include "service/checkpoint/files/json.h"
+#include "service/models/gpu_layer.h"
 
 namespace expertd::service {
 namespace {
 
-absl::StatusOr<ModelLayer> CreateAsLaidOut(const Checkpoint& checkpoint, const Layout& layout,
-                                           const ModelOptions& options, int64_t number) {
+// Null if the layer is not cached.
+ExpertCache* CacheOf(const Model& model, int64_t number) {
+  for (const auto& cache : model.caches) {
+    if (std::ranges::binary_search(cache->options().layers, number)) return cache.get();
+  }
+  return nullptr;
+}
+
+absl::Status CreateCaches(const Checkpoint& checkpoint, const ModelOptions& options, Model& model) {
+  for (const auto& [gpu, layers, slots] : model.layout.caches) {
+    const StoredLayer& first = checkpoint.layers().at(layers.front());
+    ExpertCache::Options cache = {.spec = checkpoint.Spec(checkpoint.Routed(first)),
+                                  .shape = CacheShapeOf(checkpoint, first, options.reserve_tokens),
+                                  .layers = layers,
+                                  .stream_tokens = options.stream_tokens,
+                                  .exported = options.mappable && gpu->shares()};
+    cache.shape.slots = slots;
+    EXPERTD_ASSIGN_OR_RETURN(std::shared_ptr<Device> cpu, options.cache_cpu());
+    EXPERTD_ASSIGN_OR_RETURN(model.caches.emplace_back(),
+                             ExpertCache::Create(*gpu, std::move(cpu), cache));
+  }
+  return absl::OkStatus();
+}
+
+// Unless the model has adopted it.
+absl::Status CreateLayer(const Checkpoint& checkpoint, const ModelOptions& options, int64_t number,
+                         Model& model) {
   const StoredLayer& stored = checkpoint.layers().at(number);
-  Device& home = *layout.homes.at(number);
-  if (options.mappable && home.shares()) return CreateMappableLayer(checkpoint, stored, home);
-  EXPERTD_ASSIGN_OR_RETURN(ModelLayer layer, CreateLayer(checkpoint, stored, home));
-  if (!layout.streamed.contains(number)) return layer;
-  EXPERTD_ASSIGN_OR_RETURN(layer.streamed,
-                           CreateStreamedLayer(checkpoint, stored, layer, *layout.slots));
-  return layer;
+  Device& home = *model.layout.homes.at(number);
+  ExpertCache* const cache = CacheOf(model, number);
+  if (!model.layers.contains(number)) {
+    const GpuLayerOptions on_gpu = {options.mappable && home.shares(), cache != nullptr};
+    EXPERTD_ASSIGN_OR_RETURN(ModelLayer layer,
+                             home.is_host() ? CreateHostLayer(checkpoint, stored, home)
+                                            : CreateGpuLayer(checkpoint, stored, home, on_gpu));
+    model.layers.emplace(number, std::move(layer));
+  }
+  return cache == nullptr ? absl::OkStatus() : JoinCache(*cache, number, model.layers.at(number));
 }
 
 absl::Status InLayer(int64_t number, const absl::Status& status) {
   return {status.code(), absl::StrCat("layer ", number, ": ", status.message())};
 }
 
-// Those that the model does not have yet.
+// The model has only the layers that it may adopt.
 absl::Status LoadLayers(const Checkpoint& checkpoint, const ModelOptions& options, Model& model) {
-  for (const auto& [number, layer] : model.layers) model.bytes += layer.bytes();
-  LoadProgress progress = {.layers_done = std::ssize(model.layers), .bytes_done = model.bytes};
+  std::erase_if(model.layers, [&](const auto& entry) {
+    const auto& [number, layer] = entry;
+    const bool cached = std::ranges::any_of(model.layout.caches, [&](const Layout::Cache& cache) {
+      return std::ranges::binary_search(cache.layers, entry.first);
+    });
+    return &layer.device() != model.layout.homes.at(number) || layer.routed.cached != cached;
+  });
   // All the memory first, in case another process takes some meanwhile.
-  std::vector<int64_t> numbers;
+  EXPERTD_RETURN_IF_ERROR(CreateCaches(checkpoint, options, model));
+  std::set<int64_t> adopted;
   for (const auto& [number, stored] : checkpoint.layers()) {
-    if (model.layers.contains(number)) continue;
-    absl::StatusOr<ModelLayer> layer = CreateAsLaidOut(checkpoint, model.layout, options, number);
-    if (!layer.ok()) return InLayer(number, layer.status());
-    model.bytes += layer->bytes();
-    model.layers.emplace(number, *std::move(layer));
-    numbers.push_back(number);
+    if (model.layers.contains(number)) adopted.insert(number);
+    if (absl::Status made = CreateLayer(checkpoint, options, number, model); !made.ok())
+      return InLayer(number, made);
+    model.bytes += model.layers.at(number).bytes();
   }
 
-  progress.layers = std::ssize(model.layers);
-  progress.bytes = model.bytes;
+  LoadProgress progress = {.layers = std::ssize(model.layers), .bytes = model.bytes};
   if (options.progress) options.progress(progress);
-  for (const int64_t number : numbers) {
-    ModelLayer& layer = model.layers.at(number);
+  for (auto& entry : model.layers) {
+    const int64_t number = entry.first;
+    ModelLayer& layer = entry.second;
     const auto fill = [&] {
-      return FillLayer(checkpoint, checkpoint.layers().at(number), options.cancelled, layer);
+      return FillLayer(checkpoint, number, adopted.contains(number), options.cancelled, layer);
     };
     // Host pages are taken only as they are written, and clients may have had them since the plan.
     const absl::Status status =
-        layer.device().is_host() ? TakeHostMemory("it", layer.bytes(), fill) : fill();
+        layer.host_bytes() > 0 ? TakeHostMemory("it", layer.host_bytes(), fill) : fill();
     if (!status.ok()) return InLayer(number, status);
     ++progress.layers_done;
     progress.bytes_done += layer.bytes();
     if (options.progress) options.progress(progress);
   }
+  for (const auto& cache : model.caches) EXPERTD_RETURN_IF_ERROR(cache->Start());
   return absl::OkStatus();
 }
 
@@ -70,13 +105,6 @@ absl::StatusOr<const ModelLayer*> Model::FindLayer(int64_t number) const {
   return absl::NotFoundError(absl::StrCat(
       "layer ", number, " of ", Quoted(name), " has no experts: its ", layers.size(),
       " MoE layers are among ", layers.begin()->first, " to ", layers.rbegin()->first));
-}
-
-void Model::StopStreaming() {
-  for (auto& [number, layer] : layers) layer.streamed.reset();
-  layout.streamed.clear();
-  layout.streaming.clear();
-  layout.slots.reset();
 }
 
 absl::StatusOr<std::vector<OpenedModel>> OpenModels(absl::Span<const ModelSource> sources,
@@ -128,9 +156,6 @@ absl::StatusOr<Model> ReadModel(OpenedModel opened, const ModelOptions& options)
                  .shard = options.shard,
                  .layout = std::move(opened.layout)};
   model.layers = std::move(opened.adopted);
-  std::erase_if(model.layers, [&](const auto& entry) {
-    return &entry.second.device() != model.layout.homes.at(entry.first);
-  });
   if (absl::Status status = LoadLayers(checkpoint, options, model); !status.ok()) {
     EXPERTD_RETURN_IF_ERROR(checkpoint.CheckUnchanged());  // A change would explain the fault.
     return status;

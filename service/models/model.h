@@ -21,8 +21,6 @@ namespace expertd::service {
 
 struct Model {
   absl::StatusOr<const ModelLayer*> FindLayer(int64_t number) const;
-  // Frees all that streaming takes. No call may be using the model.
-  void StopStreaming();
 
   std::string name;
   std::string family;       // config.json's model_type.
@@ -32,7 +30,7 @@ struct Model {
   uint64_t bytes = 0;
   bool in_root = false;  // Its folder lies in --model_root, so it can be loaded again.
   Layout layout;
-  int64_t stream_tokens = 0;             // Calls of so many or more take a layer's `streamed`.
+  std::vector<std::unique_ptr<ExpertCache>> caches;  // As in the layout.
   std::map<int64_t, ModelLayer> layers;  // By the checkpoint's numbers; dense layers are absent.
 };
 
@@ -52,7 +50,7 @@ struct ModelSource {
 struct OpenedModel {
   std::string name;
   std::shared_ptr<const Checkpoint> checkpoint;
-  std::map<int64_t, ModelLayer> adopted;  // Whole already, in an earlier daemon's memory.
+  std::map<int64_t, ModelLayer> adopted;  // Checked already, in an earlier daemon's memory.
   Layout layout;                          // Once it has been planned.
 };
 

@@ -1,12 +1,17 @@
 #include "service/models/model_layer.h"
 
+#include <sched.h>
+
 #include <algorithm>
+#include <mutex>
 #include <utility>
 #include <vector>
 
+#include "kernels/abi/base/image.h"
 #include "kernels/layer/layer_memory.h"
 #include "kernels/ops/tensor.h"
 #include "service/base/status.h"
+#include "service/base/threads.h"
 #include "service/checkpoint/checkpoint.h"
 #include "service/device/staging.h"
 
@@ -14,17 +19,6 @@ namespace expertd::service {
 namespace {
 
 constexpr int64_t kSlabBytes = int64_t{256} << 20;
-
-// `copy` may be null.
-absl::Status StoreExperts(const Checkpoint& checkpoint, absl::Span<const StoredExpert> stored,
-                          const std::function<bool()>& cancelled, Experts& experts,
-                          StreamedLayer* copy) {
-  const auto store = [&](int64_t index, const ExpertdExpertSource& source) {
-    EXPERTD_RETURN_IF_ERROR(experts.Store(index, source));
-    return copy == nullptr ? absl::OkStatus() : copy->policy.Store(experts, index, source);
-  };
-  return ForEachExpert(checkpoint, stored, cancelled, store);
-}
 
 absl::StatusOr<uint64_t> CallBytes(const ops::Layer& layer, const StagePolicy& policy,
                                    Device& device, int64_t tokens) {
@@ -43,6 +37,8 @@ absl::StatusOr<uint64_t> CallBytes(const ops::Layer& layer, const StagePolicy& p
   const bool routes = Present(layer.router);
   (routes ? args.topk_weights : args.given_weights) = staged(EXPERTD_F32, layer.top_k);
   (routes ? args.topk_ids : args.given_ids) = staged(EXPERTD_I64, layer.top_k);
+  if (routes)
+    args.is_padding = ops::DenseView(staged(EXPERTD_BOOL, 1).data, EXPERTD_BOOL, {tokens});
   if (Present(layer.routing.tid2eid)) {
     args.input_ids = ops::DenseView(staged(EXPERTD_I64, 1).data, EXPERTD_I64, {tokens});
   }
@@ -59,22 +55,6 @@ absl::StatusOr<uint64_t> CallBytes(const ops::Layer& layer, const StagePolicy& p
   }
   counter.Take<char>(scratch_bytes);
   return counter.bytes();
-}
-
-// The layer without experts, and the memory of its other tensors.
-absl::StatusOr<Buffer> UploadLayer(const Checkpoint& checkpoint, const StoredLayer& stored,
-                                   Device& device, ops::Layer& view) {
-  Converter converter;
-  const ops::Layer on_host = view = checkpoint.ReadLayer(stored, converter);
-  EXPERTD_RETURN_IF_ERROR(converter.status());
-  BumpAllocator counter(nullptr);
-  layer::PlaceTensors(view, counter);
-  EXPERTD_ASSIGN_OR_RETURN(Buffer tensors, device.Allocate(counter.bytes()));
-  BumpAllocator memory(tensors.data());
-  layer::PlaceTensors(view, memory);
-  EXPERTD_RETURN_IF_ERROR(UploadTensors(device, on_host, view));
-  checkpoint.Evict(stored);
-  return tensors;
 }
 
 }  // namespace
@@ -95,60 +75,92 @@ ModelLayer AssembleLayer(ops::Layer view, Experts routed, std::optional<Experts>
   view.shared.handle = shared ? shared->handle() : nullptr;
   view.slab_tokens = kSlabBytes / (4 * view.hidden());
   return {.view = view,
-          .routed = {std::move(routed), view.first_expert, view.experts()},
+          .routed = {std::move(routed), view.first_expert, view.experts(), view.routed.cached},
           .shared = std::move(shared),
           .memory = std::move(memory)};
 }
 
 absl::Status ForEachExpert(
-    const Checkpoint& checkpoint, absl::Span<const StoredExpert> stored,
+    const Checkpoint& checkpoint, absl::Span<const StoredExpert> stored, int threads,
     const std::function<bool()>& cancelled,
     absl::FunctionRef<absl::Status(int64_t, const ExpertdExpertSource&)> use) {
-  for (int64_t e = 0; e < std::ssize(stored); ++e) {
-    if (cancelled && cancelled()) return absl::CancelledError("the load was stopped");
-    Converter converter;
-    const ExpertdExpertSource source = checkpoint.ReadExpert(stored[e], converter);
-    EXPERTD_RETURN_IF_ERROR(converter.status());
-    EXPERTD_RETURN_IF_ERROR(use(e, source));
-    checkpoint.Evict(stored[e]);
+  std::mutex mutex;  // Guards these two, and the calls of `cancelled`.
+  absl::Status status;
+  int64_t next = 0;
+  const auto work = [&] {
+    std::unique_lock lock(mutex);
+    while (status.ok() && next < std::ssize(stored)) {
+      if (cancelled && cancelled())
+        return status.Update(absl::CancelledError("the load was stopped"));
+      const int64_t e = next++;
+      lock.unlock();
+      Converter converter;
+      const ExpertdExpertSource source = checkpoint.ReadExpert(stored[e], converter);
+      const absl::Status used = converter.status().ok() ? use(e, source) : converter.status();
+      // Each eviction stops every thread that is reading, so those wait until the end.
+      if (threads == 1) checkpoint.Evict(stored[e]);
+      lock.lock();
+      status.Update(used);
+    }
+  };
+  {
+    std::vector<absl::StatusOr<std::jthread>> helpers;  // The work needs none of them to start.
+    for (int i = 1; i < std::min<int64_t>(threads, std::ssize(stored)); ++i)
+      helpers.push_back(StartThread("loading", work));
+    work();
   }
-  return absl::OkStatus();
+  for (size_t e = 0; threads > 1 && e < stored.size(); ++e) checkpoint.Evict(stored[e]);
+  return status;
 }
 
-absl::StatusOr<ModelLayer> CreateLayer(const Checkpoint& checkpoint, const StoredLayer& stored,
-                                       Device& device) {
-  ops::Layer view = {};
-  EXPERTD_ASSIGN_OR_RETURN(Buffer tensors, UploadLayer(checkpoint, stored, device, view));
-  EXPERTD_ASSIGN_OR_RETURN(Experts routed, device.CreateExperts(view.routed.spec));
+int ThreadsForImages(uint64_t image_bytes) {
+  constexpr int kMostThreads = 16;
+  constexpr uint64_t kMostBytes = 1 << 30;  // Of the images that they hold at once.
+  cpu_set_t allowed;
+  const int cpus =
+      sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) : kMostThreads;
+  return std::clamp<uint64_t>(kMostBytes / image_bytes, 1, std::min(cpus, kMostThreads));
+}
+
+absl::StatusOr<ModelLayer> CreateHostLayer(const Checkpoint& checkpoint, const StoredLayer& stored,
+                                           Device& host) {
+  Converter converter;
+  const ops::Layer read = checkpoint.ReadLayer(stored, converter);
+  EXPERTD_RETURN_IF_ERROR(converter.status());
+  ops::Layer view = read;
+  BumpAllocator counter(nullptr);
+  layer::PlaceTensors(view, counter);
+  EXPERTD_ASSIGN_OR_RETURN(Buffer tensors, host.Allocate(counter.bytes()));
+  BumpAllocator memory(tensors.data());
+  layer::PlaceTensors(view, memory);
+  EXPERTD_RETURN_IF_ERROR(UploadTensors(host, read, view));
+  checkpoint.Evict(stored);
+  EXPERTD_ASSIGN_OR_RETURN(Experts routed, host.CreateExperts(view.routed.spec));
   std::optional<Experts> shared;
   if (!stored.shared.empty()) {
-    EXPERTD_ASSIGN_OR_RETURN(shared, device.CreateExperts(view.shared.spec));
+    EXPERTD_ASSIGN_OR_RETURN(shared, host.CreateExperts(view.shared.spec));
   }
   return AssembleLayer(view, std::move(routed), std::move(shared), std::move(tensors));
 }
 
-// It has no slabs, since each would fetch the weights again.
-absl::StatusOr<std::unique_ptr<StreamedLayer>> CreateStreamedLayer(const Checkpoint& checkpoint,
-                                                                   const StoredLayer& stored,
-                                                                   const ModelLayer& on_host,
-                                                                   StreamingSlots& slots) {
-  auto layer = std::make_unique<StreamedLayer>(StreamedLayer{.policy = StreamingPolicy(slots)});
-  EXPERTD_ASSIGN_OR_RETURN(layer->tensors,
-                           UploadLayer(checkpoint, stored, slots.device(), layer->view));
-  layer->view.routed = on_host.view.routed;
-  layer->view.shared = on_host.view.shared;
-  EXPERTD_RETURN_IF_ERROR(layer->policy.Add(on_host.routed.weights));
-  if (on_host.shared) EXPERTD_RETURN_IF_ERROR(layer->policy.Add(*on_host.shared));
-  return layer;
-}
-
-absl::Status FillLayer(const Checkpoint& checkpoint, const StoredLayer& stored,
+absl::Status FillLayer(const Checkpoint& checkpoint, int64_t number, bool adopted,
                        const std::function<bool()>& cancelled, ModelLayer& layer) {
-  StreamedLayer* const copy = layer.streamed.get();
-  EXPERTD_RETURN_IF_ERROR(
-      StoreExperts(checkpoint, checkpoint.Routed(stored), cancelled, layer.routed.weights, copy));
-  if (!layer.shared) return absl::OkStatus();
-  return StoreExperts(checkpoint, stored.shared, cancelled, *layer.shared, copy);
+  const StoredLayer& stored = checkpoint.layers().at(number);
+  const auto store = [&](absl::Span<const StoredExpert> from, Experts& to) {
+    // The CPU's own layout is packed by the module's threads.
+    const int threads = layer.device().is_host() ? 1 : ThreadsForImages(ImageBytes(to.spec()));
+    return ForEachExpert(
+        checkpoint, from, threads, cancelled,
+        [&](int64_t index, const auto& source) { return to.Store(index, source); });
+  };
+  if (layer.cached != nullptr) {
+    ExpertCache& cache = layer.cached->cache;
+    EXPERTD_RETURN_IF_ERROR(store(checkpoint.Routed(stored), cache.HostExperts(number)));
+    EXPERTD_RETURN_IF_ERROR(cache.Pin(number));
+  } else if (!adopted) {
+    EXPERTD_RETURN_IF_ERROR(store(checkpoint.Routed(stored), layer.routed.weights));
+  }
+  return layer.shared && !adopted ? store(stored.shared, *layer.shared) : absl::OkStatus();
 }
 
 absl::StatusOr<uint64_t> WorkspaceBytes(const ops::Layer& layer, const StagePolicy& policy,

@@ -12,9 +12,9 @@
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
 #include "kernels/layer/moe_layer.h"
+#include "service/cache/served_call.h"
 #include "service/device/device.h"
 #include "service/models/experts.h"
-#include "service/placement/streaming.h"
 
 namespace expertd::service {
 
@@ -22,30 +22,29 @@ class Checkpoint;
 struct StoredExpert;
 struct StoredLayer;
 
-// A host layer's copy for a GPU.
-struct StreamedLayer {
-  ops::Layer view;  // With the host's experts, which `policy` stands in for.
-  Buffer tensors;
-  StreamingPolicy policy;
-
-  Device& device() const { return policy.device(); }
+// What a layer whose routed experts are cached has besides.
+struct CachedLayer {
+  ExpertCache& cache;
+  CachedStages stages;
+  CachedStages cpu_only;  // For a call that names the CPU as its device.
 };
 
 struct ModelLayer {
   ops::Layer view;  // Has passed ops::Check. It borrows from the members below, moved or not.
   ResidentExperts routed;
   std::optional<Experts> shared;
-  // The router and everything else that is not an expert, and if it is mappable the experts too.
+  // The router and everything else that is not an expert. On a GPU also the experts, unless cached.
   Buffer memory;
-  bool mappable = false;
-  std::unique_ptr<StreamedLayer> streamed;  // Optional.
+  std::unique_ptr<CachedLayer> cached;  // Optional.
 
   Device& device() const { return routed.weights.device(); }
   int64_t hidden() const { return view.hidden(); }
   uint64_t shared_bytes() const { return shared ? shared->bytes() : 0; }
-  uint64_t bytes() const {
-    return memory.bytes() + (mappable ? 0 : routed.weights.bytes() + shared_bytes());
+  uint64_t host_bytes() const {
+    if (device().is_host()) return memory.bytes() + routed.weights.bytes() + shared_bytes();
+    return routed.cached ? routed.weights.bytes() : 0;
   }
+  uint64_t bytes() const { return host_bytes() + (device().is_host() ? 0 : memory.bytes()); }
 };
 
 // Copies the tensors that are not experts from the host to their places on the device.
@@ -53,22 +52,21 @@ absl::Status UploadTensors(Device& device, ops::Layer on_host, ops::Layer placed
 // `view` has its tensors in `memory`, and gets the experts' handles.
 ModelLayer AssembleLayer(ops::Layer view, Experts routed, std::optional<Experts> shared,
                          Buffer memory);
-// Reads each expert in turn, for `use`. `cancelled` is as in ModelOptions.
+// Reads each expert for `use`, on up to so many threads, until one fails. `cancelled` is as in
+// ModelOptions.
 absl::Status ForEachExpert(
-    const Checkpoint& checkpoint, absl::Span<const StoredExpert> stored,
+    const Checkpoint& checkpoint, absl::Span<const StoredExpert> stored, int threads,
     const std::function<bool()>& cancelled,
     absl::FunctionRef<absl::Status(int64_t, const ExpertdExpertSource&)> use);
+// How many should pack images of that size at once.
+int ThreadsForImages(uint64_t image_bytes);
 
-// Each with all its device memory, and everything in place but the experts.
-absl::StatusOr<ModelLayer> CreateLayer(const Checkpoint& checkpoint, const StoredLayer& stored,
-                                       Device& device);
-absl::StatusOr<std::unique_ptr<StreamedLayer>> CreateStreamedLayer(const Checkpoint& checkpoint,
-                                                                   const StoredLayer& stored,
-                                                                   const ModelLayer& on_host,
-                                                                   StreamingSlots& slots);
+// With all its memory, and everything in place but the experts.
+absl::StatusOr<ModelLayer> CreateHostLayer(const Checkpoint& checkpoint, const StoredLayer& stored,
+                                           Device& host);
 
-// Stores the experts, and those of `layer.streamed`.
-absl::Status FillLayer(const Checkpoint& checkpoint, const StoredLayer& stored,
+// Stores the experts. An `adopted` layer lacks only those that are cached.
+absl::Status FillLayer(const Checkpoint& checkpoint, int64_t number, bool adopted,
                        const std::function<bool()>& cancelled, ModelLayer& layer);
 
 // Enough for any one call on the layer of up to `tokens`.

@@ -84,16 +84,6 @@ void ModelSet::NoteUnmapped(uint64_t lease) {
     std::erase_if(entry.mappers, [&](const Mapper& each) { return each.lease == lease; });
 }
 
-void ModelSet::Preview(const Model& model, const std::string& secret,
-                       absl::FunctionRef<void()> calls) {
-  std::unique_lock lock(mutex_);
-  preview_ = {secret, ModelHold(new ServedModel{model})};
-  lock.unlock();
-  calls();
-  lock.lock();
-  preview_ = {};
-}
-
 void ModelSet::AddNamesTo(ModelNames& names) const {
   for (const Entry& entry : entries_) names.try_emplace(entry->name, entry->fingerprint);
   if (entries_.size() == 1) names.try_emplace("", entries_.front()->fingerprint);
@@ -126,7 +116,6 @@ absl::string_view ModelSet::BoundTo(absl::string_view name, uint64_t lease) cons
 absl::StatusOr<ModelHold> ModelSet::Find(absl::string_view name, absl::string_view fingerprint,
                                          uint64_t lease) const {
   const std::lock_guard lock(mutex_);
-  if (preview_.second != nullptr && name == preview_.first) return preview_.second;
   const absl::string_view wanted = fingerprint.empty() ? BoundTo(name, lease) : fingerprint;
   if (name.empty() && wanted.empty() && entries_.size() > 1) {
     return absl::InvalidArgumentError(

@@ -62,10 +62,6 @@ class ModelSet {
   absl::Status NoteMapped(const Model& model, Mapper mapper);
   void NoteUnmapped(uint64_t lease);
 
-  // For the daemon's own calls on a model that it has yet to add. While `calls` runs, the name
-  // `secret` stands for `model`. One thread at a time may do this.
-  void Preview(const Model& model, const std::string& secret, absl::FunctionRef<void()> calls);
-
   // Fixes the names of the lease with this number for as long as `alive` lives: first the
   // `inherited` ones, then those of the models that are here or come later. For a lease that it
   // knows, it changes nothing. Returns the names so far.
@@ -103,7 +99,6 @@ class ModelSet {
   std::vector<Entry> entries_;
   std::map<uint64_t, LeaseNames> leases_;
   std::set<std::string, std::less<>> unloaded_;  // The fingerprints of all that have gone.
-  std::pair<std::string, ModelHold> preview_;
 };
 
 }  // namespace expertd::service

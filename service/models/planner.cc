@@ -2,15 +2,17 @@
 
 #include <algorithm>
 #include <optional>
+#include <set>
+#include <string>
 #include <tuple>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "service/base/size_text.h"
+#include "kernels/abi/base/image.h"
 #include "service/base/status.h"
 #include "service/checkpoint/checkpoint.h"
-#include "service/models/mappable_layer.h"
-#include "service/placement/placement.h"
+#include "service/models/gpu_layer.h"
+#include "service/placement/cache_placement.h"
 
 namespace expertd::service {
 namespace {
@@ -26,46 +28,66 @@ class Planner {
  public:
   Planner(absl::Span<const Candidate> models, absl::Span<Device* const> devices,
           const ModelOptions& options, Claims loaded)
-      : models_(models),
-        devices_(devices),
-        options_(options),
-        loaded_(std::move(loaded)),
-        host_(std::ranges::find_if(devices, &Device::is_host) - devices.begin()),
-        gpu_(std::ranges::find_if(devices, [](auto* d) { return StreamingSlots::Suits(*d); }) -
-             devices.begin()),
-        layouts_(models.size()) {
+      : models_(models), devices_(devices), options_(options), loaded_(std::move(loaded)) {
+    std::map<std::pair<size_t, std::string>, size_t> kinds;
     for (size_t model = 0; model < models.size(); ++model) {
       for (const auto& [number, stored] : models[model].checkpoint->layers()) {
         numbers_.push_back(number);
-        layers_.push_back({model, &stored, KindOf(stored)});
+        model_of_.push_back(model);
+        const auto kind = [&](std::string text) {
+          return kinds.try_emplace({model, std::move(text)}, kinds.size()).first->second;
+        };
+        layers_.push_back(
+            {&stored, kind(KindOf(stored)), kind(EncodingText(stored.routed.front().served))});
       }
     }
   }
 
   absl::StatusOr<std::vector<Layout>> Plan() && {
     EXPERTD_RETURN_IF_ERROR(FindSites());
-    EXPERTD_ASSIGN_OR_RETURN(placement_, PlaceLayers(numbers_, sites_, options_.pins));
-    if (options_.stream && std::max(host_, gpu_) < devices_.size())
-      EXPERTD_RETURN_IF_ERROR(PlanStreaming());
-    for (const auto& [index, site] : placement_.site_of) {
-      EXPERTD_ASSIGN_OR_RETURN(const Cost cost, sites_[site].cost(index));
-      Layout& layout = layouts_[layers_[index].model];
-      layout.homes[numbers_[index]] = devices_[site];
-      Claim& claim = layout.resident[devices_[site]];
-      claim = claim + Claim{cost.weights, cost.workspace};
+    EXPERTD_ASSIGN_OR_RETURN(const CachePlacement placement,
+                             PlaceWithCache(numbers_, sites_, options_.pins, cache_));
+    std::vector<Layout> layouts(models_.size());
+    std::map<size_t, size_t> places;  // Of each cache, among those of its layout.
+    for (const auto& [index, site] : placement.site_of) {
+      Layout& layout = layouts[model_of_[index]];
+      Device* const device = layout.homes[numbers_[index]] = devices_[site];
+      const auto claim = [&](const Device* on, Cost cost) {
+        layout.claims[on] = layout.claims[on] + Claim{cost.weights, cost.workspace};
+      };
+      if (!cache_ || !placement.cache_of.contains(index)) {
+        EXPERTD_ASSIGN_OR_RETURN(const Cost cost, sites_[site].cost(index));
+        claim(device, cost);
+        continue;
+      }
+      EXPERTD_ASSIGN_OR_RETURN(const CachedCost cost, cache_->cost(index));
+      claim(device, cost.on_gpu);
+      claim(devices_[cache_->host], {cost.experts * cost.image_bytes});
+      const auto [place, fresh] = places.try_emplace(cost.cache, layout.caches.size());
+      if (fresh) {
+        const int64_t slots = placement.slots.at(cost.cache);
+        layout.caches.push_back({.gpu = device, .slots = slots});
+        claim(device, {device->Footprint(slots * cost.image_bytes)});
+      }
+      layout.caches[place->second].layers.push_back(numbers_[index]);
     }
-    return std::move(layouts_);
+    return layouts;
   }
 
  private:
   struct Layer {
-    size_t model;
     const StoredLayer* stored;
-    std::string kind;
-    uint64_t copy_bytes = 0;  // Of host memory, if it is streamed.
+    // Numbers that it shares with those of its model's layers that have the same size, and with
+    // those whose routed experts do.
+    size_t kind, routed_kind;
   };
 
+  const Checkpoint& CheckpointOf(size_t index) const {
+    return *models_[model_of_[index]].checkpoint;
+  }
+
   absl::Status FindSites() {
+    const size_t host = std::ranges::find_if(devices_, &Device::is_host) - devices_.begin();
     for (Device* const device : devices_) {
       const Claim& loaded = loaded_[device];
       EXPERTD_ASSIGN_OR_RETURN(uint64_t free, device->FreeBytes());
@@ -73,20 +95,25 @@ class Planner {
       if (!device->is_host()) free += loaded.workspace;
       std::set<size_t> held;
       for (size_t index = 0; index < layers_.size(); ++index) {
-        if (const uint64_t kept = HeldBytes(index, *device); kept > 0) {
-          held.insert(index);
-          free += kept;
+        if (const ModelLayer* const kept = Held(index, *device)) {
+          if (!kept->routed.cached) held.insert(index);
+          free += kept->memory.bytes();
         }
       }
-      uint64_t bytes = free;
-      if (const std::optional<uint64_t> budget = BudgetOf(options_.budgets, *device)) {
-        const uint64_t taken = std::min(*budget, loaded.weights + loaded.streaming_workspace);
-        bytes = std::min(free, *budget - taken);
+      const std::optional<uint64_t> budget = BudgetOf(options_.budgets, *device);
+      const uint64_t bytes =
+          budget ? std::min(free, *budget - std::min(*budget, loaded.weights)) : free;
+      if (!cache_ && options_.cache_cpu && !device->is_host() && host < devices_.size()) {
+        cache_ = {
+            .gpu = sites_.size(),
+            .host = host,
+            .wanted_bytes = bytes < free ? bytes : CacheRoom(*device, free, budget.has_value()),
+            .model_of = model_of_,
+            .cost = std::bind_front(&Planner::CachedCostOf, this, std::ref(*device))};
       }
       sites_.push_back({.name = device->name(),
                         .bytes = bytes,
                         .budgeted = bytes < free,
-                        .open = options_.spill || !device->is_host() || devices_.size() == 1,
                         .loaded = {loaded.weights, loaded.workspace},
                         .held = std::move(held),
                         .cost = std::bind_front(&Planner::CostOf, this, std::ref(*device), bytes)});
@@ -94,170 +121,77 @@ class Planner {
     return absl::OkStatus();
   }
 
-  // What a frontend keeps of the layer on `device`. 0 also if the layer is pinned elsewhere.
-  uint64_t HeldBytes(size_t index, const Device& device) const {
+  // What a GPU with a cache takes of its free memory. Frontends that are running already, as after
+  // a restart, have their room.
+  uint64_t CacheRoom(const Device& gpu, uint64_t free, bool has_budget) {
+    const uint64_t card = gpu.info().total_bytes;
+    uint64_t dense = 0;
+    for (const Candidate& model : models_) dense = std::max(dense, model.checkpoint->dense_bytes());
+    const uint64_t others = card - std::min(card, free + loaded_[&gpu].weights);
+    const uint64_t room = has_budget ? 0 : FrontendRoom(card, dense);
+    const uint64_t left = std::max(room - std::min(room, others), card / 64);
+    return free - std::min(free, left);
+  }
+
+  // What a frontend keeps of the layer on `device`. Null also if the layer is pinned elsewhere.
+  const ModelLayer* Held(size_t index, const Device& device) const {
     const int64_t number = numbers_[index];
-    const std::map<int64_t, ModelLayer>& held = *models_[layers_[index].model].adopted;
+    const std::map<int64_t, ModelLayer>& held = *models_[model_of_[index]].adopted;
     const auto layer = held.find(number);
     const bool pinned_away = std::ranges::any_of(options_.pins, [&](const Pin& pin) {
       return number >= pin.first && number <= pin.last && pin.device != device.name();
     });
-    if (layer == held.end() || &layer->second.device() != &device || pinned_away) return 0;
-    return layer->second.memory.bytes();
+    if (layer == held.end() || &layer->second.device() != &device || pinned_away) return nullptr;
+    return &layer->second;
+  }
+
+  absl::StatusOr<Cost> CostOnGpu(Device& gpu, size_t index, bool cached) {
+    const std::tuple key(&gpu, layers_[index].kind, cached);
+    if (const auto known = costs_.find(key); known != costs_.end()) return known->second;
+    EXPERTD_ASSIGN_OR_RETURN(
+        const Cost cost,
+        GpuLayerCost(CheckpointOf(index), *layers_[index].stored, gpu,
+                     {options_.mappable && gpu.shares(), cached}, options_.reserve_tokens));
+    return costs_[key] = cost;
+  }
+
+  absl::StatusOr<CachedCost> CachedCostOf(Device& gpu, size_t index) {
+    const Checkpoint& checkpoint = CheckpointOf(index);
+    const ExpertdExpertsSpec spec = checkpoint.Spec(checkpoint.Routed(*layers_[index].stored));
+    EXPERTD_ASSIGN_OR_RETURN(const Cost on_gpu, CostOnGpu(gpu, index, /*cached=*/true));
+    return CachedCost{on_gpu, ImageBytes(spec), spec.experts, layers_[index].routed_kind};
   }
 
   absl::StatusOr<Cost> CostOf(Device& device, uint64_t room, size_t index) {
-    const Layer& layer = layers_[index];
-    const Checkpoint& checkpoint = *models_[layer.model].checkpoint;
-    const uint64_t unpadded = checkpoint.LayerBytes(*layer.stored);
+    const Checkpoint& checkpoint = CheckpointOf(index);
+    const StoredLayer& stored = *layers_[index].stored;
+    const uint64_t unpadded = checkpoint.LayerBytes(stored);
     if (unpadded > room) return Cost{unpadded};
-    const std::tuple key(&device, layer.model, layer.kind);
+    if (!device.is_host()) return CostOnGpu(device, index, /*cached=*/false);
+    const std::tuple key(&device, layers_[index].kind, false);
     if (const auto known = costs_.find(key); known != costs_.end()) return known->second;
-    if (options_.mappable && device.shares()) {
-      EXPERTD_ASSIGN_OR_RETURN(const Cost cost, MappableCost(checkpoint, *layer.stored, device,
-                                                             options_.reserve_tokens));
-      return costs_[key] = cost;
-    }
-    const absl::StatusOr<ModelLayer> trial = CreateLayer(checkpoint, *layer.stored, device);
+    const absl::StatusOr<ModelLayer> trial = CreateHostLayer(checkpoint, stored, device);
     if (absl::IsResourceExhausted(trial.status())) return costs_[key] = {room + 1};
     EXPERTD_RETURN_IF_ERROR(trial.status());
     EXPERTD_ASSIGN_OR_RETURN(
         const uint64_t workspace,
         WorkspaceBytes(trial->view, kResident, device, options_.reserve_tokens));
-    return costs_[key] = {device.Footprint(trial->routed.weights.bytes()) +
-                              device.Footprint(trial->shared_bytes()) +
-                              device.Footprint(trial->memory.bytes()),
-                          device.Footprint(workspace)};
-  }
-
-  // The indices of the model's layers that lie in host memory.
-  std::vector<size_t> HostLayers(size_t model) const {
-    std::vector<size_t> indices;
-    for (const auto& [index, site] : placement_.site_of) {
-      if (site == host_ && layers_[index].model == model) indices.push_back(index);
-    }
-    return indices;
-  }
-
-  absl::Status PlanStreaming() {
-    const Placement unstreamed = placement_;
-    // From the last model, as the room that it needs may push an earlier one's layers to the host.
-    for (size_t model = layouts_.size(); model-- > 0;) {
-      if (HostLayers(model).empty()) continue;
-      absl::Status status = MakeRoomOnGpu(model);
-      if (status.ok()) continue;
-      if (!absl::IsResourceExhausted(status) && !absl::IsUnimplemented(status)) return status;
-      layouts_[model].why_not_streamed = std::string(status.message());
-    }
-    // Pinned memory cannot be reclaimed, so without a budget some is left to others.
-    const Cost& used = placement_.used[host_];
-    const uint64_t left =
-        sites_[host_].bytes - std::min(sites_[host_].bytes, used.weights + used.workspace);
-    uint64_t room = sites_[host_].budgeted ? left : left / 4 * 3;
-    for (size_t model = 0; model < layouts_.size(); ++model) {
-      if (layouts_[model].slots != nullptr) room -= ChooseStreamedLayers(model, room);
-    }
-    if (std::ranges::all_of(layouts_, [](const Layout& each) { return each.streamed.empty(); }))
-      placement_ = unstreamed;
-    return absl::OkStatus();
-  }
-
-  // What streaming the model through `slots` takes of the GPU. It also sets each `copy_bytes`.
-  absl::StatusOr<Claim> StreamingCost(size_t model, StreamingSlots& slots) {
-    const Checkpoint& checkpoint = *models_[model].checkpoint;
-    Device& gpu = slots.device();
-    struct Bytes {
-      uint64_t on_gpu, on_host;
-    };
-    std::map<std::string, Bytes> kinds;
-    Claim claim;
-    for (Layer& layer : layers_) {
-      if (layer.model != model) continue;
-      const auto [kind, fresh] = kinds.try_emplace(layer.kind);
-      if (fresh) {
-        EXPERTD_ASSIGN_OR_RETURN(const ModelLayer on_host,
-                                 CreateLayer(checkpoint, *layer.stored, *devices_[host_]));
-        EXPERTD_ASSIGN_OR_RETURN(const std::unique_ptr<StreamedLayer> trial,
-                                 CreateStreamedLayer(checkpoint, *layer.stored, on_host, slots));
-        EXPERTD_ASSIGN_OR_RETURN(
-            const uint64_t bytes,
-            WorkspaceBytes(trial->view, trial->policy, gpu, options_.reserve_tokens));
-        claim = claim + Claim{.streaming_workspace = gpu.Footprint(bytes)};
-        kind->second = {gpu.Footprint(trial->tensors.bytes()), trial->policy.host_bytes()};
-      }
-      claim.weights += kind->second.on_gpu;
-      layer.copy_bytes = kind->second.on_host;
-    }
-    claim.weights += slots.device_bytes();
-    return claim;
-  }
-
-  // This may push more layers to the host. A failure changes nothing.
-  absl::Status MakeRoomOnGpu(size_t model) {
-    Device* const gpu = devices_[gpu_];
-    EXPERTD_ASSIGN_OR_RETURN(std::unique_ptr<StreamingSlots> slots, StreamingSlots::Create(*gpu));
-    EXPERTD_ASSIGN_OR_RETURN(const Claim claim, StreamingCost(model, *slots));
-    uint64_t& shared_workspace = loaded_[gpu].streaming_workspace;
-    const uint64_t workspace = std::max(shared_workspace, claim.streaming_workspace);
-    const uint64_t needed = claim.weights + workspace - shared_workspace;
-    std::vector<Site> sites = sites_;
-    const uint64_t room =
-        sites[gpu_].bytes - std::min(sites[gpu_].bytes, sites[gpu_].loaded.workspace);
-    if (needed > room) {
-      return absl::ResourceExhaustedError(absl::StrCat(
-          "that takes ", SizeText(needed), " of ", gpu->name(), ", which has ", SizeText(room)));
-    }
-    sites[gpu_].bytes -= needed;
-    EXPERTD_ASSIGN_OR_RETURN(placement_, PlaceLayers(numbers_, sites, options_.pins));
-    sites_ = std::move(sites);
-    shared_workspace = workspace;
-    layouts_[model].slots = std::move(slots);
-    layouts_[model].streaming[gpu] = claim;
-    return absl::OkStatus();
-  }
-
-  // As many as have their second copies within `room`. Returns the bytes of those copies.
-  uint64_t ChooseStreamedLayers(size_t model, uint64_t room) {
-    Layout& layout = layouts_[model];
-    uint64_t wanted = 0, taken = 0;
-    for (const size_t index : HostLayers(model)) {
-      wanted += layers_[index].copy_bytes;
-      if (wanted > room) continue;
-      layout.streamed.insert(numbers_[index]);
-      taken = wanted;
-    }
-    if (wanted > room) {
-      layout.why_not_streamed = absl::StrCat("their second copy takes ", SizeText(wanted),
-                                             " of host memory, which can spare ", SizeText(room));
-    }
-    layout.streaming[devices_[host_]].weights = taken;
-    if (layout.streamed.empty()) {
-      layout.streaming.clear();
-      layout.slots.reset();
-    }
-    return taken;
+    return costs_[key] = {trial->bytes(), workspace};
   }
 
   const absl::Span<const Candidate> models_;
   const absl::Span<Device* const> devices_;
   const ModelOptions& options_;
   Claims loaded_;
-  const size_t host_, gpu_;  // Indices in `devices_`, or its size if it has none. The GPU streams.
-  std::vector<Layer> layers_;     // Of all the checkpoints.
-  std::vector<int64_t> numbers_;  // Of those layers, in their checkpoints.
-  std::vector<Site> sites_;       // One for each device.
-  std::map<std::tuple<Device*, size_t, std::string>, Cost> costs_;  // By model and kind of layer.
-  Placement placement_;
-  std::vector<Layout> layouts_;
+  std::vector<Layer> layers_;       // Of all the checkpoints.
+  std::vector<int64_t> numbers_;    // Of those layers, in their checkpoints.
+  std::vector<size_t> model_of_;    // Likewise.
+  std::vector<Site> sites_;         // One for each device.
+  std::optional<CacheSite> cache_;  // The first GPU's, if there is host memory to cache.
+  std::map<std::tuple<Device*, size_t, bool>, Cost> costs_;  // By kind, and whether it is cached.
 };
 
 }  // namespace
-
-void Layout::AddClaimsTo(Claims& all) const {
-  for (const Claims* claims : {&resident, &streaming}) {
-    for (const auto& [device, claim] : *claims) all[device] = all[device] + claim;
-  }
-}
 
 absl::StatusOr<std::vector<Layout>> PlanLayouts(absl::Span<const Candidate> models,
                                                 absl::Span<Device* const> devices,

@@ -5,9 +5,6 @@
 
 #include <cstdint>
 #include <map>
-#include <memory>
-#include <set>
-#include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -15,7 +12,6 @@
 #include "service/models/model_layer.h"
 #include "service/placement/budget.h"
 #include "service/placement/model_options.h"
-#include "service/placement/streaming.h"
 
 namespace expertd::service {
 
@@ -23,15 +19,15 @@ class Checkpoint;
 
 // Where one model lies.
 struct Layout {
-  std::map<int64_t, Device*> homes;       // By layer.
-  Claims resident;                        // Of the layers on their homes.
-  Claims streaming;                       // What streaming takes besides.
-  std::unique_ptr<StreamingSlots> slots;  // Null if no layer is streamed.
-  std::set<int64_t> streamed;
-  std::string why_not_streamed;  // If that was asked for, and there is a GPU for it.
+  struct Cache {
+    Device* gpu;
+    std::vector<int64_t> layers;
+    int64_t slots;
+  };
 
-  // Adds both kinds of its claims to `all`.
-  void AddClaimsTo(Claims& all) const;
+  std::map<int64_t, Device*> homes;  // By layer. That of a cached layer is its cache's GPU.
+  std::vector<Cache> caches;
+  Claims claims;
 };
 
 // A model to lay out. Both are borrowed.

@@ -1,4 +1,4 @@
 expertd_library(expertd_placement
-  SOURCES budget.cc cache_policy.cc cache_slots.cc model_options.cc placement.cc streaming.cc
-  PUBLIC expertd_checkpoint expertd_engine
+  SOURCES budget.cc cache_placement.cc model_options.cc placement.cc
+  PUBLIC expertd_cache expertd_checkpoint
   PRIVATE absl::strings)

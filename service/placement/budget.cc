@@ -8,18 +8,12 @@
 namespace expertd::service {
 
 Claim operator+(const Claim& a, const Claim& b) {
-  return {a.weights + b.weights, std::max(a.workspace, b.workspace),
-          std::max(a.streaming_workspace, b.streaming_workspace)};
+  return {a.weights + b.weights, std::max(a.workspace, b.workspace)};
 }
 
-Reservation ReservationFor(const Claim& all, std::optional<uint64_t> budget, bool streaming) {
-  const uint64_t bytes = streaming ? all.streaming_workspace : all.workspace;
-  if (!budget) return {bytes, UINT64_MAX};
-  const uint64_t left =
-      *budget - std::min(*budget, all.weights + all.workspace + all.streaming_workspace);
-  const uint64_t for_streaming =
-      all.streaming_workspace == 0 ? 0 : left / (all.workspace > 0 ? 2 : 1);
-  return {bytes, bytes + (streaming ? for_streaming : left - for_streaming)};
+Reservation ReservationFor(const Claim& all, std::optional<uint64_t> budget) {
+  if (!budget) return {all.workspace, UINT64_MAX};
+  return {all.workspace, std::max(all.workspace, *budget - std::min(*budget, all.weights))};
 }
 
 std::optional<uint64_t> BudgetOf(const Budgets& budgets, const Device& device) {

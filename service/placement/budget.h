@@ -1,4 +1,4 @@
-// How models share a device's budget, and what that leaves to its workspaces.
+// How models share a device's budget, and what that leaves to its workspace.
 
 #ifndef EXPERTD_SERVICE_PLACEMENT_BUDGET_H_
 #define EXPERTD_SERVICE_PLACEMENT_BUDGET_H_
@@ -16,12 +16,11 @@ namespace expertd::service {
 
 // The bytes that some models take of one device.
 struct Claim {
-  uint64_t weights = 0;  // With the slots, routers and second copies that streaming takes.
+  uint64_t weights = 0;  // With the slots of caches.
   uint64_t workspace = 0;
-  uint64_t streaming_workspace = 0;
 };
 
-// Models share the workspaces, so only their weights add up.
+// Models share the workspace, so only their weights add up.
 Claim operator+(const Claim& a, const Claim& b);
 
 using Claims = std::map<const Device*, Claim>;
@@ -32,8 +31,8 @@ struct Reservation {
   uint64_t limit;  // That it may grow to.
 };
 
-// For a device's own queue or for its streaming one. `all` is the claim of every model.
-Reservation ReservationFor(const Claim& all, std::optional<uint64_t> budget, bool streaming);
+// `all` is the claim of every model.
+Reservation ReservationFor(const Claim& all, std::optional<uint64_t> budget);
 
 std::optional<uint64_t> BudgetOf(const Budgets& budgets, const Device& device);
 

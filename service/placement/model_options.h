@@ -6,6 +6,8 @@
 #include <cstdint>
 #include <functional>
 #include <map>
+#include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -15,6 +17,8 @@
 #include "service/checkpoint/shard.h"
 
 namespace expertd::service {
+
+class Device;
 
 struct LoadProgress {
   int64_t layers_done;
@@ -43,8 +47,12 @@ struct ModelOptions {
   Budgets budgets;
   std::vector<Pin> pins;
   int64_t reserve_tokens = 0;  // Each device that has layers keeps a workspace for so many.
-  bool spill = true;           // Host memory takes layers that are not pinned to it.
-  bool stream = false;         // Layers in host memory are streamed through a GPU, if they can be.
+  // Optional: with it, a GPU caches the layers that are left to host memory. It gives the CPU
+  // device that all caches share.
+  std::function<absl::StatusOr<std::shared_ptr<Device>>()> cache_cpu;
+  // Calls of so many tokens or more fetch all their misses, and others none. By default the misses
+  // are split.
+  std::optional<int64_t> stream_tokens;
   bool mappable = false;  // Layers on a device that can share them are made for frontends to map.
   // Optional. Called once the checkpoint has been validated, and after each layer.
   std::function<void(const LoadProgress&)> progress;

@@ -1,7 +1,6 @@
 #include "service/placement/placement.h"
 
 #include <algorithm>
-#include <cmath>
 
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
@@ -53,11 +52,9 @@ absl::Status DoesNotFit(absl::Span<const Site> sites, const Placement& placement
   Cost all = left_over;
   for (const Cost& used : placement.used) all = Plus(all, used);
   std::vector<std::string> rooms;
-  std::string hint;
-  for (const Site& site : sites) {
-    if (site.open) rooms.push_back(Room(site));
-    if (!site.open) hint = absl::StrCat("; name ", site.name, " in --devices to put them there");
-  }
+  for (const Site& site : sites) rooms.push_back(Room(site));
+  const bool has_host = std::ranges::count(sites, "cpu", &Site::name) > 0;
+  const char* const hint = has_host ? "" : "; add cpu to --devices to keep them in host memory";
   return absl::ResourceExhaustedError(absl::StrCat(
       "the MoE layers need ", SizeText(all.weights),
       all.workspace == 0 ? ""
@@ -90,30 +87,11 @@ absl::StatusOr<Placement> PlaceLayers(absl::Span<const int64_t> layers,
   Cost left_over;
   for (size_t layer = 0; layer < layers.size(); ++layer) {
     cost = {};
-    for (size_t site = 0; site < sites.size(); ++site) {
-      if (sites[site].open) EXPERTD_RETURN_IF_ERROR(try_on(site, layer));
-    }
+    for (size_t site = 0; site < sites.size(); ++site) EXPERTD_RETURN_IF_ERROR(try_on(site, layer));
     if (!placement.site_of.contains(layer)) left_over = Plus(left_over, cost);
   }
   if (placement.site_of.size() == layers.size()) return placement;
   return DoesNotFit(sites, placement, left_over, layers.size());
-}
-
-absl::StatusOr<std::optional<int64_t>> FindCrossover(
-    int64_t most, absl::FunctionRef<absl::StatusOr<double>(int64_t tokens)> saving) {
-  constexpr int64_t kFewest = 16;
-  int64_t before = 0;
-  double loss = 0;
-  for (int64_t tokens = std::min(kFewest, most); before < most;
-       tokens = std::min(2 * tokens, most)) {
-    EXPERTD_ASSIGN_OR_RETURN(const double gain, saving(tokens));
-    if (gain > 0 && before == 0) return tokens;
-    if (gain > 0)
-      return before + static_cast<int64_t>(std::ceil((tokens - before) * loss / (loss + gain)));
-    before = tokens;
-    loss = -gain;
-  }
-  return std::nullopt;
 }
 
 }  // namespace expertd::service

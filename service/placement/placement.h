@@ -1,4 +1,4 @@
-// Which device each layer goes on, and from how many tokens streaming pays. It touches no device.
+// Which device each layer goes on, whole. It touches no device.
 
 #ifndef EXPERTD_SERVICE_PLACEMENT_PLACEMENT_H_
 #define EXPERTD_SERVICE_PLACEMENT_PLACEMENT_H_
@@ -6,12 +6,10 @@
 #include <cstdint>
 #include <functional>
 #include <map>
-#include <optional>
 #include <set>
 #include <string>
 #include <vector>
 
-#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
 #include "service/placement/model_options.h"
@@ -28,7 +26,6 @@ struct Site {
   std::string name;
   uint64_t bytes = 0;
   bool budgeted = false;  // `bytes` is a budget, and not what is free.
-  bool open = true;       // It takes layers that are not pinned to it.
   Cost loaded;  // Of models that are there already. `bytes` has room for their workspace alone.
   std::set<size_t> held;  // The indices of layers that lie here already. `bytes` includes them.
   // Of the layer at an index in the list. Asked only if the layer is tried here.
@@ -41,15 +38,10 @@ struct Placement {
 };
 
 // `layers` are the numbers of one model's layers after another's, and a pin applies to each model.
-// Pinned layers go first, and then held ones. Each of the others, in order, goes on the first open
+// Pinned layers go first, and then held ones. Each of the others, in order, goes on the first
 // site with room. RESOURCE_EXHAUSTED gives the memory that is needed and found.
 absl::StatusOr<Placement> PlaceLayers(absl::Span<const int64_t> layers,
                                       absl::Span<const Site> sites, absl::Span<const Pin> pins);
-
-// The fewest tokens, up to `most`, from which streaming is faster; none if it never is. `saving`
-// measures the time that it saves, which is negative at first and grows.
-absl::StatusOr<std::optional<int64_t>> FindCrossover(
-    int64_t most, absl::FunctionRef<absl::StatusOr<double>(int64_t tokens)> saving);
 
 }  // namespace expertd::service
 

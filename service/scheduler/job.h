@@ -48,6 +48,7 @@ struct JobCost {
   bool mergeable = false;
   // The job is over in microseconds, and nothing in its launch can block.
   bool tiny = false;
+  bool waits = false;  // Its launch waits for the device and for others. It is not mergeable.
   SlowestTime slowest;
 };
 

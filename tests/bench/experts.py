@@ -72,6 +72,7 @@ class Args(c.Structure):
         ("segments", c.POINTER(c.POINTER(Segment))),
         *fields(c.c_int64, "segment_count first_expert global_experts"),
         ("weight_on_input", c.c_uint8),
+        ("images", Tensor),
     )
 
 
@@ -132,17 +133,19 @@ class Experts:
             self.b2 = torch.randn(experts, hidden) / 4
         spec.format, spec.group_rows, spec.group_columns, _ = FORMATS[format_name]
         self.handles, size = [c.c_void_p() for _ in range(copies)], c.c_uint64()
-        for handle in self.handles:
-            device.call(
-                "create_experts", device.handle, c.byref(spec), c.byref(handle), c.byref(size)
-            )
+        # Only the size of these is wanted.
+        sample = c.c_void_p()
+        device.call("create_experts", device.handle, c.byref(spec), c.byref(sample), c.byref(size))
+        device.function("destroy_experts", None)(sample)
+        self._images = torch.empty(copies, size.value, dtype=torch.uint8)
+        for handle, images in zip(self.handles, self._images, strict=True):
+            memory = c.c_void_p(images.data_ptr())
+            device.call("place_experts", device.handle, c.byref(spec), memory, c.byref(handle))
         made = [self._make(format_name, expert) for expert in range(experts)]
         torch.cuda.synchronize()
-        with ThreadPoolExecutor(8) as pool:  # Unlike the ABI, this module allows that.
+        with ThreadPoolExecutor(8) as pool:
             list(pool.map(self._store, range(experts), made))
-        first, *others = map(device.function("experts_memory", c.c_void_p), self.handles)
-        for other in others:
-            device.copy(other, first, size.value)
+        self._images[1:] = self._images[0]
         if format_name == "fp8":
             self.fp8 = [
                 torch.stack([torch.cat([each[name + suffix] for name in names]) for each in made])

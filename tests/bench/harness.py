@@ -45,11 +45,7 @@ def fields(kind, names):
 
 
 class _Options(c.Structure):
-    _fields_ = [("threads", c.c_int32), ("max_isa", c.c_char_p)]
-
-
-class _Copy(c.Structure):
-    _fields_ = (*fields(c.c_void_p, "to source"), *fields(c.c_uint64, "bytes rows to_pitch pitch"))
+    _fields_ = [("threads", c.c_int32), ("max_isa", c.c_char_p), ("spin_us", c.c_int32)]
 
 
 class _Kernel(c.Structure):
@@ -65,7 +61,7 @@ class _Kernel(c.Structure):
 
 _FUNCTIONS = """count_devices open_device close_device describe_device allocate release pin unpin
     create_stream destroy_stream pace native_stream copy fill record wait create_experts
-    store_expert destroy_experts kernels experts_memory"""
+    place_experts store_expert destroy_experts kernels"""
 
 
 class _Module(c.Structure):
@@ -105,9 +101,6 @@ class Device:
     def _check(self, code):
         if code:
             raise RuntimeError(self._error.value.decode())
-
-    def copy(self, to, source, size):
-        self.call("copy", self._stream, c.byref(_Copy(to=to, source=source, bytes=size, rows=1)))
 
     def synchronize(self):
         token = c.c_uint64()

@@ -1,9 +1,8 @@
-#include "service/placement/cache_policy.h"
+#include "service/cache/policy.h"
 
 #include <gmock/gmock.h>
 
 #include <algorithm>
-#include <map>
 #include <random>
 #include <vector>
 
@@ -13,15 +12,14 @@ namespace expertd::test {
 namespace {
 
 using service::CachePolicy;
-using ::testing::_;
 using ::testing::ElementsAre;
 using ::testing::FieldsAre;
-using enum CachePolicy::Outcome;
 
-std::vector<CachePolicy::Decision> Acquire(CachePolicy& policy, int32_t layer, const Picks& picks,
-                                           int32_t max_fetches = 1000) {
-  const auto decisions = policy.Acquire(layer, picks, max_fetches);
-  return {decisions.begin(), decisions.end()};
+using service::kNoSlot;
+
+std::vector<CachePolicy::Need> Acquire(CachePolicy& policy, int32_t layer, const Picks& picks) {
+  const auto needs = policy.Acquire(layer, picks);
+  return {needs.begin(), needs.end()};
 }
 
 Counts PlayAll(CachePolicy& policy, const std::vector<Pass>& passes, int32_t first_layer = 0) {
@@ -47,97 +45,92 @@ Trace Small(Routing routing) {
 // One pass of 512 tokens, whose favourites are its own.
 Pass Prefill() { return SideBySide(Small({}), 512, /*unrelated=*/true).passes.front(); }
 
-TEST(CachePolicyTest, DecidesOnceForEachExpertAndSkipsOtherIds) {
+TEST(CachePolicyTest, ListsEachExpertOnceAndSkipsOtherIds) {
   CachePolicy policy({.layers = 2, .experts = 8, .slots = 4});
-  EXPECT_THAT(Acquire(policy, 1, {5, -1, 5, 8, 2}),
-              ElementsAre(FieldsAre(5, kFetch, 0), FieldsAre(2, kFetch, 1)));
-  policy.Filled(0);
-  EXPECT_THAT(Acquire(policy, 1, {5}), ElementsAre(FieldsAre(5, kHit, 0)));
-  EXPECT_THAT(Acquire(policy, 0, {5}), ElementsAre(FieldsAre(5, kFetch, 2)));
+  EXPECT_THAT(Acquire(policy, 1, {2, 5, -1, 5, 8}),
+              ElementsAre(FieldsAre(5, 2, kNoSlot), FieldsAre(2, 1, kNoSlot)));
+  EXPECT_EQ(policy.Admit(1, 2), 0);
+  EXPECT_THAT(Acquire(policy, 1, {5, 2}),
+              ElementsAre(FieldsAre(2, 1, 0), FieldsAre(5, 1, kNoSlot)));
+  EXPECT_THAT(Acquire(policy, 0, {2}), ElementsAre(FieldsAre(2, 1, kNoSlot)));
   EXPECT_THAT(Acquire(policy, 0, {}), ElementsAre());
-}
-
-TEST(CachePolicyTest, WithoutSlotsEveryMissIsBypassed) {
-  CachePolicy policy({.layers = 1, .experts = 8, .slots = 0});
-  for (int i = 0; i < 3; ++i) {
-    EXPECT_THAT(Acquire(policy, 0, {1}), ElementsAre(FieldsAre(1, kBypass, -1)));
-  }
-}
-
-TEST(CachePolicyTest, AnExpertIsNoHitUntilItsFetchLandsAndAFailedFetchFreesTheSlot) {
-  CachePolicy policy({.layers = 1, .experts = 8, .slots = 1});
-  EXPECT_THAT(Acquire(policy, 0, {3}), ElementsAre(FieldsAre(3, kFetch, 0)));
-  EXPECT_THAT(Acquire(policy, 0, {3}), ElementsAre(FieldsAre(3, kBypass, -1)));
-  policy.Release(0);
-  EXPECT_THAT(Acquire(policy, 0, {3}), ElementsAre(FieldsAre(3, kFetch, 0)));
 }
 
 TEST(CachePolicyTest, ASlotIsKeptUntilItsLastUserReleasesIt) {
   CachePolicy policy({.layers = 1, .experts = 8, .slots = 1});
   Acquire(policy, 0, {3});
+  ASSERT_EQ(policy.Admit(0, 3), 0);
+  EXPECT_FALSE(policy.IsFilled(0));
   policy.Filled(0);
   Acquire(policy, 0, {3});
   for (int user = 0; user < 2; ++user) {
-    for (int i = 0; i < 50; ++i) ASSERT_EQ(Acquire(policy, 0, {4})[0].outcome, kBypass);
+    for (int i = 0; i < 50; ++i) {
+      Acquire(policy, 0, {4});
+      ASSERT_EQ(policy.Admit(0, 4), kNoSlot);
+      ASSERT_EQ(policy.Displace(0, 4), kNoSlot);
+    }
     policy.Release(0);
   }
-  EXPECT_THAT(Acquire(policy, 0, {4}), ElementsAre(FieldsAre(4, kFetch, 0)));
+  EXPECT_EQ(policy.Admit(0, 4), 0);
+  EXPECT_FALSE(policy.IsFilled(0));
+  EXPECT_FALSE(policy.Holds(0, 3));
 }
 
-TEST(CachePolicyTest, ALimitedFetchGoesToTheBestMiss) {
-  CachePolicy policy({.layers = 1, .experts = 8, .slots = 4});
-  EXPECT_THAT(Acquire(policy, 0, {6}, 0), ElementsAre(FieldsAre(6, kBypass, -1)));
-  EXPECT_THAT(
-      Acquire(policy, 0, {1, 6, 2}, 1),
-      ElementsAre(FieldsAre(1, kBypass, _), FieldsAre(6, kFetch, 0), FieldsAre(2, kBypass, _)));
+// Every miss passes through the GPU, as when the CPU is slow. A pass needs four times the slots.
+TEST(CachePolicyTest, ExpertsThatPassThroughDoNotFlushTheCache) {
+  CachePolicy policy({.layers = 16, .experts = 8, .slots = 32});
+  int hits = 0;
+  for (int pass = 0; pass < 200; ++pass) {
+    hits = 0;
+    for (int32_t layer = 0; layer < 16; ++layer) {
+      for (auto [expert, tokens, slot] : Acquire(policy, layer, {0, 1, 2, 3, 4, 5, 6, 7})) {
+        hits += slot != kNoSlot;
+        policy.Release(slot != kNoSlot ? slot : policy.Displace(layer, expert));
+      }
+    }
+  }
+  EXPECT_GE(hits, 30);
 }
 
-// Frontends hold their slots for random times, and some fetches fail. The test keeps its own record
-// of what each slot holds.
+// Frontends hold their slots for random times. The test keeps its own record of what each holds.
 TEST(CachePolicyTest, OverlappingCallsNeverShareASlotBetweenExperts) {
   struct Slot {
-    std::pair<int32_t, int32_t> expert;
-    bool filled = false;
+    std::pair<int32_t, int32_t> expert = {-1, -1};
     int users = 0;
   };
   const Trace trace = Small({.topic_tokens = 100});
   CachePolicy policy({.layers = trace.layers(), .experts = trace.experts, .slots = 48});
   std::vector<Slot> slots(48);
-  std::vector<CachePolicy::Decision> held;
-  std::map<CachePolicy::Outcome, int> seen;
+  std::vector<int32_t> held;
+  int hits = 0, fetches = 0, bypasses = 0;
   std::mt19937 random(trace.experts);
   for (const Pass& pass : trace.passes) {
     for (int32_t layer = 0; layer < trace.layers(); ++layer) {
-      for (const CachePolicy::Decision& decision : Acquire(policy, layer, pass[layer])) {
-        ++seen[decision.outcome];
-        const std::pair expert(layer, decision.expert);
-        const bool resident = std::ranges::any_of(
-            slots, [&](const Slot& slot) { return slot.filled && slot.expert == expert; });
-        if (decision.outcome == kBypass) continue;
-        Slot& slot = slots.at(decision.slot);
-        if (decision.outcome == kFetch) {
-          ASSERT_FALSE(resident);
-          ASSERT_EQ(slot.users, 0);
-          slot = {expert};
+      for (CachePolicy::Need need : Acquire(policy, layer, pass[layer])) {
+        const std::pair expert(layer, need.expert);
+        if (need.slot != kNoSlot) {
+          ASSERT_EQ(slots.at(need.slot).expert, expert);
+          ++hits;
         } else {
-          ASSERT_TRUE(slot.filled && slot.expert == expert);
+          ASSERT_EQ(std::ranges::count(slots, expert, &Slot::expert), 0);
+          need.slot = random() % 2 == 0 ? policy.Admit(layer, need.expert)
+                                        : policy.Displace(layer, need.expert);
+          ++(need.slot == kNoSlot ? bypasses : fetches);
+          if (need.slot == kNoSlot) continue;
+          ASSERT_EQ(slots.at(need.slot).users, 0);
+          slots[need.slot] = {expert};
         }
-        ++slot.users;
-        held.push_back(decision);
+        ++slots[need.slot].users;
+        held.push_back(need.slot);
       }
       std::ranges::shuffle(held, random);
       for (const size_t kept = random() % 100; held.size() > kept; held.pop_back()) {
-        const int32_t slot = held.back().slot;
-        if (held.back().outcome == kFetch && random() % 8 != 0) {
-          policy.Filled(slot);
-          slots[slot].filled = true;
-        }
-        policy.Release(slot);
-        --slots[slot].users;
+        policy.Release(held.back());
+        --slots[held.back()].users;
       }
     }
   }
-  for (const auto outcome : {kHit, kFetch, kBypass}) EXPECT_GT(seen[outcome], 500);
+  for (const int count : {hits, fetches, bypasses}) EXPECT_GT(count, 500);
 }
 
 TEST(CachePolicyTest, MissesLieBetweenTheOptimumsAndLrus) {

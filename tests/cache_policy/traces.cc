@@ -86,15 +86,19 @@ Trace SideBySide(const Trace& trace, int32_t streams, bool unrelated) {
 }
 
 void Play(CachePolicy& policy, int32_t layer, const Picks& picks, Counts& counts) {
-  for (const CachePolicy::Decision& decision : policy.Acquire(layer, picks)) {
+  std::vector<int32_t> pinned;
+  for (auto [expert, tokens, slot] : policy.Acquire(layer, picks)) {
     ++counts.needed;
-    counts.misses += decision.outcome != CachePolicy::Outcome::kHit;
-    if (decision.outcome == CachePolicy::Outcome::kFetch) {
+    if (slot == service::kNoSlot) {
+      ++counts.misses;
+      slot = policy.Admit(layer, expert);
+      if (slot == service::kNoSlot) continue;
       ++counts.fetches;
-      policy.Filled(decision.slot);
+      policy.Filled(slot);
     }
-    if (decision.outcome != CachePolicy::Outcome::kBypass) policy.Release(decision.slot);
+    pinned.push_back(slot);
   }
+  for (const int32_t slot : pinned) policy.Release(slot);
 }
 
 Counts ReplayPolicy(const Trace& trace, int32_t slots) {

@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "service/placement/cache_policy.h"
+#include "service/cache/policy.h"
 
 namespace expertd::test {
 

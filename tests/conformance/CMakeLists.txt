@@ -23,17 +23,18 @@ endforeach()
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   # The instruction sets between the best and AVX2. One that is the best shows as skipped.
   foreach(isa avx512_bf16 avx512)
-    expertd_conformance_test(cpu_${isa} cpu.* EXPERTD_TEST_ISA=${isa})
+    expertd_conformance_test(cpu_${isa} cpu.*:cpu_cached.* EXPERTD_TEST_ISA=${isa})
   endforeach()
   # These two take only 4-bit and INT8 experts.
+  set(integers cpu.FusedMoe/*fp4*:cpu.FusedMoe/*int4*:cpu.FusedMoe/*int8*)
+  string(APPEND integers :cpu_cached.*fp4*:cpu_cached.*int4*:cpu_cached.*int8*)
   foreach(isa avx512_vnni avx_vnni)
-    expertd_conformance_test(cpu_${isa} cpu.FusedMoe/*fp4*:cpu.FusedMoe/*int4*:cpu.FusedMoe/*int8*
-                             EXPERTD_TEST_ISA=${isa})
+    expertd_conformance_test(cpu_${isa} ${integers} EXPERTD_TEST_ISA=${isa})
   endforeach()
   # AMX on the model in tests/cpu, without the cases that it would be slow at or not take.
   add_test(NAME conformance_cpu_amx_model
     COMMAND expertd_conformance --gtest_brief=1
-            --gtest_filter=cpu.FusedMoe/*:cpu.MoeLayer/*-*/heavy_*:*f16*:*/f32_*:*_f32_t*)
+            --gtest_filter=cpu.FusedMoe/*:cpu.MoeLayer/*:cpu_cached.*-*/heavy_*:*f16*:*/f32_*:*_f32_t*)
   set_tests_properties(conformance_cpu_amx_model PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 900
     ENVIRONMENT "EXPERTD_TEST_ISA=amx;EXPERTD_TEST_MODULE_DIR=$<TARGET_FILE_DIR:expertd_cpu_amx_model>")
   # A thread's tiles are allocated in the handler of its first tile instruction. TSan would object,

@@ -12,6 +12,7 @@
 #include "absl/strings/str_cat.h"
 #include "conformance/backend.h"
 #include "conformance/table.h"
+#include "kernels/abi/base/image.h"
 #include "kernels/abi/ops/router.h"
 #include "kernels/ops/status_record.h"
 #include "service/base/status.h"
@@ -57,6 +58,7 @@ class Launch {
 struct Placement {
   service::Buffer memory;
   service::Buffer temporaries;
+  service::Buffer images, image_numbers;  // If the routed experts are placed.
   std::optional<service::Experts> routed;
   std::optional<service::Experts> shared;
   std::vector<ops::Step> steps;
@@ -74,8 +76,12 @@ struct Rival {
 
 class Direct : public Backend {
  public:
-  Direct(std::unique_ptr<service::Device> device, service::Stream stream, bool all_ops)
-      : device_(std::move(device)), stream_(std::move(stream)), all_ops_(all_ops) {}
+  Direct(std::unique_ptr<service::Device> device, service::Stream stream,
+         const DirectOptions& options)
+      : device_(std::move(device)),
+        stream_(std::move(stream)),
+        all_ops_(options.all_ops),
+        as_cached_(options.as_cached) {}
 
   absl::Status Pin() {
     EXPERTD_ASSIGN_OR_RETURN(pinning_, device_->Pin(page_.get(), sizeof(StatusPage)));
@@ -87,6 +93,8 @@ class Direct : public Backend {
     const bool indexer = !problem.layer && problem.steps[0].op() > EXPERTD_OP_MOE_SUM;
     if ((!all_ops_ || indexer) && !Offers(problem))
       return absl::CancelledError("this module lacks the op");
+    if (as_cached_ && (!problem.routed || problem.routed->spec.dtype == EXPERTD_F32))
+      return absl::CancelledError("only experts with 16-bit activations are cached");
     if (problem.routed && problem.routed->spec.dtype == EXPERTD_F32 && !device_->is_host()) {
       return absl::IsUnimplemented(device_->CreateExperts(problem.routed->spec).status())
                  ? absl::CancelledError("only a CPU takes f32 experts")
@@ -183,6 +191,29 @@ class Direct : public Backend {
     return absl::OkStatus();
   }
 
+  // As in the slots of a cache: in reverse order, and with a gap after each.
+  absl::Status StoreAsCached(const Weights& weights, Placement& placement) {
+    const int32_t count = weights.spec.experts;
+    EXPERTD_ASSIGN_OR_RETURN(placement.images,
+                             device_->Allocate(2 * ImageBytes(weights.spec) * count));
+    EXPERTD_RETURN_IF_ERROR(stream_.Fill(placement.images.data(), 0xff, placement.images.bytes()));
+    std::vector<int32_t> numbers(count);
+    for (int32_t e = 0; e < count; ++e) numbers[e] = 2 * (count - 1 - e);
+    EXPERTD_ASSIGN_OR_RETURN(placement.image_numbers, device_->Allocate(sizeof(int32_t) * count));
+    EXPERTD_RETURN_IF_ERROR(
+        stream_.Copy(placement.image_numbers.data(), numbers.data(), sizeof(int32_t) * count));
+    EXPERTD_RETURN_IF_ERROR(stream_.Synchronize());
+    ExpertdExpertsSpec slots = weights.spec;
+    slots.experts *= 2;
+    EXPERTD_ASSIGN_OR_RETURN(service::Experts all,
+                             device_->PlaceExperts(slots, placement.images.data()));
+    for (int32_t e = 0; e < count; ++e)
+      EXPERTD_RETURN_IF_ERROR(all.Store(numbers[e], weights.experts[e].source()));
+    EXPERTD_ASSIGN_OR_RETURN(placement.routed,
+                             device_->PlaceExperts(weights.spec, placement.images.data()));
+    return absl::OkStatus();
+  }
+
   absl::Status Compose(const LayerCall& call, Placement& placement) {
     ops::Layer layer = call.layer;
     layer.routed.handle = placement.routed->handle();
@@ -198,7 +229,8 @@ class Direct : public Backend {
 
   absl::Status Place(const Problem& problem, Placement& placement) {
     EXPERTD_ASSIGN_OR_RETURN(placement.memory, device_->Allocate(problem.memory.bytes()));
-    EXPERTD_RETURN_IF_ERROR(Store(problem.routed, placement.routed));
+    EXPERTD_RETURN_IF_ERROR(as_cached_ && problem.routed ? StoreAsCached(*problem.routed, placement)
+                                                         : Store(problem.routed, placement.routed));
     EXPERTD_RETURN_IF_ERROR(Store(problem.shared, placement.shared));
     if (problem.layer) EXPERTD_RETURN_IF_ERROR(Compose(*problem.layer, placement));
     std::vector<ops::Step>& steps = placement.steps;
@@ -206,6 +238,9 @@ class Direct : public Backend {
       ops::Step::Arguments arguments = step.arguments();
       if (auto* call = std::get_if<ops::FusedMoeCall>(&arguments)) {
         call->args.experts = placement.routed->handle();
+        if (as_cached_)
+          call->args.images =
+              ops::DenseView(placement.image_numbers.data(), EXPERTD_I32, {call->spec.experts});
       }
       steps.emplace_back(arguments);
     }
@@ -372,7 +407,7 @@ class Direct : public Backend {
   service::Pinning pinning_;
   service::Buffer scratch_;
   service::Stream stream_;
-  bool all_ops_;
+  const bool all_ops_, as_cached_;
   std::set<const ExpertdKernel*> reached_;  // By the present case, or excused.
 };
 
@@ -405,7 +440,7 @@ absl::StatusOr<std::unique_ptr<Backend>> OpenDirect(const DirectOptions& options
     }
   }
   EXPERTD_ASSIGN_OR_RETURN(service::Stream stream, device->CreateStream());
-  auto direct = std::make_unique<Direct>(std::move(device), std::move(stream), options.all_ops);
+  auto direct = std::make_unique<Direct>(std::move(device), std::move(stream), options);
   EXPERTD_RETURN_IF_ERROR(direct->Pin());
   return direct;
 }

@@ -29,12 +29,17 @@ struct Suite {
   std::string device;
   std::function<Opened()> open;
   bool uses_rpcs = false;
+  bool only_experts = false;
 };
 
 std::vector<Suite> Suites() {
   const std::string modules = test::ModuleDir();
   const auto direct = [](const char* name, const DirectOptions& options) {
     return Suite{name, options.device, std::bind_front(OpenDirect, options)};
+  };
+  const auto cached = [](const char* name, DirectOptions options) {
+    options.as_cached = true;
+    return Suite{name, options.device, std::bind_front(OpenDirect, options), false, true};
   };
   const auto served = [](const char* name, const std::string& device, Transport transport,
                          Door door) {
@@ -44,11 +49,15 @@ std::vector<Suite> Suites() {
       direct("cpu", {modules, "cpu"}),
       direct("cpu_avx2", {modules, "cpu", "avx2"}),
       direct("cpu_portable", {modules, "cpu", "portable"}),
+      cached("cpu_cached", {modules, "cpu"}),
+      cached("cpu_avx2_cached", {modules, "cpu", "avx2"}),
+      cached("cpu_portable_cached", {modules, "cpu", "portable"}),
       served("cpu_inline", "cpu", Transport::kInline, Door::kUnary),
       served("cpu_inline_stream", "cpu", Transport::kInline, Door::kStream),
       served("cpu_host_region", "cpu", Transport::kHostRegion, Door::kRing),
       direct("cuda", {modules, "cuda:0"}),
       direct("cuda_sm_80", {modules, "cuda:0", "sm_80"}),
+      cached("cuda_cached", {modules, "cuda:0"}),
       served("cuda_inline", "cuda:0", Transport::kInline, Door::kUnary),
       served("cuda_host_region", "cuda:0", Transport::kHostRegion, Door::kStream),
       served("cuda_device_region", "cuda:0", Transport::kDeviceRegion, Door::kRing),
@@ -129,6 +138,7 @@ int RunTable() {
     for (const Case& entry : table.cases()) {
       if (IsLarge(entry) ? !large || suite.uses_rpcs : suite.uses_rpcs && !entry.has_rpc) continue;
       if (absl::StrContains(entry.name, "/large_gpu_") && suite.device != "cuda:0") continue;
+      if (suite.only_experts && !entry.name.starts_with("FusedMoe/")) continue;
       const auto body = [&session, &suite, &entry] { session.Run(suite, entry); };
       testing::RegisterTest(suite.name.c_str(), entry.name.c_str(), nullptr, nullptr, __FILE__,
                             __LINE__, [body] { return new Conformance(body); });

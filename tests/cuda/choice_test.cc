@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "absl/strings/strip.h"
-#include "kernels/gpu/cuda/moe/experts.h"
+#include "kernels/gpu/common/experts.h"
 #include "kernels/gpu/runtime/runtime.h"
 #include "kernels/layer/module.h"
 #include "kernels/ops/tensor.h"

@@ -2,7 +2,7 @@
 add_library(expertd_mock MODULE mock_gpu.cc mock_sharing.cc)
 expertd_expose_headers(expertd_mock PRIVATE)
 target_link_options(expertd_mock PRIVATE LINKER:--build-id)
-target_link_libraries(expertd_mock PRIVATE expertd_ops ${CMAKE_DL_LIBS})
+target_link_libraries(expertd_mock PRIVATE expertd_layer ${CMAKE_DL_LIBS})
 expertd_use_precompiled(expertd_mock expertd_headers)
 set_target_properties(expertd_mock PROPERTIES
   LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/${EXPERTD_MODULE_DIR}-test)

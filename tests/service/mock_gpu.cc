@@ -65,11 +65,6 @@ void Note(const std::string& event) {
   std::ofstream(Folder() / "events", std::ios::app) << "[" + event + "]";
 }
 
-void NoteAndHold(const std::string& event) {
-  Note(event);
-  while (On(("hold_" + event).c_str())) std::this_thread::sleep_for(std::chrono::milliseconds(1));
-}
-
 struct Block {
   const ExpertdDevice* device;
   uint64_t bytes;
@@ -363,11 +358,9 @@ ExpertdModule MakeModule() {
     NoteAndHold("store");
     if (Owner(source->up.values.data))
       return Fail(error, EXPERTD_INTERNAL, "the source is on a device");
-    StoreInPlace(experts, index, *source);
     return Cpu().store_expert(experts, index, source, error);
   };
   module.destroy_experts = [](ExpertdExperts* experts) {
-    ForgetPlace(experts);
     Cpu().destroy_experts(experts);
     Note("destroy_experts");
   };
@@ -383,6 +376,11 @@ ExpertdModule MakeModule() {
 const ExpertdModule& Cpu() {
   static void* const library = dlopen((Folder() / "libexpertd_cpu.so").c_str(), RTLD_NOW);
   return *reinterpret_cast<decltype(&ExpertdGetModule)>(dlsym(library, "ExpertdGetModule"))();
+}
+
+void NoteAndHold(const std::string& event) {
+  Note(event);
+  while (On(("hold_" + event).c_str())) std::this_thread::sleep_for(std::chrono::milliseconds(1));
 }
 
 ExpertdCode Drain(ExpertdStream* stream, ExpertdError* error) {

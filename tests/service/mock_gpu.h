@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <functional>
 #include <mutex>
+#include <string>
 #include <vector>
 
 #include "kernels/abi/module.h"
@@ -18,6 +19,9 @@ namespace expertd::test {
 
 // The module that does the work.
 const ExpertdModule& Cpu();
+
+// Appends [event] to the events, and waits while the switch hold_EVENT is on.
+void NoteAndHold(const std::string& event);
 
 // While it is set, this thread's launches and copies go there, and do not run.
 inline thread_local ExpertdGraph* capture = nullptr;
@@ -34,9 +38,6 @@ ExpertdCode Drain(ExpertdStream* stream, ExpertdError* error);
 const ExpertdSharing& Sharing();
 // A GPU can copy counters while a kernel adds to them. Here the two take turns.
 inline std::mutex counters_mutex;
-// For experts that Sharing() has placed, these keep their memory up to date, and forget it.
-void StoreInPlace(ExpertdExperts* experts, int64_t index, const ExpertdExpertSource& source);
-void ForgetPlace(ExpertdExperts* experts);
 
 }  // namespace expertd::test
 

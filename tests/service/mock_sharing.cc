@@ -1,19 +1,21 @@
-// The mock GPU's side of mapped launches, for gated 16-bit experts without biases. Placed memory
-// holds each expert's three matrices, from which a process that maps it makes the CPU's experts. A
-// borrowed stream is one of the mock driver's, in tests/ordered.
+// The mock GPU's side of mapped launches. A borrowed stream is one of the mock driver's, in
+// tests/ordered. With the switch hold_round, a call on cached experts stops after it has been
+// granted its hits, and appends [round].
 
 #include <dlfcn.h>
 #include <sys/mman.h>
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <cstring>
-#include <map>
 #include <memory>
 #include <mutex>
-#include <string>
+#include <thread>
 #include <utility>
 
+#include "kernels/abi/base/half.h"
+#include "kernels/layer/cached_call.h"
 #include "kernels/ops/status_record.h"
 #include "kernels/ops/tensor.h"
 #include "tests/service/mock_gpu.h"
@@ -21,75 +23,16 @@
 namespace expertd::test {
 namespace {
 
-struct Place {
-  ExpertdExpertsSpec spec;
-  char* memory;
-
-  static uint64_t MatrixBytes(const ExpertdExpertsSpec& spec) {
-    return 2 * spec.hidden * spec.intermediate;
-  }
-  char* Expert(int64_t index) const { return memory + 3 * index * MatrixBytes(spec); }
-};
-
-std::mutex places_mutex;  // Guards both.
-std::map<const ExpertdExperts*, Place> places;
-std::map<char*, uint64_t> mapped;  // Their sizes.
-
-std::string ImageOf(const ExpertdExpertSource& source) {
-  std::string image;
-  for (const ExpertdTensor& matrix : {source.gate.values, source.up.values, source.down.values}) {
-    for (int64_t row = 0; row < matrix.shape[0]; ++row)
-      image.append(static_cast<const char*>(ops::Address(matrix, {row, 0})), 2 * matrix.shape[1]);
-  }
-  return image;
-}
-
-ExpertdCode PlaceExperts(ExpertdDevice* device, const ExpertdExpertsSpec* spec, void* memory,
-                         ExpertdExperts** experts, ExpertdError* error) {
-  uint64_t unused = 0;
-  if (const ExpertdCode code = Cpu().create_experts(device, spec, experts, &unused, error))
-    return code;
-  const Place place = {*spec, static_cast<char*>(memory)};
-  const std::lock_guard lock(places_mutex);
-  places[*experts] = place;
-  const bool filled = std::ranges::any_of(mapped, [&](const auto& range) {
-    return place.memory >= range.first && place.memory < range.first + range.second;
-  });
-  for (int64_t e = 0; filled && e < spec->experts; ++e) {
-    const auto matrix = [&](int which, int64_t rows, int64_t columns) {
-      return ExpertdMatrixSource{ops::DenseView(place.Expert(e) + which * Place::MatrixBytes(*spec),
-                                                spec->dtype, {rows, columns})};
-    };
-    const ExpertdExpertSource source = {matrix(0, spec->intermediate, spec->hidden),
-                                        matrix(1, spec->intermediate, spec->hidden),
-                                        matrix(2, spec->hidden, spec->intermediate)};
-    if (const ExpertdCode code = Cpu().store_expert(*experts, e, &source, error)) return code;
-  }
-  return EXPERTD_OK;
-}
-
-ExpertdCode CompareExpert(ExpertdExperts* experts, int64_t index, const ExpertdExpertSource* source,
-                          int32_t* same, ExpertdError* /*error*/) {
-  const std::string image = ImageOf(*source);
-  const std::lock_guard lock(places_mutex);
-  *same = std::memcmp(places.at(experts).Expert(index), image.data(), image.size()) == 0;
-  return EXPERTD_OK;
-}
-
 ExpertdCode MapMemory(ExpertdDevice* device, int32_t fd, uint64_t bytes, void** data,
                       ExpertdError* error) {
   *data = mmap(nullptr, bytes, PROT_READ, MAP_SHARED, fd, 0);
   if (*data == MAP_FAILED) return Fail(error, EXPERTD_INTERNAL, "it cannot be mapped");
   AddBlock(device, *data, bytes);
-  const std::lock_guard lock(places_mutex);
-  mapped[static_cast<char*>(*data)] = bytes;
   return EXPERTD_OK;
 }
 
 void UnmapMemory(ExpertdDevice* /*device*/, void* data, uint64_t bytes) {
   RemoveBlock(data);
-  const std::lock_guard lock(places_mutex);
-  mapped.erase(static_cast<char*>(data));
   munmap(data, bytes);
 }
 
@@ -139,6 +82,73 @@ void EndCall(const ExpertdCallEnd& end) {
   std::atomic_ref(end.failure->state) = EXPERTD_HAS_FAILURE;
 }
 
+uint64_t Nanoseconds() { return std::chrono::steady_clock::now().time_since_epoch().count(); }
+
+// Returns the word, once it has counted so far for this call, or 0 after a failure.
+uint64_t Await(const ExpertdCachedCall& call, uint64_t& word, int count) {
+  ExpertdCallProgress& progress = *call.progress;
+  const std::atomic_ref closed(call.mailbox.head->closed);
+  while (progress.failed == 0) {
+    const uint64_t now = std::atomic_ref(word);
+    if (Nanoseconds() - progress.began_ns > call.timeout_ns) closed = EXPERTD_TIMED_OUT;
+    if (closed != EXPERTD_OPEN) {
+      progress.failed = 1;
+      ops::Report(call.segment.status, {EXPERTD_INDEX_MAILBOX, 0, static_cast<int64_t>(closed)});
+    } else if (now >= Mark(progress.call, count)) {
+      return now;
+    }
+    std::this_thread::sleep_for(std::chrono::microseconds(20));
+  }
+  return 0;
+}
+
+void Pass(const ExpertdCachedCall& call, int count) {
+  std::atomic_ref(call.mailbox.head->passed) = Mark(call.progress->call, count);
+}
+
+void BeginRound(const ExpertdCachedCall& call, int round) {
+  const ExpertdMailbox& mailbox = call.mailbox;
+  if (round == 0) {
+    while (std::atomic_ref(call.turn->taken).exchange(1) != 0) std::this_thread::yield();
+    *call.progress = {.call = ++call.turn->calls, .began_ns = Nanoseconds()};
+    const int64_t k = call.request.k, hidden = call.segment.x.shape[1];
+    layer::CheckPicks(call, call.ids);
+    std::copy_n(call.ids, call.request.tokens * k, mailbox.ids);
+    for (int64_t token = 0; token < call.request.tokens; ++token) {
+      std::memcpy(mailbox.x + token * hidden, ops::Address(call.segment.x, {token, 0}), 2 * hidden);
+      std::memcpy(mailbox.weights + token * k, ops::Address(call.segment.topk_weights, {token, 0}),
+                  4 * k);
+    }
+    mailbox.head->request = call.request;
+    std::atomic_ref(mailbox.head->asked) = Mark(call.progress->call, 0);
+  } else {
+    Pass(call, round);
+  }
+  if (Await(call, mailbox.head->granted, round + 1) == 0) {
+    std::fill_n(call.slots, call.experts, -1);
+    return;
+  }
+  std::copy_n(mailbox.slots + round * call.experts, call.experts, call.slots);
+  if (round == 0) NoteAndHold("round");
+}
+
+void EndRounds(const ExpertdCachedCall& call) {
+  Pass(call, call.request.rounds);
+  const bool has_sums = Await(call, call.mailbox.head->summed, 1) == Mark(call.progress->call, 2);
+  const ExpertdTensor& out = call.segment.out;
+  for (int64_t i = 0; i < ops::ElementCount(out); ++i) {
+    const float sum = call.sums[i] + (has_sums ? call.mailbox.sums[i] : 0);
+    void* const to = ops::Address(out, {i / out.shape[1], i % out.shape[1]});
+    if (out.dtype == EXPERTD_F32) {
+      *static_cast<float*>(to) = sum;
+    } else {
+      *static_cast<uint16_t*>(to) = out.dtype == EXPERTD_BF16 ? FloatToBf16(sum) : FloatToF16(sum);
+    }
+  }
+  Pass(call, call.request.rounds + 1);
+  std::atomic_ref(call.turn->taken) = 0;
+}
+
 ExpertdCode Append(const std::function<void()>& work) {
   capture->nodes.emplace_back([work](ExpertdError*) { return work(), EXPERTD_OK; });
   return EXPERTD_OK;
@@ -148,11 +158,6 @@ ExpertdCode Append(const std::function<void()>& work) {
 
 const ExpertdSharing& Sharing() {
   static constexpr ExpertdSharing kSharing = {
-      .experts_bytes = [](const ExpertdExpertsSpec* spec) -> uint64_t {
-        return 3 * spec->experts * Place::MatrixBytes(*spec);
-      },
-      .place_experts = PlaceExperts,
-      .compare_expert = CompareExpert,
       .map_memory = MapMemory,
       .unmap_memory = UnmapMemory,
       .borrow_stream = BorrowStream,
@@ -161,19 +166,14 @@ const ExpertdSharing& Sharing() {
                        ExpertdError*) { return Append([record] { ops::ResetStatus(*record); }); },
       .end_call = [](ExpertdStream*, const ExpertdCallEnd* end,
                      ExpertdError*) { return Append([own = *end] { EndCall(own); }); },
+      .begin_round =
+          [](ExpertdStream*, const ExpertdCachedCall* call, int32_t round, ExpertdError*) {
+            return Append([own = *call, round] { BeginRound(own, round); });
+          },
+      .end_rounds = [](ExpertdStream*, const ExpertdCachedCall* call,
+                       ExpertdError*) { return Append([own = *call] { EndRounds(own); }); },
   };
   return kSharing;
-}
-
-void StoreInPlace(ExpertdExperts* experts, int64_t index, const ExpertdExpertSource& source) {
-  const std::lock_guard lock(places_mutex);
-  if (const auto place = places.find(experts); place != places.end())
-    ImageOf(source).copy(place->second.Expert(index), std::string::npos);
-}
-
-void ForgetPlace(ExpertdExperts* experts) {
-  const std::lock_guard lock(places_mutex);
-  places.erase(experts);
 }
 
 }  // namespace expertd::test

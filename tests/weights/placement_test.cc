@@ -9,7 +9,6 @@ namespace {
 using test::StatusIs;
 using testing::ElementsAre;
 using testing::HasSubstr;
-using testing::Optional;
 
 constexpr int64_t kLayers[] = {1, 2, 3, 4, 6};
 
@@ -43,9 +42,8 @@ TEST(Place, AsksNothingOfADeviceThatIsNotNeeded) {
 TEST(Place, PinnedLayersTakeTheirRoomFirst) {
   EXPECT_THAT(Homes({MakeSite("a", 25), MakeSite("b", 99)}, {{4, 9, "a"}}),
               ElementsAre(1, 1, 1, 0, 0));
-  Site closed = MakeSite("b", 99);
-  closed.open = false;
-  EXPECT_THAT(Homes({MakeSite("a", 99), closed}, {{0, 1, "b"}}), ElementsAre(1, 0, 0, 0, 0));
+  EXPECT_THAT(Homes({MakeSite("a", 99), MakeSite("b", 99)}, {{0, 1, "b"}}),
+              ElementsAre(1, 0, 0, 0, 0));
 }
 
 TEST(Place, APinAppliesToEachModel) {
@@ -63,20 +61,17 @@ TEST(Place, LeavesTheWorkspaceOfModelsThatAreLoaded) {
               HasSubstr("a has 25 bytes free beside the 70 bytes of other models"));
 }
 
-TEST(Budget, WorkspacesShareWhatAllModelsLeave) {
-  const Claim both = Claim{30, 8, 0} + Claim{40, 6, 2};
-  EXPECT_THAT(both, testing::FieldsAre(70, 8, 2));
-  EXPECT_THAT(ReservationFor(both, 100, /*streaming=*/false), testing::FieldsAre(8, 18));
-  EXPECT_THAT(ReservationFor(both, 100, /*streaming=*/true), testing::FieldsAre(2, 12));
-  EXPECT_THAT(ReservationFor({30, 8, 0}, 100, /*streaming=*/false), testing::FieldsAre(8, 70));
-  EXPECT_THAT(ReservationFor({40, 0, 2}, 100, /*streaming=*/true), testing::FieldsAre(2, 60));
-  EXPECT_THAT(ReservationFor(both, {}, /*streaming=*/false), testing::FieldsAre(8, UINT64_MAX));
+TEST(Budget, TheWorkspaceGrowsIntoWhatAllModelsLeave) {
+  const Claim both = Claim{30, 8} + Claim{40, 6};
+  EXPECT_THAT(both, testing::FieldsAre(70, 8));
+  EXPECT_THAT(ReservationFor(both, 100), testing::FieldsAre(8, 30));
+  EXPECT_THAT(ReservationFor(both, 75), testing::FieldsAre(8, 8));
+  EXPECT_THAT(ReservationFor(both, {}), testing::FieldsAre(8, UINT64_MAX));
 }
 
 TEST(Place, RefusalsGiveTheBytesNeededAndFound) {
-  std::vector<Site> sites = {MakeSite("a", 25), MakeSite("b", 16), MakeSite("cpu", 99)};
+  std::vector<Site> sites = {MakeSite("a", 25), MakeSite("b", 16)};
   sites[1].budgeted = true;
-  sites[2].open = false;
   const auto message = [&](const std::vector<Pin>& pins) {
     return std::string(PlaceLayers(kLayers, sites, pins).status().message());
   };
@@ -84,24 +79,12 @@ TEST(Place, RefusalsGiveTheBytesNeededAndFound) {
       message({}),
       "the MoE layers need 50 bytes and 5 bytes of workspace on each device (--reserve_tokens), "
       "but a has 25 bytes free and b has 16 bytes (--budget_mib): 2 of 5 layers are left over; "
-      "name cpu "
-      "in --devices to put them there");
+      "add cpu to --devices to keep them in host memory");
   EXPECT_THAT(message({{1, 3, "a"}}),
               HasSubstr("on a need 30 bytes and 5 bytes of workspace, but a has 25 bytes free"));
   EXPECT_THAT(message({{5, 5, "a"}}),
               HasSubstr("layers 5 to 5, but the MoE layers are among 1 to 6"));
   EXPECT_THAT(message({{1, 1, "d"}}), HasSubstr("not in --devices"));
-}
-
-TEST(FindCrossover, IsWhereTheTimesMeet) {
-  const auto find = [](int64_t most, double streamed) {
-    return FindCrossover(most, [=](int64_t tokens) { return tokens - streamed; }).value();
-  };
-  EXPECT_THAT(find(8192, 99.5), Optional(100));
-  EXPECT_THAT(find(8192, 3), Optional(16));
-  EXPECT_THAT(find(3000, 2999.5), Optional(3000));
-  EXPECT_THAT(find(1, 0.5), Optional(1));
-  EXPECT_EQ(find(3000, 3000), std::nullopt);
 }
 
 TEST(Shard, SharesTileTheExpertsEvenly) {

@@ -66,6 +66,7 @@ bool Holder::Answer(const MappedLayers& layers) const {
     offer.set_gpu_uuid(layer->gpu().identity().uuid);
     offer.set_module_build(BuildIdOf(layer->gpu().module()));
     offer.set_bytes(source.bytes);
+    offer.set_cached(layer->view().routed.cached);
     if (SendWithDescriptor(fd, offer.SerializeAsString(), source.memory->get()) < 0) break;
   }
   return true;

@@ -39,12 +39,18 @@ absl::Duration LifeOf(const absl::Status& refusal) {
 
 // A fingerprint is a checkpoint's, of which a daemon may hold any shard, in any dtype, and
 // quantised while it was loaded or not.
+bool IsSameShare(const ops::Layer& a, const ops::Layer& b) {
+  const auto share = [](const ops::Layer& layer) {
+    const ExpertdExpertsSpec& spec = layer.routed.spec;
+    return std::tuple(layer.first_expert, spec.experts, spec.dtype, spec.format,
+                      layer.routed.cached);
+  };
+  return share(a) == share(b);
+}
+
 bool IsSameShare(const ops::Layer& mapped, const std::string& description) {
   const std::optional<ops::Layer> other = layer::ReadLayerDescription(description);
-  return other && other->first_expert == mapped.first_expert &&
-         other->routed.spec.experts == mapped.routed.spec.experts &&
-         other->routed.spec.dtype == mapped.routed.spec.dtype &&
-         other->routed.spec.format == mapped.routed.spec.format;
+  return other && IsSameShare(mapped, *other);
 }
 
 }  // namespace
@@ -52,8 +58,10 @@ bool IsSameShare(const ops::Layer& mapped, const std::string& description) {
 std::optional<absl::StatusOr<LayerMapper::Found>> LayerMapper::Recall(const Key& key) {
   const std::lock_guard lock(mutex_);
   if (closed_) return ClosedError();
-  if (const auto known = indices_.find(key); known != indices_.end())
-    return Found{layers_[known->second], known->second};
+  if (const auto known = indices_.find(key); known != indices_.end()) {
+    const Found found = {layers_[known->second], known->second, LinkOf(*layers_[known->second])};
+    if (found.cache != nullptr || !found.layer->view().routed.cached) return found;
+  }
   if (std::string lease = connection_.lease(); lease != refused_lease_) {
     refusals_.clear();
     refused_lease_ = std::move(lease);
@@ -73,27 +81,34 @@ absl::StatusOr<LayerMapper::Found> LayerMapper::Find(const LayerRef& named, int 
   while (!mapping.try_lock_until(absl::ToChronoTime(limit.SliceEnd())))
     EXPERTD_CLIENT_TRY(limit.Check());
   if (auto known = Recall(key)) return *std::move(known);
-  absl::StatusOr<Found> found = Map(named, ordinal, timeout);
+  std::unique_lock lock(mutex_);
+  const auto mapped = indices_.find(key);
+  absl::StatusOr<Found> found = Found{};
+  if (mapped != indices_.end()) found = Found{layers_[mapped->second], mapped->second};
+  lock.unlock();
+  if (found->layer == nullptr) found = Map(named, ordinal, timeout);
+  if (found.ok() && found->layer->view().routed.cached) {
+    absl::StatusOr<std::shared_ptr<CacheLink>> cache = OpenCache(named, *found->layer, timeout);
+    if (cache.ok()) found->cache = *std::move(cache);
+    if (!cache.ok()) found = cache.status();
+  }
   const absl::Duration life = found.ok() ? absl::ZeroDuration() : LifeOf(found.status());
   if (life > absl::ZeroDuration()) ExplainOnce(found.status());
-  const std::lock_guard lock(mutex_);
+  lock.lock();
   if (found.ok()) indices_[key] = found->index;
   if (life > absl::ZeroDuration()) refusals_[key] = {found.status(), absl::Now() + life};
   return found;
 }
 
 absl::StatusOr<MappedGpu::Identity> LayerMapper::FindGpu(const CudaContext& context,
-                                                         Timeout timeout) const {
+                                                         Timeout timeout, bool& could_merge) const {
   v1::ListDevicesResponse listed;
   EXPERTD_CLIENT_TRY(
       CallDaemon(&connection_, "ListDevices", v1::ListDevicesRequest(), &listed, timeout));
   for (const v1::Device& device : listed.devices()) {
     const auto ordinal = LocalCudaOrdinal({.name = device.name(), .uuid = device.uuid()});
     if (!ordinal.ok() || *ordinal != context.ordinal()) continue;
-    if (connection_.options().launch == LaunchMode::kAuto && !device.time_sliced() &&
-        context.UnderMps().value_or(false)) {
-      return absl::FailedPreconditionError("under MPS, calls are served so that they can merge");
-    }
+    could_merge = !device.time_sliced() && context.UnderMps().value_or(false);
     return MappedGpu::Identity{device.name(), device.uuid(), device.isa()};
   }
   return absl::FailedPreconditionError(
@@ -107,13 +122,15 @@ absl::StatusOr<LayerMapper::Found> LayerMapper::Map(const LayerRef& named, int o
   std::shared_ptr<const CudaContext> context;
   EXPERTD_CLIENT_ASSIGN(context, CudaContext::Retain(ordinal));
   MappedGpu::Identity identity;
-  EXPERTD_CLIENT_ASSIGN(identity, FindGpu(*context, timeout));
+  bool could_merge = false;
+  EXPERTD_CLIENT_ASSIGN(identity, FindGpu(*context, timeout, could_merge));
 
   // Asked even without a module, since that matters only if the daemon has no other objection.
   const absl::StatusOr<const ExpertdModule*> module = LoadCudaModule(connection_.options());
   v1::MapLayerRequest request;
   Encode(named, request.mutable_layer());
   request.set_gpu_uuid(identity.uuid);
+  request.set_only_if_cached(could_merge && connection_.options().launch == LaunchMode::kAuto);
   if (module.ok() && (*module)->sharing != nullptr) request.set_module_build(BuildIdOf(**module));
   v1::MapLayerResponse response;
   const absl::Status asked = CallDaemon(&connection_, "MapLayer", request, &response, timeout);
@@ -146,6 +163,68 @@ absl::StatusOr<LayerMapper::Found> LayerMapper::Map(const LayerRef& named, int o
   gpus_[ordinal] = gpu;
   layers_.push_back(layer);
   return Found{layer, std::ssize(layers_) - 1};
+}
+
+std::shared_ptr<CacheLink> LayerMapper::LinkOf(const MappedLayer& layer) const {
+  for (const std::shared_ptr<CacheLink>& link : links_) {
+    const CacheLink::Source& cache = link->source();
+    if (!link->closed() && &link->gpu() == &layer.gpu() &&
+        cache.layers.contains(layer.source().number) &&
+        cache.fingerprint == layer.source().fingerprint && IsSameShare(cache.view, layer.view())) {
+      return link;
+    }
+  }
+  return nullptr;
+}
+
+absl::StatusOr<std::shared_ptr<CacheLink>> LayerMapper::OpenCache(const LayerRef& named,
+                                                                  const MappedLayer& layer,
+                                                                  Timeout timeout) {
+  std::unique_lock lock(mutex_);
+  if (std::shared_ptr<CacheLink> open = LinkOf(layer)) return open;
+  lock.unlock();
+  v1::OpenCacheRequest request;
+  v1::MapLayerRequest& asked = *request.mutable_layer();
+  Encode(named, asked.mutable_layer());
+  asked.mutable_layer()->set_fingerprint(layer.source().fingerprint);
+  asked.set_gpu_uuid(layer.gpu().identity().uuid);
+  asked.set_module_build(BuildIdOf(layer.gpu().module()));
+  v1::OpenCacheResponse response;
+  EXPERTD_CLIENT_TRY(CallDaemon(&connection_, "OpenCache", request, &response, timeout));
+  const ops::Layer& view = layer.view();
+  if (!IsSameShare(view, response.description())) {
+    return absl::FailedPreconditionError(
+        "the daemon's experts are no longer those of the mapped layer");
+  }
+  CacheLink::Source source = {.fingerprint = layer.source().fingerprint,
+                              .layers = {response.layers().begin(), response.layers().end()},
+                              .view = view,
+                              .shape = {view.routed.spec.experts, view.routed.spec.hidden,
+                                        view.top_k, response.tokens(), response.slots()},
+                              .slots_bytes = response.slots_bytes(),
+                              .mailbox_bytes = response.mailbox_bytes()};
+  const auto redeem = [&](const std::string& ticket) {
+    return RedeemTicket(connection_.socket_path(), ticket, connection_.LimitOf(timeout));
+  };
+  Redeemed slots;
+  EXPERTD_CLIENT_ASSIGN(slots, redeem(response.slots_ticket()));
+  source.slots = std::move(slots.memory);
+  EXPERTD_CLIENT_ASSIGN(source.mailbox, redeem(response.mailbox_ticket()));
+  std::shared_ptr<CacheLink> link;
+  EXPERTD_CLIENT_ASSIGN(link, CacheLink::Open(layer.shared_gpu(), std::move(source)));
+  lock.lock();
+  if (closed_) return ClosedError();
+  links_.push_back(link);
+  return link;
+}
+
+std::vector<std::shared_ptr<CacheLink>> LayerMapper::TakeClosedLinks() {
+  const std::lock_guard lock(mutex_);
+  const auto closed =
+      std::ranges::partition(links_, [](const auto& link) { return !link->closed(); });
+  std::vector<std::shared_ptr<CacheLink>> taken(closed.begin(), closed.end());
+  links_.erase(closed.begin(), closed.end());
+  return taken;
 }
 
 absl::Status LayerMapper::StartReporter(int ticket_socket) {
@@ -200,7 +279,9 @@ void LayerMapper::Close() {
   reporter.reset();
   lock.lock();
   const MappedLayers unmapped = std::exchange(layers_, {});
+  const auto links = std::exchange(links_, {});
   lock.unlock();
+  for (const auto& link : links) link->Close();  // A graph may keep it, but not the daemon's model.
 }
 
 }  // namespace api

@@ -11,9 +11,11 @@
 #include <optional>
 #include <string>
 #include <tuple>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
+#include "client/cpp/mapped/cache_link.h"
 #include "client/cpp/mapped/mapped_layer.h"
 #include "client/cpp/mapped/reporter.h"
 #include "expertd/ops.h"
@@ -26,13 +28,14 @@ class LayerMapper {
  public:
   struct Found {
     std::shared_ptr<const MappedLayer> layer;
-    int64_t index;  // In layers().
+    int64_t index;                     // In layers().
+    std::shared_ptr<CacheLink> cache;  // If its routed experts are cached.
   };
 
   explicit LayerMapper(Connection& connection) : connection_(connection) {}
 
   // Maps the layer on that GPU, unless it has done so. An error says why it cannot. Once a layer is
-  // mapped, this needs no daemon.
+  // mapped, this needs a daemon only if the layer's cache has been closed.
   absl::StatusOr<Found> Find(const LayerRef& named, int ordinal, Timeout timeout);
 
   // In the order of mapping. Until Close, the list only grows.
@@ -40,6 +43,9 @@ class LayerMapper {
   bool has_failure() const;
   // The first failure that a GPU has left. One thread at a time.
   absl::Status TakeFailure();
+
+  // Links to caches that have been closed. Letting go of one waits for the whole GPU.
+  std::vector<std::shared_ptr<CacheLink>> TakeClosedLinks();
 
   // Waits for the GPUs, and lets go of every layer.
   void Close();
@@ -55,7 +61,13 @@ class LayerMapper {
   // What an earlier Find has settled.
   std::optional<absl::StatusOr<Found>> Recall(const Key& key);
   absl::StatusOr<Found> Map(const LayerRef& named, int ordinal, Timeout timeout);
-  absl::StatusOr<MappedGpu::Identity> FindGpu(const CudaContext& context, Timeout timeout) const;
+  absl::StatusOr<std::shared_ptr<CacheLink>> OpenCache(const LayerRef& named,
+                                                       const MappedLayer& layer, Timeout timeout);
+  // With mutex_ held. Null if the layer has no open link.
+  std::shared_ptr<CacheLink> LinkOf(const MappedLayer& layer) const;
+  // Also tells whether served calls could be merged with others.
+  absl::StatusOr<MappedGpu::Identity> FindGpu(const CudaContext& context, Timeout timeout,
+                                              bool& could_merge) const;
   absl::Status StartReporter(int ticket_socket);
   // Tells the user, once for each client, of a refusal that was not asked for.
   void ExplainOnce(const absl::Status& refusal);
@@ -71,6 +83,7 @@ class LayerMapper {
   std::unique_ptr<Reporter> reporter_;
   std::map<int, std::shared_ptr<MappedGpu>> gpus_;
   MappedLayers layers_;
+  std::vector<std::shared_ptr<CacheLink>> links_;
   std::map<Key, int64_t> indices_;
   std::map<Key, Refusal> refusals_;
   std::string refused_lease_;  // Another lease may be another daemon's, which is asked again.

@@ -1,5 +1,7 @@
 #include "client/cpp/mapped/mapped_call.h"
 
+#include <algorithm>
+#include <mutex>
 #include <utility>
 #include <vector>
 
@@ -20,7 +22,7 @@ struct Work {
   absl::FunctionRef<std::vector<ops::Step>(BumpAllocator& temporaries)> steps;
   ExpertdCallCounts* counts;
   int64_t tokens;
-  bool has_callers_ids;  // Only those can be bad.
+  bool has_callers_ids;
   const ExpertdTensor& out;
 };
 
@@ -32,6 +34,35 @@ ops::FusedMoeCall OnRoutedExperts(const MappedLayer& layer, const ExpertdMoeSegm
   return {layer.view().routed, options, segment};
 }
 
+// The first step on the layer's routed experts, which is the longest, or null.
+const ops::FusedMoeCall* RoutedStep(const MappedLayer& layer, absl::Span<const ops::Step> steps) {
+  for (const ops::Step& step : steps) {
+    const auto* const moe = std::get_if<ops::FusedMoeCall>(&step.arguments());
+    if (moe != nullptr && moe->args.experts == layer.view().routed.handle) return moe;
+  }
+  return nullptr;
+}
+
+// All but what differs between steps. It is empty if none is on cached experts.
+ExpertdCachedCall CachedCallOf(const MappedCall& call, absl::Span<const ops::Step> steps,
+                               BumpAllocator& memory) {
+  const ops::FusedMoeCall* const routed = RoutedStep(call.layer, steps);
+  if (call.cache == nullptr || routed == nullptr) return {};
+  ExpertdCachedCall cached = layer::TakeCachedScratch(call.cache->source().shape, *routed, memory);
+  cached.mailbox = call.cache->mailbox();
+  cached.turn = call.cache->turn();
+  cached.timeout_ns =
+      absl::ToInt64Nanoseconds(std::clamp(call.timeout, absl::ZeroDuration(), absl::Hours(1)));
+  cached.request = {.layer = static_cast<int32_t>(call.layer.source().number),
+                    .cpu_only = call.options.device == "cpu"};
+  return cached;
+}
+
+// Only a caller's ids can be bad, and only a cache can go away.
+bool CanFail(const MappedCall& call, const Work& work) {
+  return work.has_callers_ids || call.cache != nullptr;
+}
+
 ExpertdCallEnd EndOf(const MappedCall& call, const Work& work, absl::Span<const ops::Step> steps,
                      const ExpertdStatusRecord* record) {
   const MappedLayer& layer = call.layer;
@@ -39,18 +70,15 @@ ExpertdCallEnd EndOf(const MappedCall& call, const Work& work, absl::Span<const 
                         .tokens = work.tokens,
                         .experts = layer.experts(),
                         .expert_tokens = layer.expert_tokens(),
-                        .status = work.has_callers_ids ? record : nullptr,
+                        .status = CanFail(call, work) ? record : nullptr,
                         .out = work.out,
                         .failure = layer.gpu().failure_slot()};
   end.label = {{call.layer_index}};
-  for (const ops::Step& step : steps) {
-    const auto* const moe = std::get_if<ops::FusedMoeCall>(&step.arguments());
-    if (moe == nullptr || moe->args.experts != layer.view().routed.handle) continue;
+  if (const ops::FusedMoeCall* const moe = RoutedStep(layer, steps)) {
     // If the tokens run in several slabs, the first one's ids are the start of them all.
     end.ids = moe->segment.topk_ids;
     end.ids.shape[0] = work.tokens;
     end.label = {{call.layer_index, end.ids.shape[1], moe->segment.expert_map.shape[0]}};
-    break;
   }
   return end;
 }
@@ -73,10 +101,16 @@ absl::Status EnqueueIn(void* base, const MappedCall& call, const Work& work,
   }
   std::vector<ops::Step> steps = work.steps(memory);
   for (ops::Step& step : steps) step.set_status(record);
-  if (work.has_callers_ids)
-    EXPERTD_CLIENT_TRY(CallModule(sharing.begin_call, stream.get(), record));
-  EXPERTD_CLIENT_TRY(
-      program.Enqueue(stream.get(), steps, memory.Take<char>(program.scratch_bytes())));
+  if (CanFail(call, work)) EXPERTD_CLIENT_TRY(CallModule(sharing.begin_call, stream.get(), record));
+  const ExpertdCachedCall cached = CachedCallOf(call, steps, memory);
+  void* const scratch = memory.Take<char>(program.scratch_bytes());
+  const auto launch_cached = [&](const ExpertdKernel& kernel, ops::FusedMoeCall routed) {
+    routed.args.experts = call.cache->experts();
+    const std::lock_guard lock(call.cache->enqueueing());
+    return layer::EnqueueRounds(sharing, stream.get(), kernel, scratch, call.cache->source().shape,
+                                routed, cached);
+  };
+  EXPERTD_CLIENT_TRY(program.Enqueue(stream.get(), steps, scratch, launch_cached));
   const ExpertdCallEnd end = EndOf(call, work, steps, record);
   return CallModule(sharing.end_call, stream.get(), &end);
 }
@@ -89,9 +123,11 @@ absl::Status Enqueue(const MappedCall& call, const Work& work) {
   for (const Operands::Operand& operand : call.operands.all()) {
     if (operand.overwritten) counter.Take<char>(operand.bytes);
   }
+  const std::vector<ops::Step> steps = work.steps(counter);
   const absl::StatusOr<layer::Program> program =
-      layer::Program::Choose(gpu.module(), gpu.device(), work.steps(counter));
+      layer::Program::Choose(gpu.module(), gpu.device(), steps);
   if (!program.ok()) return program.status();
+  CachedCallOf(call, steps, counter);
   counter.Take<char>(program->scratch_bytes());
 
   void* base = nullptr;
@@ -142,8 +178,9 @@ absl::Status LaunchMapped(const MappedCall& call, const FusedMoeArgs& args,
 // A message needs only the shapes that the label has.
 absl::Status DescribeFailure(const ExpertdFailureSlot& failure, const MappedLayers& layers) {
   const auto [index, k, mapped_experts] = failure.label.words;
-  if (const auto bad = ops::ReadStatus(failure.record);
-      bad && bad->tensor == EXPERTD_INDEX_INPUT_IDS) {
+  const std::optional<BadIndex> bad = ops::ReadStatus(failure.record);
+  if (bad && bad->tensor == EXPERTD_INDEX_MAILBOX) return layer::ClosedMailboxError(bad->value);
+  if (bad && bad->tensor == EXPERTD_INDEX_INPUT_IDS) {
     ExpertdRouteArgs route = layers[index]->view().routing;
     route.input_ids = ops::DenseView(nullptr, EXPERTD_I32, {ops::kMaxTokens});
     return ops::ToStatus(failure.record, ops::Step(route));

@@ -6,6 +6,8 @@
 #include <cstdint>
 
 #include "absl/status/status.h"
+#include "absl/time/time.h"
+#include "client/cpp/mapped/cache_link.h"
 #include "client/cpp/mapped/mapped_layer.h"
 #include "client/cpp/mapped/operands.h"
 
@@ -14,7 +16,9 @@ inline namespace api {
 
 struct MappedCall {
   const MappedLayer& layer;
-  int64_t layer_index;  // Which of the client's mapped layers it is.
+  int64_t layer_index;     // Which of the client's mapped layers it is.
+  CacheLink* cache;        // Null unless its routed experts are cached.
+  absl::Duration timeout;  // Of the wait for that cache.
   const Operands& operands;
   const CallOptions& options;  // They have a stream.
 };

@@ -15,21 +15,28 @@ namespace {
 
 constexpr char kNotMapped[] = "expertd/not-mapped";  // A Status payload.
 
-absl::Status KeepIfCaptured(const std::shared_ptr<const MappedLayer>& layer,
-                            const Operands& operands, void* stream) {
-  const CudaDriver& cuda = layer->gpu().context().cuda();
+// The `closed` links are let go of, which must not happen during a capture.
+absl::Status KeepIfCaptured(const LayerMapper::Found& found, const Operands& operands, void* stream,
+                            std::vector<std::shared_ptr<CacheLink>> closed) {
+  const CudaDriver& cuda = found.layer->gpu().context().cuda();
   std::optional<Capture> capture;
   EXPERTD_CLIENT_ASSIGN(capture, CaptureOf(cuda, stream));
+  if (!capture && !closed.empty()) GraphKeeper::OfLayers().Sweep();
   if (!capture) return absl::OkStatus();
   for (const auto& mapping : operands.mappings())
     EXPERTD_CLIENT_TRY(GraphKeeper::OfRegions().Keep(cuda, *capture, mapping));
-  return GraphKeeper::OfLayers().Keep(cuda, *capture, layer);
+  if (found.cache != nullptr) closed.push_back(found.cache);
+  for (const auto& link : closed)
+    EXPERTD_CLIENT_TRY(GraphKeeper::OfLayers().Keep(cuda, *capture, link));
+  return GraphKeeper::OfLayers().Keep(cuda, *capture, found.layer);
 }
 
 }  // namespace
 
 MappedLaunches::MappedLaunches(Connection& connection)
-    : mode_(connection.options().launch.value_or(LaunchMode::kAuto)), mapper_(connection) {}
+    : mode_(connection.options().launch.value_or(LaunchMode::kAuto)),
+      timeout_(connection.options().timeout),
+      mapper_(connection) {}
 
 absl::StatusOr<bool> MappedLaunches::ServeInstead(const absl::Status& reason) const {
   if (absl::IsCancelled(reason) || absl::IsDeadlineExceeded(reason)) return reason;
@@ -53,7 +60,8 @@ absl::StatusOr<bool> MappedLaunches::LaunchOn(const LayerRef& named, const Args&
       mapper_.Find(named, stream.ordinal, options.timeout);
   if (!found.ok()) return ServeInstead(found.status());
   const MappedGpu& gpu = found->layer->gpu();
-  if (!options.device.empty() && options.device != gpu.identity().name) {
+  if (!options.device.empty() && options.device != gpu.identity().name &&
+      (options.device != "cpu" || found->cache == nullptr)) {
     return ServeInstead(absl::FailedPreconditionError(absl::StrCat(
         "it asks for ", options.device, ", but the layer is on ", gpu.identity().name)));
   }
@@ -64,8 +72,10 @@ absl::StatusOr<bool> MappedLaunches::LaunchOn(const LayerRef& named, const Args&
   lock.unlock();
   if (!reached.ok()) return ServeInstead(reached);
   EXPERTD_CLIENT_TRY(gpu.context().Run([&] {
-    EXPERTD_CLIENT_TRY(KeepIfCaptured(found->layer, operands, stream.handle));
-    return LaunchMapped({*found->layer, found->index, operands, options}, args, bound);
+    EXPERTD_CLIENT_TRY(KeepIfCaptured(*found, operands, stream.handle, mapper_.TakeClosedLinks()));
+    return LaunchMapped({*found->layer, found->index, found->cache.get(),
+                         options.timeout.value_or(timeout_), operands, options},
+                        args, bound);
   }));
   return true;
 }

@@ -39,6 +39,7 @@ class MappedLaunches {
   absl::StatusOr<bool> ServeInstead(const absl::Status& reason) const;
 
   const LaunchMode mode_;
+  const absl::Duration timeout_;
   LayerMapper mapper_;
   std::mutex mutex_;
   GpuRegions regions_;  // Guarded by mutex_.

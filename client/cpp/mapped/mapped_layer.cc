@@ -13,8 +13,7 @@ inline namespace api {
 absl::StatusOr<std::shared_ptr<const MappedLayer>> MappedLayer::Map(
     std::shared_ptr<MappedGpu> gpu, Source source, const std::string& description) {
   std::optional<ops::Layer> view = layer::ReadLayerDescription(description);
-  if (!view || !ops::Check(*view).ok() ||
-      layer::LayOutLayer(gpu->sharing(), *view, nullptr).bytes > source.bytes) {
+  if (!view || !ops::Check(*view).ok() || layer::LayOutLayer(*view, nullptr).bytes > source.bytes) {
     return absl::InternalError(
         absl::StrCat("the daemon's description of layer ", source.number, " makes no sense"));
   }
@@ -38,12 +37,12 @@ absl::Status MappedLayer::Place() {
   EXPERTD_CLIENT_TRY(
       CallModule(sharing.map_memory, device, source_.memory->get(), source_.bytes, &data));
   data_ = data;
-  const layer::LayerMemory parts = layer::LayOutLayer(sharing, view_, data_);
+  const layer::LayerMemory parts = layer::LayOutLayer(view_, data_);
   EXPERTD_CLIENT_TRY(
-      CallModule(sharing.place_experts, device, &view_.routed.spec, parts.routed, &routed_));
+      CallModule(gpu_->module().place_experts, device, &view_.routed.spec, parts.routed, &routed_));
   if (parts.shared != nullptr) {
-    EXPERTD_CLIENT_TRY(
-        CallModule(sharing.place_experts, device, &view_.shared.spec, parts.shared, &shared_));
+    EXPERTD_CLIENT_TRY(CallModule(gpu_->module().place_experts, device, &view_.shared.spec,
+                                  parts.shared, &shared_));
   }
   view_.routed.handle = routed_;
   view_.shared.handle = shared_;

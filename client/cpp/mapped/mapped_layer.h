@@ -43,6 +43,7 @@ class MappedLayer {
   ~MappedLayer();
 
   MappedGpu& gpu() const { return *gpu_; }
+  const std::shared_ptr<MappedGpu>& shared_gpu() const { return gpu_; }
   const Source& source() const { return source_; }
   const ops::Layer& view() const { return view_; }
   int64_t experts() const { return view_.experts(); }

@@ -122,7 +122,8 @@ class ShardedCall {
   absl::Status OnAnyShard(const MoeLayerArgs& args) { return Count(RunOnAnyShard(args)); }
 
   // Many tokens are shared out, as sending them takes longer than routing them.
-  absl::Status Route(const Tokens& all, const Tensor& router_input, const Tensor& input_ids) {
+  absl::Status Route(const Tokens& all, const Tensor& router_input, const Tensor& input_ids,
+                     const Tensor& is_padding) {
     std::vector<Client::Result> results(Parts(all.x, shard_set_.shards()));
     InParts(all.x, results.size(), [&](size_t part, int64_t begin, int64_t count) {
       results[part] = RunOnAnyShard({.x = RowsOf(all.x, begin, count),
@@ -130,7 +131,8 @@ class ShardedCall {
                                      .topk_ids = RowsOf(all.ids, begin, count),
                                      .route_only = true,
                                      .router_input = RowsOf(router_input, begin, count),
-                                     .input_ids = RowsOf(input_ids, begin, count)});
+                                     .input_ids = RowsOf(input_ids, begin, count),
+                                     .is_padding = RowsOf(is_padding, begin, count)});
     });
     return CountSlowest(results);
   }
@@ -245,13 +247,21 @@ absl::Status CheckRouting(const MoeLayerArgs& args, const LayerInfo& layer) {
   EXPERTD_CLIENT_TRY(optional("router_input", args.router_input, {args.x.dtype}, layer.hidden));
   EXPERTD_CLIENT_TRY(optional("topk_weights", args.topk_weights, {DType::kF32}, layer.top_k));
   EXPERTD_CLIENT_TRY(optional("topk_ids", args.topk_ids, kIdDTypes, layer.top_k));
-  if (Tensor column = args.input_ids; Has(column)) {
-    if (column.shape.size() != 1) return absl::InvalidArgumentError("input_ids must be a vector");
+  const auto vector = [&](const char* name, Tensor column, std::initializer_list<DType> dtypes) {
+    if (!Has(column)) return absl::OkStatus();
+    if (column.shape.size() != 1)
+      return absl::InvalidArgumentError(absl::StrCat(name, " must be a vector"));
     column.shape.push_back(1);
     if (!column.strides.empty()) column.strides.push_back(1);
-    EXPERTD_CLIENT_TRY(CheckMatrix("input_ids", column, {DType::kI32, DType::kI64}, tokens, 1));
-  }
+    return CheckMatrix(name, column, dtypes, tokens, 1);
+  };
+  EXPERTD_CLIENT_TRY(vector("input_ids", args.input_ids, {DType::kI32, DType::kI64}));
+  EXPERTD_CLIENT_TRY(vector("is_padding", args.is_padding, {DType::kBool}));
   if (!Has(args.given_weights) && !Has(args.given_ids)) return absl::OkStatus();
+  if (Has(args.is_padding)) {
+    return absl::InvalidArgumentError(
+        "is_padding is for the router; with given_ids, give such rows the id -1");
+  }
   if (Has(args.topk_weights) || Has(args.topk_ids)) {
     return absl::InvalidArgumentError("with given_ids there is no routing to return");
   }
@@ -272,7 +282,9 @@ absl::Status RunLayerRound(ShardedCall& call, const MoeLayerArgs& args, int64_t 
   };
   const Tokens all = {rows(args.x), first_of(args.given_weights, args.topk_weights, weights),
                       first_of(args.given_ids, args.topk_ids, ids), rows(args.out)};
-  if (!given) EXPERTD_CLIENT_TRY(call.Route(all, rows(args.router_input), rows(args.input_ids)));
+  if (!given)
+    EXPERTD_CLIENT_TRY(
+        call.Route(all, rows(args.router_input), rows(args.input_ids), rows(args.is_padding)));
   const auto routed = [](const Client& one, const LayerRef& layer, const Tokens& own,
                          const CallOptions& options) {
     return one.MoeLayer({.layer = layer,

@@ -66,6 +66,8 @@ typedef enum ExpertdIndexTensor {
   EXPERTD_INDEX_ROW_ENDS = 10,
   EXPERTD_INDEX_SEQ_LENS = 11,
   EXPERTD_INDEX_INDEX_OFFSETS = 12,
+  EXPERTD_INDEX_MAILBOX =
+      13,  // No tensor: the value is why the mailbox of cached_call.h is closed.
 } ExpertdIndexTensor;
 
 // Where a kernel reports a bad index. The daemon owns the record, keeps it in

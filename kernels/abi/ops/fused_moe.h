@@ -32,6 +32,10 @@ typedef struct ExpertdFusedMoeArgs {
   int64_t global_experts;
   // K = 1: x becomes round(x * round(weight)), and the sum is not weighted.
   uint8_t weight_on_input;
+  // [stored experts] i32, optional, for placed experts: which image each one is, or -1 to skip it.
+  // That may be past the spec's number of experts. It is not checked, so no client may reach it.
+  // Activations are then never quantised, as the CPU may be taking some of the experts.
+  ExpertdTensor images;
 } ExpertdFusedMoeArgs;
 
 #endif  // EXPERTD_KERNELS_ABI_OPS_FUSED_MOE_H_

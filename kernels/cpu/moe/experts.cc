@@ -5,6 +5,7 @@
 
 #include "kernels/abi/base/support.h"
 #include "kernels/cpu/moe/pack.h"
+#include "kernels/image/pack.h"
 
 namespace expertd::cpu {
 namespace {
@@ -23,19 +24,20 @@ std::vector<PackedMatrix::Share> Divide(int64_t panels, const ThreadPool& pool) 
 
 }  // namespace
 
-Experts::Experts(Device& device, const ExpertdExpertsSpec& spec)
+Experts::Experts(Device& device, const ExpertdExpertsSpec& spec, std::optional<Images> images)
     : pool_(device.pool),
       spec_(spec),
       isa_(device.choice.ForExperts(spec)),
       kernel_(*FindKernel(isa_, spec)),
+      images_(images),
       gate_up_(Shape(spec.hidden, spec.intermediate, spec.gated != 0)),
       down_(Shape(spec.intermediate, spec.hidden, /*gated=*/false)) {}
 
 PackedMatrix Experts::Shape(int64_t inputs, int64_t outputs, bool gated) const {
-  const int64_t depth = RoundUp(inputs, kernel_.depth_step);
+  const int64_t depth = RoundUp(inputs, images_ ? kStepColumns : kernel_.depth_step);
   // A group that is longer than a block repeats its scale in each.
   const int64_t block_depth = std::gcd(spec_.group_columns, kMaxBlockDepth);
-  const int64_t columns = isa_.panel_columns;
+  const int64_t columns = images_ ? kPanelRows : isa_.panel_columns;
   const int64_t panel_outputs = gated ? columns / 2 : columns;
   const int64_t panels = CeilDiv(outputs, panel_outputs);
   const int64_t header_bytes = kernel_.header_bytes == nullptr ? 0 : kernel_.header_bytes(depth);
@@ -84,6 +86,7 @@ ExpertdCode Experts::Allocate(ExpertdError* error) {
 }
 
 void Experts::Store(int64_t expert, const ExpertdExpertSource& source) {
+  if (images_) return PackImage(spec_, source, images_->gate_up.Panel(expert, 0));
   Append(gate_up_, expert, [&](int64_t panel) {
     if (spec_.gated) Pack(spec_, kernel_, source.gate, {gate_up_, expert, panel, 0});
     Pack(spec_, kernel_, source.up, {gate_up_, expert, panel, gate_up_.columns - gate_up_.outputs});

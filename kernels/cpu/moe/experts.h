@@ -1,10 +1,11 @@
-// Expert weights, packed for the best instruction set that takes them.
+// Expert weights: packed for the best instruction set that takes them, or placed as images.
 
 #ifndef EXPERTD_KERNELS_CPU_MOE_EXPERTS_H_
 #define EXPERTD_KERNELS_CPU_MOE_EXPERTS_H_
 
 #include <cstdint>
 #include <functional>
+#include <optional>
 
 #include "kernels/abi/base/experts.h"
 #include "kernels/abi/ops/fused_moe.h"
@@ -17,10 +18,11 @@ namespace expertd::cpu {
 
 class Experts {
  public:
-  Experts(Device& device, const ExpertdExpertsSpec& spec);
+  Experts(Device& device, const ExpertdExpertsSpec& spec, std::optional<Images> images = {});
 
+  // Unless they are images.
   ExpertdCode Allocate(ExpertdError* error);
-  bool IsStored(int64_t expert) const { return down_.Panel(expert, 0) != nullptr; }
+  bool IsStored(int64_t expert) const { return !images_ && down_.Panel(expert, 0) != nullptr; }
   // Once for each.
   void Store(int64_t expert, const ExpertdExpertSource& source);
 
@@ -28,9 +30,11 @@ class Experts {
   const Isa& isa() const { return isa_; }
   // Null, or another instruction set that reads these panels, and is faster for few rows.
   const Isa* isa_for_few_rows() const {
-    return FormatTraitsOf(spec_.format).quantised() ? isa_.for_few_rows : nullptr;
+    return images_ || FormatTraitsOf(spec_.format).quantised() ? isa_.for_few_rows : nullptr;
   }
   const PanelKernel& kernel() const { return kernel_; }
+  const std::optional<Images>& images() const { return images_; }
+  // Of images, these have only the sizes.
   const PackedMatrix& gate_up() const { return gate_up_; }
   const PackedMatrix& down() const { return down_; }
   uint64_t bytes() const { return pages_.get_deleter().bytes; }
@@ -46,6 +50,7 @@ class Experts {
   const ExpertdExpertsSpec spec_;
   const Isa& isa_;
   const PanelKernel& kernel_;
+  const std::optional<Images> images_;
   PackedMatrix gate_up_;
   PackedMatrix down_;
   Pages pages_;

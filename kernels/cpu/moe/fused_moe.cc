@@ -8,10 +8,12 @@
 // the threads nor on the other tokens.
 
 #include <algorithm>
+#include <optional>
 #include <span>
 
 #include "kernels/abi/base/half.h"
 #include "kernels/cpu/moe/experts.h"
+#include "kernels/cpu/moe/input_order.h"
 #include "kernels/cpu/moe/panel_queue.h"
 #include "kernels/cpu/moe/sort.h"
 #include "kernels/cpu/runtime/ops.h"
@@ -67,6 +69,8 @@ struct Scratch {
     x.data = allocator.Take<char>((max_tokens * x_copies + kRowSlack) * x.pitch);
     h.data = allocator.Take<char>((rows + kRowSlack) * h.pitch);
     y.data = allocator.Take<char>(rows * y.pitch);
+    if (experts.images())
+      workspaces = allocator.Take<char>(pool.threads() * ImageProduct::kWorkspaceBytes);
   }
 
   static int64_t MaxTokens(const FusedMoeCall& call, int64_t token_bytes) {
@@ -84,6 +88,7 @@ struct Scratch {
   PanelQueue queue;
   Token* tokens;
   int32_t* token_of_row;
+  char* workspaces = nullptr;  // For images: one for each thread.
 };
 
 class Chunk {
@@ -94,9 +99,13 @@ class Chunk {
         experts_(Unwrap(call.args.experts)),
         spec_(experts_.spec()),
         kernel_(*call.kernel),
+        panel_columns_(experts_.isa().panel_columns),
         scratch_(scratch),
         tokens_(tokens),
-        top_k_(TopK(call)) {}
+        top_k_(TopK(call)) {
+    const FormatTraits& format = FormatTraitsOf(spec_.format);
+    if (experts_.images() && format.quantised()) order_ = InputOrderFor(format, kernel_.layout);
+  }
 
   void Run() {
     SortSlots();
@@ -104,12 +113,12 @@ class Chunk {
     ThreadPool& pool = device_.pool;
     pool.ForEachRow(tokens_, scratch_.x_copies * scratch_.x.pitch,
                     [this](int64_t token) { ConvertInput(token); });
-    Multiply(experts_.gate_up(), &Chunk::GateUp);
+    Multiply(experts_.gate_up(), &Images::gate_up, &Chunk::GateUp);
     if (kernel_.split != nullptr) {
       pool.ForEachRow(scratch_.sort.first_row[spec_.experts], scratch_.h.pitch,
                       [this](int64_t row) { Split(scratch_.h.Row(row), experts_.down()); });
     }
-    Multiply(experts_.down(), &Chunk::Down);
+    Multiply(experts_.down(), &Images::down, &Chunk::Down);
     pool.ForEachRow(tokens_, top_k_ * scratch_.y.pitch, [this](int64_t token) { Sum(token); });
   }
 
@@ -129,11 +138,16 @@ class Chunk {
     return stored >= 0 && stored < spec_.experts ? stored : -1;
   }
 
+  int32_t ImageOf(int32_t expert) const {
+    return Present(args_.images) ? Data<int32_t>(args_.images)[expert] : expert;
+  }
+
   void SortSlots() const {
     const SlotSort& sort = scratch_.sort;
     for (int64_t token = 0; token < tokens_; ++token) {
       for (int64_t k = 0; k < top_k_; ++k) {
-        sort.bucket[token * top_k_ + k] = ReadExpert(scratch_.tokens[token], k);
+        const int32_t expert = ReadExpert(scratch_.tokens[token], k);
+        sort.bucket[token * top_k_ + k] = expert >= 0 && ImageOf(expert) >= 0 ? expert : -1;
       }
     }
     sort.Sort(tokens_ * top_k_);
@@ -149,6 +163,8 @@ class Chunk {
   }
 
   void ConvertInput(int64_t token) const {
+    const std::span<const int32_t> rows(scratch_.sort.row + token * top_k_, top_k_);
+    if (std::ranges::max(rows) < 0) return;
     const auto [segment, index] = scratch_.tokens[token];
     const char* x = Row(segment->x, index);
     if (args_.weight_on_input) {
@@ -158,7 +174,7 @@ class Chunk {
       x = weighted;
     }
     if (!kernel_.evenly_spaced_rows) return WriteOperands(x, scratch_.x.Row(token));
-    for (const int32_t row : std::span(scratch_.sort.row + token * top_k_, top_k_)) {
+    for (const int32_t row : rows) {
       if (row >= 0) WriteOperands(x, scratch_.x.Row(row));
     }
   }
@@ -168,6 +184,11 @@ class Chunk {
     Convert(x, 1, operands, operand);
     std::fill(operands + spec_.hidden * ElementBytes(operand),
               operands + experts_.gate_up().depth * ElementBytes(operand), 0);
+    if (order_ && operand == EXPERTD_F32) {
+      Reorder(*order_, reinterpret_cast<float*>(operands), experts_.gate_up().depth);
+    } else if (order_) {
+      Reorder(*order_, reinterpret_cast<uint16_t*>(operands), experts_.gate_up().depth);
+    }
     if (kernel_.split != nullptr) Split(operands, experts_.gate_up());
   }
 
@@ -175,44 +196,51 @@ class Chunk {
     kernel_.split(reinterpret_cast<float*>(row), matrix.depth, matrix.block_depth);
   }
 
-  // Calls `step` for every block with every run of the matrix's panels.
-  void Multiply(const PackedMatrix& matrix,
-                void (Chunk::*step)(const Block&, int64_t, PanelProduct) const) const {
-    scratch_.queue.ForEachRun(device_.pool, matrix, [&](const Block& block, Range panels) {
-      (this->*step)(block, panels.begin * matrix.outputs,
-                    {.panels = matrix.Panel(block.expert, panels.begin),
-                     .bias = matrix.Bias(block.expert, panels.begin),
-                     .global_scales = matrix.GlobalScales(block.expert, panels.begin),
-                     .panel_count = panels.size(),
-                     .depth = matrix.depth,
-                     .block_depth = matrix.block_depth,
-                     .dtype = spec_.dtype});
-    });
+  using Rows = const void* [kMaxPanelRows];
+
+  // Multiplies every block by every run of the matrix's panels. `describe` adds the product's rows
+  // and results.
+  void Multiply(const PackedMatrix& matrix, const ImageMatrix Images::* in_images,
+                void (Chunk::*describe)(const Block&, int64_t, Rows&, PanelProduct&) const) const {
+    const auto multiply = [&](const Block& block, Range panels, int thread) {
+      Rows rows;
+      PanelProduct product = {.rows = std::span(rows, block.rows),
+                              .panel_count = panels.size(),
+                              .depth = matrix.depth,
+                              .block_depth = matrix.block_depth,
+                              .dtype = spec_.dtype};
+      (this->*describe)(block, panels.begin * matrix.outputs, rows, product);
+      if (const std::optional<Images>& images = experts_.images()) {
+        return device_.isa.multiply_image(
+            {product, kernel_, panel_columns_, FormatTraitsOf(spec_.format), *images.*in_images,
+             ImageOf(block.expert), static_cast<int32_t>(panels.begin), order_ ? &*order_ : nullptr,
+             scratch_.workspaces + thread * ImageProduct::kWorkspaceBytes});
+      }
+      product.panels = matrix.Panel(block.expert, panels.begin);
+      product.bias = matrix.Bias(block.expert, panels.begin);
+      product.global_scales = matrix.GlobalScales(block.expert, panels.begin);
+      kernel_.multiply(product);
+    };
+    scratch_.queue.ForEachRun(device_.pool, matrix, multiply);
   }
 
-  void GateUp(const Block& block, int64_t first_output, PanelProduct product) const {
-    const void* rows[kMaxPanelRows];
+  void GateUp(const Block& block, int64_t first_output, Rows& rows, PanelProduct& product) const {
     const bool in_order = kernel_.evenly_spaced_rows;
     for (int i = 0, row = block.first_row; i < block.rows; ++i, ++row) {
       rows[i] = scratch_.x.Row(in_order ? row : scratch_.token_of_row[row]);
     }
-    product.rows = std::span(rows, block.rows);
     product.row_pitch = scratch_.x.pitch;
     product.activation = &spec_.activation;
     product.gated = spec_.gated != 0;
     product.out = scratch_.h.Row(block.first_row) + first_output * ElementBytes(kernel_.operand);
     product.out_pitch = scratch_.h.pitch;
-    kernel_.multiply(product);
   }
 
-  void Down(const Block& block, int64_t first_output, PanelProduct product) const {
-    const void* rows[kMaxPanelRows];
+  void Down(const Block& block, int64_t first_output, Rows& rows, PanelProduct& product) const {
     for (int i = 0; i < block.rows; ++i) rows[i] = scratch_.h.Row(block.first_row + i);
-    product.rows = std::span(rows, block.rows);
     product.row_pitch = scratch_.h.pitch;
     product.out = scratch_.y.Row(block.first_row) + first_output * sizeof(float);
     product.out_pitch = scratch_.y.pitch;
-    kernel_.multiply(product);
   }
 
   void Sum(int64_t token) const {
@@ -236,9 +264,11 @@ class Chunk {
   const Experts& experts_;
   const ExpertdExpertsSpec& spec_;
   const PanelKernel& kernel_;
+  const int64_t panel_columns_;  // Of the kernel.
   Scratch& scratch_;
   const int64_t tokens_;
   const int64_t top_k_;
+  std::optional<InputOrder> order_;
 };
 
 }  // namespace

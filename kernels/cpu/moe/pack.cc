@@ -23,25 +23,19 @@ void Scatter(const Weight* row, Range inputs, int64_t columns, Weight* column) {
   if (i < inputs.end) column[i * columns] = row[i];
 }
 
-// Where the weight of a column's first input lies.
-int64_t Start(PanelLayout layout, int64_t column, int64_t columns) {
-  if (layout == PanelLayout::kPlain) return column;
-  if (layout == PanelLayout::kInputPairs) return 2 * column;
-  return 2 * column % columns + 2 * column / columns;
-}
-
 template <typename Weight>
-void PackPlain(PanelLayout layout, const ExpertdTensor& weights, Range rows,
+void PackPlain(const PanelKernel& kernel, const ExpertdTensor& weights, Range rows,
                const PanelPart& part) {
   const int64_t columns = part.matrix.columns;
   auto* const panel = reinterpret_cast<Weight*>(part.matrix.Panel(part.expert, part.panel) +
                                                 part.matrix.header_bytes);
-  const auto scatter = layout == PanelLayout::kInputPairs ? Scatter<2, Weight> : Scatter<1, Weight>;
+  const bool pairs = kernel.layout == PanelLayout::kInputPairs;
+  const auto scatter = pairs ? Scatter<2, Weight> : Scatter<1, Weight>;
   for (int64_t input = 0; input < weights.shape[1]; input += kPackDepth) {
     const Range inputs = {input, std::min(weights.shape[1], input + kPackDepth)};
     for (int64_t i = 0; i < rows.size(); ++i) {
       scatter(Row<Weight>(weights, rows.begin + i), inputs, columns,
-              panel + Start(layout, part.first_column + i, columns));
+              panel + (pairs ? 2 : 1) * WordPlace(kernel, part.first_column + i, columns));
     }
   }
 }
@@ -75,20 +69,10 @@ void ScatterWords(const char* row, int64_t bytes, int64_t columns, char* column)
 }
 
 // How a row's quantised values become the words of its column.
-struct WordOrder {
-  // Where, among the words of a step, the word of `column` lies.
-  int64_t Place(int64_t column) const {
-    if (!interleaves_columns) return column;
-    return column / 32 * 32 + column % 16 / 4 * 8 + column % 32 / 16 * 4 + column % 4;
-  }
+using ScatterRow = void (*)(const char* row, int64_t bytes, int64_t columns, char* column);
 
-  void (*scatter)(const char* row, int64_t bytes, int64_t columns, char* column);
-  bool interleaves_columns = false;  // See PanelLayout.
-};
-
-void PackQuantised(const ExpertdExpertsSpec& spec, const PanelKernel& kernel,
-                   const WordOrder& order, const ExpertdMatrixSource& source, Range rows,
-                   const PanelPart& part) {
+void PackQuantised(const ExpertdExpertsSpec& spec, const PanelKernel& kernel, ScatterRow scatter,
+                   const ExpertdMatrixSource& source, Range rows, const PanelPart& part) {
   const BlockLayout& layout = kernel.block;
   const int64_t columns = part.matrix.columns;
   const int64_t block_depth = part.matrix.block_depth;
@@ -107,8 +91,8 @@ void PackQuantised(const ExpertdExpertsSpec& spec, const PanelKernel& kernel,
                   layout.scale_bytes);
       if (source.scales.dtype == EXPERTD_F8_E4M3FN) *scale = static_cast<char>(E4m3ToE5m3(*scale));
       if (layout.zero_bytes > 0) zeros[column] = Row(source.zeros, group_row)[group];
-      order.scatter(Row(source.values, row) + byte, bytes, columns,
-                    words + order.Place(column) * layout.word_bytes);
+      scatter(Row(source.values, row) + byte, bytes, columns,
+              words + WordPlace(kernel, column, columns) * layout.word_bytes);
     }
     block = words + block_row_bytes * columns;
   }
@@ -125,24 +109,22 @@ void Pack(const ExpertdExpertsSpec& spec, const PanelKernel& kernel,
   switch (FormatTraitsOf(spec.format).values) {
     case ValueEncoding::kActivation:
       if (source.values.dtype == EXPERTD_F32) {
-        PackPlain<float>(layout, source.values, rows, part);
+        PackPlain<float>(kernel, source.values, rows, part);
       } else {
-        PackPlain<uint16_t>(layout, source.values, rows, part);
+        PackPlain<uint16_t>(kernel, source.values, rows, part);
       }
       break;
     case ValueEncoding::kE4m3:
     case ValueEncoding::kInt8:
-      PackQuantised(spec, kernel,
-                    {.scatter = quads ? ScatterWords<uint32_t> : ScatterWords<uint16_t>,
-                     .interleaves_columns = pairs},
-                    source, rows, part);
+      PackQuantised(spec, kernel, quads ? ScatterWords<uint32_t> : ScatterWords<uint16_t>, source,
+                    rows, part);
       break;
     case ValueEncoding::kE2m1:
     case ValueEncoding::kUint4:
       PackQuantised(spec, kernel,
-                    {pairs   ? ScatterWords<uint32_t, EvenNibblesFirst>
-                     : quads ? ScatterWords<uint32_t, FirstNibblesLow>
-                             : ScatterWords<uint32_t>},
+                    pairs   ? ScatterWords<uint32_t, EvenNibblesFirst>
+                    : quads ? ScatterWords<uint32_t, FirstNibblesLow>
+                            : ScatterWords<uint32_t>,
                     source, rows, part);
       break;
   }

@@ -37,18 +37,18 @@ class PanelQueue {
   // Cuts the sorted rows into blocks.
   void Fill(const SlotSort& sort);
 
-  // Calls body(block, panels) until each block has met each panel once. The panels of a call
-  // are consecutive in memory.
+  // Calls body(block, panels, thread) until each block has met each panel once. The panels of a
+  // call are consecutive in memory.
   template <typename Body>
   void ForEachRun(ThreadPool& pool, const PackedMatrix& matrix, const Body& body) {
     const int nodes = std::ssize(nodes_);
     for (int node = 0; node < nodes; ++node) cursors_[node].taken = 0;
     const int64_t workers = std::min<int64_t>(Workers(matrix), pool.threads());
-    pool.Drain(workers, [&](int /*thread*/) {
+    pool.Drain(workers, [&](int thread) {
       const int home = CurrentNode(nodes_);
       for (int i = 0; i < nodes; ++i) {
         if (const std::optional<Run> run = Claim(matrix, (home + i) % nodes)) {
-          body(run->block, run->panels);
+          body(run->block, run->panels, thread);
           return true;
         }
       }

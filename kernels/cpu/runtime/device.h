@@ -3,6 +3,7 @@
 #ifndef EXPERTD_KERNELS_CPU_RUNTIME_DEVICE_H_
 #define EXPERTD_KERNELS_CPU_RUNTIME_DEVICE_H_
 
+#include <chrono>
 #include <exception>
 #include <utility>
 #include <vector>
@@ -17,8 +18,8 @@
 namespace expertd::cpu {
 
 struct Device {
-  Device(const char* max_isa, std::vector<Node> nodes)
-      : choice(max_isa), isa(choice.ForOtherOps()), pool(std::move(nodes)) {}
+  Device(const char* max_isa, std::vector<Node> nodes, std::chrono::microseconds spin = {})
+      : choice(max_isa), isa(choice.ForOtherOps()), pool(std::move(nodes), spin) {}
 
   const IsaChoice choice;
   const Isa& isa;  // Of everything but the experts' products.

@@ -10,6 +10,7 @@
 #include <span>
 
 #include "kernels/abi/base/fp8.h"
+#include "kernels/abi/base/image.h"
 #include "kernels/abi/base/support.h"
 #include "kernels/abi/base/types.h"
 #include "kernels/abi/base/weight_formats.h"
@@ -82,6 +83,7 @@ struct PanelProduct {
   bool gated;
   char* out;
   int64_t out_pitch;  // In bytes.
+  bool continues;     // The sums start from the f32 results in `out`.
 };
 
 // The order of a panel's plain weights. Of 4-bit weights it is the order within a word:
@@ -124,13 +126,47 @@ struct PanelKernel {
   BlockLayout block;                              // Of quantised weights.
   // Optional. Rewrites a row of `depth` f32 operands, in place, in the form that `multiply` reads.
   void (*split)(float* row, int64_t depth, int64_t block_depth) = nullptr;
+  // With `split`: where in such a row an input lies, in bytes. That is a multiple of
+  // kMaxBlockDepth.
+  int64_t (*split_offset)(int64_t input, int64_t depth, int64_t block_depth) = nullptr;
   int depth_step = 2;
   // It also reads, to no effect, up to kRowSlack rows after the last.
   bool evenly_spaced_rows = false;
   // Optional. Such a panel is packed after a header of zeros, and then compacted in place,
-  // which returns its new size.
+  // which returns its new size. After a header of ones, it is read as it was packed.
   int64_t (*header_bytes)(int64_t depth) = nullptr;
   int64_t (*compact)(char* panel, int64_t depth) = nullptr;
+};
+
+// Where, among the words that have one input of each of a panel's columns, that of `column` lies.
+// This is for words of 16 bits: those of 32 are in order.
+constexpr int64_t WordPlace(const PanelKernel& kernel, int64_t column, int64_t columns) {
+  if (kernel.layout == PanelLayout::kColumnPairs)
+    return 2 * column % columns + 2 * column / columns;
+  if (kernel.layout != PanelLayout::kInputPairs || kernel.block.word_bytes != 2) return column;
+  return column / 32 * 32 + column % 16 / 4 * 8 + column % 32 / 16 * 4 + column % 4;
+}
+
+// Which of each 32 inputs a kernel must be given first, second and so on.
+using InputOrder = std::array<uint8_t, 32>;
+
+// The same rows times consecutive panels of an expert's image: see simd/moe/images.h.
+struct ImageProduct {
+  static constexpr int64_t kMaxSliceDepth = 1024;
+  // A slice of a panel, with its scales and headers, and the sums of its results.
+  static constexpr int64_t kSliceBytes = kPanelRows * (2 * kMaxSliceDepth + 64);
+  static constexpr int64_t kWorkspaceBytes =
+      kSliceBytes + kMaxPanelRows * kPanelRows * int64_t{sizeof(float)};
+
+  PanelProduct product;  // Without panels, bias and global scales.
+  const PanelKernel& kernel;
+  int64_t panel_columns;  // The kernel's.
+  const FormatTraits& format;
+  const ImageMatrix& matrix;
+  int32_t image;
+  int32_t first_panel;
+  const InputOrder* order;  // Of the rows, and of results that are operands. Null if it is plain.
+  char* workspace;
 };
 
 // For activations of one dtype. All have the same operand.
@@ -179,6 +215,7 @@ struct Isa {
   const PanelKernels* f16;
   const PanelKernels* f32;
   void (*sum_rows)(const RowSum& sum, ExpertdDType dtype, const RowOutput& out);
+  void (*multiply_image)(const ImageProduct& product);  // With any set's kernel.
   // `workspace` holds RouteWorkspaceVectors(E) aligned vectors.
   void (*route)(const ExpertdRouteArgs& args, Range tokens, float* workspace);
   // `workspace` holds a row of PaddedWidth(H) floats for each token.

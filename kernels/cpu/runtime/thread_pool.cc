@@ -9,8 +9,13 @@
 namespace expertd::cpu {
 
 template <typename Ready>
-void ThreadPool::Waiters::Await(const Ready& ready) {
+void ThreadPool::Waiters::Await(const Ready& ready, std::chrono::microseconds spin) {
   if (SpinUntil(ready)) return;
+  // Any other thread that wants the core gets it.
+  for (auto spun = std::chrono::microseconds(0); spun < spin; spun += kSpinTime) {
+    std::this_thread::yield();
+    if (SpinUntil(ready)) return;
+  }
   std::unique_lock lock(mutex_);
   ++asleep_;
   // One sleep at most: a worker that wakes too late for one loop should be
@@ -33,7 +38,8 @@ void ThreadPool::Waiters::WakeAll() {
   woken_.notify_all();
 }
 
-ThreadPool::ThreadPool(std::vector<Node> nodes) : nodes_(std::move(nodes)) {
+ThreadPool::ThreadPool(std::vector<Node> nodes, std::chrono::microseconds spin)
+    : nodes_(std::move(nodes)), spin_(spin) {
   try {
     for (const Node& node : nodes_) {
       for (int i = &node == nodes_.data() ? 1 : 0; i < node.threads; ++i) {
@@ -60,7 +66,7 @@ void ThreadPool::Run(const Loop& loop) {
   unfinished_ = loop.tasks;
   unclaimed_ = loop.tasks;
   RunTasks(0);
-  while (unfinished_ != 0) caller_.Await([this] { return unfinished_ == 0; });
+  while (unfinished_ != 0) caller_.Await([this] { return unfinished_ == 0; }, spin_);
 }
 
 void ThreadPool::RunTasks(int thread) {
@@ -79,7 +85,7 @@ void ThreadPool::Serve(int thread, const Node& node) {
   if (nodes_.size() > 1) MoveTo(node);
   pthread_setname_np(pthread_self(), "cpu-worker");
   while (!stopping_) {
-    idle_workers_.Await([this] { return unclaimed_ > 0 || stopping_; });
+    idle_workers_.Await([this] { return unclaimed_ > 0 || stopping_; }, spin_);
     if (unclaimed_ > 0) RunTasks(thread);
   }
 }

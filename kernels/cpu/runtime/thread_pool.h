@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <condition_variable>
 #include <cstdint>
 #include <mutex>
@@ -25,7 +26,8 @@ class ThreadPool {
  public:
   // The first node's threads count the caller of a loop, which may run anywhere. With several
   // nodes, each other thread keeps to its own.
-  explicit ThreadPool(std::vector<Node> nodes);
+  // Idle ones look for work for `spin` more than a moment.
+  explicit ThreadPool(std::vector<Node> nodes, std::chrono::microseconds spin = {});
   ~ThreadPool();
 
   // While it lives, this thread's loops stop taking tasks when the pacer is due, and then pause
@@ -98,7 +100,7 @@ class ThreadPool {
    public:
     // May return early.
     template <typename Ready>
-    void Await(const Ready& ready);
+    void Await(const Ready& ready, std::chrono::microseconds spin);
     void WakeOne();
     void WakeAll();
 
@@ -127,6 +129,7 @@ class ThreadPool {
   static inline thread_local const ExpertdPacer* pacer_ = nullptr;
 
   const std::vector<Node> nodes_;
+  const std::chrono::microseconds spin_;
   int threads_ = 1;
   std::mutex loop_mutex_;  // Held by the caller of the current loop.
   Loop loop_{};            // Read only by a thread that holds one of its tasks.

@@ -6,6 +6,7 @@
 #include "kernels/cpu/simd/indexer/fp8.h"
 #include "kernels/cpu/simd/indexer/score.h"
 #include "kernels/cpu/simd/indexer/top_k.h"
+#include "kernels/cpu/simd/moe/images.h"
 #include "kernels/cpu/simd/moe/integer_panels.h"
 #include "kernels/cpu/simd/moe/panels.h"
 #include "kernels/cpu/simd/moe/quantised_panels.h"
@@ -40,6 +41,7 @@ constexpr Isa MakeIsa(const char* name,
           .f16 = f16,
           .f32 = &kPanelKernels<kPlainKernel<PlainF32>, Decoder, sizeof(float)>,
           .sum_rows = SumRows,
+          .multiply_image = MultiplyImage,
           .route = Route,
           .project = Project,
           .quantise = Quantise,

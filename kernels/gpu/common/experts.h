@@ -1,17 +1,17 @@
-// Resident weights of the HIP and XPU modules, kept with the module's own memory and streams.
+// A GPU's resident weights: images, kept with the module's own memory and streams.
 
 #ifndef EXPERTD_KERNELS_GPU_COMMON_EXPERTS_H_
 #define EXPERTD_KERNELS_GPU_COMMON_EXPERTS_H_
 
+#include "kernels/abi/base/image.h"
 #include "kernels/abi/module.h"
-#include "kernels/gpu/portable/moe/row_weights.h"
 
 struct ExpertdExperts {
   ExpertdDevice* device;
   ExpertdExpertsSpec spec;
-  ExpertdAllocation memory;  // Holds all the records.
-  expertd::portable::RowWeights gate_up;
-  expertd::portable::RowWeights down;
+  expertd::ImageMatrix gate_up;
+  expertd::ImageMatrix down;
+  ExpertdAllocation memory;  // Null if the images lie in borrowed memory.
 };
 
 namespace expertd::gpu {

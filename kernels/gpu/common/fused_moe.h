@@ -51,7 +51,7 @@ struct FusedMoeWith {
     const int64_t tiles =
         portable::MaxTiles(scratch.shape.slots, scratch.shape.buckets, portable::kTileSide);
     portable::GroupedGemmBody<Product> gemm{
-        .weights = experts.gate_up,
+        .weights = portable::ImageWeights::Of(experts.gate_up, experts.spec),
         .tiles = scratch.tiles,
         .tile_count = &scratch.counts->tiles,
         .row_sources = scratch.row_sources,
@@ -61,7 +61,7 @@ struct FusedMoeWith {
         .activation = portable::Activation(experts.spec.activation, experts.spec.gated),
     };
     launcher.Run(tiles * gemm.parts(), gemm);
-    gemm.weights = experts.down;
+    gemm.weights = portable::ImageWeights::Of(experts.down, experts.spec);
     gemm.row_sources = nullptr;
     gemm.out = scratch.y;
     launcher.Run(tiles * gemm.parts(), gemm);

@@ -24,6 +24,7 @@ list(TRANSFORM architectures REPLACE "(.+)" "-gencode=arch=compute_\\1,code=sm_\
 list(APPEND plain_targets -gencode=arch=compute_${newest},code=compute_${newest})
 
 set(kernels
+    cached_call.cu
     indexer/scoring.cu
     mapped_call.cu
     moe/fused_moe.cu
@@ -41,8 +42,8 @@ set(kernels
 set_source_files_properties(${kernels} PROPERTIES COMPILE_OPTIONS "${plain_targets}")
 
 expertd_module(cuda
-  SOURCES device.cc moe/experts.cc module.cc moe/panel_image.cc ${kernels}
-  PRIVATE expertd_gpu_runtime expertd_portable CUDA::cudart_static ${CMAKE_DL_LIBS})
+  SOURCES device.cc module.cc ${kernels}
+  PRIVATE expertd_gpu expertd_gpu_runtime CUDA::cudart_static ${CMAKE_DL_LIBS})
 
 if(90 IN_LIST architectures)
   set(hopper_kernels

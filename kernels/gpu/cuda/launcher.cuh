@@ -28,6 +28,13 @@ EXPERTD_DEVICE void AwaitPredecessor() {
 #endif
 }
 
+// The same, but the next grid starts only after StartSuccessor.
+EXPERTD_DEVICE void AwaitPredecessorAlone() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
 // Before AwaitPredecessor, in a grid that ends an op, so that the early signal (replay.cu) comes
 // while the grid before it runs. No op's first grid reads anything before its own wait.
 EXPERTD_DEVICE void StartSuccessor() {

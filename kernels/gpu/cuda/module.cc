@@ -3,6 +3,8 @@
 #include "kernels/abi/module.h"
 #include "expertd_abi_hash.h"
 
+#include "kernels/gpu/common/device.h"
+#include "kernels/gpu/common/experts.h"
 #include "kernels/gpu/cuda/kernels.h"
 #include "kernels/gpu/runtime/runtime.h"
 
@@ -36,7 +38,7 @@ ExpertdSharing MakeSharing() {
       .return_stream = [](ExpertdStream* stream) { delete stream; },
   };
   AddMemoryFunctions(sharing);
-  AddExpertsFunctions(sharing);
+  AddCachedCallFunctions(sharing);
   AddMappedCallFunctions(sharing);
   return sharing;
 }
@@ -53,14 +55,16 @@ ExpertdModule MakeModule() {
   AddMemoryFunctions(module);
   AddStreamFunctions(module);
   AddReplayFunctions(module);
-  AddExpertsFunctions(module);
+  gpu::AddExpertsFunctions(module);
   return module;
 }
 
 }  // namespace
 }  // namespace expertd::cuda
 
-const ExpertdModule* ExpertdGetModule() {
-  static const ExpertdModule module = expertd::cuda::MakeModule();
-  return &module;
+const ExpertdModule& expertd::gpu::ThisModule() {
+  static const ExpertdModule module = cuda::MakeModule();
+  return module;
 }
+
+const ExpertdModule* ExpertdGetModule() { return &expertd::gpu::ThisModule(); }

@@ -56,10 +56,9 @@ void AddDeviceFunctions(ExpertdModule& module);
 void AddMemoryFunctions(ExpertdModule& module);
 void AddStreamFunctions(ExpertdModule& module);
 void AddReplayFunctions(ExpertdModule& table);
-void AddExpertsFunctions(ExpertdModule& module);
 void AddMemoryFunctions(ExpertdSharing& sharing);
-void AddExpertsFunctions(ExpertdSharing& sharing);
 void AddMappedCallFunctions(ExpertdSharing& sharing);
+void AddCachedCallFunctions(ExpertdSharing& sharing);
 
 // Whether the driver can export this device's memory as a descriptor.
 bool CanExport(int device_index);

@@ -7,9 +7,7 @@ namespace {
 
 absl::StatusOr<const ResidentExperts*> UseExperts(const v1::FusedMoeRequest& request, Call& call) {
   if (request.has_layer()) {
-    const LayerUse use = {.streamable = !request.has_expert_map()};
-    EXPERTD_ASSIGN_OR_RETURN(const ModelLayer* const layer,
-                             UseLayer(request.layer(), request.options(), request.x(), use, call));
+    EXPERTD_ASSIGN_OR_RETURN(const ModelLayer* const layer, UseLayer(request.layer(), {}, call));
     return &layer->routed;
   }
   if (!request.has_handle()) {

@@ -8,8 +8,7 @@ namespace expertd::service {
 absl::Status Decode(const v1::MoeLayerRequest& request, v1::MoeLayerResponse& response,
                     Call& call) {
   const LayerUse use = {.routed = !request.route_only() && !request.skip_routed_experts()};
-  EXPERTD_ASSIGN_OR_RETURN(const ModelLayer* const layer,
-                           UseLayer(request.layer(), request.options(), request.x(), use, call));
+  EXPERTD_ASSIGN_OR_RETURN(const ModelLayer* const layer, UseLayer(request.layer(), use, call));
   auto& args = call.NewArguments<ops::MoeLayerArgs>();
   Decoder decoder(request, response, args, call);
   args.skip_shared = request.skip_shared_experts();
@@ -27,7 +26,7 @@ absl::Status Decode(const v1::MoeLayerRequest& request, v1::MoeLayerResponse& re
     decoder.Output(args.topk_ids, {EXPERTD_I32, slots});
   }
   EXPERTD_RETURN_IF_ERROR(decoder.check().status());
-  const ops::Layer& view = call.streamed() ? layer->streamed->view : layer->view;
+  const ops::Layer& view = layer->view;
   call.SetSteps([&view, &args](BumpAllocator& temporaries) {
     return ops::LayerSteps(view, args, temporaries);
   });

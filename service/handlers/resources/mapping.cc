@@ -37,10 +37,14 @@ void CountCalls(Metrics& metrics, const char* op, const v1::MappedCalls& run) {
     metrics.CountMapped(metrics.Of(op), run.calls(), run.tokens(), run.failures());
 }
 
-}  // namespace
+struct Mappable {
+  ModelHold hold;
+  const ModelLayer* layer;
+};
 
-absl::Status Handle(const v1::MapLayerRequest& request, v1::MapLayerResponse& response,
-                    Daemon& daemon, Lease& lease, UnixSocket socket) {
+// The layer, if this caller may map it. Its model then counts as mapped.
+absl::StatusOr<Mappable> FindMappable(const v1::MapLayerRequest& request, bool only_if_cached,
+                                      Daemon& daemon, Lease& lease, UnixSocket socket) {
   const v1::LayerRef& named = request.layer();
   EXPERTD_ASSIGN_OR_RETURN(const ModelHold hold,
                            daemon.models.Find(named.model(), named.fingerprint(), lease.number()));
@@ -52,17 +56,64 @@ absl::Status Handle(const v1::MapLayerRequest& request, v1::MapLayerResponse& re
     return absl::FailedPreconditionError(absl::StrCat(
         "layer ", named.layer(), " is on ", device.name(), ", and not on the caller's GPU"));
   }
+  if (only_if_cached && layer->cached == nullptr) {
+    return absl::FailedPreconditionError(
+        request.only_if_cached() ? "under MPS, calls are served so that they can merge"
+                                 : absl::StrCat("layer ", named.layer(), " is not cached"));
+  }
   EXPERTD_ASSIGN_OR_RETURN(Mapper mapper, MapperFor(daemon, lease, socket));
   if (request.module_build().empty() || request.module_build() != device.module_build()) {
     return absl::UnimplementedError(
         "the caller's kernel module is another build than the daemon's");
   }
   EXPERTD_RETURN_IF_ERROR(daemon.models.NoteMapped(model, std::move(mapper)));
-  response.set_fingerprint(model.fingerprint);
+  return Mappable{hold, layer};
+}
+
+}  // namespace
+
+absl::Status Handle(const v1::MapLayerRequest& request, v1::MapLayerResponse& response,
+                    Daemon& daemon, Lease& lease, UnixSocket socket) {
+  EXPERTD_ASSIGN_OR_RETURN(const Mappable found,
+                           FindMappable(request, request.only_if_cached(), daemon, lease, socket));
+  const auto& [hold, layer] = found;
+  response.set_fingerprint(hold->model.fingerprint);
   response.set_description(layer::DescribeLayer(layer->view));
   response.set_bytes(layer->memory.bytes());
   response.set_ticket(
       daemon.tickets.Issue({.owner = hold, .fd = layer->memory.fd(), .lapse = [] {}}));
+  return absl::OkStatus();
+}
+
+absl::Status Handle(const v1::OpenCacheRequest& request, v1::OpenCacheResponse& response,
+                    Daemon& daemon, Lease& lease, UnixSocket socket) {
+  EXPERTD_ASSIGN_OR_RETURN(
+      const Mappable found,
+      FindMappable(request.layer(), /*only_if_cached=*/true, daemon, lease, socket));
+  ExpertCache& cache = found.layer->cached->cache;
+  EXPERTD_ASSIGN_OR_RETURN(const std::shared_ptr<Mailbox> mailbox, cache.OpenMailbox());
+  const ExpertCache::Options& options = cache.options();
+  response.set_description(layer::DescribeLayer(found.layer->view));
+  response.mutable_layers()->Assign(options.layers.begin(), options.layers.end());
+  response.set_slots(options.shape.slots);
+  response.set_slots_bytes(cache.slots().bytes());
+  response.set_slots_ticket(
+      daemon.tickets.Issue({.owner = found.hold, .fd = cache.slots().fd(), .lapse = [] {}}));
+  response.set_tokens(options.shape.tokens);
+  response.set_mailbox_bytes(mailbox->region().mapped_bytes());
+  const std::weak_ptr<Mailbox> weak = mailbox;
+  response.set_mailbox_ticket(daemon.tickets.Issue({.owner = mailbox,
+                                                    .fd = mailbox->region().fd(),
+                                                    .adopt =
+                                                        [weak](FileDescriptor connection) {
+                                                          if (const auto own = weak.lock())
+                                                            own->Attach(std::move(connection));
+                                                        },
+                                                    .lapse =
+                                                        [weak] {
+                                                          if (const auto own = weak.lock())
+                                                            own->Close();
+                                                        }}));
   return absl::OkStatus();
 }
 

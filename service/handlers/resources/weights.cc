@@ -40,9 +40,9 @@ void Describe(const Model& model, v1::Model& message) {
     info.set_routed_scale(layer.view.routing.scale);
     if (layer.shared) info.set_shared_intermediate(layer.shared->spec().intermediate);
     info.set_bytes(layer.bytes());
-    if (layer.streamed == nullptr) continue;
-    info.set_stream_device(layer.streamed->device().name());
-    info.set_stream_tokens(model.stream_tokens);
+    if (layer.cached == nullptr) continue;
+    info.set_stream_device(layer.device().name());
+    info.set_stream_tokens(layer.cached->cache.options().stream_tokens.value_or(0));
   }
 }
 

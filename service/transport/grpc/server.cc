@@ -64,6 +64,7 @@ void AcceptOneOfEach(Door& door) {
   Accept(door, &Service::RequestCreatePlan, {&daemon.housekeeping});
   Accept(door, &Service::RequestCreateRing, {&daemon.housekeeping});
   Accept(door, &Service::RequestMapLayer, {&daemon.housekeeping});
+  Accept(door, &Service::RequestOpenCache, {&daemon.housekeeping});
   Accept(door, &Service::RequestReportMapped, {&daemon.housekeeping});
   Accept(door, &Service::RequestLoadExperts, {&daemon.loading});
   Accept(door, &Service::RequestLoadModel, {&daemon.managing});

@@ -62,8 +62,9 @@ class UnaryRpc final : Rpc, Caller {
  private:
   static constexpr bool kChangesModels =
       std::same_as<Request, v1::LoadModelRequest> || std::same_as<Request, v1::UnloadModelRequest>;
-  static constexpr bool kMapsWeights =
-      std::same_as<Request, v1::MapLayerRequest> || std::same_as<Request, v1::ReportMappedRequest>;
+  static constexpr bool kMapsWeights = std::same_as<Request, v1::MapLayerRequest> ||
+                                       std::same_as<Request, v1::OpenCacheRequest> ||
+                                       std::same_as<Request, v1::ReportMappedRequest>;
 
   void OnArrived(bool ok) {
     if (!ok) return delete this;

@@ -59,7 +59,8 @@ struct LayerInfo {
   int64_t top_k = 0;
   int64_t shared_intermediate = 0;  // 0 without shared experts.
   uint64_t bytes = 0;               // With the router and the shared experts.
-  // If set, calls of stream_tokens or more run on this GPU, which the weights are streamed through.
+  // If set, the routed experts lie in host memory, and this GPU caches them. Calls of stream_tokens
+  // or more fetch all their misses, and others none; with 0, misses are split with the CPU.
   std::string stream_device;
   int64_t stream_tokens = 0;
   LayerRouting routing = LayerRouting::kScores;

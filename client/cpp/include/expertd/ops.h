@@ -194,7 +194,8 @@ struct MoeLayerArgs {
   Tensor given_weights;
   Tensor given_ids;
   bool skip_routed_experts = false;
-  Tensor input_ids;  // [T] i32 or i64: the tokens' ids, which only LayerRouting::kTokenIds reads
+  Tensor input_ids;   // [T] i32 or i64: the tokens' ids, which only LayerRouting::kTokenIds reads
+  Tensor is_padding;  // [T] bool, optional: the router picks no expert for these rows
 };
 
 }  // namespace api

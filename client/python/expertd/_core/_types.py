@@ -57,8 +57,9 @@ class Layer:
     bytes: int = 0
     """With the router and the shared experts."""
     stream_device: str = ""
-    """If set, calls of `stream_tokens` or more run on this GPU, which the weights pass through."""
+    """If set, the routed experts lie in host memory, and this GPU caches them."""
     stream_tokens: int = 0
+    """Unless it is 0, calls of so many tokens or more fetch all their misses, and others none."""
     routing: Literal["scores", "token_ids", "frontend"] = "scores"
     """With "token_ids", `moe_layer` needs `input_ids`. With "frontend" the daemon has the routed
     experts alone, for `fused_moe`."""

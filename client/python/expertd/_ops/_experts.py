@@ -189,6 +189,7 @@ class ExpertOps(Caller):
         *,
         router_input: Array | None = None,
         input_ids: Array | None = None,
+        is_padding: Array | None = None,
         skip_shared_experts: bool = False,
         out: Array | None = None,
         out_dtype: DType | None = None,
@@ -200,7 +201,8 @@ class ExpertOps(Caller):
 
         Returns the output, or with `return_routing` the output, the weights and the ids. The last
         two are also written to `routing_out`, if that is given. `input_ids` [T] are the tokens'
-        ids, which only a layer whose `routing` is "token_ids" reads.
+        ids, which only a layer whose `routing` is "token_ids" reads. Where `is_padding` [T] is true, the
+        router picks no expert.
         """
         number, model = layer if isinstance(layer, LayerRef) else (layer, "")
         if out is None:
@@ -212,7 +214,7 @@ class ExpertOps(Caller):
         else:
             outputs = (out, None, None)
         scalars = (model, number, False, bool(skip_shared_experts), False)
-        inputs = (x, router_input, None, None, input_ids)
+        inputs = (x, router_input, None, None, input_ids, is_padding)
         self._run("moe_layer", inputs, outputs, options, *scalars)
         return outputs if return_routing else out
 
@@ -230,7 +232,7 @@ class ExpertOps(Caller):
         ref = layer if isinstance(layer, LayerRef) else LayerRef(layer)
         out = new_routing("x", x, self._top_k_of(ref)) if out is None else pair(out)
         scalars = (ref.model, ref.layer, True, False, False)
-        inputs = (x, router_input, None, None, input_ids)
+        inputs = (x, router_input, None, None, input_ids, None)
         self._run("moe_layer", inputs, (None, *out), options, *scalars)
         return out
 

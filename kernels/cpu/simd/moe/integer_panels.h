@@ -237,6 +237,11 @@ struct DotKernel {
                                 : SplitIntoTerms<kShortChunk>)(row, depth, kZero, Codes::kUnit);
   }
 
+  static int64_t SplitOffset(int64_t input, int64_t depth, int64_t block_depth) {
+    return IsLong(depth, block_depth) ? input / kLongChunk * sizeof(ChunkTerms<kLongChunk>)
+                                      : input / kShortChunk * sizeof(ChunkTerms<kShortChunk>);
+  }
+
   static void Multiply(const PanelProduct& product) {
     if (IsLong(product.depth, product.block_depth)) {
       MultiplyDotPanels<DotCodec<Dots, Header, Codes, kLongChunk>>(product);
@@ -250,7 +255,8 @@ struct DotKernel {
       .layout = PanelLayout::kInputQuads,
       .multiply = Multiply,
       .block = DotCodec<Dots, Header, Codes, kShortChunk>::kBlock,
-      .split = Split};
+      .split = Split,
+      .split_offset = SplitOffset};
 };
 
 // Replaces the kernels of the formats that `Dots` takes, for 16-bit activations.

@@ -131,7 +131,11 @@ inline F32 OfColumns(const float* values, int64_t panel, int vector) {
 inline void Start(const PanelProduct& product, int64_t panel, Range rows, PanelRow* sums) {
   for (int v = 0; v < kPanelVectors; ++v) {
     const F32 bias = product.global_scales == nullptr ? OfColumns(product.bias, panel, v) : F32{};
-    for (int64_t r = rows.begin; r < rows.end; ++r) sums[r][v] = bias;
+    for (int64_t r = rows.begin; r < rows.end; ++r) {
+      sums[r][v] = product.continues ? Load(product.out + r * product.out_pitch, EXPERTD_F32,
+                                            (panel * kPanelVectors + v) * kLanes)
+                                     : bias;
+    }
   }
 }
 

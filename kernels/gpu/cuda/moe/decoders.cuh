@@ -1,4 +1,4 @@
-// Each weight format's way from its packed values (packed_matrix.h) to pairs of 16-bit floats.
+// Each weight format's way from its packed values (abi/base/image.h) to pairs of 16-bit floats.
 //
 // Widening a value is exact. Its scale is then multiplied in, which for integers rounds once. An
 // f32 scale has too many bits for that, so a GEMM scales its sums instead. For NVFP4 that is the
@@ -19,7 +19,7 @@
 #include <type_traits>
 
 #include "kernels/abi/base/fp8.h"
-#include "kernels/gpu/cuda/moe/experts.h"
+#include "kernels/gpu/common/experts.h"
 #include "kernels/gpu/cuda/wave.cuh"
 #include "kernels/gpu/portable/base/element.h"
 
@@ -101,7 +101,7 @@ struct ByteValues {
   }
 };
 
-// The e2m1 values over 2^126 in bf16, or over 2^14 in f16. panel_image.cc has placed the bits.
+// The e2m1 values over 2^126 in bf16, or over 2^14 in f16. kE2m1Bits has their places.
 template <ExpertdDType kDType>
 EXPERTD_DEVICE uint32_t TinyE2m1(const PackedHalf<1>& packed, int member, int p) {
   const uint32_t word = packed.units[0][member];
@@ -117,7 +117,7 @@ EXPERTD_DEVICE uint32_t TinyE2m1(const PackedHalf<1>& packed, int member, int p)
 struct E8m0Scales {
   static constexpr bool kScalesSums = false;
 
-  EXPERTD_DEVICE static uint4 Entry(const PackedMatrix&, const char* record, int quad) {
+  EXPERTD_DEVICE static uint4 Entry(const ImageMatrix&, const char* record, int quad) {
     return {reinterpret_cast<const uint32_t*>(record)[quad]};
   }
   EXPERTD_DEVICE static float Scale(const uint4& entry, int member) {
@@ -154,7 +154,7 @@ template <ExpertdDType kDType>
 struct Decoder<kDType, EXPERTD_WEIGHTS_PLAIN> {
   static constexpr bool kScalesSums = false;
 
-  EXPERTD_DEVICE static uint4 Entry(const PackedMatrix&, const char*, int) { return {}; }
+  EXPERTD_DEVICE static uint4 Entry(const ImageMatrix&, const char*, int) { return {}; }
   EXPERTD_DEVICE static float Scale(const uint4&, int) { return 1; }
   EXPERTD_DEVICE static Fragments Widen(const PackedHalf<4>& packed, const uint4&) {
     return Fragments::Of([&](int member, int p) { return packed.units[member][p]; });
@@ -165,7 +165,7 @@ template <ExpertdDType kDType>
 struct Decoder<kDType, EXPERTD_WEIGHTS_FP8> {
   static constexpr bool kScalesSums = true;
 
-  EXPERTD_DEVICE static uint4 Entry(const PackedMatrix& matrix, const char* record, int quad) {
+  EXPERTD_DEVICE static uint4 Entry(const ImageMatrix& matrix, const char* record, int quad) {
     return reinterpret_cast<const uint4*>(record)[matrix.record_bytes > 16 ? quad : 0];
   }
   EXPERTD_DEVICE static float Scale(const uint4& entry, int member) {
@@ -194,7 +194,7 @@ struct Decoder<EXPERTD_BF16, EXPERTD_WEIGHTS_MXFP8> : E8m0Scales {
 
 template <ExpertdDType kDType>
 struct Decoder<kDType, EXPERTD_WEIGHTS_INT8> : ActivationScales<kDType> {
-  EXPERTD_DEVICE static uint4 Entry(const PackedMatrix&, const char* record, int quad) {
+  EXPERTD_DEVICE static uint4 Entry(const ImageMatrix&, const char* record, int quad) {
     const uint2 scales = reinterpret_cast<const uint2*>(record)[quad];
     return {scales.x, scales.y};
   }
@@ -260,7 +260,7 @@ struct Decoder<kDType, EXPERTD_WEIGHTS_NVFP4> {
   static constexpr bool kScalesSums = true;
 
   // A word of scales for each of the half's two groups, and then the two global scales.
-  EXPERTD_DEVICE static uint4 Entry(const PackedMatrix&, const char* record, int quad) {
+  EXPERTD_DEVICE static uint4 Entry(const ImageMatrix&, const char* record, int quad) {
     const uint2 scales = reinterpret_cast<const uint2*>(record)[quad];
     const uint2 globals = *reinterpret_cast<const uint2*>(record + kNvfp4GlobalsAt);
     return {scales.x, scales.y, globals.x, globals.y};
@@ -289,7 +289,7 @@ struct Decoder<kDType, EXPERTD_WEIGHTS_NVFP4> {
 template <ExpertdDType kDType>
 struct Decoder<kDType, EXPERTD_WEIGHTS_INT4> : ActivationScales<kDType> {
   // Two words of scales, and one of zero points.
-  EXPERTD_DEVICE static uint4 Entry(const PackedMatrix& matrix, const char* record, int quad) {
+  EXPERTD_DEVICE static uint4 Entry(const ImageMatrix& matrix, const char* record, int quad) {
     const uint2 scales = reinterpret_cast<const uint2*>(record)[quad];
     return {scales.x, scales.y,
             matrix.zero_points ? reinterpret_cast<const uint32_t*>(record + 2 * kPanelRows)[quad]

@@ -188,6 +188,7 @@ struct FewTokens {
         .k = static_cast<int32_t>(TopK(args)),
         .first_expert = static_cast<int32_t>(args.first_expert),
         .experts = static_cast<int32_t>(args.experts->spec.experts),
+        .images = static_cast<const int32_t*>(args.images.data),
         .weighted = !args.weight_on_input,
         .h = scratch.h,
         .h_stride = args.experts->gate_up.outputs(),
@@ -252,6 +253,9 @@ struct Fp8WgmmaKernel : GemmKernel<MoeKernel::kFp8Wgmma, Fp8Wgmma, /*kQuantises=
     const ExpertdExpertsSpec& spec = args.experts->spec;
     if (spec.hidden % 128 != 0 || spec.intermediate % 128 != 0) {
       return Fail(reason, EXPERTD_UNIMPLEMENTED, "a width is not a multiple of 128");
+    }
+    if (Present(args.images)) {
+      return Fail(reason, EXPERTD_UNAVAILABLE, "cached experts keep 16-bit activations");
     }
     if (spec.group_rows == 1 && spec.group_columns != 0) {
       return Fail(reason, EXPERTD_UNIMPLEMENTED, "it takes scales by block or by whole row");

@@ -20,13 +20,13 @@ constexpr int kMaxWarps = 16;
 
 struct GateUp {
   GemvMoe call;
-  PackedMatrix matrix;
+  ImageMatrix matrix;
   portable::Activation activation;
 };
 
 struct Down {
   GemvMoe call;
-  PackedMatrix matrix;
+  ImageMatrix matrix;
   ExpertdTensor addend, out;
 };
 
@@ -42,11 +42,11 @@ class Stretch {
  public:
   static constexpr int kHalves = W::kPlain ? 2 : 4;
 
-  EXPERTD_HOST_DEVICE static int Count(const PackedMatrix& matrix) {
+  EXPERTD_HOST_DEVICE static int Count(const ImageMatrix& matrix) {
     return (matrix.columns / 32 + kHalves - 1) / kHalves;
   }
 
-  EXPERTD_DEVICE Stretch(const PackedMatrix& matrix, int expert, int panel, int q, int index)
+  EXPERTD_DEVICE Stretch(const ImageMatrix& matrix, int expert, int panel, int q, int index)
       : first_half_(index * kHalves), halves_(matrix.columns / 32 - first_half_) {
     const int lane = Wave{}.lane(), quad = 8 * q + lane / 4;
     const char* const from =
@@ -163,8 +163,8 @@ EXPERTD_DEVICE float SumBlock(const float (&sums)[4]) {
 }
 
 // Of the row that SumBlock gives this lane.
-EXPERTD_DEVICE float Bias(const PackedMatrix& matrix, int expert, int panel, int q) {
-  return matrix.bias[matrix.PanelIndex(expert, panel) * kPanelRows + 32 * q + Wave{}.lane()];
+EXPERTD_DEVICE float Bias(const ImageMatrix& matrix, int expert, int panel, int q) {
+  return matrix.Bias(expert, panel)[32 * q + Wave{}.lane()];
 }
 
 template <typename W>
@@ -176,8 +176,7 @@ __global__ __launch_bounds__(kMaxWarps* Wave::kWidth) void StreamGateUp(
   const int q = wave.block() % 4, slot = wave.block() / 4 % slots, panel = wave.block() / 4 / slots;
   const int token = slot / call.k;
   AwaitPredecessor();
-  const int expert = call.segment.StoredExpert(wave, token, slot - token * call.k, call.k,
-                                               call.first_expert, call.experts);
+  const int expert = call.Image(wave, token, slot - token * call.k);
   // The threads may have read different ids, so none leaves before the barrier.
   float sums[4] = {};
   const float bias = matrix.bias != nullptr && expert >= 0 ? Bias(matrix, expert, panel, q) : 0.0f;
@@ -213,8 +212,7 @@ __global__ __launch_bounds__(kMaxWarps* Wave::kWidth) void StreamDown(
   if (wave.lane() < call.k) {
     const volatile float* weights = call.segment.weights + token * call.segment.weights_stride;
     if (call.weighted) weight = weights[wave.lane()];
-    expert = call.segment.StoredExpert(wave, token, wave.lane(), call.k, call.first_expert,
-                                       call.experts);
+    expert = call.Image(wave, token, wave.lane());
   }
 
   float sums[4] = {};
@@ -238,7 +236,8 @@ __global__ __launch_bounds__(kMaxWarps* Wave::kWidth) void StreamDown(
 #pragma unroll 4
     for (int pick = 0; pick < call.k; ++pick) {
       const int picked = wave.Shuffle(expert, pick);
-      const float term = wave.Shuffle(weight, pick) * Bias(matrix, max(picked, 0), panel, q);
+      const float bias = picked >= 0 ? Bias(matrix, picked, panel, q) : 0.0f;
+      const float term = wave.Shuffle(weight, pick) * bias;
       rest += picked >= 0 ? term : 0.0f;
     }
   }

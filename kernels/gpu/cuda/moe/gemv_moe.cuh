@@ -3,8 +3,8 @@
 #ifndef EXPERTD_KERNELS_GPU_CUDA_MOE_GEMV_MOE_CUH_
 #define EXPERTD_KERNELS_GPU_CUDA_MOE_GEMV_MOE_CUH_
 
+#include "kernels/gpu/common/experts.h"
 #include "kernels/gpu/cuda/launcher.cuh"
-#include "kernels/gpu/cuda/moe/experts.h"
 #include "kernels/gpu/portable/moe/fused_moe_plan.h"
 
 namespace expertd::cuda {
@@ -15,9 +15,16 @@ struct GemvMoe {
   portable::PlanSegment segment;
   int32_t k;
   int32_t first_expert, experts;
-  bool weighted;  // False if x was weighted instead.
-  uint16_t* h;    // Scratch: [slots, h_stride]
+  const volatile int32_t* images;  // See ExpertdFusedMoeArgs.
+  bool weighted;                   // False if x was weighted instead.
+  uint16_t* h;                     // Scratch: [slots, h_stride]
   int32_t h_stride;
+
+  // Of the expert that a slot picks, or -1.
+  EXPERTD_DEVICE int32_t Image(const Wave& wave, int token, int pick) const {
+    const int32_t expert = segment.StoredExpert(wave, token, pick, k, first_expert, experts);
+    return expert < 0 || images == nullptr ? expert : images[expert];
+  }
 };
 
 // Both widths are multiples of 32.

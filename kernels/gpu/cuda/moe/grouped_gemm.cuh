@@ -6,8 +6,8 @@
 
 #include <cstdint>
 
+#include "kernels/gpu/common/experts.h"
 #include "kernels/gpu/cuda/launcher.cuh"
-#include "kernels/gpu/cuda/moe/experts.h"
 #include "kernels/gpu/cuda/moe/weights.cuh"
 #include "kernels/gpu/cuda/ptx/mma.cuh"
 #include "kernels/gpu/portable/moe/activation.h"
@@ -17,7 +17,7 @@ namespace expertd::cuda {
 
 // out[row] = activation(matrix[row's expert] * in[row] + bias), for every planned row.
 struct GroupedGemm {
-  PackedMatrix matrix;
+  ImageMatrix matrix;
   const portable::TileRun* tiles;
   portable::TileCounts* counts;
   // The first GEMM gathers its rows through `row_sources` and activates; the
@@ -130,19 +130,18 @@ class TokenLoader {
   int bytes_left_;
 };
 
-// Finishes and stores the quads (see packed_matrix.h) that a warp holds for 8 * kBlocks
+// Finishes and stores the quads (see abi/base/image.h) that a warp holds for 8 * kBlocks
 // tokens from the tile's `first_token` on. `top` has rows 16q to 16q + 15 of the
 // panel and `bottom` those 64 further, as Mma lays them out.
 template <ExpertdDType kDType, int kBlocks>
 EXPERTD_DEVICE void StoreQuads(const GroupedGemm& gemm, const portable::Work& work, int panel,
                                int q, int first_token, const float (&top)[kBlocks][4],
                                const float (&bottom)[kBlocks][4]) {
-  const PackedMatrix& matrix = gemm.matrix;
+  const ImageMatrix& matrix = gemm.matrix;
   const int lane = Wave{}.lane(), quad = 8 * q + lane / 4;
   float4 bias = {};
   if (matrix.bias != nullptr) {
-    bias = reinterpret_cast<const float4*>(
-        matrix.bias)[matrix.PanelIndex(work.expert, panel) * 32 + quad];
+    bias = reinterpret_cast<const float4*>(matrix.Bias(work.expert, panel))[quad];
   }
   const int token = first_token + lane % 4 * 2, stride = gemm.out_stride;
   uint16_t* const out = gemm.out + int64_t{work.first_row + token} * stride +

@@ -1,5 +1,5 @@
 // Activations as the FP8 GEMM reads them. A row is its e4m3fn values and then an f32 scale for
-// each 128. Each 16 values are in the order in which lanes hold the weights (packed_matrix.h).
+// each 128. Each 16 values are in the order in which lanes hold the weights (abi/base/image.h).
 
 #ifndef EXPERTD_KERNELS_GPU_CUDA_MOE_QUANTISE_ROWS_CUH_
 #define EXPERTD_KERNELS_GPU_CUDA_MOE_QUANTISE_ROWS_CUH_

@@ -24,7 +24,7 @@ constexpr int kMaxSharing = 3;  // Blocks on an SM.
 
 struct Slices {
   GemvMoe call;
-  PackedMatrix gate_up, down;
+  ImageMatrix gate_up, down;
   portable::Activation activation;
   float* parts;   // out [slots, gate_up.panels, down.outputs()]
   int32_t depth;  // Of each warp's ring.
@@ -55,7 +55,7 @@ class StepStream {
   }
 
   // The next step's products with 64 values of `x`. Lane 4g + t gets those of quad 8t + g.
-  EXPERTD_DEVICE float4 Multiply(const PackedMatrix& matrix, const uint16_t* x) {
+  EXPERTD_DEVICE float4 Multiply(const ImageMatrix& matrix, const uint16_t* x) {
     constexpr int kGroups = W::kRecords == 2 ? 2 : 1;  // Of columns that share a scale.
     const int t = Wave{}.lane() % 4;
     const uint32_t stage = stages_ + stage_ * W::kStagedBytes;
@@ -100,7 +100,7 @@ class StepStream {
     next_ += params_.split * (blockDim.x / Wave::kWidth);
     if (expert_ < 0 || down_panel >= params_.down.panels || Wave{}.lane() != 0) return;
 
-    const PackedMatrix& matrix = first ? params_.gate_up : params_.down;
+    const ImageMatrix& matrix = first ? params_.gate_up : params_.down;
     const uint32_t to = stages_ + stage * W::kStagedBytes, barrier = barriers_ + 8 * stage;
     const uint64_t policy = CachePolicy(/*read_once=*/true);
     ArriveExpecting(barrier, W::kStepBytes + W::kRecords * matrix.record_bytes);
@@ -177,16 +177,14 @@ __global__ __launch_bounds__(kMaxWarps* Wave::kWidth, kMaxSharing) void Multiply
   AwaitPredecessor();
 
   // The warps may read different ids, so none leaves before the barriers.
-  const int expert = Uniform(
-      call.segment.StoredExpert(wave, token, pick, call.k, call.first_expert, call.experts));
+  const int expert = Uniform(call.Image(wave, token, pick));
   StepStream<W> steps(params, expert, slice, first_step,
                       SharedAddress(memory) + warp * depth * W::kStagedBytes, barriers);
   const float weight =
       call.weighted ? call.segment.weights[token * call.segment.weights_stride + pick] : 1.0f;
   float2 bias = {};
   if (gate_up.bias != nullptr && expert >= 0 && wave.thread() < kStepColumns) {
-    bias = reinterpret_cast<const float2*>(gate_up.bias + gate_up.PanelIndex(expert, slice) *
-                                                              kPanelRows)[wave.thread()];
+    bias = reinterpret_cast<const float2*>(gate_up.Bias(expert, slice))[wave.thread()];
   }
   for (int at = 8 * wave.thread(); at < gate_up.steps * kStepColumns; at += 8 * blockDim.x) {
     CopyAsync(SharedAddress(x + at), call.segment.x + token * call.segment.x_stride + at,
@@ -215,7 +213,7 @@ __global__ __launch_bounds__(kMaxWarps* Wave::kWidth, kMaxSharing) void Multiply
     float4 y = {};
     if (expert >= 0) {
       if (down.bias != nullptr && slice == 0)
-        y = reinterpret_cast<const float4*>(down.bias)[down.PanelIndex(expert, panel) * 32 + quad];
+        y = reinterpret_cast<const float4*>(down.Bias(expert, panel))[quad];
       y = Times(Plus(y, steps.Multiply(down, local.h)), {weight, weight, weight, weight});
     }
     reinterpret_cast<float4*>(parts)[(cluster * down.panels + panel) * 32 + quad] = y;

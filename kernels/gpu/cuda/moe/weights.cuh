@@ -1,4 +1,4 @@
-// From packed weights (packed_matrix.h), staged in shared memory, to the tensor cores' operands.
+// From packed weights (abi/base/image.h), staged in shared memory, to the tensor cores' operands.
 // What differs between formats is in decoders.cuh.
 
 #ifndef EXPERTD_KERNELS_GPU_CUDA_MOE_WEIGHTS_CUH_
@@ -6,8 +6,8 @@
 
 #include <cstdint>
 
+#include "kernels/gpu/common/experts.h"
 #include "kernels/gpu/cuda/moe/decoders.cuh"
-#include "kernels/gpu/cuda/moe/experts.h"
 #include "kernels/gpu/cuda/ptx/mma.cuh"
 #include "kernels/gpu/cuda/wave.cuh"
 #include "kernels/gpu/portable/base/element.h"
@@ -51,15 +51,15 @@ struct Weights : Decoder<kType, kFormat>, FloatPairs<kType> {
   using Decoder<kType, kFormat>::kScalesSums;
 
   // Any 64 threads or more, numbered from 0, start copying a step's records to its stage.
-  EXPERTD_DEVICE static void StageScales(const PackedMatrix& matrix, int expert, int panel,
-                                         int step, uint32_t stage, int thread) {
+  EXPERTD_DEVICE static void StageScales(const ImageMatrix& matrix, int expert, int panel, int step,
+                                         uint32_t stage, int thread) {
     const int half = thread / 32, at = thread % 32 * 16;
     if (half >= kRecords || at >= matrix.record_bytes) return;
     CopyAsync(stage + kStepBytes + half * kMaxRecordBytes + at,
               matrix.Record(expert, panel, 2 * step + half) + at, 16);
   }
 
-  EXPERTD_DEVICE static uint4 EntryInStage(const PackedMatrix& matrix, uint32_t stage, int half,
+  EXPERTD_DEVICE static uint4 EntryInStage(const ImageMatrix& matrix, uint32_t stage, int half,
                                            int q) {
     return Weights::Entry(matrix, SharedPointer<char>(stage + kStepBytes + half * kMaxRecordBytes),
                           8 * q + Wave{}.lane() / 4);
@@ -77,13 +77,13 @@ struct Weights : Decoder<kType, kFormat>, FloatPairs<kType> {
     return packed;
   }
 
-  EXPERTD_DEVICE static Fragments UnscaledFromStage(const PackedMatrix& matrix, uint32_t stage,
+  EXPERTD_DEVICE static Fragments UnscaledFromStage(const ImageMatrix& matrix, uint32_t stage,
                                                     int half, int q) {
     return Weights::Widen(PackedInStage(stage, half, q), EntryInStage(matrix, stage, half, q));
   }
 
   // With the scales, unless those go on the sums.
-  EXPERTD_DEVICE static Fragments FromStage(const PackedMatrix& matrix, uint32_t stage, int half,
+  EXPERTD_DEVICE static Fragments FromStage(const ImageMatrix& matrix, uint32_t stage, int half,
                                             int q) {
     if constexpr (kPlain) {
       const int lane = Wave{}.lane();
@@ -114,7 +114,7 @@ struct Weights : Decoder<kType, kFormat>, FloatPairs<kType> {
   }
 
   // Whether the sums' units change at this step, and to what.
-  EXPERTD_DEVICE static bool StartsUnit(const PackedMatrix& matrix, int step) {
+  EXPERTD_DEVICE static bool StartsUnit(const ImageMatrix& matrix, int step) {
     if constexpr (kTraits.global_scale) {
       return step == 0;
     } else if constexpr (kScalesSums) {
@@ -124,7 +124,7 @@ struct Weights : Decoder<kType, kFormat>, FloatPairs<kType> {
       return false;
     }
   }
-  EXPERTD_DEVICE static float4 UnitInStage(const PackedMatrix& matrix, uint32_t stage, int q) {
+  EXPERTD_DEVICE static float4 UnitInStage(const ImageMatrix& matrix, uint32_t stage, int q) {
     return ScalesOf(EntryInStage(matrix, stage, 0, q));
   }
 };

@@ -5,8 +5,8 @@
 
 #include <cstdint>
 
+#include "kernels/abi/base/swizzle.h"
 #include "kernels/gpu/cuda/ptx/mma.cuh"
-#include "kernels/gpu/cuda/ptx/swizzle.h"
 
 namespace expertd::cuda {
 

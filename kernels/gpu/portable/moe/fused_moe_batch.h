@@ -94,6 +94,27 @@ struct Scratch {
   char* quantised;
 };
 
+// `x` has the piece's tokens.
+inline PlanSegment Describe(const Piece& piece, const ExpertdTensor& x, int64_t global_experts) {
+  const ExpertdMoeSegment& segment = piece.segment;
+  const bool mapped = Present(segment.expert_map);
+  return {
+      .ids = piece.RowsOf(segment.topk_ids).data,
+      .weights = static_cast<const float*>(piece.RowsOf(segment.topk_weights).data),
+      .x = static_cast<const uint16_t*>(x.data),
+      .expert_map = mapped ? static_cast<const int32_t*>(segment.expert_map.data) : nullptr,
+      .status = segment.status,
+      .ids_stride = segment.topk_ids.strides[0],
+      .weights_stride = segment.topk_weights.strides[0],
+      .x_stride = x.strides[0],
+      .in_segment = static_cast<int32_t>(piece.in_segment),
+      .begin = static_cast<int32_t>(piece.in_batch),
+      .end = static_cast<int32_t>(piece.in_batch + piece.tokens),
+      .global_experts = static_cast<int32_t>(mapped ? segment.expert_map.shape[0] : global_experts),
+      .ids_dtype = segment.topk_ids.dtype,
+  };
+}
+
 // Stages or quantises the piece's tokens, if the GEMM cannot read them as they are.
 template <typename Launcher, typename Quantiser>
 PlanSegment Prepare(Launcher& launcher, const Args& args, const Piece& piece,
@@ -115,23 +136,7 @@ PlanSegment Prepare(Launcher& launcher, const Args& args, const Piece& piece,
   if constexpr (requires { &Quantiser::Run; }) {
     if (quantise) Quantiser::Run(launcher, piece, scratch.quantised, x);
   }
-  const bool mapped = Present(segment.expert_map);
-  return {
-      .ids = piece.RowsOf(segment.topk_ids).data,
-      .weights = static_cast<const float*>(piece.RowsOf(segment.topk_weights).data),
-      .x = static_cast<const uint16_t*>(x.data),
-      .expert_map = mapped ? static_cast<const int32_t*>(segment.expert_map.data) : nullptr,
-      .status = segment.status,
-      .ids_stride = segment.topk_ids.strides[0],
-      .weights_stride = segment.topk_weights.strides[0],
-      .x_stride = x.strides[0],
-      .in_segment = static_cast<int32_t>(piece.in_segment),
-      .begin = static_cast<int32_t>(piece.in_batch),
-      .end = static_cast<int32_t>(piece.in_batch + piece.tokens),
-      .global_experts =
-          static_cast<int32_t>(mapped ? segment.expert_map.shape[0] : args.global_experts),
-      .ids_dtype = segment.topk_ids.dtype,
-  };
+  return Describe(piece, x, args.global_experts);
 }
 
 template <typename Launcher, typename Quantiser>
@@ -143,6 +148,7 @@ void Plan(Launcher& launcher, const Batch& batch, int tile_rows, bool quantise,
       .experts = scratch.shape.buckets,
       .first_expert = static_cast<int32_t>(args.first_expert),
       .tile_rows = tile_rows,
+      .images = static_cast<const int32_t*>(args.images.data),
       .weighted = !args.weight_on_input,
       .y_stride = scratch.ExpertsOf(args).down.outputs(),
       .row_sources = scratch.row_sources,

@@ -26,7 +26,7 @@ inline constexpr int kMaxRunTiles = 16;
 
 // Every tile of a run has this same entry in the tile table.
 struct alignas(16) TileRun {
-  int32_t expert;
+  int32_t expert;  // The number of its image.
   int32_t first_tile;
   int32_t first_row;
   int32_t rows;
@@ -101,8 +101,9 @@ struct FusedMoePlan {
   int32_t experts;
   int32_t first_expert;
   int32_t tile_rows;
-  bool weighted;     // False if x was weighted instead.
-  int64_t y_stride;  // Between rows of the experts' outputs, in elements.
+  const int32_t* images;  // See ExpertdFusedMoeArgs.
+  bool weighted;          // False if x was weighted instead.
+  int64_t y_stride;       // Between rows of the experts' outputs, in elements.
 
   const uint16_t** row_sources;  // out [slots]: each row's token in x
   SumTerm* terms;                // out [slots]
@@ -124,6 +125,10 @@ struct FusedMoePlan {
     return {segments[s], token - segments[s].begin, slot - token * k};
   }
 
+  EXPERTD_DEVICE int32_t ImageOf(int32_t expert) const {
+    return images == nullptr ? expert : images[expert];
+  }
+
   template <typename Wave>
   EXPERTD_DEVICE int32_t Bucket(const Wave& wave, int32_t slot) const {
     const auto [segment, token, pick] = Locate(slot);
@@ -131,7 +136,7 @@ struct FusedMoePlan {
     const float weight = weighted ? segment.weights[token * segment.weights_stride + pick] : 1.0f;
     const int32_t expert = segment.StoredExpert(wave, token, pick, k, first_expert, experts);
     terms[slot].weight = weight;
-    return expert;
+    return expert >= 0 && ImageOf(expert) >= 0 ? expert : -1;
   }
 
   EXPERTD_DEVICE void Place(int32_t slot, int32_t row) const {
@@ -152,8 +157,8 @@ struct FusedMoePlan {
       const int32_t first = total + scanned.before, run_rows = kMaxRunTiles * tile_rows;
       for (int32_t tile = 0; tile < count; ++tile) {
         const int32_t run = tile / kMaxRunTiles, left = rows - run * run_rows;
-        tiles[first + tile] = {expert, first + run * kMaxRunTiles, offsets[expert] + run * run_rows,
-                               left < run_rows ? left : run_rows};
+        tiles[first + tile] = {ImageOf(expert), first + run * kMaxRunTiles,
+                               offsets[expert] + run * run_rows, left < run_rows ? left : run_rows};
       }
       total += scanned.total;
     }

@@ -11,7 +11,7 @@
 #include "kernels/gpu/portable/base/tile.h"
 #include "kernels/gpu/portable/moe/activation.h"
 #include "kernels/gpu/portable/moe/fused_moe_plan.h"
-#include "kernels/gpu/portable/moe/row_weights.h"
+#include "kernels/gpu/portable/moe/image_row.h"
 
 namespace expertd::portable {
 
@@ -31,7 +31,7 @@ struct GroupedGemmBody {
   static constexpr int kThreads = kTileThreads;
   using Local = TileLocal<Product>;
 
-  RowWeights weights;
+  ImageWeights weights;
   const TileRun* tiles;
   const int32_t* tile_count;
   // The first GEMM gathers its rows through these and activates; the second, for which
@@ -42,7 +42,7 @@ struct GroupedGemmBody {
   uint16_t* out;  // [rows, weights.outputs()]
   Activation activation;
 
-  EXPERTD_HOST_DEVICE int32_t part_shift() const { return weights.matrices == 2 ? 5 : 6; }
+  EXPERTD_HOST_DEVICE int32_t part_shift() const { return weights.gated ? 5 : 6; }
   EXPERTD_HOST_DEVICE int32_t parts() const { return ((weights.rows - 1) >> part_shift()) + 1; }
 
   template <typename Wave>
@@ -57,15 +57,16 @@ struct GroupedGemmBody {
       const int64_t row = work.first_row + line;
       token = {row_sources != nullptr ? row_sources[row] : in + row * in_stride, weights.columns};
     }
-    const WeightRow<Wave> column(weights, work.expert, line >> part_shift(),
-                                 first + (line & (width - 1)));
+    const ImageRow<Wave> column(weights, work.expert,
+                                weights.PlaceOf(first + (line & (width - 1)), line >= width));
     MultiplyTile(wave, local, token, column, work.rows, weights.columns, weights.dtype);
 
     const int at = wave.thread() & (width - 1);
     if (first + at >= weights.rows) return;
-    const bool gated = weights.matrices == 2;
-    const float bias = weights.Bias(work.expert, 0, first + at);
-    const float up_bias = gated ? weights.Bias(work.expert, 1, first + at) : 0;
+    const bool gated = weights.gated;
+    const float bias = weights.BiasAt(work.expert, weights.PlaceOf(first + at, false));
+    const float up_bias =
+        gated ? weights.BiasAt(work.expert, weights.PlaceOf(first + at, true)) : 0;
     for (int row = wave.thread() >> part_shift(); row < work.rows;
          row += kThreads >> part_shift()) {
       const float* const sums = local.sums.values[row];

@@ -92,9 +92,11 @@ class DaemonLayer:
             daemon.served.add(fingerprint)
         self._dtype: torch.dtype = getattr(torch, info.experts.dtype)
 
-    def moe_layer(self, x: torch.Tensor, out: torch.Tensor) -> None:
+    def moe_layer(
+        self, x: torch.Tensor, out: torch.Tensor, is_padding: torch.Tensor | None
+    ) -> None:
         """The router, the routed experts and the shared experts."""
-        self._call(self.daemon.client.moe_layer, x, out)
+        self._call(self.daemon.client.moe_layer, x, out, is_padding=is_padding)
 
     def fused_moe(
         self,

@@ -136,10 +136,8 @@ class ExpertdRunner(MoERunner):
         self.whole = layer is not None and self._can_hand_over(layer, config)
         # In piecewise graphs that are made without torch.compile, this ends a piece.
         self.run = eager_break_during_capture(self._run) if self.served else self._run
-        # Past this many tokens, those of a batch pick nearly all experts, padded or not.
-        dense = 3 * self.moe_config.num_experts // self.moe_config.experts_per_token
         pads = config.compilation_config.cudagraph_mode != CUDAGraphMode.NONE
-        self._padded_sizes = range(3, dense if pads and envs.VLLM_MOE_SKIP_PADDING else 0)
+        self._skips_padding = pads and envs.VLLM_MOE_SKIP_PADDING
 
     def _can_hand_over(self, layer: DaemonLayer, config: Any) -> bool:
         """Whether the daemon's whole layer computes what this runner does, and is no slower."""
@@ -187,14 +185,11 @@ class ExpertdRunner(MoERunner):
         if router_logits is not None:
             out.copy_(super().forward(x, router_logits))
             return
-        # A graph's batch is padded with rows of garbage, each of which would have experts read for
-        # it. As copies of the first row they pick only experts that are read anyway.
-        if (tokens := x.shape[0]) in self._padded_sizes:
-            is_padding = get_forward_context().is_padding
-            if is_padding is not None and is_padding.shape[0] >= tokens:
-                x = torch.where(is_padding[:tokens, None], x[:1], x)
+        # A graph's batch is padded with rows of garbage, each of which would have experts read.
+        mask = get_forward_context().is_padding if self._skips_padding else None
+        tokens = x.shape[0]
         assert self._layer is not None
-        self._layer.moe_layer(x, out)
+        self._layer.moe_layer(x, out, None if mask is None or len(mask) < tokens else mask[:tokens])
 
 
 def _run_layer(

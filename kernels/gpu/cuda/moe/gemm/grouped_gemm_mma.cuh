@@ -48,7 +48,7 @@ struct MmaWarp {
   using W = typename S::W;
 
   // `tokens` is how many of its own the tile has.
-  EXPERTD_DEVICE void MultiplyStep(const PackedMatrix& matrix, uint32_t stage, int step,
+  EXPERTD_DEVICE void MultiplyStep(const ImageMatrix& matrix, uint32_t stage, int step,
                                    int tokens) {
     const int lane = Wave{}.lane();
 #pragma unroll

@@ -56,7 +56,7 @@ EXPERTD_DEVICE void Release(uint32_t empty) {
 // wgmma's width, so an expert's last tile wastes little. `Loop` is the WgmmaShape, with
 //
 //   template <int kTokens>
-//   static void Multiply(const PackedMatrix&, int group, Ring&, Sums& top, Sums& bottom);
+//   static void Multiply(const ImageMatrix&, int group, Ring&, Sums& top, Sums& bottom);
 template <typename Loop>
 struct PanelEach : Loop {
   EXPERTD_DEVICE static bool Takes(const GroupedGemm& gemm, const portable::Work& work, int group) {
@@ -92,7 +92,7 @@ EXPERTD_DEVICE int LoadItem(const GroupedGemm& gemm, const portable::Work& work,
                             typename Maths::Ring& ring, typename Maths::Notes& notes) {
   using W = typename Maths::W;
   constexpr int kBytes = Maths::kWeightBytes;
-  const PackedMatrix& matrix = gemm.matrix;
+  const ImageMatrix& matrix = gemm.matrix;
   const TokenLoader<Maths::kTileRows> tokens(gemm, work, threadIdx.x);
   const uint64_t policy = CachePolicy(work.alone);
   const bool both = 2 * work.part + 1 < matrix.panels;

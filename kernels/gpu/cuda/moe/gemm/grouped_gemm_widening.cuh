@@ -17,7 +17,7 @@ struct Widening : WgmmaShape<W, kRows, 16, kRingStages> {
 
   // A step is widened while the other warpgroup multiplies.
   template <int kTokens>
-  EXPERTD_DEVICE static void Multiply(const PackedMatrix& matrix, int group,
+  EXPERTD_DEVICE static void Multiply(const ImageMatrix& matrix, int group,
                                       typename Widening::Ring& ring, Sums& top, Sums& bottom) {
     const int q = threadIdx.x / Wave::kWidth % 4;
     SumUnits units;

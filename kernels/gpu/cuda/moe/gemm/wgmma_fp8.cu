@@ -61,8 +61,8 @@ class Fp8 : public WgmmaShape<W, Fp8Wgmma::kTileRows, kGroupTokens, 4, /*kFp8=*/
              [](float sum, float scale) { return sum * scale; });
     }
     if (gemm.matrix.bias != nullptr) {
-      Adjust(gemm.matrix.bias + gemm.matrix.PanelIndex(work.expert, 2 * work.part) * kPanelRows,
-             panels, [](float sum, float bias) { return sum + bias; });
+      Adjust(gemm.matrix.Bias(work.expert, 2 * work.part), panels,
+             [](float sum, float bias) { return sum + bias; });
     }
     const portable::Activation& activation = gemm.activation;
     if (!gemm.first) {
@@ -80,7 +80,7 @@ class Fp8 : public WgmmaShape<W, Fp8Wgmma::kTileRows, kGroupTokens, 4, /*kFp8=*/
   EXPERTD_DEVICE static int FirstToken() {
     return (threadIdx.x - kGroupThreads) / Wave::kWidth * kWarpTokens;
   }
-  EXPERTD_DEVICE static bool HasBlockScales(const PackedMatrix& matrix) {
+  EXPERTD_DEVICE static bool HasBlockScales(const ImageMatrix& matrix) {
     return matrix.record_bytes < kMaxRecordBytes;
   }
 
@@ -100,7 +100,7 @@ class Fp8 : public WgmmaShape<W, Fp8Wgmma::kTileRows, kGroupTokens, 4, /*kFp8=*/
 
   class Reader {
    public:
-    EXPERTD_DEVICE explicit Reader(const PackedMatrix& matrix)
+    EXPERTD_DEVICE explicit Reader(const ImageMatrix& matrix)
         : tokens_(Pinned(Shape::kTokensOffset +
                          SwizzledOffset(FirstToken() + Wave{}.lane() % 16, Wave{}.lane() / 16))),
           scales_(Pinned(Shape::kScalesOffset + 4 * (FirstToken() + Wave{}.lane() / 4))),

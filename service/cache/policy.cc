@@ -1,21 +1,21 @@
-#include "service/placement/cache_policy.h"
+#include "service/cache/policy.h"
 
 #include <algorithm>
 #include <cmath>
+#include <tuple>
 #include <utility>
+
+#include "kernels/layer/cached_call.h"
 
 namespace expertd::service {
 namespace {
 
-constexpr int32_t kNoSlot = CacheSlots::kNone;
 // A miss has just been counted, so without a margin it would displace an equally popular expert.
 constexpr double kMargin = 0.25;
 // The shadows are compared over about so many passes.
 constexpr double kComparedPasses = 32;
 // What a fetch costs, in misses. It shares the host's bandwidth, but no call needs to wait for it.
 constexpr double kFetchCost = 0.25;
-// A call is bulk if it has so many picks for each expert: even routing then reaches 98% of them.
-constexpr size_t kBulkPicksPerExpert = 4;
 // After so many bulk calls in a row, they are the workload and no longer an interruption of it.
 constexpr int32_t kLongestPrefill = 64;
 
@@ -32,64 +32,80 @@ CachePolicy::CachePolicy(Shape shape)
   shadows_.push_back({{unseen, /*margin=*/0}, slots_});
   const size_t pairs = kHalfLives.size() * (kHalfLives.size() + 1) / 2;
   shadows_.insert(shadows_.end(), pairs, {{unseen, kMargin}, slots_});
-  decisions_.reserve(shape.experts);
+  needs_.reserve(shape.experts);
   absent_.reserve(shape.experts);
 }
 
-std::span<const CachePolicy::Decision> CachePolicy::Acquire(int32_t layer,
-                                                            std::span<const int32_t> picks,
-                                                            int32_t max_fetches) {
-  for (const Decision& last : decisions_) tokens_[last.expert] = 0;
-  decisions_.clear();
+std::span<const CachePolicy::Need> CachePolicy::Acquire(int32_t layer,
+                                                        std::span<const int32_t> picks) {
+  needs_.clear();
   size_t valid_picks = 0;
   for (const int32_t expert : picks) {
     if (expert < 0 || expert >= shape_.experts) continue;
     ++valid_picks;
-    if (tokens_[expert]++ == 0) decisions_.push_back({.expert = expert});
+    if (tokens_[expert]++ == 0) needs_.push_back({.expert = expert});
   }
-  const bool prefill = IsPrefill(layers_[layer], valid_picks);
-  if (!prefill) Learn(layer);
+  for (Need& need : needs_) need.tokens = std::exchange(tokens_[need.expert], 0);
+  prefill_ = IsPrefill(layers_[layer], valid_picks);
+  if (!prefill_) Learn(layer);
 
-  // Hits are pinned first, so that no miss of this call evicts one.
   const int32_t first = layer * shape_.experts;
-  absent_.clear();
-  for (int32_t index = 0; index < std::ssize(decisions_); ++index) {
-    Decision& decision = decisions_[index];
-    const int32_t slot = slots_.SlotOf(first + decision.expert);
-    if (slot == kNoSlot) {
-      absent_.push_back(index);
-    } else if (filled_[slot]) {
-      slots_.Pin(slot);
-      decision = {decision.expert, Outcome::kHit, slot};
-    }
+  for (Need& need : needs_) {
+    need.slot = Find(layer, need.expert);
+    if (need.slot != kNoSlot && LeaderHolds(first + need.expert)) slots_.Keep(need.slot);
   }
-  // LRU cannot rank the misses of one call, so their counts do.
-  const ExpertScores& rank = leader_ == 0 ? shadows_.back().scores : scores();
-  std::ranges::sort(absent_, std::greater(),
-                    [&](int32_t index) { return rank.of[first + decisions_[index].expert]; });
-  for (const int32_t index : absent_) {
-    if (max_fetches <= 0) break;
-    Decision& decision = decisions_[index];
-    const int32_t slot = slots_.Admit(first + decision.expert, scores(), /*may_evict=*/!prefill);
-    if (slot == kNoSlot) continue;
-    --max_fetches;
-    slots_.Pin(slot);
-    filled_[slot] = false;
-    decision = {decision.expert, Outcome::kFetch, slot};
-  }
-  return decisions_;
+  std::ranges::sort(needs_, std::greater(), [&](const Need& need) {
+    return std::tuple(need.slot != kNoSlot, ranks().of[first + need.expert], -need.expert);
+  });
+  return needs_;
 }
 
-void CachePolicy::Release(int32_t slot) {
-  if (filled_[slot]) {
-    slots_.Unpin(slot, scores());
-  } else {
-    slots_.Abandon(slot, scores());
+int32_t CachePolicy::Find(int32_t layer, int32_t expert) {
+  const int32_t slot = slots_.SlotOf(layer * shape_.experts + expert);
+  if (slot != kNoSlot) slots_.Pin(slot);
+  return slot;
+}
+
+int32_t CachePolicy::Admit(int32_t layer, int32_t expert) {
+  expert += layer * shape_.experts;
+  const int32_t victim = slots_.Victim(scores());
+  if (victim == kNoSlot) return kNoSlot;
+  if (slots_.ExpertIn(victim) == CacheSlots::kEmpty)
+    return Replace(victim, expert, /*transient=*/false);
+  // Any expert outranks a transient one, which says nothing of whether it is worth a fetch.
+  const bool deserves =
+      slots_.IsTransient(victim) ? LeaderHolds(expert) : slots_.Outranks(expert, victim, scores());
+  return deserves && !prefill_ ? Replace(victim, expert, /*transient=*/false) : kNoSlot;
+}
+
+int32_t CachePolicy::Displace(int32_t layer, int32_t expert) {
+  expert += layer * shape_.experts;
+  const int32_t victim = slots_.Victim(scores());
+  if (victim == kNoSlot) return kNoSlot;
+  return Replace(victim, expert,
+                 slots_.ExpertIn(victim) != CacheSlots::kEmpty && !LeaderHolds(expert));
+}
+
+int32_t CachePolicy::Replace(int32_t victim, int32_t expert, bool transient) {
+  slots_.Replace(victim, expert, transient, scores());
+  slots_.Pin(victim);
+  filled_[victim] = false;
+  return victim;
+}
+
+std::vector<int32_t> CachePolicy::Absent(int32_t layer) const {
+  std::vector<int32_t> absent;
+  for (int32_t expert = 0; expert < shape_.experts; ++expert) {
+    if (!Holds(layer, expert)) absent.push_back(expert);
   }
+  std::ranges::stable_sort(absent, std::greater(), [&](int32_t expert) {
+    return ranks().of[layer * shape_.experts + expert];
+  });
+  return absent;
 }
 
 bool CachePolicy::IsPrefill(Layer& layer, size_t picks) const {
-  const bool bulk = picks >= kBulkPicksPerExpert * shape_.experts;
+  const bool bulk = layer::IsBulk(picks, shape_.experts);
   layer.bulk_calls = bulk ? std::min(layer.bulk_calls, kLongestPrefill) + 1 : 0;
   return bulk && layer.bulk_calls <= kLongestPrefill;
 }
@@ -122,18 +138,19 @@ void CachePolicy::Learn(int32_t layer) {
   layers_[layer].last_pass = pass_;
 
   const int32_t first = layer * shape_.experts;
-  for (const Decision& decision : decisions_) {
-    Score(first + decision.expert, tokens_[decision.expert]);
-  }
+  for (const Need& need : needs_) Score(first + need.expert, need.tokens);
   for (Shadow& shadow : shadows_) {
     absent_.clear();
-    for (const Decision& decision : decisions_) {
-      const int32_t expert = first + decision.expert;
+    for (const Need& need : needs_) {
+      const int32_t expert = first + need.expert;
       if (shadow.slots.SlotOf(expert) == kNoSlot) absent_.push_back(expert);
     }
     shadow.misses += absent_.size();
     for (const int32_t expert : absent_) {
-      shadow.fetches += shadow.slots.Admit(expert, shadow.scores, /*may_evict=*/true) != kNoSlot;
+      const int32_t victim = shadow.slots.Victim(shadow.scores);
+      if (victim == kNoSlot || !shadow.slots.Outranks(expert, victim, shadow.scores)) continue;
+      shadow.slots.Replace(victim, expert, /*transient=*/false, shadow.scores);
+      ++shadow.fetches;
     }
   }
 }

@@ -1,22 +1,19 @@
-#include "kernels/gpu/cuda/moe/panel_image.h"
+#include "kernels/image/pack.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstring>
 
 #include "kernels/abi/base/fp8.h"
 
-namespace expertd::cuda {
+namespace expertd {
 namespace {
 
 constexpr int kHalfColumns = kStepColumns / 2;
 
 // A smaller scale of sums counts as zero, so that the ratio of two is finite.
 constexpr float kLeastScale = 0x1p-80f;
-
-// Where the 16 bits that hold four e2m1 values have the sign of value p, and its other
-// bits from the lowest up. One shift and a mask turn most into a bf16.
-constexpr int kE2m1Bits[4][4] = {{15, 6, 7, 8}, {12, 3, 4, 5}, {9, 0, 1, 2}, {14, 10, 11, 13}};
 
 // What a source byte adds to a word as its pair p.
 using PairTable = std::array<std::array<uint32_t, 256>, 4>;
@@ -44,27 +41,20 @@ const T* RowOf(const ExpertdTensor& tensor, int64_t row) {
   return static_cast<const T*>(tensor.data) + row * tensor.strides[0];
 }
 
-// The columns that one record serves, or 0 for all.
-int64_t RecordColumns(const ExpertdExpertsSpec& spec) {
-  return RoundUp(spec.group_columns, kHalfColumns);
-}
-
-int RecordBytes(const ExpertdExpertsSpec& spec) {
-  if (spec.format == EXPERTD_WEIGHTS_NVFP4) return kNvfp4GlobalsAt + 16;
-  const int row_bytes = ElementBytes(ScaleDType(spec)) + (spec.zero_points ? 1 : 0);
-  // With blocks, all quads share one entry: a panel's gate rows lie in one block, as do its up
-  // rows.
-  return (spec.group_rows > 1 ? 4 : kPanelRows) * row_bytes;
-}
+// One panel's parts of an image.
+struct PanelImage {
+  char* weights;
+  char* scales;
+};
 
 // Puts one row of a source at its place, a member of a quad.
 struct RowPacker {
   const ExpertdExpertsSpec& spec;
-  const PackedMatrix& matrix;
+  const ImageMatrix& matrix;
   const ExpertdMatrixSource& source;
   int64_t row;
   int quad, member;
-  PanelImage& image;
+  PanelImage image;
 
   void Plain() const {
     const auto* from = RowOf<uint16_t>(source.values, row);
@@ -154,45 +144,20 @@ float StoredGlobalScale(const ExpertdMatrixSource& source) {
   return std::abs(source.global_scale) < kLeastScale ? 1 : source.global_scale * kNvfp4Shrink;
 }
 
-}  // namespace
-
-PackedMatrix LayOutMatrix(const ExpertdExpertsSpec& spec, int64_t outputs, int64_t columns,
-                          bool gated, BumpAllocator& memory) {
-  const FormatTraits& format = FormatTraitsOf(spec.format);
-  PackedMatrix matrix{
-      .layout = *LayoutOf(format),
-      .panels = static_cast<int32_t>(CeilDiv(gated ? 2 * outputs : outputs, kPanelRows)),
-      .steps = static_cast<int32_t>(CeilDiv(columns, kStepColumns)),
-      .columns = static_cast<int32_t>(columns),
-      .gated = gated,
-      .zero_points = spec.zero_points != 0,
-  };
-  const int64_t panels = spec.experts * matrix.panels;
-  matrix.weights = memory.Take<char>(panels * matrix.steps * StepBytes(matrix.layout));
-  if (format.quantised()) {
-    const int64_t width = RecordColumns(spec);
-    matrix.groups = width > 0 ? CeilDiv(matrix.steps * kStepColumns, width) : 1;
-    matrix.group_inverse = width > 0 ? CeilDiv(int64_t{1} << 31, width / (kStepColumns / 2)) : 0;
-    matrix.record_bytes = RecordBytes(spec);
-    matrix.scales = memory.Take<char>(panels * matrix.groups * matrix.record_bytes);
-  }
-  if (spec.biased) matrix.bias = memory.Take<float>(panels * kPanelRows);
-  return matrix;
-}
-
-void PackPanel(const ExpertdExpertsSpec& spec, const PackedMatrix& matrix,
-               const ExpertdMatrixSource (&sources)[2], int panel, PanelImage& image) {
-  image.weights.assign(int64_t{matrix.steps} * StepBytes(matrix.layout), 0);
-  image.scales.assign(int64_t{matrix.groups} * matrix.record_bytes, 0);
-  image.bias.fill(0);
+// `sources` is the gate and up matrices, or one matrix twice.
+void PackPanel(const ExpertdExpertsSpec& spec, const ImageMatrix& matrix,
+               const ExpertdMatrixSource (&sources)[2], int panel) {
+  const PanelImage image = {matrix.Panel(0, panel),
+                            matrix.scales == nullptr ? nullptr : matrix.Record(0, panel, 0)};
+  const int64_t scale_bytes = int64_t{matrix.groups} * matrix.record_bytes;
   if (ScaleDType(spec) == EXPERTD_F32) {
     // GEMMs divide by these scales, so padding and groups of zeros get 1.
     constexpr float kOne = 1;
-    for (size_t at = 0; at < image.scales.size(); at += 4) std::memcpy(&image.scales[at], &kOne, 4);
+    for (int64_t at = 0; at < scale_bytes; at += 4) std::memcpy(&image.scales[at], &kOne, 4);
   }
   if (spec.format == EXPERTD_WEIGHTS_NVFP4) {
     const float globals[] = {StoredGlobalScale(sources[0]), StoredGlobalScale(sources[1])};
-    for (size_t at = kNvfp4GlobalsAt; at < image.scales.size(); at += matrix.record_bytes) {
+    for (int64_t at = kNvfp4GlobalsAt; at < scale_bytes; at += matrix.record_bytes) {
       std::memcpy(&image.scales[at], globals, sizeof globals);
     }
   }
@@ -200,7 +165,8 @@ void PackPanel(const ExpertdExpertsSpec& spec, const PackedMatrix& matrix,
     const ExpertdMatrixSource& source = sources[place % 2];
     const int64_t row = (int64_t{panel} * kPanelRows + place) / (matrix.gated ? 2 : 1);
     if (row >= source.values.shape[0]) break;
-    if (Present(source.bias)) image.bias[place] = static_cast<const float*>(source.bias.data)[row];
+    if (Present(source.bias))
+      matrix.Bias(0, panel)[place] = static_cast<const float*>(source.bias.data)[row];
     const RowPacker packer{spec, matrix, source, row, place / 4, place % 4, image};
     switch (spec.format) {
       case EXPERTD_WEIGHTS_PLAIN:
@@ -229,4 +195,15 @@ void PackPanel(const ExpertdExpertsSpec& spec, const PackedMatrix& matrix,
   }
 }
 
-}  // namespace expertd::cuda
+}  // namespace
+
+void PackImage(const ExpertdExpertsSpec& spec, const ExpertdExpertSource& source, char* image) {
+  const auto [gate_up, down] = LayOutImages(spec, image);
+  std::memset(image, 0, down.image_bytes);
+  for (int panel = 0; panel < gate_up.panels; ++panel)
+    PackPanel(spec, gate_up, {spec.gated ? source.gate : source.up, source.up}, panel);
+  for (int panel = 0; panel < down.panels; ++panel)
+    PackPanel(spec, down, {source.down, source.down}, panel);
+}
+
+}  // namespace expertd

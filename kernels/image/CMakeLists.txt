@@ -1,0 +1,1 @@
+expertd_library(expertd_image PLAIN SOURCES pack.cc PUBLIC expertd_abi)

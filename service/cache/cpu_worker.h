@@ -1,0 +1,65 @@
+// The thread that runs the CPU's share of a cache's misses, together with the CPU module's pool.
+
+#ifndef EXPERTD_SERVICE_CACHE_CPU_WORKER_H_
+#define EXPERTD_SERVICE_CACHE_CPU_WORKER_H_
+
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <cstdint>
+#include <deque>
+#include <memory>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "service/cache/mailbox.h"
+#include "service/device/device.h"
+
+namespace expertd::service {
+
+// Some experts of one call, whose sum goes to its mailbox.
+struct CpuShare {
+  std::shared_ptr<Mailbox> mailbox;
+  const Experts* experts;
+  ExpertdCacheRequest request;
+  std::vector<int32_t> ids;  // The call's, but -1 for the experts of others.
+  bool adds;                 // To the sums of an earlier share.
+  // If it is not 0, no other share follows, and the worker itself tells this call of its sums.
+  uint64_t ends_call;
+
+  // The worker sets these, `done` last.
+  absl::Status status;
+  double seconds = 0;
+  std::atomic<bool> done = false;
+};
+
+class CpuWorker {
+ public:
+  // After a share, it looks for the next for `spin` before it sleeps.
+  static absl::StatusOr<std::unique_ptr<CpuWorker>> Start(Device& cpu,
+                                                          std::chrono::nanoseconds spin);
+
+  // Shares run one at a time, those of fewer tokens first.
+  void Add(std::shared_ptr<CpuShare> share);
+
+ private:
+  CpuWorker(Device& cpu, Stream stream) : cpu_(cpu), stream_(std::move(stream)) {}
+
+  void Serve(const std::stop_token& stop, std::chrono::nanoseconds spin);
+  absl::Status Run(const CpuShare& share);
+
+  Device& cpu_;
+  Stream stream_;
+  Buffer scratch_;
+  std::mutex mutex_;
+  std::condition_variable_any added_;
+  std::deque<std::shared_ptr<CpuShare>> waiting_;  // Guarded by mutex_.
+  std::atomic<bool> any_waiting_ = false;
+  std::jthread thread_;
+};
+
+}  // namespace expertd::service
+
+#endif  // EXPERTD_SERVICE_CACHE_CPU_WORKER_H_

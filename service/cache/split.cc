@@ -1,0 +1,96 @@
+#include "service/cache/split.h"
+
+#include <algorithm>
+
+namespace expertd::service {
+namespace {
+
+// Guesses, which the first measurements replace.
+constexpr double kFirstBytesPerSecond = 25e9, kFirstTokensPerRead = 24;
+// What starting and joining the CPU's threads takes, however little they do.
+constexpr double kCpuOverheadSeconds = 8e-6;
+// An estimate is the mean of about so many measurements, stalls included. But one stall counts for
+// no more than kLongestStall times the estimate, so that only frequent ones change the split.
+constexpr double kRemembered = 64, kLongestStall = 16;
+
+}  // namespace
+
+void Split::Estimate::Correct(double measured_over_predicted, double share) {
+  samples = std::min(samples + share, kRemembered);
+  const double ratio = std::min(measured_over_predicted, kLongestStall);
+  seconds *= 1 + share / std::max(samples, 1.0) * (ratio - 1);
+}
+
+// A side that gets no work is not measured. So it looks a little faster each time, until it is
+// tried again: soon if little is known of it, and else after about a thousand calls.
+void Split::Estimate::Fade() { seconds *= 1 - 1 / (16 * (1 + samples)); }
+
+Split::Split(uint64_t image_bytes) : fetch_{image_bytes / kFirstBytesPerSecond} {
+  for (size_t knot = 0; knot < kKnots.size(); ++knot)
+    cpu_[knot].seconds = fetch_.seconds * (0.5 + kKnots[knot] / kFirstTokensPerRead);
+}
+
+void Split::AddWeights(int32_t tokens, KnotWeights& weights) {
+  const size_t above = std::ranges::upper_bound(kKnots, tokens) - kKnots.begin();
+  if (above == kKnots.size()) {
+    weights.back() += static_cast<double>(tokens) / kKnots.back();
+    return;
+  }
+  const double part =
+      static_cast<double>(tokens - kKnots[above - 1]) / (kKnots[above] - kKnots[above - 1]);
+  weights[above - 1] += 1 - part;
+  weights[above] += part;
+}
+
+double Split::SecondsOf(const KnotWeights& weights) const {
+  double seconds = kCpuOverheadSeconds;
+  for (size_t knot = 0; knot < kKnots.size(); ++knot) seconds += weights[knot] * cpu_[knot].seconds;
+  return seconds;
+}
+
+double Split::CpuSeconds(std::span<const int32_t> tokens) const {
+  KnotWeights weights = {};
+  for (const int32_t each : tokens) AddWeights(each, weights);
+  return tokens.empty() ? 0 : SecondsOf(weights);
+}
+
+Split::Choice Split::Choose(std::span<const int32_t> tokens, size_t under_way, Backlog backlog) {
+  if (tokens.empty()) return {0, 0};
+  const auto link = [&](size_t fetched) {
+    return fetched == 0 ? 0
+                        : backlog.link + (fetched - std::min(fetched, under_way)) * fetch_.seconds;
+  };
+  Choice best = {tokens.size(), link(tokens.size())};
+  KnotWeights weights = {};
+  for (size_t fetched = tokens.size(); fetched-- > 0;) {
+    AddWeights(tokens[fetched], weights);
+    const double seconds = std::max(link(fetched), backlog.cpu + SecondsOf(weights));
+    if (seconds < best.seconds) best = {fetched, seconds};
+  }
+  // With one miss, the slower side has rightly nothing to do.
+  if (tokens.size() == 1) return best;
+  if (best.fetched == 0) fetch_.Fade();
+  if (best.fetched == tokens.size()) {
+    weights = {};
+    AddWeights(tokens.back(), weights);
+    for (size_t knot = 0; knot < kKnots.size(); ++knot) {
+      if (weights[knot] > 0) cpu_[knot].Fade();
+    }
+  }
+  return best;
+}
+
+void Split::NoteFetches(size_t experts, double seconds) {
+  fetch_.Correct(seconds / (experts * fetch_.seconds), 1);
+}
+
+void Split::NoteCpu(std::span<const int32_t> tokens, double seconds) {
+  KnotWeights weights = {};
+  for (const int32_t each : tokens) AddWeights(each, weights);
+  const double predicted = SecondsOf(weights) - kCpuOverheadSeconds;
+  const double measured = std::max(seconds - kCpuOverheadSeconds, seconds / 2);
+  for (size_t knot = 0; knot < kKnots.size(); ++knot)
+    cpu_[knot].Correct(measured / predicted, weights[knot] * cpu_[knot].seconds / predicted);
+}
+
+}  // namespace expertd::service

@@ -1,0 +1,60 @@
+// How a call's misses are split between the CPU and the link to the GPU, so that both end together.
+// It goes by what each has lately taken while the other was working too. It reads no clock.
+
+#ifndef EXPERTD_SERVICE_CACHE_SPLIT_H_
+#define EXPERTD_SERVICE_CACHE_SPLIT_H_
+
+#include <array>
+#include <cstdint>
+#include <span>
+
+namespace expertd::service {
+
+class Split {
+ public:
+  // The seconds of work that each has before it comes to this call's.
+  struct Backlog {
+    double link = 0;
+    double cpu = 0;
+  };
+  struct Choice {
+    size_t fetched;  // So many of the first misses. The CPU takes the others.
+    double seconds;  // Until both are done.
+  };
+
+  explicit Split(uint64_t image_bytes);
+
+  // `tokens` has those of each miss, in the order in which fetching them is preferred. The first
+  // `under_way` are in the link's backlog already.
+  Choice Choose(std::span<const int32_t> tokens, size_t under_way, Backlog backlog);
+
+  double FetchSeconds() const { return fetch_.seconds; }  // Of one expert.
+  double CpuSeconds(std::span<const int32_t> tokens) const;
+
+  void NoteFetches(size_t experts, double seconds);
+  void NoteCpu(std::span<const int32_t> tokens, double seconds);
+
+ private:
+  struct Estimate {
+    // `share` is how much of the measured work this estimate stood for.
+    void Correct(double measured_over_predicted, double share);
+    void Fade();
+
+    double seconds = 0;
+    double samples = 0;
+  };
+
+  // An expert's time on the CPU is known for so many tokens, and linear in between.
+  static constexpr std::array<int32_t, 5> kKnots = {1, 4, 16, 64, 256};
+  using KnotWeights = std::array<double, kKnots.size()>;
+
+  static void AddWeights(int32_t tokens, KnotWeights& weights);
+  double SecondsOf(const KnotWeights& weights) const;
+
+  Estimate fetch_;
+  std::array<Estimate, kKnots.size()> cpu_;
+};
+
+}  // namespace expertd::service
+
+#endif  // EXPERTD_SERVICE_CACHE_SPLIT_H_

@@ -1,0 +1,127 @@
+#include "service/placement/cache_placement.h"
+
+#include <algorithm>
+#include <set>
+#include <utility>
+#include <vector>
+
+#include "kernels/layer/cached_call.h"
+#include "service/base/status.h"
+
+namespace expertd::service {
+namespace {
+
+// A cache's slots are one allocation, of whole pages.
+constexpr uint64_t kGpuPage = 2 << 20;
+
+using CachedCosts = std::map<size_t, CachedCost>;  // By a layer's index in the list.
+
+uint64_t HostBytes(const CachedCost& cost) { return cost.experts * cost.image_bytes; }
+
+// Each cache gets the same share of its experts. None if one would have too few slots.
+std::optional<std::map<size_t, int64_t>> DealSlots(const CachedCosts& cached, uint64_t most,
+                                                   uint64_t wanted) {
+  struct Cache {
+    CachedCost cost;
+    int64_t experts = 0;
+  };
+  std::map<size_t, Cache> caches;
+  double all_bytes = 0;
+  for (const auto& [index, cost] : cached) {
+    caches.try_emplace(cost.cache, Cache{cost}).first->second.experts += cost.experts;
+    all_bytes += HostBytes(cost);
+  }
+  std::map<size_t, int64_t> slots;
+  uint64_t taken = 0;
+  for (const auto& [number, cache] : caches) {
+    const uint64_t image = cache.cost.image_bytes;
+    const auto share = static_cast<uint64_t>(wanted * (cache.experts * image / all_bytes));
+    const uint64_t bytes =
+        share < kGpuPage ? std::min(share, kGpuPage / 2 - 1) : share / kGpuPage * kGpuPage;
+    slots[number] = std::max(std::min<int64_t>(bytes / image, cache.experts),
+                             layer::LeastSlots(cache.cost.experts));
+    taken += slots[number] * image;
+  }
+  if (taken > most) return std::nullopt;
+  return slots;
+}
+
+absl::StatusOr<std::optional<CachePlacement>> TryCache(absl::Span<const int64_t> layers,
+                                                       absl::Span<const Site> sites,
+                                                       absl::Span<const Pin> pins,
+                                                       const CacheSite& cache) {
+  const Site &gpu = sites[cache.gpu], &host = sites[cache.host];
+  std::vector<Site> boundless(sites.begin(), sites.end());
+  boundless[cache.host].bytes = UINT64_MAX;
+  EXPERTD_ASSIGN_OR_RETURN(const Placement whole, PlaceLayers(layers, boundless, pins));
+  const auto movable = [&](size_t index) {
+    const size_t site = whole.site_of.at(index);
+    const auto pinned = [&](const Pin& pin) {
+      return layers[index] >= pin.first && layers[index] <= pin.last;
+    };
+    return (site == cache.gpu || site == cache.host) && !gpu.held.contains(index) &&
+           std::ranges::none_of(pins, pinned);
+  };
+  std::set<size_t> spilling;  // Models.
+  for (const auto& [index, site] : whole.site_of) {
+    if (site == cache.host && movable(index)) spilling.insert(cache.model_of[index]);
+  }
+
+  CachePlacement placement = {.site_of = whole.site_of};
+  CachedCosts cached;
+  std::vector<Cost> used(sites.size());
+  used[cache.gpu].workspace = gpu.loaded.workspace;
+  const auto add = [&](size_t site, Cost cost) {
+    used[site] = {used[site].weights + cost.weights,
+                  std::max(used[site].workspace, cost.workspace)};
+  };
+  for (auto& [index, site] : placement.site_of) {
+    if (spilling.contains(cache.model_of[index]) && movable(index)) {
+      EXPERTD_ASSIGN_OR_RETURN(cached[index], cache.cost(index));
+      add(cache.host, {HostBytes(cached[index])});
+      site = cache.gpu;
+    } else {
+      EXPERTD_ASSIGN_OR_RETURN(const Cost cost, sites[site].cost(index));
+      add(site, cost);
+    }
+  }
+  // Where host memory is short, layers stay on the GPU whole, and so need none.
+  while (!cached.empty() && used[cache.host].weights + used[cache.host].workspace > host.bytes) {
+    const auto first = cached.extract(cached.begin());
+    used[cache.host].weights -= HostBytes(first.mapped());
+    EXPERTD_ASSIGN_OR_RETURN(const Cost cost, gpu.cost(first.key()));
+    add(cache.gpu, cost);
+  }
+  for (const auto& [index, cost] : cached) {
+    add(cache.gpu, cost.on_gpu);
+    placement.cache_of[index] = cost.cache;
+  }
+  const uint64_t taken = used[cache.gpu].weights + used[cache.gpu].workspace;
+  if (cached.empty() || taken > gpu.bytes) return std::nullopt;
+  auto slots = DealSlots(cached, gpu.bytes - taken, std::max(cache.wanted_bytes, taken) - taken);
+  if (!slots) return std::nullopt;
+  placement.slots = *std::move(slots);
+  return placement;
+}
+
+}  // namespace
+
+uint64_t FrontendRoom(uint64_t card_bytes, uint64_t dense_bytes) {
+  return dense_bytes + card_bytes / 10 * 3;
+}
+
+absl::StatusOr<CachePlacement> PlaceWithCache(absl::Span<const int64_t> layers,
+                                              absl::Span<const Site> sites,
+                                              absl::Span<const Pin> pins,
+                                              const std::optional<CacheSite>& cache) {
+  if (cache) {
+    absl::StatusOr<std::optional<CachePlacement>> cached = TryCache(layers, sites, pins, *cache);
+    // A GPU that cannot run these experts at all leaves them to the CPU.
+    if (!cached.ok() && !absl::IsUnimplemented(cached.status())) return cached.status();
+    if (cached.ok() && *cached) return **std::move(cached);
+  }
+  EXPERTD_ASSIGN_OR_RETURN(Placement whole, PlaceLayers(layers, sites, pins));
+  return CachePlacement{.site_of = std::move(whole.site_of)};
+}
+
+}  // namespace expertd::service
