@@ -30,9 +30,7 @@ Dispatcher::Dispatcher(Parts parts)
                static_cast<int32_t>(shape_.slots)}),
       split_(image_bytes_),
       fetcher_(std::move(parts.link), parts.slots, image_bytes_, split_) {
-  for (const HostLayer& layer : layers_)
-    counts_.layers.push_back(
-        {.number = layer.number, .tokens = std::vector<uint64_t>(shape_.experts)});
+  for (const HostLayer& layer : layers_) counts_.layers.push_back({.number = layer.number});
 }
 
 void Dispatcher::CloseAbandoned() {
@@ -129,7 +127,6 @@ void Dispatcher::Begin(Caller& caller) {
   std::vector<Need> misses;
   size_t under_way = 0;
   for (const Need& need : policy_.Acquire(caller.layer, caller.ids)) {
-    counts.tokens[need.expert] += need.tokens;
     if (need.slot != kNoSlot && policy_.IsFilled(need.slot) && caller.request.cpu_only == 0) {
       caller.rounds[0].push_back(need);
     } else {

@@ -37,8 +37,7 @@ struct CacheCounts {
     uint64_t hits = 0;
     uint64_t fetched = 0;  // Misses that the call waited for.
     uint64_t on_cpu = 0;
-    std::vector<uint64_t> tokens;  // By expert.
-    std::vector<bool> held;        // Likewise: whether it has a slot now.
+    std::vector<bool> held;  // By expert: whether it has a slot now.
   };
 
   std::vector<Layer> layers;

@@ -85,11 +85,14 @@ struct Metrics::State final : prometheus::Collectable {
     const auto counts = layers;  // A copy, so that no call waits while the labels are made.
     lock.unlock();
     AddExpertFamilies(counts, families);
-    for (const Sample& sample : read_gauges()) {
+    for (const Sample& sample : read_samples()) {
+      const bool counter = sample.name.ends_with("_total");
       if (families.empty() || families.back().name != sample.name) {
-        families.push_back({sample.name, sample.help, MetricType::Gauge});
+        families.push_back(
+            {sample.name, sample.help, counter ? MetricType::Counter : MetricType::Gauge});
       }
-      AddSeries(families.back(), sample.labels).gauge.value = sample.value;
+      prometheus::ClientMetric& series = AddSeries(families.back(), sample.labels);
+      (counter ? series.counter.value : series.gauge.value) = sample.value;
     }
     return families;
   }
@@ -110,7 +113,7 @@ struct Metrics::State final : prometheus::Collectable {
   prometheus::Family<Histogram>& batch =
       NewHistogram("expertd_batch_calls", "The calls in a call's batch");
 
-  std::function<std::vector<Sample>()> read_gauges;
+  std::function<std::vector<Sample>()> read_samples;
   // They are not in the registry, which takes quadratic time to remove a model's series.
   mutable std::mutex layers_mutex;
   std::map<const ExpertdExperts*, LayerCounts> layers;  // Guarded by layers_mutex.
@@ -209,7 +212,7 @@ void Metrics::ForgetExperts(const ExpertdExperts* experts) {
 }
 
 void Metrics::Watch(std::function<std::vector<Sample>()> read) {
-  state_->read_gauges = std::move(read);
+  state_->read_samples = std::move(read);
 }
 
 std::vector<Sample> Metrics::Collect() const {

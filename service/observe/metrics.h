@@ -53,7 +53,8 @@ class Metrics {
   void WatchExperts(const ExpertdExperts* experts, const std::string& model, int64_t layer,
                     int64_t count);
   void ForgetExperts(const ExpertdExperts* experts);
-  // Gauges that are read at each collection. Those of one name come together.
+  // Samples that are read at each collection: counters if their names end in _total, and else
+  // gauges. Those of one name come together.
   void Watch(std::function<std::vector<Sample>()> read);
 
   // A histogram is two samples, NAME_sum and NAME_count.

@@ -1,5 +1,9 @@
+#include <algorithm>
+#include <iterator>
+
 #include "service/handlers/handlers.h"
 #include "service/handlers/readiness.h"
+#include "service/observe/cache_metrics.h"
 
 namespace expertd::service {
 namespace {
@@ -38,10 +42,22 @@ std::vector<Sample> ReadGauges(const Daemon& daemon) {
   return gauges;
 }
 
+std::vector<Sample> ReadCaches(const Daemon& daemon) {
+  const std::vector<ModelHold> holds = daemon.models.List();
+  std::vector<const Model*> models;
+  models.reserve(holds.size());
+  for (const ModelHold& each : holds) models.push_back(&each->model);
+  return ReadCacheMetrics(models, /*label_models=*/daemon.loads_models || models.size() > 1);
+}
+
 }  // namespace
 
 void WatchDaemon(Daemon& daemon) {
-  daemon.metrics.Watch([&daemon] { return ReadGauges(daemon); });
+  daemon.metrics.Watch([&daemon] {
+    std::vector<Sample> samples = ReadCaches(daemon);
+    std::ranges::move(ReadGauges(daemon), std::back_inserter(samples));
+    return samples;
+  });
 }
 
 absl::Status Handle(const v1::GetMetricsRequest&, v1::GetMetricsResponse& response, Daemon& daemon,
