@@ -67,18 +67,28 @@ def dense_shapes(layers: int, hidden: int, vocabulary: int) -> dict[str, Shape]:
     } | {f"model.layers.{n}.{name}.weight": each[name] for n in range(layers) for name in each}
 
 
-def _write(path: Path, tensors: Tensors, seed: int) -> None:
-    """The safetensors library would first need every tensor in memory of its own."""
+def safetensors_header(tensors: dict[str, tuple[str, Shape, int]]) -> bytes:
+    """What comes before the values of tensors with these dtypes, shapes and sizes in bytes.
+
+    The safetensors library would first need every tensor in memory of its own.
+    """
     entries, end = {}, 0
-    for name, (pool, sizes) in tensors.items():
-        begin, end = end, end + pool.itemsize * math.prod(sizes)
-        dtype = _DTYPES[pool.dtype.name]
-        entries[name] = {"dtype": dtype, "shape": sizes, "data_offsets": [begin, end]}
+    for name, (dtype, sizes, size) in tensors.items():
+        entries[name] = {"dtype": dtype, "shape": sizes, "data_offsets": [end, end + size]}
+        end += size
     header = json.dumps(entries).encode()
     header += b" " * (-len(header) % 8)
+    return struct.pack("<Q", len(header)) + header
+
+
+def _write(path: Path, tensors: Tensors, seed: int) -> None:
+    entries = {
+        name: (_DTYPES[pool.dtype.name], sizes, pool.itemsize * math.prod(sizes))
+        for name, (pool, sizes) in tensors.items()
+    }
     random = np.random.default_rng(seed)
     with path.open("wb") as file:
-        file.write(struct.pack("<Q", len(header)) + header)
+        file.write(safetensors_header(entries))
         for pool, sizes in tensors.values():
             for left in range(math.prod(sizes), 0, -_WINDOW):
                 file.write(pool[random.integers(_WINDOW) :][: min(left, _WINDOW)].data)

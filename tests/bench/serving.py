@@ -14,7 +14,7 @@ import tempfile
 from pathlib import Path
 
 from engines.parts import Parts
-from engines.processes import ROOT, Clock, python_with_vllm
+from engines.processes import ROOT, Clock, python_with_vllm, save_logs
 from engines.report import Report
 from engines.turns import Turn, plan_turns, record_entry_points
 from random_model import QWEN3_30B, VOCABULARY
@@ -96,9 +96,7 @@ def main():
         except TimeoutError:
             report.check(False, "measuring everything in the time given")
         finally:
-            with (options.out / "serving.log").open("w") as logs:
-                for log in sorted(Path(folder).glob("*.log")):
-                    print(f"==== {log.stem}", log.read_text(), sep="\n", file=logs)
+            save_logs(Path(folder), options.out / "serving.log")
             report.finish()
     return 1 if report.failures else 0
 

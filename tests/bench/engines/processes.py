@@ -1,5 +1,6 @@
 """The benchmark's side of its engines and daemons. No wait outlasts the run's time."""
 
+import contextlib
 import json
 import os
 import select
@@ -13,6 +14,8 @@ import expertd
 from expertd.serve import _children
 
 ROOT = Path(__file__).resolve().parents[3]
+_CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
+TOOLS = Path(os.environ.get("EXPERTD_TOOLS", _CACHE / "expertd"))
 VLLM = "vllm==0.32.0"
 
 
@@ -30,17 +33,28 @@ class Clock:
     def left(self):
         return max(0.0, self._seconds - self.elapsed())
 
+    def expire(self):
+        self._seconds = 0
+
     def deadline(self, share=0.5):
         """A wait may take a share of the time left, so that a hang does not take it all."""
         return time.monotonic() + min(self.left(), max(10, share * self.left()))
+
+
+def host_free_bytes():
+    """What is available, within a container's limit."""
+    free = int(Path("/proc/meminfo").read_text().partition("MemAvailable:")[2].split()[0]) << 10
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        with contextlib.suppress(OSError, ValueError):
+            free = min(free, int(Path("/sys/fs/cgroup", name).read_text()))
+    return free
 
 
 def python_with_vllm():
     """This interpreter if it has vLLM, or else that of an environment made on first use."""
     if find_spec("vllm"):
         return sys.executable
-    cache = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
-    venv = Path(os.environ.get("EXPERTD_TOOLS", cache / "expertd"), VLLM.replace("==", "-"))
+    venv = TOOLS / VLLM.replace("==", "-")
     if not (venv / "installed").exists():
         subprocess.run([sys.executable, "-m", "venv", "--clear", venv], check=True)
         subprocess.run([venv / "bin/python", "-m", "pip", "install", VLLM], check=True)
@@ -57,12 +71,11 @@ def _tail(log):
 
 
 class Engine:
-    """A process that runs worker.py. It imports vLLM at once, and takes a model with `load`."""
+    """A process that answers each line of JSON on its standard input, as worker.py does."""
 
-    def __init__(self, name, python, variables, folder, clock):
+    def __init__(self, name, command, variables, folder, clock):
         self.name, self._log, self._clock = name, folder / f"{name}.log", clock
         self.alive = True
-        command = [python, str(Path(__file__).with_name("worker.py"))]
         with self._log.open("wb") as log:
             self.child = _children.Guarded(command, variables, log, grace=5)
 
@@ -100,6 +113,21 @@ def answers(engines):
     return results
 
 
+def stop_all(processes):
+    """Engines and daemons end side by side."""
+    children = [process.child for process in processes if process.child]
+    for child in children:
+        child.ask_to_stop()
+    for child in children:
+        child.stop()
+
+
+def save_logs(folder, path):
+    with path.open("w") as logs:
+        for log in sorted(folder.glob("*.log")):
+            print(f"==== {log.stem}", log.read_text(errors="replace"), sep="\n", file=logs)
+
+
 class Daemon:
     """It keeps its address from one start to the next."""
 
@@ -120,6 +148,9 @@ class Daemon:
             self.child.wait_until_ready()
         except expertd.Error as error:
             raise Failure(f"{self.name}: {error.message}") from None
+
+    def log(self):
+        return self._log.read_text(errors="replace")
 
     def kill(self):
         self.child.process.kill()

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import tomllib
-from engines.processes import ROOT, Daemon, Engine
+from engines.processes import ROOT, Daemon, Engine, stop_all
 from random_model import HEAD_SIZE, KV_HEADS, dense_shapes, write_model
 
 import expertd
@@ -148,12 +148,8 @@ class Turn(contextlib.ExitStack):
                 self._report.note(f"{engine.name} has loaded and warmed up in {seconds:.0f} s")
 
     def _stop(self):
-        for processes in (self.engines, self.daemons):
-            children = [process.child for process in processes.values() if process.child]
-            for child in children:
-                child.ask_to_stop()
-            for child in children:
-                child.stop()
+        stop_all(self.engines.values())
+        stop_all(self.daemons.values())
 
     def _write(self, format):
         options, folder = self._options, self._folder / format
@@ -182,7 +178,8 @@ class Turn(contextlib.ExitStack):
             }
             if self._device.name != "cpu":
                 own["OMP_NUM_THREADS"] = "2"  # All of them load at once.
-            engine = Engine(name, self._options.python, variables | own, *common)
+            command = [self._options.python, str(Path(__file__).with_name("worker.py"))]
+            engine = Engine(name, command, variables | own, *common)
             self.engines[group.format, role] = engine
 
     def _arguments(self, format, role):
