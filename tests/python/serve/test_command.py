@@ -104,21 +104,53 @@ def test_vllm_and_the_plugin_must_be_there(tmp_path, monkeypatch):
     _command._check_vllm()
 
 
-def test_on_a_gpu_the_daemon_has_a_budget_unless_it_is_given_one(checkpoint):
-    budget = _memory.daemon_budget(H100, 0, _model.dense_bytes(checkpoint), 1) >> 20
-    flags = plan(checkpoint, device=H100).daemon_flags
-    assert flags[1:] == ["--devices=cuda:0,cpu", f"--budget_mib={budget}"]
-    own = ["--budget_mib", "9", "--devices=cuda:0"]
+def test_on_a_gpu_the_daemon_is_sized_unless_the_user_has_done_so(checkpoint, caplog):
+    caplog.set_level("INFO")
+    _, devices, tokens, budget = plan(checkpoint, device=H100).daemon_flags
+    assert [devices, tokens] == ["--devices=cuda:0,cpu", "--reserve_tokens=8192"]
+    assert 68 << 10 < int(budget.removeprefix("--budget_mib=")) < 72 << 10
+    (line,) = caplog.messages
+    assert "GiB of cuda:0 to hold all" in line and f"({tokens} {budget})" in line
+    own = ["--budget_mib", "9", "--devices=cuda:0", "--reserve-tokens=5"]
     assert plan(checkpoint, f"--daemon-flags={' '.join(own)}", device=H100).daemon_flags[1:] == own
 
 
+@pytest.mark.parametrize(
+    ("card", "arguments", "tokens"),
+    [
+        (24, [], 2048),
+        (180, [], 16384),
+        (80, ["--performance-mode", "throughput"], 16384),
+        (24, ["--max-num-batched-tokens=32K"], 32768),
+        (24, ["--max_num_batched_tokens", "1.5k"], 1500),
+        (24, ["--max-num-batched-tokens=many"], 2048),  # vLLM refuses it.
+    ],
+)
+def test_the_workspace_follows_vllms_batch(card, arguments, tokens, checkpoint):
+    flags = plan(checkpoint, *arguments, device=device("cuda:0", card)).daemon_flags
+    assert f"--reserve_tokens={tokens}" in flags
+
+
 def test_the_budget_is_for_the_experts_as_quantised(checkpoint, monkeypatch):
-    monkeypatch.setattr(_memory, "daemon_budget", lambda _, experts, *rest: experts << 20)
+    monkeypatch.setattr(
+        _memory, "share_gpu", lambda _, experts, *rest: _memory.Shares(experts << 20, 0, True)
+    )
     plans = [
         plan(checkpoint, f"--daemon-flags=--quantize={q}", device=H100) for q in ("off", "fp8")
     ]
-    plain, fp8 = (int(one.daemon_flags[2].removeprefix("--budget_mib=")) for one in plans)
+    plain, fp8 = (int(one.daemon_flags[3].removeprefix("--budget_mib=")) for one in plans)
     assert 0.5 * plain < fp8 < 0.6 * plain
+
+
+def test_a_kv_cache_that_takes_the_whole_card_leaves_the_experts_to_the_cpu(
+    checkpoint, mock_modules
+):
+    flags = plan(
+        checkpoint, "--kv-cache-memory-bytes=23G", device=device("mock:0", 24)
+    ).daemon_flags
+    assert flags[-1] == "--budget_mib=0"
+    with expertd.launch(devices="mock:0,cpu", flags=[mock_modules, flags[0], *flags[2:]]) as client:
+        assert {layer.experts.device for layer in client.models()[0].layers} == {"cpu"}
 
 
 def test_only_replicas_on_an_nvidia_gpu_get_an_mps_server(
@@ -144,17 +176,6 @@ def test_dense_bytes_leave_out_experts_copies_and_stray_files(tmp_path):
     save_file({"output": torch.zeros(7)}, tmp_path / "consolidated.safetensors")
     (tmp_path / "stray.safetensors").write_text("version https")
     assert _model.dense_bytes(tmp_path) == 11
-
-
-def test_the_budget_leaves_the_engines_their_share():
-    experts, dense = 54 * GIB, 3 * GIB  # Qwen3-30B's.
-    for replicas in 1, 2:
-        budget = _memory.daemon_budget(H100, experts, dense, replicas)
-        assert experts + GIB <= budget <= 0.92 * H100.total_bytes - replicas * (dense + 4 * GIB)
-    small = device("cuda:0", 24)
-    assert 12 * GIB <= _memory.daemon_budget(small, experts, dense, 1) <= 12.1 * GIB
-    with pytest.raises(expertd.Error, match=r"24\.0 GiB free.* 4 engine\(s\) of 7\.0 GiB"):
-        _memory.daemon_budget(small, experts, dense, 4)
 
 
 def test_replicas_divide_what_the_daemon_leaves():

@@ -10,11 +10,12 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import entry_points
 from importlib.util import find_spec
-from typing import NoReturn
+from pathlib import Path
+from typing import Any, NoReturn
 
 from expertd._client import launch
 from expertd._core._types import Device, Error
-from expertd.serve import _memory, _model
+from expertd.serve import _engine_needs, _memory, _model
 from expertd.serve._children import MPS_CONTROL
 from expertd.serve._supervisor import Plan, supervise
 
@@ -106,19 +107,44 @@ def _needs_mps(device: Device, replicas: int) -> bool:
     return True
 
 
+def _sizing_flags(
+    options: argparse.Namespace, gpu: Device, folder: Path, described: dict[str, Any]
+) -> list[str]:
+    """The daemon's --reserve_tokens and --budget_mib, unless the user has given them."""
+    vllm = _peek(options.vllm_arguments, *_engine_needs.ARGUMENTS)
+    needs = _engine_needs.estimate(folder, described, vllm, gpu.total_bytes)
+    given = _peek(options.daemon_flags, "budget_mib", "reserve_tokens")
+    # A longer call on a cached layer runs in slabs, each of which fetches its own misses.
+    flags = [f"--reserve_tokens={needs.batch_tokens}"] if given.reserve_tokens is None else []
+    if given.budget_mib is not None:
+        return flags
+    shares = _memory.share_gpu(gpu, described["bytes"], needs, options.replicas)
+    flags.append(f"--budget_mib={shares.daemon >> 20}")
+    _logger.info(
+        "the daemon may take %.1f GiB of %s to %s %.1f GiB of experts, which leaves %d engine(s) "
+        "%.1f GiB each (%s)",
+        shares.daemon / 2**30,
+        gpu.name,
+        "hold all" if shares.experts_fit else "cache part of",
+        described["bytes"] / 2**30,
+        options.replicas,
+        shares.engine / 2**30,
+        " ".join(flags),
+    )
+    return flags
+
+
 def make_plan(options: argparse.Namespace, device: Device) -> Plan:
     """`device` is the one that the engines share with the daemon."""
     vllm = _peek(options.vllm_arguments, "revision", "download_dir", "hf_token", "shutdown_timeout")
     folder = _model.find(options.model, vllm.revision, vllm.download_dir, vllm.hf_token)
     flags = [f"--model={folder}"]
-    given = _peek(options.daemon_flags, "devices", "budget_mib", "quantize")
-    experts = _model.expert_bytes(folder, given.quantize or "off")
+    given = _peek(options.daemon_flags, "devices", "quantize")
+    described = _model.describe(folder, given.quantize or "off")
     if given.devices is None:
         flags.append(f"--devices={','.join(dict.fromkeys([device.name, 'cpu']))}")
-    if given.budget_mib is None and device.name != "cpu":
-        dense = _model.dense_bytes(folder)
-        budget = _memory.daemon_budget(device, experts, dense, options.replicas)
-        flags.append(f"--budget_mib={budget >> 20}")
+    if device.name != "cpu":
+        flags += _sizing_flags(options, device, folder, described)
     drain = vllm.shutdown_timeout or ""  # vLLM refuses one that is no whole number.
     engines = [sys.executable, "-m", "expertd.serve._engines", str(options.replicas)]
     return Plan(
@@ -137,7 +163,9 @@ def main() -> NoReturn:
     try:
         _check_vllm()
         with launch(devices=_peek(options.daemon_flags, "devices").devices or "auto") as probe:
-            device = probe.devices()[0]
+            devices = probe.devices()
+        # With --devices=cpu,GPU the first device is the CPU, and the GPU has the cache.
+        device = next((each for each in devices if each.name != "cpu"), devices[0])
         supervise(make_plan(options, device))
     except Error as error:
         sys.exit(f"expertd-serve: {error.message}")

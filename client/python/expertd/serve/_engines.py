@@ -46,7 +46,9 @@ def _share_memory(args: argparse.Namespace, replicas: int) -> None:
         shared = [device for device in client.devices() if (device.name == "cpu") == on_cpu]
         layers = [layer for model in client.models() for layer in model.layers]
     if not on_cpu and (count := sum(layer.experts.device == "cpu" for layer in layers)):
-        _logger.warning("The experts of %d of %d layers lie in host memory", count, len(layers))
+        _logger.warning("The experts of %d of %d layers run on the CPU alone", count, len(layers))
+    if not on_cpu and args.max_model_len is None:
+        args.max_model_len = -1  # As much of the model's length as the KV cache holds.
     if replicas == 1 and not (on_cpu and shared):
         return  # On a GPU, the plugin tells a lone engine what the daemon holds.
     if shared:

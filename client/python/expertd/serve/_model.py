@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 from expertd import _hub, _programs
 from expertd._core._types import Error
@@ -20,10 +21,10 @@ def find(model: str, revision: str | None, cache: str | None, token: str | None)
     return _hub.download(model, revision=revision, cache_dir=cache, token=token)
 
 
-def expert_bytes(folder: Path, quantize: str) -> int:
+def describe(folder: Path, quantize: str) -> dict[str, Any]:
     """What the daemon would hold. Raises for a checkpoint that it cannot serve."""
     try:
-        return int(_programs.describe(folder, f"--quantize={quantize}")["bytes"])
+        return _programs.describe(folder, f"--quantize={quantize}")
     except Error as error:
         raise Error(error.code, f"{folder} cannot be served: {error.message}") from None
 
@@ -35,7 +36,7 @@ def dense_bytes(folder: Path) -> int:
         try:
             tensors = tensors_in(path)
         except Error:
-            continue  # `expert_bytes` has checked the checkpoint's own files.
+            continue  # `describe` has checked the checkpoint's own files.
         for name, tensor in tensors.items():
             if not is_of_routed_experts(name):
                 begin, end = tensor["data_offsets"]
