@@ -58,6 +58,14 @@ def model(folder, daemon):
     return from_pretrained(folder, daemon, dtype=torch.float32)
 
 
+@pytest.mark.parametrize("whole_layers", [True, False])
+def test_cached_layers(whole_layers, folder, exact, mock_modules):
+    with expertd.launch(devices="cpu,mock:0", model=folder, flags=[mock_modules]) as client:
+        assert all(layer.stream_device == "mock:0" for layer in client.models()[0].layers)
+        model = from_pretrained(folder, client, whole_layers=whole_layers, dtype=torch.float32)
+        assert typical_distance(logits_of(model), exact) <= 1e-2
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_family(name, device, tmp_path):
     stock = make_model(CASES[name], runnable=True)

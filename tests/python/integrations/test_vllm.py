@@ -161,6 +161,13 @@ def test_further_family(name, in_process, tmp_path):
     assert f"0 mapped, {len(case.layers) if whole else 0} with their routers" in log
 
 
+def test_cached_layers(in_process, small, mock_modules):
+    flags = [mock_modules, "--reserve_tokens=32"]
+    with expertd.launch(devices="cpu,mock:0", model=small.folder, flags=flags) as client:
+        log = small.check(in_process, client.address)
+    assert "3 layers run in expertd: 0 mapped, 3 with their routers, 3 cached" in log
+
+
 def test_float16_beside_a_bfloat16_daemon(in_process, small, address):
     small.check(in_process, address, dtype="float16")
 

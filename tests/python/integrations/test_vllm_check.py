@@ -140,12 +140,12 @@ def test_a_failed_call_raises_outside_a_step_and_at_the_check_within_one(client:
     layer = _daemon.DaemonLayer(daemon, model.fingerprint, absent, torch.device("cpu"))
     x, out = torch.ones(2, 2, absent.hidden, dtype=torch.bfloat16)
     with pytest.raises(expertd.Error, match="NOT_FOUND"):
-        layer.moe_layer(x, out)
+        layer.moe_layer(x, out, None)
     daemon.check()
 
     _steps.begin(sys._getframe())
     try:
-        layer.moe_layer(x, out)
+        layer.moe_layer(x, out, None)
     finally:
         _steps.end()
     with pytest.raises(expertd.Error, match="NOT_FOUND"):

@@ -22,3 +22,11 @@ GIB = 1 << 30
 def test_the_share_of_a_card_of_100_gib(fraction, used, share):
     taken = memory_taken(fraction, (100 - used) * GIB, 100 * GIB)
     assert (fraction or 0.92) * 100 - taken / GIB == pytest.approx(share)
+
+
+@pytest.mark.parametrize("card", [24, 80, 141])
+def test_the_share_beside_an_expert_cache_of_the_default_size(card):
+    """The cache leaves the frontend its weights and 30% of the card."""
+    weights = 3
+    taken = memory_taken(None, int((weights + 0.3 * card) * GIB), card * GIB)
+    assert 0.92 * card - taken / GIB == pytest.approx(weights + 0.22 * card)

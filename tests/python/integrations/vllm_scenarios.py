@@ -46,14 +46,14 @@ def speculate(model, speculative_config):
 def graphs(model):
     """The CPU build has no CUDA graphs, so its settings are changed to a GPU's."""
     from expertd.integrations.vllm._graphs import fit_graphs
-    from expertd.integrations.vllm._layers import SERVED_OP, ExpertdRunner
+    from expertd.integrations.vllm._layers import SPLITTING_OP, ExpertdRunner
 
     def fitted(mode, runners, client, **options):
         config = EngineArgs(model, skip_tokenizer_init=True, **options).create_engine_config()
         compilation = config.compilation_config
         compilation.cudagraph_mode, compilation.splitting_ops = CUDAGraphMode[mode], ["attention"]
         fit_graphs(config, client, runners)
-        return compilation.cudagraph_mode.name, SERVED_OP in compilation.splitting_ops
+        return compilation.cudagraph_mode.name, SPLITTING_OP in compilation.splitting_ops
 
     ours, other = [object.__new__(ExpertdRunner)], [torch.nn.Module()]
     default = "FULL_AND_PIECEWISE"
@@ -70,20 +70,23 @@ def graphs(model):
 
 
 def padding(model):
-    """Rows that only pad a graph's batch are run as the first row, and the others as they are."""
+    """Rows that only pad a graph's batch get no expert, and the others are as without them."""
     from vllm.forward_context import set_forward_context
 
     engine = Vllm(model, {})
     config = worker_of(engine).vllm_config
     modules = config.compilation_config.static_forward_context.values()
     runner = next(module for module in modules if getattr(module, "whole", False))
-    runner._padded_sizes = range(3, 9)
+    runner._skips_padding = True
     x = torch.randn(4, runner.moe_config.hidden_dim).bfloat16()
     with set_forward_context(None, config):
-        expected = runner(x[[0, 1, 2, 0]], x)
-    x[3] = torch.nan
-    with set_forward_context(None, config, is_padding=torch.arange(4) == 3):
-        assert torch.equal(runner(x, x), expected)
+        expected = runner(x, x)
+    assert expected[3].any()
+    with set_forward_context(None, config, is_padding=torch.zeros(2, dtype=torch.bool)):
+        assert torch.equal(runner(x, x), expected)  # A mask of another batch is not used.
+    x[3], expected[3] = torch.nan, 0
+    with set_forward_context(None, config, is_padding=torch.arange(6) >= 3):
+        torch.testing.assert_close(runner(x, x), expected)
 
 
 if __name__ == "__main__":

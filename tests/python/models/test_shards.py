@@ -107,6 +107,15 @@ def test_tensors_of_every_kind(dtype, start, checkpoint):
         reference.assert_routing(client.topk_softmax(x, 2), reference.topk_softmax(x, 2))
 
 
+def test_padding_picks_no_expert(start, checkpoint):
+    whole, *shards = start(checkpoint, "0/1", "0/2", "1/2")
+    padding = torch.arange(len(X)) % 3 == 1
+    with connect(shards) as client:
+        out, _, ids = client.moe_layer(X, 0, is_padding=padding, return_routing=True)
+    assert torch.equal((ids == -1).all(1), padding)
+    assert_near(out, whole.moe_layer(X, 0, is_padding=padding), 1e-3)
+
+
 def test_a_long_call_goes_in_rounds(start, checkpoint):
     with connect(start(checkpoint, "0/2", "1/2")) as client:
         out = client.moe_layer(X.repeat(7000, 1), 0)

@@ -201,8 +201,8 @@ class ExpertOps(Caller):
 
         Returns the output, or with `return_routing` the output, the weights and the ids. The last
         two are also written to `routing_out`, if that is given. `input_ids` [T] are the tokens'
-        ids, which only a layer whose `routing` is "token_ids" reads. Where `is_padding` [T] is true, the
-        router picks no expert.
+        ids, which only a layer whose `routing` is "token_ids" reads. Where the bools `is_padding`
+        [T] are true, the router picks no expert.
         """
         number, model = layer if isinstance(layer, LayerRef) else (layer, "")
         if out is None:

@@ -12,7 +12,6 @@ from collections.abc import Callable
 
 import torch
 
-from expertd import _native
 from expertd._client import Client
 from expertd._core import _arrays
 from expertd._core._types import ExpertsInfo, LayerRef
@@ -129,18 +128,9 @@ _capturable_experts = _register("fused_moe_capturable", _fused_moe)
 
 
 def _check(key: int, result: torch.Tensor) -> None:
-    if result.is_cuda:
-        with torch.cuda.device(result.device):
-            # Whoever captures a whole model checks after each replay.
-            if torch.cuda.is_current_stream_capturing():
-                return
-            stream = torch.cuda.current_stream()
-            if _remotes[key].capturable:
-                # The stream may be waiting for the daemon, and torch's own wait ignores Ctrl-C.
-                _native.synchronize(result.get_device(), stream.cuda_stream)
-            else:
-                stream.synchronize()
-    _remotes[key].client.check()
+    remote = _remotes[key]
+    if _steps.wait_for(result, interruptibly=remote.capturable):
+        remote.client.check()
 
 
 # It claims to write `result`, so that a compiler neither drops it nor moves it past a reader.

@@ -7,6 +7,10 @@ import sys
 import threading
 from types import FrameType
 
+import torch
+
+from expertd import _native
+
 
 class _State(threading.local):
     frame: FrameType | None = None
@@ -31,3 +35,22 @@ def begin(frame: FrameType) -> None:
 
 def end() -> None:
     _state.frame = None
+
+
+def wait_for(result: torch.Tensor, *, interruptibly: bool) -> bool:
+    """Waits for the stream that makes `result`, so that a check can follow.
+
+    Returns False at once during a capture: whoever captures checks after each replay.
+    """
+    if not result.is_cuda:
+        return True
+    with torch.cuda.device(result.device):
+        if torch.cuda.is_current_stream_capturing():
+            return False
+        stream = torch.cuda.current_stream()
+        if interruptibly:
+            # The stream may be waiting for the daemon, and torch's own wait ignores Ctrl-C.
+            _native.synchronize(result.get_device(), stream.cuda_stream)
+        else:
+            stream.synchronize()
+    return True

@@ -54,7 +54,7 @@ def _checked(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def run(worker: Any, *args: Any, **kwargs: Any) -> Any:
         daemon = Daemon.of(worker.vllm_config)
-        # A stage hands its activations on before any check, so there each served call waits.
+        # A stage hands its activations on before any check, so there each call waits.
         if daemon is None or worker.vllm_config.parallel_config.pipeline_parallel_size > 1:
             return method(worker, *args, **kwargs)
         _steps.begin(sys._getframe())

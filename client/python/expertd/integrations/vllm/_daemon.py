@@ -26,8 +26,10 @@ class Daemon:
     def __init__(self, client: Client) -> None:
         self.client = client
         self._key: object = None  # Held, so that no other object gets its id.
-        self.served: set[str] = set()
-        """The fingerprints of the models of which some layer is served."""
+        self.needed_for: set[str] = set()
+        """The fingerprints of the models of which some layer cannot run without the daemon."""
+        self.in_piecewise_graphs = False
+        """Whether a piecewise graph has captured a call on such a layer."""
         # Steps overlap, so the one whose check finds a failure may not be the one that it has
         # spoilt. So the first failure is kept, and every later check gives it too.
         self.failure: tuple[str, str] | None = None
@@ -88,8 +90,12 @@ class DaemonLayer:
         self.ref = LayerRef(info.layer, fingerprint)
         self.mapped = device.type == "cuda" and daemon.client.map_layer(self.ref, device.index)
         """Whether the worker launches the kernels itself. Otherwise the layer is served."""
-        if not self.mapped:
-            daemon.served.add(fingerprint)
+        self.cached = bool(info.stream_device)
+        """Whether the routed experts lie in host memory, behind the daemon's cache on a GPU."""
+        self.needs_daemon = self.cached or not self.mapped
+        """Whether its calls fail while the daemon is away, and their graphs then go stale."""
+        if self.needs_daemon:
+            daemon.needed_for.add(fingerprint)
         self._dtype: torch.dtype = getattr(torch, info.experts.dtype)
 
     def moe_layer(
@@ -125,6 +131,9 @@ class DaemonLayer:
             # No check follows, so a served call waits. But only a stream-ordered call is mapped,
             # and vLLM's profiling run must see a mapped call's scratch.
             op(x, self.ref, *args, out=out, stream_ordered=self.mapped, **options)
+            # A mapped call on a cached layer can fail, and a pipeline would hand its NaN on.
+            if self.mapped and self.cached and _steps.wait_for(out, interruptibly=True):
+                self.daemon.check()
             return
         # A step runs to its end even after a failure, which its check reports: an exception from
         # the middle of the model would leave vLLM's model runner unable to go on.

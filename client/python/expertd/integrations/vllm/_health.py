@@ -14,9 +14,9 @@ from expertd.integrations.vllm._daemon import Daemon, why_absent
 _logger = init_logger("vllm.plugins.expertd")
 
 
-def _served_models(worker: Any) -> list[str]:
+def _needed_models(worker: Any) -> list[str]:
     daemon = Daemon.of(worker.vllm_config)
-    return sorted(daemon.served) if daemon else []
+    return sorted(daemon.needed_for) if daemon else []
 
 
 def install() -> None:
@@ -26,12 +26,12 @@ def install() -> None:
     async def check_health(engine: Any) -> None:
         await check_engine(engine)
         # Workers answer only between steps. So they are asked once, and the daemon each time.
-        if not hasattr(engine, "_expertd_served"):
-            engine._expertd_served = set().union(*await engine.collective_rpc("expertd_served"))
-        served = engine._expertd_served
-        if served and (absent := await asyncio.to_thread(why_absent, None, served)):
+        if not hasattr(engine, "_expertd_needed"):
+            engine._expertd_needed = set().union(*await engine.collective_rpc("expertd_needed"))
+        needed = engine._expertd_needed
+        if needed and (absent := await asyncio.to_thread(why_absent, None, needed)):
             _logger.warning("Not ready: %s", absent)
             raise EngineDeadError()  # The one error that /health turns into a 503.
 
     AsyncLLM.check_health = check_health
-    WorkerBase.expertd_served = _served_models
+    WorkerBase.expertd_needed = _needed_models

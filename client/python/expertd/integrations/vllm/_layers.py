@@ -14,6 +14,7 @@ import torch
 from vllm import envs
 from vllm.compilation.breakable_cudagraph import eager_break_during_capture
 from vllm.config import CUDAGraphMode, get_current_vllm_config
+from vllm.distributed import get_pp_group
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.custom_op import maybe_get_oot_by_class
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, MoERunner, RoutedExperts
@@ -29,7 +30,7 @@ from expertd._core._types import Error
 from expertd.integrations.vllm._daemon import DaemonLayer
 from expertd.integrations.vllm._settings import LOAD_FORMATS
 
-SERVED_OP = "vllm::expertd_served"
+SPLITTING_OP = "vllm::expertd_splitting_layer"
 
 # Gives the daemon's layer of a number, if it has one.
 _Source = Callable[[int], DaemonLayer | None]
@@ -55,6 +56,14 @@ def daemon_layer(module: torch.nn.Module) -> DaemonLayer | None:
     """For a runner whose experts are the daemon's."""
     method = module.routed_experts.quant_method if isinstance(module, MoERunner) else None
     return method.layer if isinstance(method, ExpertdMethod) else None
+
+
+def _in_piecewise_capture(x: torch.Tensor) -> bool:
+    return (
+        x.is_cuda
+        and torch.cuda.is_current_stream_capturing()
+        and get_forward_context().cudagraph_runtime_mode == CUDAGraphMode.PIECEWISE
+    )
 
 
 class _Experts:
@@ -111,6 +120,15 @@ class ExpertdMethod(FusedMoEMethodBase):
         topk_ids: torch.Tensor,
         **_: Any,
     ) -> torch.Tensor:
+        # A runner that is given further arguments, as DeepSeek-V4's is, has no op to split at.
+        if self.layer.needs_daemon and _in_piecewise_capture(x):
+            if get_pp_group().world_size > 1:
+                raise Error(
+                    "UNIMPLEMENTED",
+                    f"a piecewise graph would hold {layer.layer_name}, whose failures a pipeline "
+                    "cannot check; pass --enforce-eager",
+                )
+            self.layer.daemon.in_piecewise_graphs = True
         out = x.new_empty(x.shape)
         on_input = layer.apply_router_weight_on_input
         self.layer.fused_moe(x, out, topk_weights, topk_ids, on_input=on_input)
@@ -132,10 +150,10 @@ class ExpertdRunner(MoERunner):
             ) from None
         config = get_current_vllm_config()
         self._layer = layer = daemon_layer(self)
-        self.served = layer is not None and not layer.mapped
+        self.splits = layer is not None and layer.needs_daemon
         self.whole = layer is not None and self._can_hand_over(layer, config)
         # In piecewise graphs that are made without torch.compile, this ends a piece.
-        self.run = eager_break_during_capture(self._run) if self.served else self._run
+        self.run = eager_break_during_capture(self._run) if self.splits else self._run
         pads = config.compilation_config.cudagraph_mode != CUDAGraphMode.NONE
         self._skips_padding = pads and envs.VLLM_MOE_SKIP_PADDING
 
@@ -167,12 +185,12 @@ class ExpertdRunner(MoERunner):
     def forward(
         self, hidden_states: torch.Tensor, router_logits: torch.Tensor, *args: Any, **kwargs: Any
     ) -> torch.Tensor:
-        if args or kwargs or not (self.whole or self.served):
+        if args or kwargs or not (self.whole or self.splits):
             own: torch.Tensor = super().forward(hidden_states, router_logits, *args, **kwargs)
             return own
         # The op writes to a given tensor, since the next piece of a graph reads a fixed address.
         result = hidden_states.new_empty(hidden_states.shape)
-        op = torch.ops.vllm.expertd_served if self.served else torch.ops.vllm.expertd_mapped
+        op = torch.ops.vllm.expertd_splitting_layer if self.splits else torch.ops.vllm.expertd_layer
         # Logits that nothing reads are not computed under torch.compile.
         op(hidden_states, None if self.whole else router_logits, result, self._encode_layer_name())
         return result
@@ -201,6 +219,6 @@ def _run_layer(
 
 def install() -> None:
     MoERunner.register_oot(ExpertdRunner)
-    # The same op by two names, so that a graph can be split at the served layers alone.
-    for name in "expertd_mapped", "expertd_served":
+    # The same op by two names, so that a graph can be split only at layers that need the daemon.
+    for name in "expertd_layer", "expertd_splitting_layer":
         direct_register_custom_op(name, _run_layer, ["out"], fake_impl=lambda *_: None)

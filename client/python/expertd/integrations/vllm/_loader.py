@@ -5,6 +5,7 @@ The loader finds the checkpoint among the daemon's models, and withholds the exp
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -144,20 +145,21 @@ class ExpertdLoader(DefaultModelLoader):
                 "UNIMPLEMENTED",
                 f"{type(model).__name__}'s MoE layers are of a kind that expertd cannot take over",
             )
-        mapped = [layer.mapped for layer in layers]
+        splits = [layer.needs_daemon for layer in layers]
         whole = [getattr(runner, "whole", False) for runner in runners]
-        served = [runner for runner, maps in zip(runners, mapped, strict=True) if not maps]
-        fit_graphs(vllm_config, daemon.client, served)
+        fit_graphs(vllm_config, daemon.client, list(itertools.compress(runners, splits)))
         _check.install()
         if vllm_config.lora_config is not None:
             _lora.install()
         # This is part of the compile cache's key, and decides which op each layer calls.
-        vllm_config.additional_config[f"expertd {type(model).__name__}"] = [mapped, whole]
+        ops = {"splits": splits, "whole": whole}
+        vllm_config.additional_config[f"expertd {type(model).__name__}"] = ops
         _logger.info(
-            "The experts of %d layers run in expertd: %d mapped, %d with their routers",
+            "The experts of %d layers run in expertd: %d mapped, %d with their routers, %d cached",
             len(layers),
-            sum(mapped),
+            sum(layer.mapped for layer in layers),
             sum(whole),
+            sum(layer.cached for layer in layers),
         )
 
     def get_all_weights(

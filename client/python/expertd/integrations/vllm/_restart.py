@@ -1,4 +1,4 @@
-"""Carries an engine's requests through a restart of the daemon that serves its layers.
+"""Carries an engine's requests through a restart of the daemon, which its layers need.
 
 The worker turns the output of each step that missed the daemon into a `DiscardedStep`. The
 scheduler then preempts every request and empties the prefix cache. The engine schedules nothing
@@ -129,7 +129,7 @@ def _resume(worker: Any) -> str | None:
     """Makes the worker fit to run steps again, or says why the daemon cannot serve them yet."""
     daemon = Daemon.of(worker.vllm_config)
     assert daemon is not None
-    if absent := why_absent(daemon.client.address, daemon.served):
+    if absent := why_absent(daemon.client.address, daemon.needed_for):
         return absent
     if worker.device.type != "cpu":
         torch.accelerator.synchronize()
@@ -138,7 +138,7 @@ def _resume(worker: Any) -> str | None:
     _steps.begin(sys._getframe())
     try:
         with set_current_vllm_config(worker.vllm_config):
-            recapture(worker.model_runner)
+            recapture(worker.model_runner, piecewise=daemon.in_piecewise_graphs)
     finally:
         _steps.end()
     _clear_kv_cache(worker.model_runner)
