@@ -147,7 +147,8 @@ def write_model(
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
         writes = [
             threads.submit(_write, folder / name, tensors, seed)
-            for seed, (name, tensors) in enumerate(files.items())
+            # The dense file is the largest, so it goes first.
+            for seed, (name, tensors) in reversed(list(enumerate(files.items())))
         ]
     for write in writes:
         write.result()

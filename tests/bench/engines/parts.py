@@ -1,15 +1,18 @@
 """The measurements. Each takes what it needs of a turn's engines, and times one at a time."""
 
 import bisect
+import contextlib
 import statistics
 import time
 
-from engines.processes import Failure, answers
-from engines.turns import RESTART_BATCH, Memory
+from engines.processes import OUTCOMES, Failure, answers
+from engines.turns import OFFLOADING, RESTART_BATCH, Memory
 
 ROUNDS = 3
 SAMPLE_STEPS = {"decode": 4, "prefill": 32}  # The tokens to compare, as multiples of --steps.
 MOST_SAMPLES = 32  # Stock takes a step to score each.
+OFFLOADED_STEPS = 8  # Of stock, which takes as long for each.
+CACHED_RESTART_TOKENS = 24
 MIB = 1 << 20
 
 
@@ -56,6 +59,7 @@ class Parts:
         """In the order of their worth, except that whatever disturbs an engine comes after."""
         self._turn, parts = turn, self._options.parts
         self._speed()
+        self._offload()
         if "accuracy" in parts:
             self._accuracy()
         if "replicas" in parts:
@@ -65,11 +69,14 @@ class Parts:
             self._bits()
         if self._on_gpu:
             self._gpu_time()
-        if "restart" in parts:
-            for format in self._options.formats:
-                if (format, "daemon") in turn.daemons:
-                    with self._report.attempt("restart"):
-                        self._restart(format)
+        for (format, name), daemon in turn.daemons.items():
+            with self._report.attempt("restart"):
+                if name == "daemon" and "restart" in parts:
+                    tokens = 2 * self._options.steps
+                    self._restart(format, daemon, ("plugin", "served"), RESTART_BATCH, tokens)
+                elif name == "cache-daemon":
+                    batch = max(self._options.offload_batch)
+                    self._restart(format, daemon, ("cached",), batch, CACHED_RESTART_TOKENS)
         if "replicas" in parts:
             self._replicas_unmerged()
 
@@ -99,11 +106,51 @@ class Parts:
 
     def _gpu_time(self):
         """A model of few layers waits for vLLM's Python, which hides what the kernels gain."""
-        for format, part, size, role, engine in self._timed():
+        batch = min(self._options.offload_batch)
+        cached = [(f, "decode", batch, role, engine) for f, role, engine in self._engines("cached")]
+        for format, part, size, role, engine in [*self._timed(), *cached]:
             with self._report.attempt("profile"):
-                micros, kernels = engine.call("profile", part, size)
+                micros, kernels, timeline = engine.call("profile", part, size)
+                name = f"{format} {part} {size} {role}"
+                self._report.kernels[name], self._report.timelines[name] = kernels, timeline
                 self._report.add(f"{part}, GPU", format, size, role, micros / 1000)
-                self._report.kernels[f"{format} {part} {size} {role}"] = kernels
+
+    def _offload(self):
+        options, report = self._options, self._report
+        for format, role, engine in self._engines(*OFFLOADING):
+            cached = role == "cached"
+            for batch in options.offload_batch:
+                with report.attempt("offload"), self._noting_outcomes(format, role):
+                    rate = _rate([engine], batch, options.steps if cached else OFFLOADED_STEPS, 1)
+                    report.add("offload decode", format, batch, role, rate)
+            with report.attempt("offload"), self._noting_outcomes(format, role):
+                # Stock's first has not been warmed up.
+                seconds = min(engine.call("prefill", options.offload_prompt, n) for n in (1, 2))
+                report.add("offload prefill", format, options.offload_prompt, role, 1000 * seconds)
+            if self._on_gpu and not cached:
+                with report.attempt("offload"):
+                    ours, theirs = (
+                        Memory(options).on_gpu(format, role),
+                        engine.call("resident_bytes"),
+                    )
+                    layer = Memory(options).experts(format) / options.layers
+                    report.check(
+                        abs(ours - theirs) < layer,
+                        f"stock has {theirs / MIB:.0f} MiB of experts on the GPU, and expertd a "
+                        f"budget of {ours / MIB:.0f} MiB",
+                    )
+
+    @contextlib.contextmanager
+    def _noting_outcomes(self, format, role):
+        """Says who took the picked experts meanwhile, if the role has a cache."""
+        daemon = self._turn.daemons.get((format, "cache-daemon")) if role == "cached" else None
+        before = daemon.cache_metrics() if daemon else None
+        yield
+        if daemon:
+            counts = daemon.cache_metrics() - before
+            if total := sum(counts[outcome] for outcome in OUTCOMES):
+                shares = ", ".join(f"{name} {counts[name] / total:.0%}" for name in OUTCOMES)
+                self._report.note(f"its experts, with those of its prompts: {shares}", keep=True)
 
     def _accuracy(self):
         """Stock scores what the plugin and stock in eager mode gave, by teacher forcing."""
@@ -159,21 +206,22 @@ class Parts:
                 answers(self._replica_engines())
                 self._replicas("unmerged")
 
-    def _restart(self, format):
-        """Kills the daemon while a mapped and a served engine generate.
+    def _restart(self, format, daemon, roles, batch, tokens):
+        """Kills the daemon while the engines of these roles generate.
 
         Each then scores its own tokens again. Whatever a spoilt step had left in the KV cache
         would put those further off than the tokens of an undisturbed run.
         """
-        daemon, tokens = self._turn.daemons[format, "daemon"], 2 * self._options.steps
         usual = {}
-        for _, _, engine in self._engines("plugin", "served", format=format):
+        for _, _, engine in self._engines(*roles, format=format):
             with self._report.attempt("restart"):
-                engine.call("begin", RESTART_BATCH, tokens)
+                engine.call("begin", batch, tokens)
                 samples, _ = engine.call("finish")
                 distance = _distance(samples, _rescore(engine, samples))
-                engine.call("begin", RESTART_BATCH, tokens)
+                engine.call("begin", batch, tokens)
                 usual[engine] = distance
+        if not usual:
+            return
         free = daemon.free_bytes()
         for engine in usual:
             engine.ask("finish")
@@ -188,14 +236,15 @@ class Parts:
                 whole = [sample for sample in samples if len(sample[1]) == tokens]
                 distance = _distance(samples, _rescore(engine, samples)) if samples else 0
                 self._report.check(
-                    len(whole) == RESTART_BATCH and distance <= 2 * undisturbed,
-                    f"{engine.name}: {len(whole)} of {RESTART_BATCH} requests outlived the daemon; "
+                    len(whole) == batch and distance <= 2 * undisturbed,
+                    f"{engine.name}: {len(whole)} of {batch} requests outlived the daemon; "
                     f"longest step {pause:.2f} s; distance {distance:.4f}, and {undisturbed:.4f} "
                     "undisturbed",
                 )
         self._report.note(f"{daemon.name} was back in {back:.1f} s", keep=True)
         if self._on_gpu:
-            growth, experts = free - daemon.free_bytes(), Memory(self._options).experts(format)
+            growth = free - daemon.free_bytes()
+            experts = Memory(self._options).on_gpu(format, roles[0])
             self._report.check(
                 growth < experts / 2,
                 f"{daemon.name}: one copy of {experts / MIB:.0f} MiB of experts, as the memory in "

@@ -1,12 +1,15 @@
 """The benchmark's side of its engines and daemons. No wait outlasts the run's time."""
 
+import collections
 import contextlib
 import json
 import os
+import re
 import select
 import subprocess
 import sys
 import time
+import urllib.request
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -17,6 +20,9 @@ ROOT = Path(__file__).resolve().parents[3]
 _CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
 TOOLS = Path(os.environ.get("EXPERTD_TOOLS", _CACHE / "expertd"))
 VLLM = "vllm==0.32.0"
+OUTCOMES = ("hit", "fetched", "cpu")  # Of an expert that a call picks from a cached layer.
+METRICS_FLAGS = ("--metrics_port=0", "--monitor_host=127.0.0.1")
+_CACHE_SAMPLE = re.compile(r"^expertd_cache_(\w+)(?:\{(.*)\})? (\S+)$", re.MULTILINE)
 
 
 class Failure(Exception):
@@ -151,6 +157,24 @@ class Daemon:
 
     def log(self):
         return self._log.read_text(errors="replace")
+
+    def cache_metrics(self):
+        """Sums over the layers, by the rest of a metric's name or by an expert's outcome.
+
+        The daemon must have METRICS_FLAGS.
+        """
+        port = re.findall(r"metrics on port (\d+)", self.log())[-1]
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        try:
+            with direct.open(f"http://127.0.0.1:{port}/metrics", timeout=10) as response:
+                samples = _CACHE_SAMPLE.findall(response.read().decode())
+        except OSError as error:
+            raise Failure(f"{self.name} gives no metrics: {error}{_tail(self._log)}") from None
+        sums = collections.Counter()
+        for name, labels, value in samples:
+            outcome = re.search(r'outcome="(\w+)"', labels)
+            sums[outcome[1] if outcome else name] += float(value)
+        return sums
 
     def kill(self):
         self.child.process.kill()

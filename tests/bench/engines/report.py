@@ -31,6 +31,8 @@ COMPARISONS = (
     Comparison("prefill", "ms", "plugin", "stock", {128: 1, 512: 1, 2048: 1.12, 8192: 1.12}),
     Comparison("decode, GPU", "ms", "plugin", "stock"),
     Comparison("prefill, GPU", "ms", "plugin", "stock"),
+    Comparison("offload decode", "tokens/s", "cached", "offloaded", {None: 3}),
+    Comparison("offload prefill", "ms", "cached", "offloaded"),
     Comparison("distance", "from stock", "plugin", "eager", {None: 1 / 1.25}),
     Comparison("replicas", "tokens/s", "merged", "stock", {"2x16": 0.85, "3x16": 0.85}),
     Comparison("replicas", "tokens/s", "merged", "unmerged", {None: 0.98}),
@@ -42,7 +44,7 @@ class Report:
     def __init__(self, folder, clock, facts):
         self._folder, self._clock, self.facts = folder, clock, facts
         self._values, self._rows, self._checks = {}, [], []
-        self.kernels, self.failures = {}, []
+        self.kernels, self.timelines, self.failures = {}, {}, []
         self.in_turns = False
         folder.mkdir(parents=True, exist_ok=True)
 
@@ -71,7 +73,7 @@ class Report:
     def add(self, measure, format, size, who, value):
         values = self._values.setdefault((measure, format, size), {})
         values[who] = value
-        label = f"{format:5}{measure:13}{size:>13}"
+        label = f"{format:5}{measure:15}{size:>13}"
         complete = [
             comparison
             for comparison in COMPARISONS
@@ -99,7 +101,8 @@ class Report:
             for (measure, format, size), values in self._values.items()
         ]
         results = {"values": values, "checks": self._checks, "failures": self.failures}
-        document = self.facts | results | {"kernels_us": self.kernels}
+        profiles = {"kernels_us": self.kernels, "layer_timeline_us": self.timelines}
+        document = self.facts | results | profiles
         (self._folder / "serving.json").write_text(json.dumps(document, indent=1))
 
     def finish(self):

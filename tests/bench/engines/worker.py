@@ -24,6 +24,12 @@ def _stacked_bytes(model):
     return sum(weight.nbytes for weight in model.parameters() if weight.dim() == 3)
 
 
+def _resident_bytes(model):
+    """Of the experts that vLLM has not offloaded."""
+    stacked = [weight for weight in model.parameters() if weight.dim() == 3]
+    return sum(w.nbytes for w in stacked if not getattr(w, "_vllm_is_uva_offloaded", False))
+
+
 def _chosen(tokens, logprobs):
     return [row[token].logprob for token, row in zip(tokens, logprobs, strict=True)]
 
@@ -37,12 +43,37 @@ def _busy(spans):
     return total
 
 
+def _one_layer(kernels, layers, steps):
+    """[start, duration, name] of the kernels of a middle layer, and of the next layer's first.
+
+    It starts at whichever kernel runs once a layer, and first.
+    """
+    kernels = sorted(kernels, key=lambda kernel: kernel.time_range.start)
+    places = collections.defaultdict(list)
+    for place, kernel in enumerate(kernels):
+        places[kernel.name].append(place)
+    marks = min(places.values(), key=lambda each: abs(len(each) - layers * steps))
+    middle = max(0, min(steps // 2 * layers + (layers - 1) // 2, len(marks) - 2))
+    first, last = marks[middle], marks[middle : middle + 2][-1]
+    origin = kernels[first].time_range.start
+    return [
+        [round(k.time_range.start - origin, 2), round(k.time_range.elapsed_us(), 2), k.name[:100]]
+        for k in kernels[first : last + 1]
+    ]
+
+
 class Worker:
     def __init__(self):
         load_general_plugins()
         # Given only the class's name, vLLM would start another Python to inspect it.
         vllm.ModelRegistry.register_model("Qwen3MoeForCausalLM", Qwen3MoeForCausalLM)
         self._ids = map(str, itertools.count())
+
+    def ping(self):
+        """Its answer tells that the imports are over."""
+
+    def resident_bytes(self):
+        return sum(self._engine.apply_model(_resident_bytes))
 
     def load(self, arguments, batches, prompts):
         start = time.monotonic()
@@ -103,7 +134,9 @@ class Worker:
             self.prefill(tokens)
 
     def profile(self, part, size):
-        """The microseconds of a step in which the GPU was busy, and those of its main kernels."""
+        """The microseconds of a step in which the GPU was busy, those of its main kernels, and
+        one layer's kernels in order.
+        """
         steps = FIRST_STEPS if part == "decode" else 1
         if part == "decode":
             self._submit(self._texts(size, PROMPT_TOKENS, 0), 3 * FIRST_STEPS)
@@ -123,7 +156,8 @@ class Worker:
         for kernel in kernels:
             totals[kernel.name[:100]] += kernel.time_range.elapsed_us() / steps
         busy = _busy((kernel.time_range.start, kernel.time_range.end) for kernel in kernels)
-        return busy / steps, dict(totals.most_common(12))
+        layers = self._engine.model_config.hf_config.num_hidden_layers
+        return busy / steps, dict(totals.most_common(12)), _one_layer(kernels, layers, steps)
 
     # A sample is a text, and the log-probabilities that the engine gave its last tokens.
 

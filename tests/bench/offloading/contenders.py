@@ -13,12 +13,21 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from engines.processes import TOOLS, Clock, Daemon, Engine, Failure, stop_all
-from offloading.daemon import Budgets, cache_metrics, logged_cache
+from engines.processes import (
+    METRICS_FLAGS,
+    OUTCOMES,
+    TOOLS,
+    Clock,
+    Daemon,
+    Engine,
+    Failure,
+    stop_all,
+)
+from offloading.daemon import Budgets, logged_cache
 from offloading.model import Model
 from offloading.replay import resident_bytes
 from offloading.routing import PREFILL, PREFILL_TOKENS
-from offloading.table import OUTCOMES, Cell, Table
+from offloading.table import Cell, Table
 
 import expertd
 
@@ -163,8 +172,7 @@ class Expertd(Contender):
     def _start(self, index: int) -> None:
         run, (share, mode) = self._run, self._starts[index]
         flags = [f"--devices={run.options.device},cpu", f"--model={self._checkpoint}"]
-        flags += ["--metrics_port=0", "--monitor_host=127.0.0.1"]
-        flags += [f"--stream_tokens={STREAM_TOKENS[mode]}"]
+        flags += [f"--stream_tokens={STREAM_TOKENS[mode]}", *METRICS_FLAGS]
         flags += [f"--budget_mib={self._budgets.mib(self.model.slots(share))}", *self._flags]
         self._daemon = Daemon(f"{self.name}-daemon{index}", flags, {}, run.folder, run.clock)
         self._daemon.start()
@@ -202,9 +210,9 @@ class Expertd(Contender):
         assert self._daemon
         self._call("prepare", workload)
         self._call("warm", workload)
-        before = cache_metrics(self._daemon)
+        before = self._daemon.cache_metrics()
         result = self._time(workload)
-        after, calls = cache_metrics(self._daemon), result["steps"] * self.model.layers
+        after, calls = self._daemon.cache_metrics(), result["steps"] * self.model.layers
         if any(outcome in after for outcome in OUTCOMES):
             counters = {name: name for name in OUTCOMES} | {"copies": "copies_total"}
             for key, name in counters.items():

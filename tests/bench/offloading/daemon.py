@@ -1,10 +1,8 @@
-"""A daemon whose cache has a given number of slots, and what its metrics say of that cache."""
+"""The budget that gives a daemon's cache a given number of slots."""
 
-import collections
 import math
 import re
 import shutil
-import urllib.request
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -17,7 +15,6 @@ MIB = 1 << 20
 _LAYER_MIB = 2  # A cached layer's page on the GPU, with its router.
 _PROBE_BYTES = 1 << 30
 _CACHE_LINE = re.compile(r"in (\d+) MiB of host memory, and (\d+) of those (\d+) cached")
-_SAMPLE = re.compile(r"^expertd_cache_(\w+)(?:\{(.*)\})? (\S+)$", re.MULTILINE)
 
 
 class Cache(NamedTuple):
@@ -67,16 +64,3 @@ class Budgets:
     def mib(self, slots: int) -> int:
         """For so many slots, or for slightly fewer, as the cache takes whole pages."""
         return int(self._other_mib + slots * self._slot_mib) // 2 * 2
-
-
-def cache_metrics(daemon: Daemon) -> dict[str, float]:
-    """Sums over the layers, by the rest of a metric's name or by an expert's outcome."""
-    port = re.findall(r"metrics on port (\d+)", daemon.log())[-1]
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with direct.open(f"http://127.0.0.1:{port}/metrics", timeout=10) as response:
-        samples = _SAMPLE.findall(response.read().decode())
-    sums: dict[str, float] = collections.defaultdict(float)
-    for name, labels, value in samples:
-        outcome = re.search(r'outcome="(\w+)"', labels)
-        sums[outcome[1] if outcome else name] += float(value)
-    return dict(sums)

@@ -8,10 +8,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from engines.processes import Clock, Failure
+from engines.processes import OUTCOMES, Clock, Failure
 from offloading.routing import PREFILL
 
-OUTCOMES = ("hit", "fetched", "cpu")
 # FreeToken's CPU kernels may quantise activations, so only a result that is far off is refused.
 _ERROR_BOUNDS = {"expertd": 1e-2, "FreeToken": 1e-1}
 _LEAST_GAIN, _LEAST_PREFILL_GAIN, _NEAR_FLOOR = 1.1, 1.3, 1.15
