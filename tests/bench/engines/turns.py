@@ -150,7 +150,7 @@ class Turn(contextlib.ExitStack):
         self._store = options.keep or folder  # For models, and vLLM's compiled code.
 
     def spawn(self):
-        """The engines import vLLM, which takes none of the card's memory."""
+        """The engines import vLLM, and then wait for `start`."""
         if self.engines:
             return
         mps = {}
