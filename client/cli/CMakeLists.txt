@@ -1,7 +1,7 @@
 expertd_library(expertd_npy SOURCES npy.cc PUBLIC expertd_client PRIVATE absl::strings)
 
-add_executable(expertctl bench.cc main.cc measure.cc print.cc route.cc selftest.cc top.cc
-               workloads.cc)
+add_executable(expertctl bench.cc experts.cc main.cc measure.cc output.cc print.cc
+               print_experts.cc route.cc selftest.cc snapshot.cc top.cc workloads.cc)
 expertd_expose_headers(expertctl PRIVATE)
 expertd_unity(expertctl)
 target_link_libraries(expertctl PRIVATE expertd_client expertd_common expertd_npy absl::flags

@@ -23,9 +23,6 @@ ABSL_FLAG(std::vector<std::string>, doors, {},
 ABSL_FLAG(bool, merge, true, "bench: let the clients' calls run in one batch");
 ABSL_FLAG(absl::Duration, gap, absl::ZeroDuration(), "bench: a client's pause after each call");
 ABSL_FLAG(int64_t, experts, 128, "bench: the number of experts for topk_softmax");
-ABSL_FLAG(std::string, model, "", "bench: the model for moe_layer and walk, if there are several");
-ABSL_FLAG(std::optional<int64_t>, layer, std::nullopt,
-          "bench: the layer for moe_layer; by default the model's first");
 ABSL_FLAG(int64_t, calls, 2000, "bench: the most calls of a client to time in each row");
 ABSL_FLAG(absl::Duration, duration, absl::Seconds(2), "bench: the longest time for each row");
 

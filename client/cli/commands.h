@@ -16,8 +16,13 @@
 // Shared by route and bench.
 ABSL_DECLARE_FLAG(int64_t, k);
 ABSL_DECLARE_FLAG(std::string, device);
+// Shared by experts and bench.
+ABSL_DECLARE_FLAG(std::string, model);
+ABSL_DECLARE_FLAG(std::optional<int64_t>, layer);
 
 namespace expertd::cli {
+
+inline constexpr int64_t kMaxTokens = 1 << 20;  // Of one call.
 
 struct Routing {
   int64_t tokens = 0;

@@ -12,6 +12,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/synchronization/mutex.h"
 #include "client/cli/commands.h"
+#include "client/cli/experts.h"
 #include "client/cli/print.h"
 #include "client/cli/selftest.h"
 #include "common/flag_names.h"
@@ -27,13 +28,19 @@ ABSL_FLAG(std::optional<absl::Duration>, timeout, std::nullopt,
           "The limit of each call; by default 60s, and none for load and unload");
 ABSL_FLAG(int64_t, k, 8, "route and bench: experts per token");
 ABSL_FLAG(std::string, device, "", "route, bench and selftest: where to run, such as cuda:0");
+ABSL_FLAG(std::string, model, "",
+          "experts: the one model to show; bench: the model for moe_layer and walk, if there are "
+          "several");
+ABSL_FLAG(std::optional<int64_t>, layer, std::nullopt,
+          "experts: the layer whose experts are listed; bench: the layer for moe_layer, by default "
+          "the model's first");
 
 namespace expertd::cli {
 namespace {
 
 constexpr char kUsage[] =
     "expertctl [FLAGS] health | devices | models | load NAME | unload NAME | "
-    "route LOGITS.npy | top | bench | selftest [CASES]";
+    "route LOGITS.npy | top | experts | bench | selftest [CASES]";
 
 template <typename T>
 absl::Status Show(Format format, const absl::StatusOr<T>& result) {
@@ -71,7 +78,7 @@ absl::Status Run(const std::vector<std::string>& words) {
   const bool changes = words.size() == 2 && (words[0] == "load" || words[0] == "unload");
   const std::string command = words.size() == 1 || changes ? words[0] : "";
   if (!changes && command != "health" && command != "devices" && command != "models" &&
-      command != "top" && command != "bench") {
+      command != "top" && command != "experts" && command != "bench") {
     return absl::InvalidArgumentError(absl::StrFormat("usage: %s; --help lists the flags", kUsage));
   }
   options.lease = false;
@@ -84,6 +91,7 @@ absl::Status Run(const std::vector<std::string>& words) {
   if (!client.ok()) return client.status();
   if (command == "devices") return Show(format, client->ListDevices());
   if (command == "models") return Show(format, client->ListModels());
+  if (command == "experts") return Show(format, ReadExpertUse(*client));
   if (changes) {
     return ChangeModels(*client, format, command, words[1],
                         stated.value_or(absl::InfiniteDuration()));

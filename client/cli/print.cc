@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <cstdio>
-#include <nlohmann/json.hpp>
 #include <span>
 
 #include "absl/strings/ascii.h"
@@ -16,45 +15,28 @@
 namespace expertd::cli {
 namespace {
 
-using Json = nlohmann::ordered_json;
-using Table = std::vector<std::vector<std::string>>;
-
-void PrintJson(const Json& json) {
-  std::puts(json.dump(-1, ' ', false, Json::error_handler_t::replace).c_str());
+std::string CacheText(const LayerInfo& layer, uint64_t experts_bytes) {
+  if (layer.stream_device.empty()) return "no";
+  const std::string host = absl::StrCat("from ", GiB(experts_bytes), " GiB in host memory; ");
+  if (layer.stream_tokens == 0) return host + "misses are split with the CPU";
+  if (layer.stream_tokens == 1) return host + "misses are fetched";
+  if (layer.stream_tokens > kMaxTokens) return host + "misses go to the CPU";
+  return absl::StrCat(host, "misses are fetched from ", layer.stream_tokens, " tokens");
 }
-
-void PrintTable(Table table) {
-  std::vector<int> widths(table.front().size());
-  for (auto& row : table) {
-    for (size_t i = 0; i < row.size(); ++i) {
-      row[i] = absl::Utf8SafeCEscape(row[i]);
-      widths[i] = std::max<int>(widths[i], row[i].size());
-    }
-  }
-  for (const auto& row : table) {
-    for (size_t i = 0; i + 1 < row.size(); ++i) absl::PrintF("%-*s  ", widths[i], row[i]);
-    absl::PrintF("%s\n", row.back());
-  }
-}
-
-std::string GiB(uint64_t bytes) { return absl::StrFormat("%.2f", bytes / double{1 << 30}); }
 
 // A row for each run of layers that lie alike.
 Table Placement(const ModelInfo& model) {
-  Table table = {{"LAYERS", "DEVICE", "GiB", "STREAMED"}};
+  Table table = {{"LAYERS", "DEVICE", "GiB", "CACHED"}};
   for (auto first = model.layers.begin(), next = first; first != model.layers.end(); first = next) {
-    uint64_t bytes = 0;
+    uint64_t bytes = 0, experts_bytes = 0;
     while (next != model.layers.end() && next->experts.device == first->experts.device &&
            next->stream_device == first->stream_device) {
+      experts_bytes += next->experts.bytes;
       bytes += next++->bytes;
     }
     table.push_back({next - first == 1 ? absl::StrCat(first->layer)
                                        : absl::StrCat(first->layer, "-", next[-1].layer),
-                     first->experts.device, GiB(bytes),
-                     first->stream_device.empty()
-                         ? "no"
-                         : absl::StrCat("through ", first->stream_device, " from ",
-                                        first->stream_tokens, " tokens")});
+                     first->experts.device, GiB(bytes), CacheText(*first, experts_bytes)});
   }
   return table;
 }
@@ -66,6 +48,7 @@ Json ToJson(const LayerInfo& layer) {
           {"top_k", layer.top_k},
           {"shared_intermediate", layer.shared_intermediate},
           {"bytes", layer.bytes},
+          {"cached", !layer.stream_device.empty()},
           {"stream_device", layer.stream_device},
           {"stream_tokens", layer.stream_tokens},
           {"experts",

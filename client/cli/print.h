@@ -8,10 +8,9 @@
 
 #include "absl/status/status.h"
 #include "client/cli/commands.h"
+#include "client/cli/output.h"
 
 namespace expertd::cli {
-
-enum class Format { kText, kJson };
 
 void PrintHealth(Format format, const std::string& address, const absl::Status& health);
 void PrintUnloaded(Format format, const std::string& model);

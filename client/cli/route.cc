@@ -35,7 +35,6 @@ namespace {
 
 constexpr size_t kInlineBytes = 16 << 20;
 constexpr int64_t kMaxK = 64;
-constexpr int64_t kMaxTokens = 1 << 20;
 
 // `names` are in the enumeration's order.
 template <typename Enum>

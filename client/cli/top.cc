@@ -9,8 +9,8 @@
 #include "absl/strings/numbers.h"
 #include "absl/time/clock.h"
 #include "client/cli/commands.h"
+#include "client/cli/snapshot.h"
 
-ABSL_FLAG(absl::Duration, interval, absl::Seconds(1), "top: the time between two updates");
 ABSL_FLAG(uint32_t, count, 0, "top: how many updates to print; 0 for no end");
 
 namespace expertd::cli {
@@ -18,23 +18,6 @@ namespace {
 
 // Experts are sampled, so their balance needs longer than an interval.
 constexpr absl::Duration kBalanceWindow = absl::Minutes(1);
-
-using Labels = std::map<std::string, std::string>;
-using Series = std::map<Labels, double>;
-
-struct Snapshot {
-  absl::Time time;
-  std::map<std::string, Series> metrics;
-};
-
-// Of each series of a counter. One that has fallen has begun anew, by a restart or a load.
-Series Increase(Snapshot& before, Snapshot& after, const std::string& name) {
-  Series increase = after.metrics[name];
-  for (auto& [labels, value] : increase) {
-    if (const double earlier = before.metrics[name][labels]; earlier <= value) value -= earlier;
-  }
-  return increase;
-}
 
 std::vector<Load::Op> Ops(Snapshot& before, Snapshot& after, double seconds) {
   std::map<std::string, double> errors;
@@ -118,20 +101,15 @@ Load Compare(Snapshot& long_ago, Snapshot& before, Snapshot& after) {
 }  // namespace
 
 absl::Status Top(const Client& client, const std::function<bool(const Load&)>& show) {
-  const absl::Duration interval = absl::GetFlag(FLAGS_interval);
-  if (interval < absl::Milliseconds(10)) {
-    return absl::InvalidArgumentError("--interval is " + absl::FormatDuration(interval) +
-                                      ", but must be at least 10ms");
-  }
+  const absl::StatusOr<std::optional<absl::Duration>> interval = ReadInterval();
+  if (!interval.ok()) return interval.status();
   // Until a window has passed, the balance is that since the daemon started.
   std::deque<Snapshot> marks = {{absl::Now() - kBalanceWindow / 2}};
   Snapshot before;
   for (uint32_t shown = 0;; ++shown) {
-    const absl::StatusOr<std::vector<MetricSample>> samples = client.GetMetrics();
-    if (!samples.ok()) return samples.status();
-    Snapshot now = {absl::Now()};
-    for (const MetricSample& sample : *samples)
-      now.metrics[sample.name][sample.labels] = sample.value;
+    absl::StatusOr<Snapshot> taken = TakeSnapshot(client);
+    if (!taken.ok()) return taken.status();
+    Snapshot& now = *taken;
     if (now.time - marks.back().time >= kBalanceWindow / 2) marks.push_back(now);
     if (marks.size() > 3) marks.pop_front();
     if (shown > 0 &&
@@ -139,7 +117,7 @@ absl::Status Top(const Client& client, const std::function<bool(const Load&)>& s
       return absl::OkStatus();
     }
     before = std::move(now);
-    absl::SleepFor(interval);
+    absl::SleepFor(interval->value_or(absl::Seconds(1)));
   }
 }
 
