@@ -1,4 +1,4 @@
-add_executable(expertd devices.cc flags.cc heap.cc lifetime.cc main.cc watchdog.cc)
+add_executable(expertd devices.cc flags.cc heap.cc lifetime.cc main.cc stated_gpu.cc watchdog.cc)
 expertd_expose_headers(expertd PRIVATE)
 expertd_unity(expertd)
 target_link_libraries(expertd PRIVATE expertd_common expertd_grpc_transport absl::flags

@@ -6,6 +6,7 @@
 #include "kernels/layer/module.h"
 #include "service/base/status.h"
 #include "service/cache/expert_cache.h"
+#include "service/main/stated_gpu.h"
 #include "spdlog/spdlog.h"
 
 namespace expertd::service {
@@ -21,6 +22,32 @@ std::vector<std::string> PresentDevices(const std::string& module_directory) {
   }
   names.emplace_back("cpu");
   return names;
+}
+
+absl::Status CheckNamedOnce(absl::Span<const std::unique_ptr<Device>> earlier,
+                            const Device& device) {
+  if (std::ranges::count(earlier, device.name(), &Device::name) == 0) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat("--devices names ", device.name(), " twice"));
+}
+
+// `absence` says why this machine will not do.
+absl::StatusOr<std::vector<std::unique_ptr<Device>>> OpenStatedDevices(
+    const DeviceFlags& flags, const Budgets& budgets, const absl::Status& absence) {
+  std::vector<std::unique_ptr<Device>> devices;
+  for (const std::string& name : flags.names) {
+    EXPERTD_ASSIGN_OR_RETURN(std::unique_ptr<Device> device,
+                             name == "cpu" ? Device::Open(flags.module_directory, name, flags.cpu)
+                                           : OpenStatedGpu(name));
+    EXPERTD_RETURN_IF_ERROR(CheckNamedOnce(devices, *device));
+    if (!device->is_host() && !BudgetOf(budgets, *device)) {
+      return absl::NotFoundError(absl::StrCat(absence.message(),
+                                              "; to plan for another machine, state the memory of ",
+                                              device->name(), " in --budget_mib"));
+    }
+    devices.push_back(std::move(device));
+  }
+  spdlog::info("planning for another machine: {}", std::string(absence.message()));
+  return devices;
 }
 
 }  // namespace
@@ -44,9 +71,7 @@ absl::StatusOr<std::vector<std::unique_ptr<Device>>> OpenDevices(const DeviceFla
       continue;
     }
     const Device& opened = **device;
-    if (std::ranges::count(devices, opened.name(), &Device::name) != 0) {
-      return absl::InvalidArgumentError(absl::StrCat("--devices names ", opened.name(), " twice"));
-    }
+    EXPERTD_RETURN_IF_ERROR(CheckNamedOnce(devices, opened));
     spdlog::info("{}: {}, {}, {} MiB", opened.name(), opened.info().description, opened.info().isa,
                  opened.info().total_bytes >> 20);
     devices.push_back(*std::move(device));
@@ -75,6 +100,16 @@ std::function<absl::StatusOr<std::shared_ptr<Device>>()> CacheCpuOpener(
         *opened = cpu;
         return cpu;
       };
+}
+
+absl::StatusOr<Machine> OpenMachine(const DeviceFlags& flags, const Budgets& budgets) {
+  absl::StatusOr<std::vector<std::unique_ptr<Device>>> devices = OpenDevices(flags);
+  Machine machine = {.stated = !devices.ok() && !absl::IsInvalidArgument(devices.status()) &&
+                               flags.names.front() != "auto"};
+  if (machine.stated) devices = OpenStatedDevices(flags, budgets, devices.status());
+  EXPERTD_ASSIGN_OR_RETURN(machine.devices, std::move(devices));
+  machine.cache_cpu = CacheCpuOpener(flags, machine.devices);
+  return machine;
 }
 
 }  // namespace expertd::service

@@ -11,6 +11,7 @@
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
 #include "service/device/device.h"
+#include "service/models/model.h"
 
 namespace expertd::service {
 
@@ -27,6 +28,10 @@ absl::StatusOr<std::vector<std::unique_ptr<Device>>> OpenDevices(const DeviceFla
 // For ModelOptions::cache_cpu. It is empty if the CPU is not among the devices.
 std::function<absl::StatusOr<std::shared_ptr<Device>>()> CacheCpuOpener(
     const DeviceFlags& flags, absl::Span<const std::unique_ptr<Device>> devices);
+
+// This machine's devices. But if a GPU that is named does not open, those of another machine, whose
+// GPUs are stand-ins and must all have budgets.
+absl::StatusOr<Machine> OpenMachine(const DeviceFlags& flags, const Budgets& budgets);
 
 }  // namespace expertd::service
 

@@ -30,9 +30,9 @@ std::vector<decltype(absl::GetFlag(flag))>& Given() {
   return values;
 }
 
-// For the OnUpdate of a flag that may be repeated. Abseil calls it first for the default.
+// For the OnUpdate of a flag, so that it has Given. Abseil calls it first for the default.
 template <auto& flag>
-void Repeatable() {
+void NoteGiven() {
   static bool registered = false;
   if (std::exchange(registered, true)) Given<flag>().push_back(absl::GetFlag(flag));
 }
@@ -53,7 +53,7 @@ constexpr std::string_view kRepeatable[] = {"listen",    "model",        "model_
 
 ABSL_FLAG(std::vector<std::string>, listen, {expertd::service::DefaultAddress()},
           "Addresses to serve on, each unix:PATH or HOST:PORT")
-    .OnUpdate(Repeatable<FLAGS_listen>);
+    .OnUpdate(NoteGiven<FLAGS_listen>);
 ABSL_FLAG(bool, insecure, false, "Allow TCP beyond loopback without TLS");
 ABSL_FLAG(std::string, socket_group, "", "The group of the Unix sockets, by name or number");
 ABSL_FLAG(std::string, map_weights, "user",
@@ -68,22 +68,23 @@ ABSL_FLAG(std::optional<uint16_t>, health_port, std::nullopt,
 ABSL_FLAG(std::optional<uint16_t>, metrics_port, std::nullopt, "An HTTP port for Prometheus");
 ABSL_FLAG(std::string, monitor_host, "0.0.0.0", "The IP address of those two ports");
 ABSL_FLAG(std::vector<std::string>, devices, {"auto"},
-          "Devices such as cuda:0,cpu, the default one first; auto is every GPU, then cpu");
+          "Devices such as cuda:0,cpu, the default one first; auto is every GPU, then cpu")
+    .OnUpdate(NoteGiven<FLAGS_devices>);
 ABSL_FLAG(
     std::string, model, "",
     "A checkpoint's folder, or ORG/NAME in the Hugging Face Hub's cache; repeat it for several")
-    .OnUpdate(Repeatable<FLAGS_model>);
+    .OnUpdate(NoteGiven<FLAGS_model>);
 ABSL_FLAG(std::string, model_name, "",
           "The model's name, once for each --model; by default its folder's")
-    .OnUpdate(Repeatable<FLAGS_model_name>);
+    .OnUpdate(NoteGiven<FLAGS_model_name>);
 ABSL_FLAG(std::string, mtp_model, "",
           "A checkpoint whose multi-token prediction layers become the model NAME:mtp")
-    .OnUpdate(Repeatable<FLAGS_mtp_model>);
+    .OnUpdate(NoteGiven<FLAGS_mtp_model>);
 ABSL_FLAG(std::string, model_root, "",
           "A folder of checkpoints, which `expertctl load` and `unload` may name");
 ABSL_FLAG(std::vector<std::string>, model_admins, {},
           "Names in the client certificates that may load and unload models")
-    .OnUpdate(Repeatable<FLAGS_model_admins>);
+    .OnUpdate(NoteGiven<FLAGS_model_admins>);
 ABSL_FLAG(std::string, dtype, "auto",
           "Of the weights and activations: auto, bf16 or bfloat16, f16 or float16, f32 or float32");
 ABSL_FLAG(std::string, quantize, "off",
@@ -93,23 +94,27 @@ ABSL_FLAG(std::string, shard, "0/1",
 ABSL_FLAG(
     std::vector<std::string>, budget_mib, {},
     "MiB for all models and their workspace: N for each GPU, or DEVICE=N; by default what is free")
-    .OnUpdate(Repeatable<FLAGS_budget_mib>);
+    .OnUpdate(NoteGiven<FLAGS_budget_mib>);
 ABSL_FLAG(std::vector<std::string>, placement, {},
           "Layers that must go on a device, such as cuda:0=0-11,cpu=12")
-    .OnUpdate(Repeatable<FLAGS_placement>);
+    .OnUpdate(NoteGiven<FLAGS_placement>);
 ABSL_FLAG(uint32_t, reserve_tokens, 8192,
-          "Each device that has layers reserves a workspace for calls of so many tokens");
+          "Each device that has layers reserves a workspace for calls of so many tokens")
+    .OnUpdate(NoteGiven<FLAGS_reserve_tokens>);
 ABSL_FLAG(
     std::string, stream_tokens, "auto",
     "From so many tokens a call fetches all that the expert cache lacks, and below that the "
     "CPU takes it; off leaves it all to the CPU, and auto splits each call by measured rates");
-ABSL_FLAG(bool, describe, false, "Print what --model would load, as JSON, and exit");
+ABSL_FLAG(bool, describe, false,
+          "Print what --model would load, as JSON, and exit; with --devices, --budget_mib, "
+          "--placement or --reserve_tokens also where");
 ABSL_FLAG(bool, routers_only, false,
           "With --describe: print only the router_fingerprint, which needs no routed experts");
 ABSL_FLAG(std::string, module_dir, expertd::DefaultModuleDirectory(),
           "The folder of the kernel modules");
 ABSL_FLAG(uint16_t, cpu_threads, 0,
-          "Threads of the CPU device; 0 for all that the process may use");
+          "Threads of the CPU device and of the expert caches' pool; 0 for all that the process "
+          "may use, and two fewer for the caches");
 ABSL_FLAG(std::string, cpu_isa, "", "The newest CPU instruction set to use, such as avx2");
 ABSL_FLAG(std::string, cuda_isa, "", "The newest CUDA instruction set to use, such as sm_80");
 ABSL_FLAG(uint32_t, indexer_scratch_mib, 256, "MiB of scratch that an IndexerSelect call works in");
@@ -294,6 +299,9 @@ absl::Status ParseFlags(int argc, char** argv, Flags& flags) {
 
   flags.describe = GetFlag(FLAGS_describe);
   flags.routers_only = GetFlag(FLAGS_routers_only);
+  flags.states_placement = !Given<FLAGS_devices>().empty() || !Given<FLAGS_budget_mib>().empty() ||
+                           !Given<FLAGS_placement>().empty() ||
+                           !Given<FLAGS_reserve_tokens>().empty();
   EXPERTD_RETURN_IF_ERROR(ReadModels(flags.models));
   EXPERTD_ASSIGN_OR_RETURN(flags.map_weights, ReadMapWeights());
   flags.models.each.mappable = flags.map_weights != WeightAccess::Scope::kOff;

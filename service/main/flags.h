@@ -19,6 +19,7 @@ struct Flags {
   int parent_fd = -1;
   bool describe = false;
   bool routers_only = false;
+  bool states_placement = false;  // A flag that decides it has been given.
   LoaderOptions models;
   WeightAccess::Scope map_weights = WeightAccess::Scope::kOff;
   DeviceFlags devices;

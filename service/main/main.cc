@@ -27,10 +27,13 @@ namespace {
 
 absl::Status Describe(const Flags& flags) {
   if (flags.models.first.empty()) return absl::InvalidArgumentError("--describe needs --model");
-  EXPERTD_ASSIGN_OR_RETURN(const std::string json,
-                           flags.routers_only
-                               ? DescribeRouters(flags.models.first)
-                               : DescribeModels(flags.models.first, flags.models.each));
+  std::function<absl::StatusOr<Machine>()> open_machine;
+  if (flags.states_placement)
+    open_machine = [&] { return OpenMachine(flags.devices, flags.models.each.budgets); };
+  EXPERTD_ASSIGN_OR_RETURN(
+      const std::string json,
+      flags.routers_only ? DescribeRouters(flags.models.first)
+                         : DescribeModels(flags.models.first, flags.models.each, open_machine));
   std::cout << json << '\n';
   return absl::OkStatus();
 }

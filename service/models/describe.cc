@@ -5,6 +5,7 @@
 #include "service/base/status.h"
 #include "service/checkpoint/checkpoint.h"
 #include "service/checkpoint/files/json.h"
+#include "service/models/describe_placement.h"
 #include "service/models/model.h"
 
 namespace expertd::service {
@@ -20,6 +21,7 @@ absl::StatusOr<Json> Description(const OpenedModel& model) {
   description["router_fingerprint"] = checkpoint.router_fingerprint();
   description["dtype"] = std::string(ops::DTypeName(checkpoint.dtype()));
   description["bytes"] = checkpoint.Bytes();
+  description["dense_bytes"] = checkpoint.dense_bytes();
   description["hidden"] = settings.hidden;
   description["latent"] = settings.latent;
   description["intermediate"] = settings.intermediate;
@@ -45,12 +47,17 @@ std::string OneOrArray(const Json& all) {
 
 }  // namespace
 
-absl::StatusOr<std::string> DescribeModels(absl::Span<const ModelSource> sources,
-                                           const ModelOptions& options) {
-  EXPERTD_ASSIGN_OR_RETURN(const std::vector<OpenedModel> models, OpenModels(sources, options));
+absl::StatusOr<std::string> DescribeModels(
+    absl::Span<const ModelSource> sources, const ModelOptions& options,
+    const std::function<absl::StatusOr<Machine>()>& open_machine) {
+  EXPERTD_ASSIGN_OR_RETURN(std::vector<OpenedModel> models, OpenModels(sources, options));
+  std::vector<Json> placements(models.size());
+  if (open_machine)
+    placements = DescribePlacements(absl::MakeSpan(models), options, open_machine());
   Json all = Json::array();
-  for (const OpenedModel& model : models) {
-    EXPERTD_ASSIGN_OR_RETURN(all.emplace_back(), Description(model));
+  for (size_t i = 0; i < models.size(); ++i) {
+    EXPERTD_ASSIGN_OR_RETURN(all.emplace_back(), Description(models[i]));
+    all.back()["placement"] = std::move(placements[i]);
   }
   return OneOrArray(all);
 }

@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <map>
 #include <memory>
 #include <string>
@@ -73,10 +74,19 @@ absl::StatusOr<Model> ReadModel(OpenedModel opened, const ModelOptions& options)
 absl::StatusOr<Model> LoadModel(const ModelSource& source, Device& device,
                                 const ModelOptions& options = {});
 
-// What would be loaded, as JSON: name, family, fingerprint, sizes and layers. It needs no device,
-// and reads only samples of the weights. Several models give an array.
-absl::StatusOr<std::string> DescribeModels(absl::Span<const ModelSource> sources,
-                                           const ModelOptions& options = {});
+// The devices for which a description plans.
+struct Machine {
+  std::vector<std::unique_ptr<Device>> devices;
+  decltype(ModelOptions::cache_cpu) cache_cpu;
+  bool stated = false;  // It is another machine, whose memory the budgets state.
+};
+
+// What would be loaded, as JSON: name, family, fingerprint, sizes and layers. It reads only samples
+// of the weights. Several models give an array. `open_machine` is optional: with it, the models are
+// also planned, and a refusal becomes part of the description.
+absl::StatusOr<std::string> DescribeModels(
+    absl::Span<const ModelSource> sources, const ModelOptions& options = {},
+    const std::function<absl::StatusOr<Machine>()>& open_machine = {});
 
 // The router_fingerprint alone, for checkpoints whose routed experts may be absent.
 absl::StatusOr<std::string> DescribeRouters(absl::Span<const ModelSource> sources);

@@ -101,6 +101,7 @@ class Planner {
         }
       }
       const std::optional<uint64_t> budget = BudgetOf(options_.budgets, *device);
+      if (budget && options_.budgets_are_free) free = UINT64_MAX;
       const uint64_t bytes =
           budget ? std::min(free, *budget - std::min(*budget, loaded.weights)) : free;
       if (!cache_ && options_.cache_cpu && !device->is_host() && host < devices_.size()) {
@@ -171,7 +172,8 @@ class Planner {
     const std::tuple key(&device, layers_[index].kind, false);
     if (const auto known = costs_.find(key); known != costs_.end()) return known->second;
     const absl::StatusOr<ModelLayer> trial = CreateHostLayer(checkpoint, stored, device);
-    if (absl::IsResourceExhausted(trial.status())) return costs_[key] = {room + 1};
+    if (absl::IsResourceExhausted(trial.status()))
+      return costs_[key] = {options_.budgets_are_free ? unpadded : room + 1};
     EXPERTD_RETURN_IF_ERROR(trial.status());
     EXPERTD_ASSIGN_OR_RETURN(
         const uint64_t workspace,

@@ -45,6 +45,7 @@ struct ModelOptions {
   ExpertdWeightFormat quantize = EXPERTD_WEIGHTS_PLAIN;
   Shard shard;
   Budgets budgets;
+  bool budgets_are_free = false;  // Whatever the devices say: the plan is for another machine.
   std::vector<Pin> pins;
   int64_t reserve_tokens = 0;  // Each device that has layers keeps a workspace for so many.
   // Optional: with it, a GPU caches the layers that are left to host memory. It gives the CPU

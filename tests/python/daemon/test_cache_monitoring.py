@@ -117,7 +117,7 @@ def test_expertctl_shows_the_cache_and_each_expert(cached, checkpoint):
         assert text[1].startswith("0 8 8 0.00 33.3 50.0 16.7 3 ")
         assert text[3] == "0 3 33.3 50.0 16.7 9 77.8 1*:44.4% 2*:33.3% 0:11.1% 5*:11.1%"
         assert text[5:8] == ["1 4 44.4 yes", "2 3 33.3 yes", "0 1 11.1 no"] and len(text) == 13
-        assert rows(client, "experts", "--interval=10ms")[3] == "0 3 - - - 0 - -".split()
+        assert " ".join(rows(client, "experts", "--interval=10ms")[3]) == "0 3 - - - 0 - -"
         assert " ".join(rows(client, "models")[-1]) == (
             "0 mock:0 0.00 from 0.00 GiB in host memory; misses are fetched from 2 tokens"
         )
