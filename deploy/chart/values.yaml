@@ -28,7 +28,9 @@ model:
   # starts without that model. In `node` mode, every pod that runs as `user` may do that.
   loadable: false
   admins: [] # Names in the client certificates that may too. It needs network.tls.clientCertificates.
-  spill: false # Layers that do not fit the GPUs go to host memory.
+  # Experts that do not fit the GPUs stay in host memory, and the first GPU caches them. `resources`
+  # then needs the memory for all those layers' experts, and the cores that run the misses.
+  spill: false
   loadSeconds: 1800 # After this, a pod that is still loading is restarted.
 
 # More arguments of expertd. By default no connection can lock the others out. These examples give
@@ -52,7 +54,8 @@ supplementalGroups: []
 
 node:
   socketDir: /run/expertd # On the node. Frontends mount it as a hostPath.
-  # Who is handed the weights, and so could change them: "off", user or group. See docs/daemon.md.
+  # Who is handed the weights and an expert cache's slots, and so could change them: "off", user or
+  # group. Everyone else's calls are served, from the same cache. See docs/daemon.md.
   mapWeights: "off"
 
 network:

@@ -143,6 +143,18 @@ def test_host_memory_is_listed_only_for_spilling():
     assert "--devices=cpu" in container(render({"mode": "node"}))["args"]
 
 
+def test_cache_takes_a_card_that_no_frontend_shares():
+    def budgets(spill=True, claim="", flags=()):
+        model = {"spill": spill, "volume": {"emptyDir": {}}}
+        gpu = {"vendor": "nvidia", "claim": claim}
+        daemon = container(render({"mode": "node", "gpu": gpu, "model": model, "flags": flags}))
+        return [each for each in daemon["args"] if "budget" in each]
+
+    assert budgets() == ["--budget_mib=1048576"]
+    assert budgets(flags=["--budget-mib=9"]) == ["--budget-mib=9"]
+    assert budgets(claim="card") == budgets(spill=False) == []
+
+
 def test_shards_are_a_stateful_set_behind_a_headless_service():
     objects = render(yaml.safe_load((CHART / "ci/sharded-values.yaml").read_text()))
     service, pods, daemon = objects["Service"], objects["StatefulSet"]["spec"], container(objects)

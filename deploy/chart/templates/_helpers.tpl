@@ -61,6 +61,11 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
     {{- if or .name (gt (len $models) 1) }}{{ $args = append $args (print "--model_name=" (.name | default "")) }}{{ end }}
   {{- end }}
   {{- if $v.model.loadable }}{{ $args = append $args "--model_root=/models" }}{{ end }}
+  {{- /* Without a budget, a cache leaves room for a frontend. Only a claim lets one share the card. */}}
+  {{- $alone := and (ne $v.gpu.vendor "none") (not $v.gpu.claim) }}
+  {{- if and $v.model.spill $alone (not (regexMatch "budget[-_]mib" (join " " $v.flags))) }}
+    {{- $args = append $args "--budget_mib=1048576" }}
+  {{- end }}
 {{- else if $v.model.path }}
   {{- fail "model.path needs model.volume" }}
 {{- else if or $v.model.others $v.model.loadable }}
