@@ -12,6 +12,11 @@ constexpr double kCpuOverheadSeconds = 8e-6;
 // An estimate is the mean of about so many measurements, stalls included. But one stall counts for
 // no more than kLongestStall times the estimate, so that only frequent ones change the split.
 constexpr double kRemembered = 64, kLongestStall = 16;
+// Rare but long stalls, such as a CPU quota's, thus escape the estimate. So the CPU has an account:
+// it earns the time that it saves, up to kMostCredit seconds, and pays for being late, at most half
+// of that at once. In debt it gets no work. It also earns kAllowance of the link's time, which is
+// therefore about the most by which the split can be slower than fetching everything.
+constexpr double kMostCredit = 0.25, kAllowance = 0.04;
 
 }  // namespace
 
@@ -25,7 +30,8 @@ void Split::Estimate::Correct(double measured_over_predicted, double share) {
 // tried again: soon if little is known of it, and else after about a thousand calls.
 void Split::Estimate::Fade() { seconds *= 1 - 1 / (16 * (1 + samples)); }
 
-Split::Split(uint64_t image_bytes) : fetch_{image_bytes / kFirstBytesPerSecond} {
+Split::Split(uint64_t image_bytes)
+    : fetch_{image_bytes / kFirstBytesPerSecond}, credit_(kMostCredit) {
   for (size_t knot = 0; knot < kKnots.size(); ++knot)
     cpu_[knot].seconds = fetch_.seconds * (0.5 + kKnots[knot] / kFirstTokensPerRead);
 }
@@ -61,12 +67,16 @@ Split::Choice Split::Choose(std::span<const int32_t> tokens, size_t under_way, B
                         : backlog.link + (fetched - std::min(fetched, under_way)) * fetch_.seconds;
   };
   Choice best = {tokens.size(), link(tokens.size())};
+  const double link_alone = best.seconds;
+  credit_ += kAllowance * link_alone;
+  if (credit_ < 0) return best;
   KnotWeights weights = {};
   for (size_t fetched = tokens.size(); fetched-- > 0;) {
     AddWeights(tokens[fetched], weights);
     const double seconds = std::max(link(fetched), backlog.cpu + SecondsOf(weights));
     if (seconds < best.seconds) best = {fetched, seconds};
   }
+  credit_ = std::min(credit_ + link_alone - best.seconds, kMostCredit);
   // With one miss, the slower side has rightly nothing to do.
   if (tokens.size() == 1) return best;
   if (best.fetched == 0) fetch_.Fade();
@@ -89,6 +99,7 @@ void Split::NoteCpu(std::span<const int32_t> tokens, double seconds) {
   for (const int32_t each : tokens) AddWeights(each, weights);
   const double predicted = SecondsOf(weights) - kCpuOverheadSeconds;
   const double measured = std::max(seconds - kCpuOverheadSeconds, seconds / 2);
+  credit_ -= std::clamp(measured - predicted, 0.0, kMostCredit / 2);
   for (size_t knot = 0; knot < kKnots.size(); ++knot)
     cpu_[knot].Correct(measured / predicted, weights[knot] * cpu_[knot].seconds / predicted);
 }

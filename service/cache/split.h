@@ -53,6 +53,7 @@ class Split {
 
   Estimate fetch_;
   std::array<Estimate, kKnots.size()> cpu_;
+  double credit_;  // The seconds that the CPU has lately saved, less those by which it was late.
 };
 
 }  // namespace expertd::service
