@@ -185,7 +185,10 @@ bool Dispatcher::StageRounds(Caller& caller) {
 void Dispatcher::Stage(Caller& caller, std::vector<Need>& round) {
   for (Need& need : round) {
     if (need.slot == kNoSlot) need.slot = policy_.Find(caller.layer, need.expert);
-    if (need.slot != kNoSlot) continue;
+    if (need.slot != kNoSlot) {
+      if (!caller.bulk) fetcher_.Hasten(need.slot);
+      continue;
+    }
     need.slot = policy_.Displace(caller.layer, need.expert);
     if (need.slot == kNoSlot) {
       caller.for_cpu.push_back(need);

@@ -15,6 +15,16 @@ constexpr size_t kMostBatches = 8, kMostBulkBatches = 3;
 
 }  // namespace
 
+void Fetcher::Hasten(int32_t slot) {
+  std::deque<Waiting>& bulk = waiting_[1];
+  const auto found =
+      std::ranges::find(bulk, slot, [](const auto& each) { return each.fetch.slot; });
+  if (found == bulk.end()) return;
+  if (found != bulk.begin()) std::prev(found)->ends_group |= found->ends_group;
+  Add(found->fetch, /*bulk=*/false);
+  bulk.erase(found);
+}
+
 absl::Status Fetcher::Start(std::deque<Waiting>& waiting) {
   if (batches_.empty()) first_began_ = Clock::now();
   Batch& batch = batches_.emplace_back();

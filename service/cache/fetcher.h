@@ -37,6 +37,8 @@ class Fetcher {
   void EndGroup(bool bulk) {
     if (!waiting_[bulk].empty()) waiting_[bulk].back().ends_group = true;
   }
+  // If the slot's fetch waits among the bulk ones, it no longer does.
+  void Hasten(int32_t slot);
 
   // Reports the fetches that have landed, and starts more.
   absl::Status Advance(absl::FunctionRef<void(int32_t slot)> landed);
