@@ -11,36 +11,44 @@
 namespace expertd::service {
 namespace {
 
-// A cache's slots are one allocation, of whole pages.
+// A cache's slots are one allocation, of whole pages unless it is under half of one.
 constexpr uint64_t kGpuPage = 2 << 20;
 
 using CachedCosts = std::map<size_t, CachedCost>;  // By a layer's index in the list.
 
 uint64_t HostBytes(const CachedCost& cost) { return cost.experts * cost.image_bytes; }
 
-// Each cache gets the same share of its experts. None if one would have too few slots.
+// Each cache gets the same share of its experts, or its fewest slots if those are more. None if
+// together they would take more than `most`.
 std::optional<std::map<size_t, int64_t>> DealSlots(const CachedCosts& cached, uint64_t most,
                                                    uint64_t wanted) {
   struct Cache {
     CachedCost cost;
     int64_t experts = 0;
   };
-  std::map<size_t, Cache> caches;
-  double all_bytes = 0;
+  std::vector<Cache> caches;
+  double bytes_left = 0;  // Of the experts whose caches have no slots yet.
   for (const auto& [index, cost] : cached) {
-    caches.try_emplace(cost.cache, Cache{cost}).first->second.experts += cost.experts;
-    all_bytes += HostBytes(cost);
+    auto cache = std::ranges::find(caches, cost.cache, [](const Cache& c) { return c.cost.cache; });
+    if (cache == caches.end()) cache = caches.insert(cache, {cost});
+    cache->experts += cost.experts;
+    bytes_left += HostBytes(cost);
   }
+  // A cache of few layers may need more than its share, so those go first.
+  std::ranges::stable_sort(caches, {}, [](const Cache& c) { return c.experts / c.cost.experts; });
   std::map<size_t, int64_t> slots;
   uint64_t taken = 0;
-  for (const auto& [number, cache] : caches) {
-    const uint64_t image = cache.cost.image_bytes;
-    const auto share = static_cast<uint64_t>(wanted * (cache.experts * image / all_bytes));
+  for (const auto& [cost, experts] : caches) {
+    const double own_bytes = experts * cost.image_bytes;
+    const auto share =
+        static_cast<uint64_t>((wanted - std::min(wanted, taken)) * (own_bytes / bytes_left));
+    bytes_left -= own_bytes;
     const uint64_t bytes =
         share < kGpuPage ? std::min(share, kGpuPage / 2 - 1) : share / kGpuPage * kGpuPage;
-    slots[number] = std::max(std::min<int64_t>(bytes / image, cache.experts),
-                             layer::LeastSlots(cache.cost.experts));
-    taken += slots[number] * image;
+    slots[cost.cache] = std::max(std::min<int64_t>(bytes / cost.image_bytes, experts),
+                                 layer::LeastSlots(cost.experts));
+    const uint64_t used = slots[cost.cache] * cost.image_bytes;
+    taken += used < kGpuPage / 2 ? used : RoundUp(used, kGpuPage);
   }
   if (taken > most) return std::nullopt;
   return slots;
