@@ -31,8 +31,8 @@ class Mapped : public testing::Test {
   }
 
   void StartDaemon(std::vector<std::string> flags = {}, const char* devices = "cuda:0") {
-    flags.insert(flags.end(),
-                 {modules.flag(), "--model_root=" + root.string(), "--reserve_tokens=4"});
+    flags.insert(flags.end(), {modules.flag(), "--model_root=" + root.string(),
+                               "--reserve_tokens=" + std::to_string(reserve_tokens)});
     daemon = Must(Daemon::Launch({.devices = devices,
                                   .model = root / "m",
                                   .listen = {address},
@@ -96,6 +96,7 @@ class Mapped : public testing::Test {
 
   std::string Log() const { return ReadFile(modules.path() / "log"); }
 
+  int64_t reserve_tokens = 4;
   std::vector<uint16_t> x = std::vector<uint16_t>(kRows * kHidden);
   std::vector<float> out = std::vector<float>(kRows * kHidden);
   std::vector<float> weights = {0.5, 0.25, 1, 2, 0.75, 0.125};

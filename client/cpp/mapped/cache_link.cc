@@ -76,9 +76,10 @@ void CacheLink::Watch() {
   for (pollfd end = {source_.mailbox.socket->get(), POLLRDHUP}; poll(&end, 1, -1) <= 0;) {
   }
   Close();
-  // A call that has asked may have been granted slots. If it is stuck, the destructor unmaps them.
+  // A call that has asked may have been granted slots. If it never ends, the destructor unmaps
+  // them.
   ExpertdMailboxHead& head = *mailbox_.head;
-  for (int waited_ms = 0; waited_ms < 2000; ++waited_ms) {
+  while (!ending_) {
     const uint64_t asked = std::atomic_ref(head.asked);
     const int32_t rounds = std::atomic_ref(head.request.rounds);
     if (std::atomic_ref(head.passed) >= asked + rounds) return UnmapSlots();
@@ -98,6 +99,7 @@ void CacheLink::UnmapSlots() {
 CacheLink::~CacheLink() {
   if (watcher_.joinable()) {
     gpu_->context().Synchronize().IgnoreError();
+    ending_ = true;
     Close();
     watcher_.join();
   }

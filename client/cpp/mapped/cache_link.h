@@ -4,6 +4,7 @@
 #ifndef EXPERTD_CLIENT_CPP_MAPPED_CACHE_LINK_H_
 #define EXPERTD_CLIENT_CPP_MAPPED_CACHE_LINK_H_
 
+#include <atomic>
 #include <cstdint>
 #include <memory>
 #include <mutex>
@@ -70,6 +71,7 @@ class CacheLink {
   ExpertdExperts* experts_ = nullptr;
   ExpertdAllocation turn_ = {};
   std::mutex enqueueing_;
+  std::atomic<bool> ending_ = false;
   std::thread watcher_;
 };
 

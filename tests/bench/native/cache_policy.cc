@@ -10,7 +10,7 @@
 #include <string>
 
 #include "nlohmann/json.hpp"
-#include "tests/cache_policy/traces.h"
+#include "tests/cache/traces.h"
 
 namespace expertd::test {
 namespace {

@@ -1,4 +1,4 @@
-#include "tests/cache_policy/traces.h"
+#include "tests/cache/traces.h"
 
 #include <algorithm>
 #include <cmath>

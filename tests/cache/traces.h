@@ -1,7 +1,7 @@
 // Traces of routing, and what a cache of experts does on one. For the tests and the benchmark.
 
-#ifndef EXPERTD_TESTS_CACHE_POLICY_TRACES_H_
-#define EXPERTD_TESTS_CACHE_POLICY_TRACES_H_
+#ifndef EXPERTD_TESTS_CACHE_TRACES_H_
+#define EXPERTD_TESTS_CACHE_TRACES_H_
 
 #include <cstdint>
 #include <vector>
@@ -62,4 +62,4 @@ Counts ReplayOptimum(const Trace& trace, int32_t slots);
 
 }  // namespace expertd::test
 
-#endif  // EXPERTD_TESTS_CACHE_POLICY_TRACES_H_
+#endif  // EXPERTD_TESTS_CACHE_TRACES_H_

@@ -6,7 +6,7 @@
 #include <random>
 #include <vector>
 
-#include "tests/cache_policy/traces.h"
+#include "tests/cache/traces.h"
 
 namespace expertd::test {
 namespace {

@@ -1,2 +1,0 @@
-expertd_library(expertd_cache_traces SOURCES traces.cc PUBLIC expertd_cache)
-expertd_test(cache_policy_test SOURCES cache_policy_test.cc PRIVATE expertd_cache_traces)
