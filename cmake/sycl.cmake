@@ -38,9 +38,9 @@ function(expertd_sycl_module name directory)
   cmake_path(GET EXPERTD_ICPX PARENT_PATH bin)
   file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/${directory})
   add_custom_command(OUTPUT ${module}
-    COMMAND ${EXPERTD_SYCL} -shared ${ARGN} $<TARGET_FILE:expertd_gpu> -Wl,-rpath,${bin}/../lib
-            -Wl,--version-script=${exports} -o ${module}
-    DEPENDS ${ARGN} ${exports} expertd_gpu
+    COMMAND ${EXPERTD_SYCL} -shared ${ARGN} $<TARGET_FILE:expertd_gpu> $<TARGET_FILE:expertd_image>
+            -Wl,-rpath,${bin}/../lib -Wl,--version-script=${exports} -o ${module}
+    DEPENDS ${ARGN} ${exports} expertd_gpu expertd_image
     VERBATIM)
   add_custom_target(expertd_${name} ALL DEPENDS ${module})
 endfunction()
