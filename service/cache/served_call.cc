@@ -26,7 +26,9 @@ class ServedCall {
         launch_(launch),
         stream_(launch.stream),
         whole_(whole),
-        their_sums_(their_sums) {}
+        their_sums_(their_sums) {
+    ops::ResetStatus(bad_picks_);
+  }
 
   absl::Status Run(const ExpertdCachedCall& slab) {
     EXPERTD_RETURN_IF_ERROR(Ask(slab));
@@ -50,6 +52,17 @@ class ServedCall {
     }
     cache_.Wake();
     return absl::OkStatus();
+  }
+
+  // After the last slab, since on some modules each launch overwrites the call's record.
+  void ReportBadPicks() const {
+    const std::optional<BadIndex> bad = ops::ReadStatus(bad_picks_);
+    if (!bad) return;
+    ops::Report(whole_.segment.status, *bad);
+    if (const uint64_t flag = whole_.segment.status->failure_flag; flag != UINT64_MAX) {
+      // NOLINTNEXTLINE(performance-no-int-to-ptr): the record holds the address as a number.
+      std::atomic_ref(*reinterpret_cast<uint32_t*>(flag)) = 1;
+    }
   }
 
  private:
@@ -82,12 +95,8 @@ class ServedCall {
     status.Update(Download(segment.expert_map, map));
     status.Update(stream_.Synchronize());  // Also after a failure: copies may be under way.
     EXPERTD_RETURN_IF_ERROR(status);
+    segment.status = &bad_picks_;
     layer::CheckPicks(slab, mailbox_.ids);
-    if (const ExpertdStatusRecord& record = *segment.status;
-        ops::ReadStatus(record) && record.failure_flag != UINT64_MAX) {
-      // NOLINTNEXTLINE(performance-no-int-to-ptr): the record holds the address as a number.
-      std::atomic_ref(*reinterpret_cast<uint32_t*>(record.failure_flag)) = 1;
-    }
     mailbox_.head->request = slab.request;
     StoreMark(mailbox_.head->asked, ++own_.calls, 0);
     cache_.Wake();
@@ -128,6 +137,7 @@ class ServedCall {
   Stream& stream_;
   const ops::FusedMoeCall& whole_;
   float* const their_sums_;
+  ExpertdStatusRecord bad_picks_;
 };
 
 }  // namespace
@@ -155,6 +165,7 @@ void CachedStages::Append(const ops::Step& step, BumpAllocator& temporaries, Sta
         return status;
       }
     }
+    served.ReportBadPicks();
     cache.ReturnMailbox(std::move(own));
     return absl::OkStatus();
   };
