@@ -187,7 +187,8 @@ TEST(Stop, LoadThatIsStuckDoesNotPreventAStop) {
 
 TEST(Stop, ParentThatLeavesEndsTheLoad) {
   const Modules modules;
-  WriteCheckpoint(modules.path() / "model", Qwen3Moe());
+  constexpr int kExperts = 64;  // More than the threads that store them.
+  WriteCheckpoint(modules.path() / "model", Qwen3Moe({.experts = kExperts}));
   modules.Set("hold_store");
   // Giving up on a launch would kill the daemon, so the parent's socket is this test's own.
   int ends[2];
@@ -202,7 +203,7 @@ TEST(Stop, ParentThatLeavesEndsTheLoad) {
   close(ends[0]);
   modules.Clear("hold_store");
   EXPECT_EQ(WaitFor(pid), 0);
-  EXPECT_EQ(modules.Count("store"), 1);
+  EXPECT_LE(modules.Count("store"), 16);  // At most one for each thread.
   EXPECT_FALSE(fs::exists(modules.path() / "d.sock.fd"));
 }
 

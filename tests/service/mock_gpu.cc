@@ -351,6 +351,7 @@ ExpertdModule MakeModule() {
     }
     const ExpertdCode code = Cpu().wait(stream, token, timeout, error);
     if (code != EXPERTD_OK || !On("fail_wait")) return code;
+    Drain(stream, error);  // A device that has failed writes nothing more, so callers free memory.
     return Fail(error, EXPERTD_INTERNAL, "an illegal address was used");
   };
   module.store_expert = [](ExpertdExperts* experts, int64_t index,
