@@ -219,6 +219,29 @@ TEST_P(CachedCalls, CallersPicksHaveTheResidentResultOrError) {
   ExpectGoodCall(1, kRows);
 }
 
+TEST_F(Cached, PlanRunsWithFewerTokensThanItWasMadeFor) {
+  Start("20");
+  const Region region = Must(client.CreateRegion({.bytes = 1 << 20}));
+  Store(region, 0, x);
+  constexpr uint64_t kOutputs[] = {256 << 10, 512 << 10};
+  Recording recording;
+  for (int64_t layer = 0; layer < kLayers; ++layer) {
+    ASSERT_OK(
+        client.MoeLayer({.layer = {.layer = layer},
+                         .x = region.View(DType::kBf16, {kTokens, kHidden}),
+                         .out = region.View(DType::kF32, {kTokens, kHidden}, kOutputs[layer])},
+                        {.record = &recording}));
+  }
+  const Plan plan = Must(client.CreatePlan(recording, kMostTokens));
+  for (const int64_t tokens : {1, 1, 1, 1, 1, 150, 20, 1}) {
+    ASSERT_OK(plan.Launch(tokens));
+    for (int64_t layer = 0; layer < kLayers; ++layer) {
+      EXPECT_THAT(Contents<float>(region, kOutputs[layer], tokens * kHidden),
+                  IsSumOfSameTerms(Resident(layer, tokens)));
+    }
+  }
+}
+
 TEST_F(Cached, StreamsAndClientsShareOneCache) {
   Start();
   const Client second = Connect(LaunchMode::kMapped);

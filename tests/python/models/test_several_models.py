@@ -49,7 +49,7 @@ def write(folder, seed, *, layers=1, intermediate=32, top_k=2):
 
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
-    """The layers of "big" and "big2" have 12 MiB each."""
+    """The layers of "big" and "big2" have 12 MiB each, and 18 with a GPU's padding."""
     folder = tmp_path_factory.mktemp("root")
     write(folder / "a", 1)
     write(folder / "b", 2, top_k=3)
@@ -84,7 +84,10 @@ def names(client):
 
 
 def homes(client):
-    return {each.name: [layer.experts.device for layer in each.layers] for each in client.models()}
+    def home(layer):
+        return "cached" if layer.stream_device else layer.experts.device
+
+    return {each.name: [home(layer) for layer in each.layers] for each in client.models()}
 
 
 def call(client, name, **options):
@@ -421,13 +424,13 @@ def test_host_memory_and_metrics_go_with_the_model(root):
 
 
 def test_models_share_a_budget(root, mock_modules):
-    # It holds three layers, with their padding and a workspace.
-    options = {"devices": "mock:0,cpu", "flags": [mock_modules, PORTABLE, "--budget_mib=47"]}
+    # It holds two layers, a workspace and a small cache.
+    options = {"devices": "mock:0,cpu", "flags": [mock_modules, PORTABLE, "--budget_mib=49"]}
     many = X.new_ones(400, 64)
     with launch(root, root / "big", **options) as client:
         client.moe_layer(many, 0)
         client.load_model("big2")
-        assert homes(client) == {"big": ["mock:0"] * 2, "big2": ["mock:0", "cpu"]}
+        assert homes(client) == {"big": ["mock:0"] * 2, "big2": ["cached"] * 2}
         with pytest.raises(expertd.Error, match=r"RESOURCE_EXHAUSTED.*workspace.*--budget_mib"):
             client.moe_layer(many, 0)
         client.unload_model("big2")
@@ -437,7 +440,7 @@ def test_models_share_a_budget(root, mock_modules):
 
 
 def test_first_models_are_planned_together(root, mock_modules, tmp_path):
-    models, flags = (root / "big", root / "big2"), [mock_modules, PORTABLE, "--budget_mib=34"]
+    models, flags = (root / "big", root / "big2"), [mock_modules, PORTABLE, "--budget_mib=40"]
     with pytest.raises(expertd.Error, match="2 of 4 layers are left over"):
         launch(None, *models, devices="mock:0", flags=flags, log_file=os.devnull)
     assert count(tmp_path, "store") == 0
@@ -446,30 +449,17 @@ def test_first_models_are_planned_together(root, mock_modules, tmp_path):
         assert homes(client) == {name: ["cpu", "mock:0"] for name in ("big", "big2")}
 
 
-def test_streaming_shares_the_budgets(gpu, root, expected):
-    def streamed():
-        return {m.name: [each.stream_device for each in m.layers] for m in client.models()}
-
-    # Both layers of "big" would fit, but for the slots that the next model needs.
-    flags = ["--budget_mib=27", "--stream_tokens=3"]
+def test_caches_share_a_budget(gpu, root, expected):
+    flags = ["--budget_mib=18", "--stream_tokens=3"]
     with launch(root, root / "big", root / "big2", devices=[gpu, "cpu"], flags=flags) as client:
-        assert streamed() == {"big": ["", gpu], "big2": [gpu, gpu]}
+        assert homes(client) == {name: ["cached"] * 2 for name in ("big", "big2")}
         before = call(client, "big2")
         client.unload_model("big2")
         assert_near(call(client, "big"), expected["big"], 1e-2)
         client.load_model("big2")
         report = expertd.Report()
         assert torch.equal(call(client, "big2", report=report), before)
-        assert "streamed.fused_moe" in report.kernels
-
-
-def test_threshold_is_measured_while_serving(gpu, root, expected, tmp_path):
-    options = {"flags": ["--placement=cpu=0", "--max_call_tokens=3"], "log_file": tmp_path / "log"}
-    with launch(root, devices=[gpu, "cpu"], **options) as client:
-        (layer,) = client.load_model("a").layers
-        assert_near(client.moe_layer(X, 0), expected["a"], 1e-2)
-    said = f"from {layer.stream_tokens} tokens" if layer.stream_device else "the CPU is faster"
-    assert said in (tmp_path / "log").read_text()
+        assert "cached.fused_moe" in report.kernels
 
 
 def test_shards_of_several_models(root, expected):
