@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
 #include "kernels/abi/base/image.h"
 #include "service/base/status.h"
 #include "service/checkpoint/checkpoint.h"
@@ -24,6 +25,15 @@ std::string KindOf(const StoredLayer& layer) {
                       layer.router.values.dtype, ";", layer.token_table.dtype);
 }
 
+// A cache runs all its layers by one spec, and some models vary even the activation by layer.
+std::string KindOf(const ExpertdExpertsSpec& spec) {
+  const auto [kind, limit, alpha, beta, lambda] = spec.activation;
+  return absl::StrFormat("%d %d %d %d %d %d, %d %dx%d %d, %d %a %a %a %a", spec.experts,
+                         spec.hidden, spec.intermediate, spec.dtype, spec.gated, spec.biased,
+                         spec.format, spec.group_rows, spec.group_columns, spec.zero_points, kind,
+                         limit, alpha, beta, lambda);
+}
+
 class Planner {
  public:
   Planner(absl::Span<const Candidate> models, absl::Span<Device* const> devices,
@@ -31,14 +41,15 @@ class Planner {
       : models_(models), devices_(devices), options_(options), loaded_(std::move(loaded)) {
     std::map<std::pair<size_t, std::string>, size_t> kinds;
     for (size_t model = 0; model < models.size(); ++model) {
-      for (const auto& [number, stored] : models[model].checkpoint->layers()) {
+      const Checkpoint& checkpoint = *models[model].checkpoint;
+      for (const auto& [number, stored] : checkpoint.layers()) {
         numbers_.push_back(number);
         model_of_.push_back(model);
         const auto kind = [&](std::string text) {
           return kinds.try_emplace({model, std::move(text)}, kinds.size()).first->second;
         };
-        layers_.push_back(
-            {&stored, kind(KindOf(stored)), kind(EncodingText(stored.routed.front().served))});
+        const ExpertdExpertsSpec routed = checkpoint.Spec(checkpoint.Routed(stored));
+        layers_.push_back({&stored, kind(KindOf(stored)), kind(KindOf(routed))});
       }
     }
   }
@@ -78,7 +89,7 @@ class Planner {
   struct Layer {
     const StoredLayer* stored;
     // Numbers that it shares with those of its model's layers that have the same size, and with
-    // those whose routed experts do.
+    // those whose routed experts have the same spec.
     size_t kind, routed_kind;
   };
 

@@ -292,7 +292,7 @@ INSTANTIATE_TEST_SUITE_P(, AnyOrder, testing::Values(std::nullopt, 1, 8));
 
 TEST_P(AnyOrder, EachExpertIsTakenOnceAndStaysInItsSlot) {
   Start(12, GetParam());
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
   struct Player {
     Caller caller;
     int32_t round = -1;  // That it is waiting for or reading. None between calls.

@@ -127,7 +127,7 @@ class Cached : public Mapped {
   }
   int Mailboxes() const { return Mappings(daemon.pid(), "expertd-mailbox"); }
 
-  std::mt19937 random;
+  std::mt19937 random{1};  // NOLINT(bugprone-random-generator-seed)
   const Modules reference_modules;
   Daemon reference;  // It has the same layers whole, on a GPU of its own.
   Client resident;

@@ -20,6 +20,7 @@ FAMILIES = {
 # The other checkpoints store experts as one of these does.
 DISTINCT_FORMATS = {
     "fp8-one-layer",
+    "fp8-step",  # Its layers have different activations.
     "compressed-fp8-channel",
     "mxfp4",
     "nvfp4",
