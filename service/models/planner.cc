@@ -141,7 +141,8 @@ class Planner {
     for (const Candidate& model : models_) dense = std::max(dense, model.checkpoint->dense_bytes());
     const uint64_t others = card - std::min(card, free + loaded_[&gpu].weights);
     const uint64_t room = has_budget ? 0 : FrontendRoom(card, dense);
-    const uint64_t left = std::max(room - std::min(room, others), card / 64);
+    // vLLM fills a card to 92%, and counts on the rest staying free.
+    const uint64_t left = std::max(room - std::min(room, others), has_budget ? 0 : card / 12);
     return free - std::min(free, left);
   }
 

@@ -115,7 +115,8 @@ absl::StatusOr<std::optional<CachePlacement>> TryCache(absl::Span<const int64_t>
 }  // namespace
 
 uint64_t FrontendRoom(uint64_t card_bytes, uint64_t dense_bytes) {
-  return dense_bytes + card_bytes / 10 * 3;
+  // A small card needs a larger share for a KV cache of any use.
+  return dense_bytes + std::max(card_bytes / 10 * 3, std::min(card_bytes / 2, uint64_t{7} << 30));
 }
 
 absl::StatusOr<CachePlacement> PlaceWithCache(absl::Span<const int64_t> layers,

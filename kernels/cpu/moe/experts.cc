@@ -33,6 +33,12 @@ Experts::Experts(Device& device, const ExpertdExpertsSpec& spec, std::optional<I
       gate_up_(Shape(spec.hidden, spec.intermediate, spec.gated != 0)),
       down_(Shape(spec.intermediate, spec.hidden, /*gated=*/false)) {}
 
+const Isa* Experts::isa_for_few_rows() const {
+  if (!images_) return FormatTraitsOf(spec_.format).quantised() ? isa_.for_few_rows : nullptr;
+  const Isa* const best = isa_.for_few_rows_of_images;
+  return best != nullptr && FindKernel(*best, spec_) != nullptr ? best : isa_.for_few_rows;
+}
+
 PackedMatrix Experts::Shape(int64_t inputs, int64_t outputs, bool gated) const {
   const int64_t depth = RoundUp(inputs, images_ ? kStepColumns : kernel_.depth_step);
   // A group that is longer than a block repeats its scale in each.

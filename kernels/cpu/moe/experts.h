@@ -28,10 +28,8 @@ class Experts {
 
   const ExpertdExpertsSpec& spec() const { return spec_; }
   const Isa& isa() const { return isa_; }
-  // Null, or another instruction set that reads these panels, and is faster for few rows.
-  const Isa* isa_for_few_rows() const {
-    return images_ || FormatTraitsOf(spec_.format).quantised() ? isa_.for_few_rows : nullptr;
-  }
+  // Null, or another instruction set that takes these weights, and is faster for few rows.
+  const Isa* isa_for_few_rows() const;
   const PanelKernel& kernel() const { return kernel_; }
   const std::optional<Images>& images() const { return images_; }
   // Of images, these have only the sizes.

@@ -208,6 +208,8 @@ struct Isa {
   bool only_experts;  // It has none of the functions below.
   // If not null, a set that reads the same panels of quantised weights, and is faster for few rows.
   const Isa* for_few_rows;
+  // If not null, a set that is faster still for few rows of images, in the formats that it takes.
+  const Isa* for_few_rows_of_images;
   int lanes;
   int panel_columns;
   // Null for activations that are left to the next instruction set.

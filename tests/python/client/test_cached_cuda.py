@@ -67,6 +67,10 @@ def inputs(tokens):
     return torch.randn(tokens, HIDDEN, device="cuda").bfloat16(), weights, ids.int()
 
 
+def unused_bytes():
+    return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved()
+
+
 class Pass:
     """A graph of all layers."""
 
@@ -174,7 +178,8 @@ def test_a_killed_daemon_fails_calls_and_leaves_its_room_to_the_next(model, tmp_
         for each in passes:
             each.start()
             each.fails("UNAVAILABLE")
-        free = torch.cuda.mem_get_info()[0]
+        expected(0, *inputs(8))  # So that cuBLAS has its memory.
+        before = unused_bytes()
         with launch(folder, listen=address, log_file=tmp_path / "log") as second:
             assert f"adopted {LAYERS} of the {LAYERS} layers" in (tmp_path / "log").read_text()
             (fresh := Pass(client, 8)).start()
@@ -183,7 +188,7 @@ def test_a_killed_daemon_fails_calls_and_leaves_its_room_to_the_next(model, tmp_
             passes[0].fails("UNAVAILABLE")
             os.kill(second.pid, signal.SIGKILL)
         # The second cache goes back too, though a graph still has its link. That takes 64 MiB.
-        eventually(lambda: torch.cuda.mem_get_info()[0] > free - (32 << 20))
+        eventually(lambda: unused_bytes() > before - (32 << 20))
 
 
 @not_under_mps
