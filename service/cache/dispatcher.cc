@@ -203,11 +203,13 @@ void Dispatcher::Stage(Caller& caller, std::vector<Need>& round) {
 }
 
 // The CPU takes these misses now. Those that deserve a slot are also fetched for later calls, as
-// long as the link would else stand idle.
+// long as the link would else stand idle. An idle link takes one however slow it is, or else a
+// cache behind it would never fill.
 void Dispatcher::FetchWhileIdle(const Caller& caller, std::span<const Need> misses,
                                 double seconds) {
   for (const Need& need : misses) {
-    if (fetcher_.Backlog(/*bulk=*/true) + split_.FetchSeconds() / 2 > seconds) return;
+    const double half_done = fetcher_.Backlog(/*bulk=*/true) + split_.FetchSeconds() / 2;
+    if (half_done > seconds && !fetcher_.idle()) return;
     if (policy_.Holds(caller.layer, need.expert)) continue;
     const int32_t slot = policy_.Admit(caller.layer, need.expert);
     if (slot != kNoSlot) QueueFetch(caller.layer, need.expert, slot, caller.bulk);

@@ -62,7 +62,7 @@ struct Scratch {
         x_copies(call.kernel->evenly_spaced_rows ? TopK(call) : 1),
         max_tokens(MaxTokens(call, x_copies * x.pitch + TopK(call) * (h.pitch + y.pitch))),
         sort(allocator, max_tokens * TopK(call), experts.spec().experts),
-        queue(allocator, pool.nodes(), experts.spec().experts, max_tokens * TopK(call)) {
+        queue(allocator, pool, experts.spec().experts, max_tokens * TopK(call)) {
     const int64_t rows = max_tokens * TopK(call);
     tokens = allocator.Take<Token>(max_tokens);
     token_of_row = allocator.Take<int32_t>(rows);
@@ -113,7 +113,14 @@ class Chunk {
     ThreadPool& pool = device_.pool;
     pool.ForEachRow(tokens_, scratch_.x_copies * scratch_.x.pitch,
                     [this](int64_t token) { ConvertInput(token); });
-    Multiply(experts_.gate_up(), &Images::gate_up, &Chunk::GateUp);
+    const PanelQueue::Next down = {experts_.down(), [this](const Block& block, Range panels) {
+                                     const ImageMatrix& matrix = experts_.images()->down;
+                                     const int32_t image = ImageOf(block.expert);
+                                     return std::span<const char>(matrix.Panel(image, panels.begin),
+                                                                  matrix.Panel(image, panels.end));
+                                   }};
+    Multiply(experts_.gate_up(), &Images::gate_up, &Chunk::GateUp,
+             experts_.images() ? &down : nullptr);
     if (kernel_.split != nullptr) {
       pool.ForEachRow(scratch_.sort.first_row[spec_.experts], scratch_.h.pitch,
                       [this](int64_t row) { Split(scratch_.h.Row(row), experts_.down()); });
@@ -201,7 +208,8 @@ class Chunk {
   // Multiplies every block by every run of the matrix's panels. `describe` adds the product's rows
   // and results.
   void Multiply(const PackedMatrix& matrix, const ImageMatrix Images::* in_images,
-                void (Chunk::*describe)(const Block&, int64_t, Rows&, PanelProduct&) const) const {
+                void (Chunk::*describe)(const Block&, int64_t, Rows&, PanelProduct&) const,
+                const PanelQueue::Next* next = nullptr) const {
     const auto multiply = [&](const Block& block, Range panels, int thread) {
       Rows rows;
       PanelProduct product = {.rows = std::span(rows, block.rows),
@@ -221,7 +229,7 @@ class Chunk {
       product.global_scales = matrix.GlobalScales(block.expert, panels.begin);
       kernel_.multiply(product);
     };
-    scratch_.queue.ForEachRun(device_.pool, matrix, multiply);
+    scratch_.queue.ForEachRun(device_.pool, matrix, next, multiply);
   }
 
   void GateUp(const Block& block, int64_t first_output, Rows& rows, PanelProduct& product) const {

@@ -120,7 +120,7 @@ def plan_turns(options, free_bytes):
     memory, turns, host_bytes = Memory(options), [[]], host_free_bytes()
     for group in groups_of(options):
         both = [*turns[-1], group]
-        fit = sum(map(memory.group, both)) <= 0.9 * free_bytes
+        fit = sum(map(memory.group, both)) <= 0.93 * free_bytes
         if turns[-1] and not (fit and memory.on_host(both) <= 0.9 * host_bytes):
             turns.append([])
         turns[-1].append(group)
