@@ -19,15 +19,14 @@ namespace {
 // A larger scratch is a prefill's. It is given back when the thread has been idle for a while.
 constexpr uint64_t kKeptScratchBytes = 16 << 20;
 constexpr std::chrono::seconds kIdleTime{2};
+// A share interrupts one that has so many times its tokens, which also bounds the lanes.
+constexpr int64_t kInterruptingRatio = 8;
 
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<CpuWorker>> CpuWorker::Start(Device& cpu,
                                                             std::chrono::nanoseconds spin) {
-  EXPERTD_ASSIGN_OR_RETURN(Stream stream, cpu.CreateStream());
-  // With a pacer, a launch runs on the calling thread, which spares a hand-over.
-  stream.Pace({.due = [](void*) { return 0; }, .pause = [](void*) { return 0; }});
-  std::unique_ptr<CpuWorker> worker(new CpuWorker(cpu, std::move(stream)));
+  std::unique_ptr<CpuWorker> worker(new CpuWorker(cpu));
   const auto serve = [own = worker.get(), spin](const std::stop_token& stop) {
     own->Serve(stop, spin);
   };
@@ -41,36 +40,81 @@ void CpuWorker::Add(std::shared_ptr<CpuShare> share) {
     const auto tokens = [](const auto& each) { return each->request.tokens; };
     const auto place = std::ranges::upper_bound(waiting_, tokens(share), {}, tokens);
     waiting_.insert(place, std::move(share));
+    first_tokens_ = tokens(waiting_.front());
   }
-  any_waiting_ = true;
   added_.notify_one();
 }
 
 void CpuWorker::Serve(const std::stop_token& stop, std::chrono::nanoseconds spin) {
   pthread_setname_np(pthread_self(), "cache-cpu");
+  stop_ = stop;
   for (Spinner spinner(spin); !stop.stop_requested();) {
-    if (!any_waiting_ && spinner.Spin()) continue;
-    std::unique_lock lock(mutex_);
-    any_waiting_ = waiting_.size() > 1;
-    if (!added_.wait_for(lock, stop, kIdleTime, [this] { return !waiting_.empty(); })) {
-      if (scratch_.bytes() > kKeptScratchBytes) scratch_ = {};
-      continue;
+    if (first_tokens_ != kNoneWaiting) {
+      RunFirst();
+      spinner.Reset();
+    } else if (!spinner.Spin()) {
+      std::unique_lock lock(mutex_);
+      if (added_.wait_for(lock, stop, kIdleTime, [this] { return !waiting_.empty(); })) continue;
+      for (Lane& lane : lanes_) {
+        if (lane.scratch.bytes() > kKeptScratchBytes) lane.scratch = {};
+      }
     }
-    const std::shared_ptr<CpuShare> share = std::move(waiting_.front());
-    waiting_.pop_front();
-    any_waiting_ = !waiting_.empty();
-    lock.unlock();
-    const Clock::time_point began = Clock::now();
-    share->status = Run(*share);
-    if (share->status.ok() && share->ends_call != 0)
-      StoreMark(share->mailbox->head().summed, share->ends_call, 2);
-    share->seconds = Seconds(Clock::now() - began).count();
-    share->done = true;
-    spinner.Reset();
   }
 }
 
-absl::Status CpuWorker::Run(const CpuShare& share) {
+double CpuWorker::RunFirst() {
+  std::unique_lock lock(mutex_);
+  const std::shared_ptr<CpuShare> share = std::move(waiting_.front());
+  waiting_.pop_front();
+  first_tokens_ = waiting_.empty() ? kNoneWaiting : waiting_.front()->request.tokens;
+  lock.unlock();
+
+  const Clock::time_point began = Clock::now();
+  double interrupted_seconds = 0;
+  if (busy_lanes_ == lanes_.size()) share->status = AddLane();
+  if (share->status.ok()) {
+    Lane& lane = lanes_[busy_lanes_++];
+    lane.share = share.get();
+    share->status = Launch(lane);
+    interrupted_seconds = std::exchange(lane.interrupted_seconds, 0);
+    --busy_lanes_;
+  }
+  if (share->status.ok() && share->ends_call != 0)
+    StoreMark(share->mailbox->head().summed, share->ends_call, 2);
+  const double seconds = Seconds(Clock::now() - began).count();
+  share->seconds = seconds - interrupted_seconds;
+  share->done = true;
+  return seconds;
+}
+
+bool CpuWorker::MustStop(const Lane& lane) const {
+  return stop_.stop_requested() || lane.share->mailbox->closed();
+}
+
+bool CpuWorker::MustYield(const Lane& lane) const {
+  return first_tokens_ * kInterruptingRatio <= lane.share->request.tokens;
+}
+
+// With a pacer, a launch also runs on the calling thread, which spares a hand-over.
+absl::Status CpuWorker::AddLane() {
+  EXPERTD_ASSIGN_OR_RETURN(Stream stream, cpu_.CreateStream());
+  Lane& added = lanes_.emplace_back(Lane{*this, std::move(stream)});
+  const auto due = [](void* context) -> int {
+    const Lane& lane = *static_cast<Lane*>(context);
+    return lane.worker.MustYield(lane) || lane.worker.MustStop(lane);
+  };
+  // One share a pause, so that the interrupted one goes on however many come.
+  const auto pause = [](void* context) -> int {
+    Lane& lane = *static_cast<Lane*>(context);
+    if (lane.worker.MustYield(lane)) lane.interrupted_seconds += lane.worker.RunFirst();
+    return lane.worker.MustStop(lane);
+  };
+  added.stream.Pace({.context = &added, .due = due, .pause = pause});
+  return absl::OkStatus();
+}
+
+absl::Status CpuWorker::Launch(Lane& lane) {
+  const CpuShare& share = *lane.share;
   const ExpertdExpertsSpec& spec = share.experts->spec();
   const ExpertdMailbox& mailbox = share.mailbox->parts();
   const int64_t picks[] = {share.request.tokens, share.request.k};
@@ -89,11 +133,11 @@ absl::Status CpuWorker::Run(const CpuShare& share) {
        .status = &record});
   EXPERTD_ASSIGN_OR_RETURN(const KernelChoice choice,
                            cpu_.ChooseKernel(EXPERTD_OP_FUSED_MOE, &call.args));
-  if (choice.scratch_bytes > scratch_.bytes()) {
-    scratch_ = {};
-    EXPERTD_ASSIGN_OR_RETURN(scratch_, cpu_.Allocate(choice.scratch_bytes));
+  if (choice.scratch_bytes > lane.scratch.bytes()) {
+    lane.scratch = {};
+    EXPERTD_ASSIGN_OR_RETURN(lane.scratch, cpu_.Allocate(choice.scratch_bytes));
   }
-  return stream_.Launch(*choice.kernel, &call.args, scratch_.data());
+  return lane.stream.Launch(*choice.kernel, &call.args, lane.scratch.data());
 }
 
 }  // namespace expertd::service

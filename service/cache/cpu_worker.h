@@ -41,22 +41,40 @@ class CpuWorker {
   static absl::StatusOr<std::unique_ptr<CpuWorker>> Start(Device& cpu,
                                                           std::chrono::nanoseconds spin);
 
-  // Shares run one at a time, those of fewer tokens first.
+  // Shares run one at a time, those of fewer tokens first. One of far fewer interrupts the running
+  // one, so that a decode step does not wait for a prefill. A share stops if its mailbox closes.
   void Add(std::shared_ptr<CpuShare> share);
 
  private:
-  CpuWorker(Device& cpu, Stream stream) : cpu_(cpu), stream_(std::move(stream)) {}
+  // What a running share needs. One that interrupts it takes the next lane.
+  struct Lane {
+    CpuWorker& worker;
+    Stream stream;
+    Buffer scratch;
+    const CpuShare* share = nullptr;
+    double interrupted_seconds = 0;
+  };
+
+  explicit CpuWorker(Device& cpu) : cpu_(cpu) {}
 
   void Serve(const std::stop_token& stop, std::chrono::nanoseconds spin);
-  absl::Status Run(const CpuShare& share);
+  // A share must be waiting. Returns the seconds that it took, with any interruptions.
+  double RunFirst();
+  absl::Status AddLane();
+  absl::Status Launch(Lane& lane);
+  bool MustStop(const Lane& lane) const;
+  bool MustYield(const Lane& lane) const;
+
+  static constexpr int64_t kNoneWaiting = INT32_MAX;
 
   Device& cpu_;
-  Stream stream_;
-  Buffer scratch_;
+  std::stop_token stop_;
+  std::deque<Lane> lanes_;
+  size_t busy_lanes_ = 0;
   std::mutex mutex_;
   std::condition_variable_any added_;
-  std::deque<std::shared_ptr<CpuShare>> waiting_;  // Guarded by mutex_.
-  std::atomic<bool> any_waiting_ = false;
+  std::deque<std::shared_ptr<CpuShare>> waiting_;     // Guarded by mutex_.
+  std::atomic<int64_t> first_tokens_ = kNoneWaiting;  // Of the first of those.
   std::jthread thread_;
 };
 

@@ -7,7 +7,6 @@
 #include <functional>
 #include <utility>
 
-#include "absl/strings/str_cat.h"
 #include "common/spinner.h"
 #include "kernels/abi/base/image.h"
 #include "service/base/status.h"
@@ -20,7 +19,6 @@ namespace {
 using std::chrono_literals::operator""us;
 using std::chrono_literals::operator""ms;
 
-constexpr size_t kMostMailboxes = 64;
 constexpr Clock::duration kCheckEvery = 10ms;  // For frontends that have gone.
 // A GPU cannot wake a thread. So the thread naps for a sixteenth of the time that it has been idle.
 constexpr Clock::duration kShortestNap = 20us, kLongestNap = 8ms;
@@ -78,7 +76,7 @@ void ExpertCache::Serve(const std::stop_token& stop) {
                     std::string(changed.status().message()));
     }
     const Clock::time_point now = Clock::now();
-    if (std::exchange(woken_, false) | changed.value_or(true) | dispatcher_->busy()) active = now;
+    if (std::exchange(woken_, false) || changed.value_or(true) || dispatcher_->busy()) active = now;
     if (changed.value_or(true)) {
       spinner.Reset();
       continue;
@@ -112,14 +110,11 @@ CacheCounts ExpertCache::Counts() const {
   return dispatcher_->Counts();
 }
 
-absl::StatusOr<std::shared_ptr<Mailbox>> ExpertCache::OpenMailbox() {
-  EXPERTD_ASSIGN_OR_RETURN(std::shared_ptr<Mailbox> mailbox, Mailbox::Create(options_.shape));
+absl::StatusOr<std::shared_ptr<Mailbox>> ExpertCache::OpenMailbox(Lease* lease) {
+  EXPERTD_ASSIGN_OR_RETURN(std::shared_ptr<Mailbox> mailbox,
+                           Mailbox::Create(options_.shape, lease));
   {
     const std::lock_guard lock(mutex_);
-    if (dispatcher_->mailboxes() >= kMostMailboxes) {
-      return absl::ResourceExhaustedError(
-          absl::StrCat("an expert cache serves at most ", kMostMailboxes, " callers at once"));
-    }
     dispatcher_->Add(mailbox);
   }
   Wake();
@@ -128,7 +123,7 @@ absl::StatusOr<std::shared_ptr<Mailbox>> ExpertCache::OpenMailbox() {
 
 absl::StatusOr<std::unique_ptr<ExpertCache::OwnMailbox>> ExpertCache::BorrowMailbox() {
   if (const std::lock_guard lock(mutex_); spare_ != nullptr) return std::move(spare_);
-  EXPERTD_ASSIGN_OR_RETURN(std::shared_ptr<Mailbox> mailbox, OpenMailbox());
+  EXPERTD_ASSIGN_OR_RETURN(std::shared_ptr<Mailbox> mailbox, OpenMailbox(nullptr));
   auto own = std::make_unique<OwnMailbox>();
   own->mailbox = mailbox;
   EXPERTD_ASSIGN_OR_RETURN(own->pinning,

@@ -56,8 +56,8 @@ class ExpertCache {
   const Buffer& slots() const { return slots_; }
   CacheCounts Counts() const;
 
-  // The cache serves it until it is closed.
-  absl::StatusOr<std::shared_ptr<Mailbox>> OpenMailbox();
+  // The cache serves it until it is closed. `lease` is charged for it, unless it is null.
+  absl::StatusOr<std::shared_ptr<Mailbox>> OpenMailbox(Lease* lease);
   // One that is returned between two calls is kept for the next.
   absl::StatusOr<std::unique_ptr<OwnMailbox>> BorrowMailbox();
   void ReturnMailbox(std::unique_ptr<OwnMailbox> own);

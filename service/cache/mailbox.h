@@ -11,6 +11,7 @@
 #include "absl/status/statusor.h"
 #include "kernels/layer/cached_call.h"
 #include "service/base/file_descriptor.h"
+#include "service/memory/lease.h"
 #include "service/memory/region.h"
 
 namespace expertd::service {
@@ -25,7 +26,9 @@ inline void StoreMark(uint64_t& word, uint64_t call, uint64_t count) {
 // Safe to use from several threads. A frontend can write anything to its memory at any time.
 class Mailbox {
  public:
-  static absl::StatusOr<std::shared_ptr<Mailbox>> Create(const layer::CacheShape& shape);
+  // A frontend's mailbox counts as one of its lease's rings, until it is destroyed.
+  static absl::StatusOr<std::shared_ptr<Mailbox>> Create(const layer::CacheShape& shape,
+                                                         Lease* lease = nullptr);
   ~Mailbox() { Close(); }
 
   const ExpertdMailbox& parts() const { return parts_; }
@@ -40,9 +43,10 @@ class Mailbox {
   bool closed() const { return closed_ || LoadMark(head().closed) != EXPERTD_OPEN; }
 
  private:
-  Mailbox(std::unique_ptr<Region> region, const ExpertdMailbox& parts)
-      : region_(std::move(region)), parts_(parts) {}
+  Mailbox(Allowance allowance, std::unique_ptr<Region> region, const ExpertdMailbox& parts)
+      : allowance_(std::move(allowance)), region_(std::move(region)), parts_(parts) {}
 
+  const Allowance allowance_;
   const std::unique_ptr<Region> region_;
   const ExpertdMailbox parts_;
   std::atomic<bool> closed_ = false;  // The word in the head is the frontend's to reopen.

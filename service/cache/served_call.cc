@@ -104,11 +104,14 @@ class ServedCall {
                         sizeof(int32_t) * slab.request.tokens * slab.request.k);
   }
 
-  // Returns the word, once it has counted so far. The daemon's watchdog bounds the wait.
+  // Returns the word, once it has counted so far. A long call pauses meanwhile, and the daemon's
+  // watchdog bounds the wait of any other.
   absl::StatusOr<uint64_t> Await(uint64_t& word, uint64_t count) const {
     for (Spinner spinner(ExpertCache::kSpin); !own_.mailbox->closed();) {
       if (const uint64_t now = LoadMark(word); now >= Mark(own_.calls, count)) return now;
-      if (!spinner.Spin()) std::this_thread::sleep_for(std::chrono::microseconds(50));
+      if (spinner.Spin()) continue;
+      if (launch_.pause) EXPERTD_RETURN_IF_ERROR(launch_.pause());
+      std::this_thread::sleep_for(std::chrono::microseconds(50));
     }
     return absl::UnavailableError("the expert cache has failed; the daemon's log has the cause");
   }

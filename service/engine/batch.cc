@@ -242,11 +242,13 @@ size_t Batch::stage_count() const {
   return count;
 }
 
-absl::Status Batch::Enqueue(Stream& stream, const Instruction& instruction) {
+absl::Status Batch::Enqueue(Stream& stream, const Instruction& instruction,
+                            const std::function<absl::Status()>& pause) {
   Stage& stage = StageOf(instruction.shares[0]);
   if (instruction.kernel == nullptr)
     return std::visit([&](auto& work) { return EnqueueWork(stream, work); }, stage.work);
-  if (stage.launch) return stage.launch({stream, *instruction.kernel, scratch_}, *stage.experts());
+  if (stage.launch)
+    return stage.launch({stream, *instruction.kernel, scratch_, pause}, *stage.experts());
   return WithArguments(instruction, [&](ExpertdOp, const void* args) {
     return stream.Launch(*instruction.kernel, args, scratch_);
   });
@@ -290,7 +292,7 @@ void Batch::Launch(Stream& stream, double sample_weight,
         shares.end());
     if (shares.empty()) continue;
     absl::Status status = pause ? pause() : absl::OkStatus();
-    if (status.ok()) status = Enqueue(stream, instruction);
+    if (status.ok()) status = Enqueue(stream, instruction, pause);
     for (const Instruction::Share& share : shares) {
       Member& member = members_[share.member];
       member.status = status;

@@ -104,7 +104,8 @@ class Batch {
   void Interleave();
   template <typename Use>
   auto WithArguments(const Instruction& instruction, Use use);
-  absl::Status Enqueue(Stream& stream, const Instruction& instruction);
+  absl::Status Enqueue(Stream& stream, const Instruction& instruction,
+                       const std::function<absl::Status()>& pause = {});
   // The ids, if the stage is a FusedMoe on the routed experts of the member's job.
   const ExpertdTensor* RoutedIds(size_t member, const Stage& stage) const;
   void StartSampling();

@@ -13,6 +13,8 @@ namespace {
 constexpr double kCpuMultiplyAddsPerSecond = 4e9, kGpuMultiplyAddsPerSecond = 1e11;
 constexpr double kCpuBytesPerSecond = 2e9, kGpuBytesPerSecond = 4e9;
 constexpr double kStagedBytesPerSecond = 1e10;
+// Cached experts may all fall to the CPU, which is taken to have so few threads.
+constexpr double kCachedMultiplyAddsPerSecond = 4 * kCpuMultiplyAddsPerSecond;
 
 double Columns(const ExpertdTensor& q) {
   return static_cast<double>(q.shape[q.rank - 2]) * q.shape[q.rank - 1];
@@ -41,9 +43,11 @@ double MultiplyAdds(const ops::Step& step) {
 }  // namespace
 
 SlowestTime TimeOf(const ops::Step& step, const Device& device) {
-  const double rate = device.is_host() ? kCpuMultiplyAddsPerSecond : kGpuMultiplyAddsPerSecond;
-  const Seconds arithmetic(step.tokens() * MultiplyAdds(step) / rate / device.info().compute_units);
   const auto* const moe = std::get_if<ops::FusedMoeCall>(&step.arguments());
+  const double each = device.is_host() ? kCpuMultiplyAddsPerSecond : kGpuMultiplyAddsPerSecond;
+  const double rate = moe != nullptr && moe->cached() ? kCachedMultiplyAddsPerSecond
+                                                      : each * device.info().compute_units;
+  const Seconds arithmetic(step.tokens() * MultiplyAdds(step) / rate);
   if (moe == nullptr) return {arithmetic};
   const int64_t picked =
       std::min(moe->spec.experts, step.tokens() * moe->segment.topk_ids.shape[1]);

@@ -39,6 +39,8 @@ struct KernelLaunch {
   Stream& stream;
   const ExpertdKernel& kernel;
   void* scratch;
+  // Set in a long call. Whatever waits calls it now and then, and gives up if it fails.
+  const std::function<absl::Status()>& pause;
 };
 
 // A call's stages run in order, on one stream.

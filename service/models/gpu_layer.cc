@@ -68,7 +68,7 @@ absl::StatusOr<bool> HasImages(const Experts& experts, const void* images,
     return std::memcmp(both.get(), &both[bytes], bytes) == 0 ? absl::OkStatus()
                                                              : absl::AlreadyExistsError("");
   };
-  const absl::Status status =
+  absl::Status status =
       ForEachExpert(checkpoint, stored, ThreadsForImages(bytes), cancelled, compare);
   if (!status.ok() && !absl::IsAlreadyExists(status)) return status;
   return status.ok();

@@ -14,7 +14,7 @@ namespace {
 constexpr uint64_t kSplitImageBytes = 10'000'000;
 constexpr double kFetchSeconds = 200e-6;  // Half of the first guess.
 
-struct Machine {
+struct Rates {
   double fetch_seconds = kFetchSeconds;
   double cpu_seconds = kFetchSeconds;  // To read an expert. Each token adds a sixteenth.
   std::function<double(int call)> cpu_stall = [](int) { return 0; };
@@ -38,7 +38,7 @@ struct Totals {
   double better_half() const { return std::min(link_alone, cpu_alone); }
 };
 
-Totals Simulate(Split& split, const Machine& machine, int calls,
+Totals Simulate(Split& split, const Rates& machine, int calls,
                 const std::vector<int32_t>& misses = std::vector<int32_t>(8, 1)) {
   Totals totals;
   for (int call = 0; call < calls; ++call) {
@@ -62,7 +62,7 @@ Totals Simulate(Split& split, const Machine& machine, int calls,
 TEST(Split, BothSidesEndTogetherAtAnyRates) {
   for (const double cpu_over_link : {0.02, 0.3, 1.0, 3.0, 50.0}) {
     Split split(kSplitImageBytes);
-    const Machine machine = {.cpu_seconds = cpu_over_link * kFetchSeconds};
+    const Rates machine = {.cpu_seconds = cpu_over_link * kFetchSeconds};
     Simulate(split, machine, 20);
     const Totals totals = Simulate(split, machine, 2000);
     // A side that is too slow for any share is still tried now and then.
@@ -96,7 +96,7 @@ TEST(Split, IsNeverMuchWorseThanItsBetterHalfWhenTheCpuStalls) {
   for (const double stall : {1e-3, 4e-3, 20e-3, 100e-3}) {
     for (const int every : {1, 3, 10, 30, 100}) {
       Split split(kSplitImageBytes);
-      Machine machine = {.cpu_seconds = kFetchSeconds / 2};
+      Rates machine = {.cpu_seconds = kFetchSeconds / 2};
       Simulate(split, machine, 200);
       machine.cpu_stall = [=](int call) { return call % every == 0 ? stall : 0; };
       const Totals totals = Simulate(split, machine, 10'000);
@@ -108,13 +108,13 @@ TEST(Split, IsNeverMuchWorseThanItsBetterHalfWhenTheCpuStalls) {
 TEST(Split, OneStallDoesNotEndTheCpusShare) {
   Split split(kSplitImageBytes);
   Simulate(split, {}, 200);
-  const Machine machine = {.cpu_stall = [](int call) { return call == 0 ? 0.1 : 0; }};
+  const Rates machine = {.cpu_stall = [](int call) { return call == 0 ? 0.1 : 0; }};
   EXPECT_LE(Simulate(split, machine, 2).last_fetched, 5);
 }
 
 TEST(Split, SideThatWasGivenUpIsTriedAgain) {
-  for (const Machine& slow :
-       {Machine{.fetch_seconds = 40 * kFetchSeconds}, Machine{.cpu_seconds = 40 * kFetchSeconds}}) {
+  for (const Rates& slow :
+       {Rates{.fetch_seconds = 40 * kFetchSeconds}, Rates{.cpu_seconds = 40 * kFetchSeconds}}) {
     Split split(kSplitImageBytes);
     Simulate(split, {}, 200);
     const Totals while_slow = Simulate(split, slow, 5000);

@@ -48,9 +48,10 @@ class Cached : public Mapped {
   }
   ~Cached() override { modules.Clear("hold_round"); }
 
-  void StartCache(const std::string& stream_tokens = "auto") {
+  void StartCache(const std::string& stream_tokens = "auto", std::vector<std::string> flags = {}) {
     modules.Set("medium");  // Only for the plan: served calls need room for their regions.
-    StartDaemon({"--stream_tokens=" + stream_tokens}, "cpu,cuda:0");
+    flags.push_back("--stream_tokens=" + stream_tokens);
+    StartDaemon(std::move(flags), "cpu,cuda:0");
     modules.Clear("medium");
     const ModelInfo model = Must(Connect().ListModels())[0];
     for (const LayerInfo& layer : model.layers) ASSERT_EQ(layer.stream_device, "cuda:0");
@@ -366,6 +367,26 @@ TEST_F(Cached, ServedCallThatIsGivenUpOrFailsHarmsNoOther) {
     EXPECT_THAT(Blocking(client, 0, kMostTokens), IsSumOfSameTerms(expected));
     EXPECT_TRUE(Eventually([&] { return Mailboxes() == 1; }));
   }
+}
+
+TEST_F(Cached, MailboxesCountAsRingsButNotThoseOfServedCalls) {
+  StartCache("auto", {"--max_total_rings=1"});
+  const auto without_rings = [&] {
+    return Must(Client::Connect({.address = address,
+                                 .door = Door::kUnary,
+                                 .launch = LaunchMode::kMapped,
+                                 .module_dir = modules.path()}));
+  };
+  client = without_rings();
+  ExpectGoodCall(0, kRows);
+  Client first = std::exchange(client, without_rings());
+  EXPECT_THAT(Enqueue(0, kRows),
+              StatusIs(Code::kResourceExhausted, HasSubstr("--max_total_rings")));
+  Churn(client);
+  first.Close();
+  ASSERT_TRUE(Eventually([&] { return Mailboxes() == 1; }));
+  client = without_rings();
+  ExpectGoodCall(0, kRows);
 }
 
 TEST_F(Cached, LayersAreMappedEvenUnderMps) {

@@ -62,7 +62,7 @@ struct Frontend final : Job {
   Duration on_device{};
 };
 
-struct Setting {
+struct Scenario {
   MergeOptions merge;
   Duration run = 1500ms;
   int seed = 0;
@@ -72,17 +72,17 @@ struct Setting {
 // Drives a scheduler as a GPU's queue does, with up to two batches in flight.
 class Simulation {
  public:
-  Simulation(const std::vector<Habit>& habits, const Setting& setting)
-      : scheduler_(setting.merge), random_(setting.seed), slowness_(setting.slowness) {
+  Simulation(const std::vector<Habit>& habits, const Scenario& scenario)
+      : scheduler_(scenario.merge), random_(scenario.seed), slowness_(scenario.slowness) {
     for (const Habit& habit : habits) {
-      const size_t seed = 100 * setting.seed + frontends_.size() + 1;
+      const size_t seed = 100 * scenario.seed + frontends_.size() + 1;
       Frontend& frontend = *frontends_.emplace_back(std::make_shared<Frontend>(seed));
       frontend.habit = habit;
       frontend.next = {
           .client = frontends_.size(), .tokens = habit.tokens, .mergeable = habit.merge};
       frontend.due = kStart + habit.begins + Micros(random_() % 50'000);
     }
-    for (Clock::time_point now = kStart; now < kStart + setting.run; now = NextEvent()) {
+    for (Clock::time_point now = kStart; now < kStart + scenario.run; now = NextEvent()) {
       Step(now);
     }
   }
@@ -187,12 +187,12 @@ class Simulation {
 };
 
 // The worst, over several sets of start times, of the throughput over that with merging off.
-double Gain(const std::vector<Habit>& habits, Setting setting = {}) {
+double Gain(const std::vector<Habit>& habits, Scenario scenario = {}) {
   double worst = INFINITY;
-  for (setting.seed = 0; setting.seed < 3; ++setting.seed) {
-    Setting off = setting;
+  for (scenario.seed = 0; scenario.seed < 3; ++scenario.seed) {
+    Scenario off = scenario;
     off.merge.enabled = false;
-    worst = std::min(worst, Simulation(habits, setting).calls() / Simulation(habits, off).calls());
+    worst = std::min(worst, Simulation(habits, scenario).calls() / Simulation(habits, off).calls());
   }
   return worst;
 }
@@ -318,16 +318,16 @@ TEST(Scheduler, CallThatOptsOutRunsAlone) {
 TEST(Scheduler, PrefillAndDecodeShareTheDevice) {
   const Habit prefill = {.tokens = 8192};
   const Simulation run({{.tokens = 1, .gap = 20us}, prefill, prefill, prefill}, {});
-  EXPECT_GT(run[0].on_device, Setting().run / 4);
+  EXPECT_GT(run[0].on_device, Scenario().run / 4);
   EXPECT_LT(run[0].longest_wait, 3 * BatchTime(1, 8192));
-  for (const int i : {1, 2, 3}) EXPECT_GT(run[i].on_device, Setting().run / 8);
+  for (const int i : {1, 2, 3}) EXPECT_GT(run[i].on_device, Scenario().run / 8);
 }
 
 TEST(Scheduler, DecodeKeepsItsTurnThroughGapsForAsLongAsAPrefillTook) {
   for (const Duration gap : {200us, 1000us, 3000us}) {
     const Simulation run({{.tokens = 1, .gap = gap, .layers = 4}, {.tokens = 400'000}}, {});
-    EXPECT_GT(run[0].calls * (gap + BatchTime(1, 1)), Setting().run * 2 / 5) << gap.count();
-    EXPECT_GT(run[1].on_device, Setting().run * 2 / 5) << gap.count();
+    EXPECT_GT(run[0].calls * (gap + BatchTime(1, 1)), Scenario().run * 2 / 5) << gap.count();
+    EXPECT_GT(run[1].on_device, Scenario().run * 2 / 5) << gap.count();
   }
 }
 

@@ -59,7 +59,7 @@ std::optional<absl::StatusOr<LayerMapper::Found>> LayerMapper::Recall(const Key&
   const std::lock_guard lock(mutex_);
   if (closed_) return ClosedError();
   if (const auto known = indices_.find(key); known != indices_.end()) {
-    const Found found = {layers_[known->second], known->second, LinkOf(*layers_[known->second])};
+    Found found = {layers_[known->second], known->second, LinkOf(*layers_[known->second])};
     if (found.cache != nullptr || !found.layer->view().routed.cached) return found;
   }
   if (std::string lease = connection_.lease(); lease != refused_lease_) {
@@ -89,8 +89,11 @@ absl::StatusOr<LayerMapper::Found> LayerMapper::Find(const LayerRef& named, int 
   if (found->layer == nullptr) found = Map(named, ordinal, timeout);
   if (found.ok() && found->layer->view().routed.cached) {
     absl::StatusOr<std::shared_ptr<CacheLink>> cache = OpenCache(named, *found->layer, timeout);
-    if (cache.ok()) found->cache = *std::move(cache);
-    if (!cache.ok()) found = cache.status();
+    if (cache.ok()) {
+      found->cache = *std::move(cache);
+    } else {
+      found = cache.status();
+    }
   }
   const absl::Duration life = found.ok() ? absl::ZeroDuration() : LifeOf(found.status());
   if (life > absl::ZeroDuration()) ExplainOnce(found.status());

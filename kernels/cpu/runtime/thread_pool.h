@@ -12,6 +12,7 @@
 #include <span>
 #include <stdexcept>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "kernels/abi/base/support.h"
@@ -34,10 +35,13 @@ class ThreadPool {
   // with the pool free for others. If the pacer says to stop, the loop throws.
   class Pacing {
    public:
-    explicit Pacing(const ExpertdPacer& pacer) { pacer_ = &pacer; }
+    explicit Pacing(const ExpertdPacer& pacer) : outer_(std::exchange(pacer_, &pacer)) {}
     Pacing(const Pacing&) = delete;
     Pacing& operator=(const Pacing&) = delete;
-    ~Pacing() { pacer_ = nullptr; }
+    ~Pacing() { pacer_ = outer_; }
+
+   private:
+    const ExpertdPacer* const outer_;  // Of a loop in whose pause this thread runs others.
   };
 
   int threads() const { return threads_; }

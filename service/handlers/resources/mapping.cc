@@ -91,7 +91,7 @@ absl::Status Handle(const v1::OpenCacheRequest& request, v1::OpenCacheResponse& 
       const Mappable found,
       FindMappable(request.layer(), /*only_if_cached=*/true, daemon, lease, socket));
   ExpertCache& cache = found.layer->cached->cache;
-  EXPERTD_ASSIGN_OR_RETURN(const std::shared_ptr<Mailbox> mailbox, cache.OpenMailbox());
+  EXPERTD_ASSIGN_OR_RETURN(const std::shared_ptr<Mailbox> mailbox, cache.OpenMailbox(&lease));
   const ExpertCache::Options& options = cache.options();
   response.set_description(layer::DescribeLayer(found.layer->view));
   response.mutable_layers()->Assign(options.layers.begin(), options.layers.end());

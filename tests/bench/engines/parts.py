@@ -1,6 +1,7 @@
 """The measurements. Each takes what it needs of a turn's engines, and times one at a time."""
 
 import bisect
+import collections
 import contextlib
 import statistics
 import time
@@ -88,27 +89,36 @@ class Parts:
         ]
 
     def _timed(self):
-        """Each cell of each format, with the plugin and then stock."""
+        """Each cell of each format, with this turn's engines of the plugin and of stock."""
         for format in self._options.formats:
             for part, size in self._cells:
                 if part in self._options.parts:
-                    for _, role, engine in self._engines("plugin", "stock", format=format):
-                        yield format, part, size, role, engine
+                    yield format, part, size, self._engines("plugin", "stock", format=format)
 
     def _speed(self):
-        for format, part, size, role, engine in self._timed():
-            with self._report.attempt(part):
-                if part == "decode":
-                    runs = [_rate([engine], size, self._options.steps, n) for n in range(ROUNDS)]
-                else:
-                    runs = [1000 * engine.call("prefill", size, n) for n in range(3 * ROUNDS)]
-                self._report.add(part, format, size, role, statistics.median(runs))
+        """The engines alternate, so that a host whose speed drifts favours neither."""
+        for format, part, size, engines in self._timed():
+            runs = collections.defaultdict(list)
+            for seed in range(ROUNDS if part == "decode" else 3 * ROUNDS):
+                for _, role, engine in engines:
+                    if engine.alive:
+                        with self._report.attempt(part):
+                            runs[role].append(self._time(engine, part, size, seed))
+            for role, each in runs.items():
+                if each:
+                    self._report.add(part, format, size, role, statistics.median(each))
+
+    def _time(self, engine, part, size, seed):
+        if part == "decode":
+            return _rate([engine], size, self._options.steps, seed)
+        return 1000 * engine.call("prefill", size, seed)
 
     def _gpu_time(self):
         """A model of few layers waits for vLLM's Python, which hides what the kernels gain."""
         batch = min(self._options.offload_batch)
-        cached = [(f, "decode", batch, role, engine) for f, role, engine in self._engines("cached")]
-        for format, part, size, role, engine in [*self._timed(), *cached]:
+        cells = [(part, size, each) for _, part, size, engines in self._timed() for each in engines]
+        cells += [("decode", batch, each) for each in self._engines("cached")]
+        for part, size, (format, role, engine) in cells:
             with self._report.attempt("profile"):
                 micros, kernels, timeline = engine.call("profile", part, size)
                 name = f"{format} {part} {size} {role}"

@@ -129,12 +129,17 @@ def watched(tmp_path, checkpoint):
 
 def test_metrics_count_what_happened(watched):
     client, scrape = watched
+    # Before any call, whose staging would be given back at some later time.
+    region = client.empty(1000, torch.uint8)
+    used = scrape()["expertd_resource_used", "bytes"]
+    del region
+    assert scrape()["expertd_resource_used", "bytes"] == used - 1000
+
     x = reference.randn(7, reference.HIDDEN, dtype=torch.bfloat16)
     for door in ("unary", "stream", "ring"):
         _, _, ids = client.moe_layer(x, 0, return_routing=True, door=door)
         with pytest.raises(expertd.Error):
             client.moe_layer(x, 9, door=door)
-    region = client.empty(1000, torch.uint8)
     metrics = scrape()
     assert metrics["expertd_calls_total", "MoeLayer"] == 6
     assert metrics["expertd_errors_total", "NOT_FOUND", "MoeLayer"] == 3
@@ -152,11 +157,6 @@ def test_metrics_count_what_happened(watched):
     assert counted == (3 * ids.flatten().bincount(minlength=reference.EXPERTS)).tolist()
     assert metrics["expertd_model_bytes", AWKWARD] == client.models()[0].bytes
     assert metrics["expertd_resource_limit", "bytes"] == 64 << 20
-    del region
-    assert (
-        scrape()["expertd_resource_used", "bytes"]
-        == metrics["expertd_resource_used", "bytes"] - 1000
-    )
 
     dashboard = json.loads((Path(__file__).parents[3] / "deploy/dashboard.json").read_text())
     queried = set(re.findall(r"expertd_(?!cache_)\w+", json.dumps(dashboard)))

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from daemons import eventually
 from families import CASES, layer_inputs, make_model, moe_blocks, run_block
 from quantised_checkpoints import FORMATS, sized
 from reference import assert_near
@@ -128,6 +129,29 @@ def test_hits_have_a_resident_layers_bits(wide, mock_modules):
                 c.moe_layer(x, 2, out_dtype=torch.float32, **options) for c in (cached, resident)
             ]
             assert torch.equal(*outs)
+
+
+def test_others_run_while_a_long_call_waits_for_the_cpu(mock_modules, tmp_path):
+    case = sized("qwen3", 64, 16384, mlp_only_layers=[], num_hidden_layers=1, num_experts=8)
+    model, log, tokens = make_model(case), tmp_path / "log", 1 << 17
+    model.save_pretrained(tmp_path / "m")
+    x = layer_inputs("", 1, 64)["x"]
+    flags = [mock_modules, f"--reserve_tokens={tokens}", "--log_level=debug"]
+    with (
+        ThreadPoolExecutor(1) as pool,
+        expertd.launch(
+            devices="cpu,mock:0", model=tmp_path / "m", flags=flags, log_file=log
+        ) as own,
+    ):
+        with expertd.connect(own.address) as other:
+            long = pool.submit(other.moe_layer, x.expand(tokens, -1), 0, device="cpu")
+            eventually(lambda: "a long call pauses" in log.read_text())
+            for _ in range(10):
+                assert_near(
+                    own.moe_layer(x, 0, device="cpu"), run_block(moe_blocks(model)[0], x), 1e-2
+                )
+            assert not long.done()
+        eventually(lambda: "a long call ends" in log.read_text())
 
 
 def test_shards(wide, mock_modules):
