@@ -22,6 +22,8 @@ constexpr std::chrono::seconds kIdleTime{2};
 // A share interrupts one that has so many times its tokens, which also bounds the lanes.
 constexpr int64_t kInterruptingRatio = 8;
 
+int32_t TokensOf(const std::shared_ptr<CpuShare>& share) { return share->request.tokens; }
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<CpuWorker>> CpuWorker::Start(Device& cpu,
@@ -37,10 +39,8 @@ absl::StatusOr<std::unique_ptr<CpuWorker>> CpuWorker::Start(Device& cpu,
 void CpuWorker::Add(std::shared_ptr<CpuShare> share) {
   {
     const std::lock_guard lock(mutex_);
-    const auto tokens = [](const auto& each) { return each->request.tokens; };
-    const auto place = std::ranges::upper_bound(waiting_, tokens(share), {}, tokens);
-    waiting_.insert(place, std::move(share));
-    first_tokens_ = tokens(waiting_.front());
+    fewest_tokens_ = std::min<int64_t>(fewest_tokens_, TokensOf(share));
+    waiting_.push_back(std::move(share));
   }
   added_.notify_one();
 }
@@ -49,8 +49,8 @@ void CpuWorker::Serve(const std::stop_token& stop, std::chrono::nanoseconds spin
   pthread_setname_np(pthread_self(), "cache-cpu");
   stop_ = stop;
   for (Spinner spinner(spin); !stop.stop_requested();) {
-    if (first_tokens_ != kNoneWaiting) {
-      RunFirst();
+    if (fewest_tokens_ != kNoneWaiting) {
+      RunNext();
       spinner.Reset();
     } else if (!spinner.Spin()) {
       std::unique_lock lock(mutex_);
@@ -62,11 +62,13 @@ void CpuWorker::Serve(const std::stop_token& stop, std::chrono::nanoseconds spin
   }
 }
 
-double CpuWorker::RunFirst() {
+double CpuWorker::RunNext() {
   std::unique_lock lock(mutex_);
-  const std::shared_ptr<CpuShare> share = std::move(waiting_.front());
-  waiting_.pop_front();
-  first_tokens_ = waiting_.empty() ? kNoneWaiting : waiting_.front()->request.tokens;
+  const auto shortest = [this] { return std::ranges::min_element(waiting_, {}, TokensOf); };
+  const auto next = busy_lanes_ == 0 ? waiting_.begin() : shortest();
+  const std::shared_ptr<CpuShare> share = std::move(*next);
+  waiting_.erase(next);
+  fewest_tokens_ = waiting_.empty() ? kNoneWaiting : TokensOf(*shortest());
   lock.unlock();
 
   const Clock::time_point began = Clock::now();
@@ -92,7 +94,7 @@ bool CpuWorker::MustStop(const Lane& lane) const {
 }
 
 bool CpuWorker::MustYield(const Lane& lane) const {
-  return first_tokens_ * kInterruptingRatio <= lane.share->request.tokens;
+  return fewest_tokens_ * kInterruptingRatio <= lane.share->request.tokens;
 }
 
 // With a pacer, a launch also runs on the calling thread, which spares a hand-over.
@@ -106,7 +108,7 @@ absl::Status CpuWorker::AddLane() {
   // One share a pause, so that the interrupted one goes on however many come.
   const auto pause = [](void* context) -> int {
     Lane& lane = *static_cast<Lane*>(context);
-    if (lane.worker.MustYield(lane)) lane.interrupted_seconds += lane.worker.RunFirst();
+    if (lane.worker.MustYield(lane)) lane.interrupted_seconds += lane.worker.RunNext();
     return lane.worker.MustStop(lane);
   };
   added.stream.Pace({.context = &added, .due = due, .pause = pause});

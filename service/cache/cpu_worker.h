@@ -41,7 +41,7 @@ class CpuWorker {
   static absl::StatusOr<std::unique_ptr<CpuWorker>> Start(Device& cpu,
                                                           std::chrono::nanoseconds spin);
 
-  // Shares run one at a time, those of fewer tokens first. One of far fewer interrupts the running
+  // Shares run one at a time, in order. But one of far fewer tokens interrupts the running
   // one, so that a decode step does not wait for a prefill. A share stops if its mailbox closes.
   void Add(std::shared_ptr<CpuShare> share);
 
@@ -58,8 +58,9 @@ class CpuWorker {
   explicit CpuWorker(Device& cpu) : cpu_(cpu) {}
 
   void Serve(const std::stop_token& stop, std::chrono::nanoseconds spin);
-  // A share must be waiting. Returns the seconds that it took, with any interruptions.
-  double RunFirst();
+  // A share must be waiting. It takes the oldest, or to interrupt another the shortest, and returns
+  // the seconds that it took with any interruptions.
+  double RunNext();
   absl::Status AddLane();
   absl::Status Launch(Lane& lane);
   bool MustStop(const Lane& lane) const;
@@ -73,8 +74,8 @@ class CpuWorker {
   size_t busy_lanes_ = 0;
   std::mutex mutex_;
   std::condition_variable_any added_;
-  std::deque<std::shared_ptr<CpuShare>> waiting_;     // Guarded by mutex_.
-  std::atomic<int64_t> first_tokens_ = kNoneWaiting;  // Of the first of those.
+  std::deque<std::shared_ptr<CpuShare>> waiting_;      // Guarded by mutex_.
+  std::atomic<int64_t> fewest_tokens_ = kNoneWaiting;  // Of any of those.
   std::jthread thread_;
 };
 

@@ -72,6 +72,7 @@ class Dispatcher {
   absl::StatusOr<bool> Poll();
   // Whether something is under way that will end without a caller's doing.
   bool busy() const;
+  std::optional<Clock::time_point> copying_since() const { return fetcher_.copying_since(); }
 
   CacheCounts Counts() const;
 

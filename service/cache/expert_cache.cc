@@ -20,6 +20,7 @@ using std::chrono_literals::operator""us;
 using std::chrono_literals::operator""ms;
 
 constexpr Clock::duration kCheckEvery = 10ms;  // For frontends that have gone.
+constexpr Clock::duration kSpareLife = 2000ms;
 // A GPU cannot wake a thread. So the thread naps for a sixteenth of the time that it has been idle.
 constexpr Clock::duration kShortestNap = 20us, kLongestNap = 8ms;
 
@@ -76,19 +77,26 @@ void ExpertCache::Serve(const std::stop_token& stop) {
                     std::string(changed.status().message()));
     }
     const Clock::time_point now = Clock::now();
+    progress_ = dispatcher_->copying_since().value_or(now);
     if (std::exchange(woken_, false) || changed.value_or(true) || dispatcher_->busy()) active = now;
     if (changed.value_or(true)) {
       spinner.Reset();
       continue;
     }
+    std::unique_ptr<OwnMailbox> needless;
     if (now - checked > kCheckEvery) {
       dispatcher_->CloseAbandoned();
+      if (spares_.size() > 1 && now - all_borrowed_ > kSpareLife) {
+        needless = std::move(spares_.back());
+        spares_.pop_back();
+      }
       checked = now;
     }
     lock.unlock();
+    needless = nullptr;
     if (spinner.Spin()) continue;
     lock.lock();
-    if (dispatcher_->mailboxes() == (spare_ == nullptr ? 0 : 1) && !dispatcher_->busy()) {
+    if (spares_.size() <= 1 && dispatcher_->mailboxes() == spares_.size() && !dispatcher_->busy()) {
       wakeup_.wait(lock, stop, [this] { return woken_; });
     } else {
       wakeup_.wait_for(lock, stop, std::clamp((now - active) / 16, kShortestNap, kLongestNap),
@@ -122,7 +130,15 @@ absl::StatusOr<std::shared_ptr<Mailbox>> ExpertCache::OpenMailbox(Lease* lease) 
 }
 
 absl::StatusOr<std::unique_ptr<ExpertCache::OwnMailbox>> ExpertCache::BorrowMailbox() {
-  if (const std::lock_guard lock(mutex_); spare_ != nullptr) return std::move(spare_);
+  {
+    const std::lock_guard lock(mutex_);
+    if (spares_.size() <= 1) all_borrowed_ = Clock::now();
+    if (!spares_.empty()) {
+      std::unique_ptr<OwnMailbox> spare = std::move(spares_.back());
+      spares_.pop_back();
+      return spare;
+    }
+  }
   EXPERTD_ASSIGN_OR_RETURN(std::shared_ptr<Mailbox> mailbox, OpenMailbox(nullptr));
   auto own = std::make_unique<OwnMailbox>();
   own->mailbox = mailbox;
@@ -133,7 +149,7 @@ absl::StatusOr<std::unique_ptr<ExpertCache::OwnMailbox>> ExpertCache::BorrowMail
 
 void ExpertCache::ReturnMailbox(std::unique_ptr<OwnMailbox> own) {
   const std::lock_guard lock(mutex_);
-  if (spare_ == nullptr) spare_ = std::move(own);
+  spares_.push_back(std::move(own));
 }
 
 }  // namespace expertd::service

@@ -4,6 +4,7 @@
 #ifndef EXPERTD_SERVICE_CACHE_EXPERT_CACHE_H_
 #define EXPERTD_SERVICE_CACHE_EXPERT_CACHE_H_
 
+#include <atomic>
 #include <chrono>
 #include <condition_variable>
 #include <cstdint>
@@ -63,6 +64,8 @@ class ExpertCache {
   void ReturnMailbox(std::unique_ptr<OwnMailbox> own);
   // After a write to a mailbox, by a caller that can.
   void Wake();
+  // Whether its thread or its link has lately stood still.
+  bool stalled() const { return Clock::now() - progress_.load() > std::chrono::seconds(1); }
 
  private:
   ExpertCache(Device& gpu, std::shared_ptr<Device> cpu, Options options)
@@ -81,9 +84,12 @@ class ExpertCache {
 
   mutable std::mutex mutex_;  // Guards this group. The thread holds it for one poll at a time.
   std::optional<Dispatcher> dispatcher_;
-  std::unique_ptr<OwnMailbox> spare_;
+  // Each paused call has borrowed one. Pinning is slow, so all are kept until they are idle.
+  std::vector<std::unique_ptr<OwnMailbox>> spares_;
+  Clock::time_point all_borrowed_;  // When there was last no spare.
   bool woken_ = false;
 
+  std::atomic<Clock::time_point> progress_;
   std::condition_variable_any wakeup_;
   std::jthread thread_;
 };

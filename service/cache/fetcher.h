@@ -9,6 +9,7 @@
 #include <chrono>
 #include <cstdint>
 #include <deque>
+#include <optional>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
@@ -44,6 +45,10 @@ class Fetcher {
   absl::Status Advance(absl::FunctionRef<void(int32_t slot)> landed);
 
   bool idle() const { return batches_.empty() && waiting_[0].empty() && waiting_[1].empty(); }
+  // Since when the link has been at its present copies, if it has any.
+  std::optional<Clock::time_point> copying_since() const {
+    return batches_.empty() ? std::nullopt : std::optional(first_began_);
+  }
   // In seconds, before a fetch that was added now would begin.
   double Backlog(bool bulk) const;
 

@@ -104,13 +104,13 @@ class ServedCall {
                         sizeof(int32_t) * slab.request.tokens * slab.request.k);
   }
 
-  // Returns the word, once it has counted so far. A long call pauses meanwhile, and the daemon's
-  // watchdog bounds the wait of any other.
+  // Returns the word, once it has counted so far. The daemon's watchdog bounds the wait. A long
+  // call pauses meanwhile, but not if the cache has stalled, as a pause counts as progress.
   absl::StatusOr<uint64_t> Await(uint64_t& word, uint64_t count) const {
     for (Spinner spinner(ExpertCache::kSpin); !own_.mailbox->closed();) {
       if (const uint64_t now = LoadMark(word); now >= Mark(own_.calls, count)) return now;
       if (spinner.Spin()) continue;
-      if (launch_.pause) EXPERTD_RETURN_IF_ERROR(launch_.pause());
+      if (launch_.pause && !cache_.stalled()) EXPERTD_RETURN_IF_ERROR(launch_.pause());
       std::this_thread::sleep_for(std::chrono::microseconds(50));
     }
     return absl::UnavailableError("the expert cache has failed; the daemon's log has the cause");

@@ -2,6 +2,7 @@
 own decisions."""
 
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -143,15 +144,20 @@ def test_others_run_while_a_long_call_waits_for_the_cpu(mock_modules, tmp_path):
             devices="cpu,mock:0", model=tmp_path / "m", flags=flags, log_file=log
         ) as own,
     ):
+
+        def mailboxes():
+            return Path(f"/proc/{own.pid}/maps").read_text().count("expertd-mailbox")
+
+        def short_call():
+            assert_near(own.moe_layer(x, 0, device="cpu"), run_block(moe_blocks(model)[0], x), 1e-2)
+            return True
+
         with expertd.connect(own.address) as other:
             long = pool.submit(other.moe_layer, x.expand(tokens, -1), 0, device="cpu")
-            eventually(lambda: "a long call pauses" in log.read_text())
-            for _ in range(10):
-                assert_near(
-                    own.moe_layer(x, 0, device="cpu"), run_block(moe_blocks(model)[0], x), 1e-2
-                )
-            assert not long.done()
+            eventually(lambda: short_call() and mailboxes() == 2)  # The long call has the other.
+            assert all(short_call() for _ in range(5)) and not long.done()
         eventually(lambda: "a long call ends" in log.read_text())
+        eventually(lambda: mailboxes() == 1)
 
 
 def test_shards(wide, mock_modules):
