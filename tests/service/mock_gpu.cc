@@ -17,7 +17,8 @@
 // after. With time_sliced the device says that it is not under MPS.
 //
 // With `sharing`, frontends can map its weights: see mock_sharing.cc. With `small` a device has
-// 6 MiB and with `medium` 10, and with `crowded` another process has taken 4 of them.
+// 6 MiB, with `medium` 10 and with `large` 2048. With `crowded` another process has taken 4 of
+// them.
 
 #include "tests/service/mock_gpu.h"
 
@@ -95,7 +96,8 @@ ExpertdCode CountDevices(int32_t* count, ExpertdError* error) {
 
 ExpertdCode Describe(ExpertdDevice* device, ExpertdDeviceInfo* info, ExpertdError* error) {
   if (On("fail_describe")) return Fail(error, EXPERTD_INTERNAL, "the card has left the bus");
-  const uint64_t total = On("small") ? 6 << 20 : On("medium") ? 10 << 20 : kMemoryBytes;
+  uint64_t total = On("small") ? 6 << 20 : On("medium") ? 10 << 20 : kMemoryBytes;
+  if (On("large")) total = uint64_t{2} << 30;
   *info = {"Mock GPU", "mock", {}, total, total - (On("crowded") ? 4 << 20 : 0)};
   info->compute_units = 1;
   info->can_export = 1;

@@ -136,8 +136,9 @@ def test_others_run_while_a_long_call_waits_for_the_cpu(mock_modules, tmp_path):
     case = sized("qwen3", 64, 16384, mlp_only_layers=[], num_hidden_layers=1, num_experts=8)
     model, log, tokens = make_model(case), tmp_path / "log", 1 << 17
     model.save_pretrained(tmp_path / "m")
+    (tmp_path / "large").touch()  # For the workspace.
     x = layer_inputs("", 1, 64)["x"]
-    flags = [mock_modules, f"--reserve_tokens={tokens}", "--log_level=debug"]
+    flags = [mock_modules, f"--reserve_tokens={tokens}", "--cpu_threads=1", "--log_level=debug"]
     with (
         ThreadPoolExecutor(1) as pool,
         expertd.launch(
