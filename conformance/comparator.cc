@@ -20,7 +20,7 @@ namespace {
 std::vector<ExpertdExpertSource> Sources(const std::optional<Weights>& weights) {
   std::vector<ExpertdExpertSource> sources;
   if (!weights) return sources;
-  for (const ops::ExpertSlice& expert : weights->experts) sources.push_back(expert.source());
+  for (int64_t e = 0; e < weights->spec.experts; ++e) sources.push_back(weights->Source(e));
   return sources;
 }
 

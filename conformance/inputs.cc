@@ -1,6 +1,8 @@
 #include "conformance/inputs.h"
 
+#include <algorithm>
 #include <cmath>
+#include <iterator>
 #include <numeric>
 
 namespace expertd::conformance {
@@ -120,6 +122,14 @@ Weights RandomWeights(Arena& arena, const WeightsRecipe& recipe) {
   weights.spec =
       ops::MakeSpec(weights.stacked, ops::MakeActivation(recipe.activation).value()).value();
   for (int64_t e = 0; e < experts; ++e) weights.experts.emplace_back(weights.stacked, e);
+  if (how.act_order) {
+    std::vector<int64_t> orders;
+    for (int64_t e = 0; e < experts; ++e)
+      std::ranges::copy(Shuffled(arena, recipe.hidden), std::back_inserter(orders));
+    weights.spec.act_order = true;
+    weights.column_orders =
+        arena.Ints(EXPERTD_I32, {experts, recipe.hidden}, [&](int64_t i) { return orders[i]; });
+  }
   return weights;
 }
 

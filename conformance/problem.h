@@ -14,14 +14,22 @@
 #include "kernels/layer/moe_layer.h"
 #include "kernels/ops/experts.h"
 #include "kernels/ops/step.h"
+#include "kernels/ops/tensor.h"
 
 namespace expertd::conformance {
 
 struct Weights {
+  ExpertdExpertSource Source(int64_t expert) const {
+    ExpertdExpertSource source = experts[expert].source();
+    if (spec.act_order) source.column_order = ops::Select(column_orders, expert);
+    return source;
+  }
+
   ops::StackedExperts stacked;
   ops::ActivationOptions activation;
   ExpertdExpertsSpec spec;
   std::vector<ops::ExpertSlice> experts;
+  ExpertdTensor column_orders = {};  // [E, H] i32, with activation order.
 };
 
 struct LayerCall {

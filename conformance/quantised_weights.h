@@ -30,6 +30,7 @@ struct Quantisation {
   Fp8Values values = Fp8Values::kBalanced;
   bool zero_scales = false;    // One in four; the smallest there is for E8M0. One global scale too.
   bool global_halves = false;  // w13 has a global scale for each projection.
+  bool act_order = false;      // No RPC can store such experts.
 };
 
 struct QuantisedStack {

@@ -54,6 +54,11 @@ constexpr Format kInt8By32 = {
     "int8_g32", {.format = EXPERTD_WEIGHTS_INT8, .group_columns = 32, .scales = EXPERTD_BF16}};
 constexpr Format kInt8By128 = {"int8_g128", {.format = EXPERTD_WEIGHTS_INT8, .group_columns = 128}};
 constexpr Format kInt8Channel = {"int8_channel", {EXPERTD_WEIGHTS_INT8}};
+constexpr Format kInt4ActOrder = {
+    "int4_act_order",
+    {.format = kInt4, .group_columns = 64, .zero_points = true, .act_order = true}};
+constexpr Format kInt8ActOrder = {
+    "int8_act_order", {.format = EXPERTD_WEIGHTS_INT8, .group_columns = 32, .act_order = true}};
 
 // One of each that a kernel is likely to treat apart.
 constexpr Format kChief[] = {kFp8Block, kFp8Channel, kMxfp4, kInt4By32, kInt4By128Zeros, kNvfp4};
@@ -80,7 +85,7 @@ void Add(Table& table, const Format& format, const std::string& what, const Fuse
     }
     const std::string name = absl::StrCat("FusedMoe/", tokens > 200 ? "heavy_" : "", "quantised_",
                                           format.name, "_", what, "_t", tokens);
-    const bool direct = moe.addend || moe.weights.dtype == EXPERTD_F32;
+    const bool direct = moe.addend || moe.weights.dtype == EXPERTD_F32 || format.how.act_order;
     direct ? table.AddDirect(name, sized) : table.Add(name, sized);
   }
 }
@@ -216,6 +221,40 @@ void AddSlices(Table& table) {
   }
 }
 
+// Each of a token's experts gathers it in another order, so the slots must not be confused.
+void AddActOrder(Table& table) {
+  const auto add = [&](const char* what, void (*change)(FusedMoe&)) {
+    FusedMoe moe = Moe(kInt4ActOrder, 288, 96);
+    moe.k = 3;
+    change(moe);
+    Add(table, kInt4ActOrder, what, moe, {1, 5, 70});
+  };
+  add("bf16", [](FusedMoe&) {});
+  add("f16", [](FusedMoe& moe) { moe.weights.dtype = EXPERTD_F16; });
+  add("f32", [](FusedMoe& moe) { moe.weights.dtype = EXPERTD_F32; });
+  add("no_gate", [](FusedMoe& moe) { moe.weights.gate = GateLayout::kNoGate; });
+  add("unaligned", [](FusedMoe& moe) { moe.layout = Layout::kUnaligned; });
+  add("expert_map", [](FusedMoe& moe) {
+    moe.spread = Spread::kHoles;
+    moe.global_experts = 4;
+    moe.mapped = true;
+  });
+  add("first_expert", [](FusedMoe& moe) {
+    moe.first_expert = 1;
+    moe.global_experts = 4;
+  });
+  add("weight_on_input", [](FusedMoe& moe) {
+    moe.k = 1;
+    moe.weight_on_input = true;
+  });
+  Add(table, kInt8ActOrder, "bf16", Moe(kInt8ActOrder, 160, 64), {1, 70, 300});
+
+  FusedMoe moe = Moe(kInt4ActOrder, 160, 128);
+  moe.tokens = {3, 0, 70, 1};
+  moe.varied = true;
+  table.AddDirect("FusedMoe/quantised_int4_act_order_segments", moe);
+}
+
 void AddFp8Values(Table& table) {
   for (const auto& [what, values] : {std::pair{"subnormal", Fp8Values::kSubnormal},
                                      std::pair{"every_code", Fp8Values::kEveryCode}}) {
@@ -233,6 +272,7 @@ void AddQuantisedCases(Table& table) {
   AddTokenCounts(table);
   AddWidths(table);
   for (const Format& format : kChief) AddQuantisedOptions(table, format);
+  AddActOrder(table);
   AddFp8Values(table);
   AddSlices(table);
 }

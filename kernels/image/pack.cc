@@ -204,6 +204,8 @@ void PackImage(const ExpertdExpertsSpec& spec, const ExpertdExpertSource& source
     PackPanel(spec, gate_up, {spec.gated ? source.gate : source.up, source.up}, panel);
   for (int panel = 0; panel < down.panels; ++panel)
     PackPanel(spec, down, {source.down, source.down}, panel);
+  if (spec.act_order)
+    std::memcpy(gate_up.ColumnOrder(0), source.column_order.data, spec.hidden * sizeof(int32_t));
 }
 
 }  // namespace expertd

@@ -125,6 +125,8 @@ absl::Status CheckFormat(const ExpertdExpertsSpec& spec) {
                 traits.name, " weights need bf16 or f32");
   check.Require(traits.zero_points || !spec.zero_points, traits.name,
                 " weights take no zero points");
+  check.Require(traits.act_order || !spec.act_order, traits.name,
+                " weights take no activation order");
   return check.status();
 }
 
@@ -138,13 +140,14 @@ uint64_t ExpertsBytes(const ExpertdExpertsSpec& spec) {
   const int64_t global_bytes = traits.global_scale ? ElementBytes(EXPERTD_F32) : 0;
   const int64_t group_bytes = ElementBytes(ScaleDType(spec)) + (spec.zero_points ? 1 : 0);
   const int64_t bias_bytes = spec.biased ? ElementBytes(EXPERTD_F32) : 0;
+  const int64_t order_bytes = spec.act_order ? spec.hidden * ElementBytes(EXPERTD_I32) : 0;
   const auto matrix = [&](int64_t rows, int64_t columns) {
     const auto [down, across] = ScalesShape(spec, rows, columns);
     return rows * columns * bits / 8 + down * across * group_bytes + global_bytes +
            rows * bias_bytes;
   };
   return spec.experts * ((spec.gated ? 2 : 1) * matrix(spec.intermediate, spec.hidden) +
-                         matrix(spec.hidden, spec.intermediate));
+                         matrix(spec.hidden, spec.intermediate) + order_bytes);
 }
 
 absl::Status CheckWeightValues(absl::string_view name, const ExpertdTensor& values,

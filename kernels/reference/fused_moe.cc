@@ -83,6 +83,12 @@ std::vector<Row> RunExpert(const HostExperts& experts, int64_t expert, std::vect
     if (!experts.quantises_activations || fp8 == EXPERTD_ABSENT) return;
     for (Row& row : rows) Quantise(spec.dtype, fp8, row);
   };
+  if (spec.act_order) {
+    for (Row& row : x) {
+      const Row given = row;
+      for (int64_t j = 0; j < spec.hidden; ++j) row[j] = given[LoadInt(s.column_order, {j})];
+    }
+  }
   quantise(x);
   std::vector<Row> h = Multiply(spec, s.up, x);
   const std::vector<Row> gate = Multiply(spec, s.gate, x);

@@ -28,10 +28,10 @@ std::string KindOf(const StoredLayer& layer) {
 // A cache runs all its layers by one spec, and some models vary even the activation by layer.
 std::string KindOf(const ExpertdExpertsSpec& spec) {
   const auto [kind, limit, alpha, beta, lambda] = spec.activation;
-  return absl::StrFormat("%d %d %d %d %d %d, %d %dx%d %d, %d %a %a %a %a", spec.experts,
+  return absl::StrFormat("%d %d %d %d %d %d, %d %dx%d %d %d, %d %a %a %a %a", spec.experts,
                          spec.hidden, spec.intermediate, spec.dtype, spec.gated, spec.biased,
-                         spec.format, spec.group_rows, spec.group_columns, spec.zero_points, kind,
-                         limit, alpha, beta, lambda);
+                         spec.format, spec.group_rows, spec.group_columns, spec.zero_points,
+                         spec.act_order, kind, limit, alpha, beta, lambda);
 }
 
 class Planner {

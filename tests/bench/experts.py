@@ -37,7 +37,7 @@ class Spec(c.Structure):
         *fields(c.c_int64, "experts hidden intermediate"),
         *fields(c.c_int32, "dtype gated biased activation"),
         *fields(c.c_float, "limit alpha beta linear_beta"),
-        *fields(c.c_int32, "format group_rows group_columns zero_points"),
+        *fields(c.c_int32, "format group_rows group_columns zero_points act_order"),
     )
 
 
@@ -46,7 +46,7 @@ class Matrix(c.Structure):
 
 
 class Source(c.Structure):
-    _fields_ = tuple(fields(Matrix, "gate up down"))
+    _fields_ = (*fields(Matrix, "gate up down"), ("column_order", Tensor))
 
 
 def source_of(tensors):

@@ -186,7 +186,7 @@ class Direct : public Backend {
     if (!weights) return absl::OkStatus();
     EXPERTD_ASSIGN_OR_RETURN(to, device_->CreateExperts(weights->spec));
     for (int64_t e = 0; e < weights->spec.experts; ++e) {
-      EXPERTD_RETURN_IF_ERROR(to->Store(e, weights->experts[e].source()));
+      EXPERTD_RETURN_IF_ERROR(to->Store(e, weights->Source(e)));
     }
     return absl::OkStatus();
   }
@@ -208,7 +208,7 @@ class Direct : public Backend {
     EXPERTD_ASSIGN_OR_RETURN(service::Experts all,
                              device_->PlaceExperts(slots, placement.images.data()));
     for (int32_t e = 0; e < count; ++e)
-      EXPERTD_RETURN_IF_ERROR(all.Store(numbers[e], weights.experts[e].source()));
+      EXPERTD_RETURN_IF_ERROR(all.Store(numbers[e], weights.Source(e)));
     EXPERTD_ASSIGN_OR_RETURN(placement.routed,
                              device_->PlaceExperts(weights.spec, placement.images.data()));
     return absl::OkStatus();

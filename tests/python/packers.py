@@ -2,7 +2,8 @@
 
 Each packer maps an f32 matrix to its stored tensors, and to the values that those stand for. A
 tensor's key follows the matrix's name, or if it starts with a dot replaces its ".weight". Scales
-vary from group to group, so that a misplaced one shows.
+vary from group to group, so that a misplaced one shows. A packer that takes `order` makes
+its groups of the columns in that order, as GPTQ's activation order does.
 """
 
 import torch
@@ -40,19 +41,27 @@ def _words(fields, bits=4):
     return shifted.sum(-1).int()
 
 
-def _integers(matrix, columns, zero_points, bits, dtype):
+def _integers(matrix, columns, zero_points, bits, dtype, order=None):
     """Signed codes, scales, signed zero points, and the values."""
     columns, half = columns or matrix.shape[-1], 2 ** (bits - 1)
     scales = _scales(matrix, 1, columns, half - 1).to(dtype)
     zeros = torch.randint(-3, 4, scales.shape) * zero_points
-    scale, zero = (_spread(groups, 1, columns, matrix.shape) for groups in (scales, zeros))
+    groups = column_groups(matrix, columns, order)
+    scale, zero = scales.float()[..., groups], zeros[..., groups]
     codes = (matrix / scale + zero).round().clamp(-half, half - 1)
     return codes, scales, zeros, (codes - zero) * scale
 
 
-def packed_int(matrix, columns=32, zero_points=False, bits=4):
+def column_groups(matrix, columns, order):
+    """The checkpoint's g_idx."""
+    return (torch.arange(matrix.shape[-1]) if order is None else order.argsort()).int() // columns
+
+
+def packed_int(matrix, columns=32, zero_points=False, bits=4, order=None):
     """compressed-tensors' pack-quantized."""
-    codes, scales, zeros, values = _integers(matrix, columns, zero_points, bits, torch.bfloat16)
+    codes, scales, zeros, values = _integers(
+        matrix, columns, zero_points, bits, torch.bfloat16, order
+    )
     half = 2 ** (bits - 1)
     tensors = {
         "_packed": _words(codes + half, bits),
@@ -61,6 +70,8 @@ def packed_int(matrix, columns=32, zero_points=False, bits=4):
     }
     if zero_points:
         tensors["_zero_point"] = _words(zeros.mT + half, bits).mT
+    if order is not None:
+        tensors["_g_idx"] = column_groups(matrix, columns, order)
     return tensors, values
 
 
@@ -69,19 +80,16 @@ def int8(matrix, columns=0):
     return {"": codes.to(torch.int8), "_scale": scales}, values
 
 
-def gptq(matrix, columns=32, zero_points=False, bits=4, version=1, reorder=False):
-    order = torch.randperm(matrix.shape[1]) if reorder else torch.arange(matrix.shape[1])
-    codes, scales, zeros, values = _integers(
-        matrix[:, order], columns, zero_points, bits, torch.half
-    )
-    half, place = 2 ** (bits - 1), order.argsort()
+def gptq(matrix, columns=32, zero_points=False, bits=4, version=1, order=None):
+    codes, scales, zeros, values = _integers(matrix, columns, zero_points, bits, torch.half, order)
+    half = 2 ** (bits - 1)
     return {
-        ".qweight": _words(codes[:, place] + half, bits).T,
+        ".qweight": _words(codes + half, bits).T,
         ".scales": scales.T,
         ".qzeros": _words(zeros.T + half - int(version == 1), bits),
-        ".g_idx": (place // columns).int(),
+        ".g_idx": column_groups(matrix, columns, order),
         ".bias": torch.zeros(len(matrix), dtype=torch.half),
-    }, values[:, place]
+    }, values
 
 
 def awq(matrix, columns=32):

@@ -2,6 +2,7 @@
 
 import json
 import re
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -67,6 +68,16 @@ class Quantised:
     matrices: str = ALL_EXPERTS  # Finds the names of those to quantise.
     stacked: bool = False
     exceptions: dict = field(default_factory=dict)  # Other packers, by what finds their matrices.
+    ordered: str | None = None  # Finds the matrices that have activation order.
+    up_ordered_as_gate: bool = True  # As in GPTQ, where the order follows from a matrix's input.
+
+    def order_of(self, name, matrix):
+        """As keywords for the packer."""
+        if not self.ordered or not re.search(self.ordered, name):
+            return {}
+        key = name.replace("up_proj", "gate_proj") if self.up_ordered_as_gate else name
+        random = torch.Generator().manual_seed(zlib.crc32(key.encode()))
+        return {"order": torch.randperm(matrix.shape[-1], generator=random)}
 
     def save(self, folder, runnable=False):
         """Writes the checkpoint, and returns a model in f32 of the values that it stands for."""
@@ -86,7 +97,8 @@ class Quantised:
             pack = next((pack for pattern, pack in packers if re.search(pattern, name)), None)
             if pack is None:
                 continue
-            tensors, exact[name] = pack(stored.pop(name).float())
+            matrix = stored.pop(name).float()
+            tensors, exact[name] = pack(matrix, **self.order_of(name, matrix))
             for key, tensor in tensors.items():
                 start = name.removesuffix(".weight") if key.startswith(".") else name
                 stored[start + key] = tensor.contiguous()
@@ -138,6 +150,11 @@ tensor_fp8 = partial(fp8, rows=0, columns=0, suffix="_scale")
 channel_fp8 = partial(scaled_fp8, rows=1, columns=0)
 mxfp8 = partial(mx, bits=8, suffixes=("", "_scale"))
 asymmetric_gptq = partial(gptq, zero_points=True)
+deepseek_v4_fp8 = partial(fp8, suffix=".scale", powers=True, dtype=torch.float8_e8m0fnu)
+DEEPSEEK_V4 = replace(
+    sized("deepseek-v4", intermediate_size=192, mlp_layer_types=["moe"] * 3),
+    published={"expert_dtype": "fp4"},
+)
 
 
 def mixed_config(**algorithms):
@@ -264,13 +281,17 @@ FORMATS = {
     ),
     "fp8-step": Quantised(sized("step-3.7"), BLOCKS, fp8, r"\.moe\.\w+_proj\.weight$"),
     "mxfp4-beside-fp8": Quantised(
-        replace(
-            sized("deepseek-v4", intermediate_size=192, mlp_layer_types=["moe"] * 3),
-            published={"expert_dtype": "fp4"},
-        ),
+        DEEPSEEK_V4,
         UE8M0,
         partial(mx, suffixes=("", ".scale"), dtypes=(torch.int8, torch.float8_e8m0fnu)),
-        exceptions={SHARED: partial(fp8, suffix=".scale", powers=True, dtype=torch.float8_e8m0fnu)},
+        exceptions={SHARED: deepseek_v4_fp8},
+    ),
+    # NVIDIA's DeepSeek-V4 adds ModelOpt's settings to those of the FP8 checkpoint.
+    "nvfp4-beside-fp8": Quantised(
+        DEEPSEEK_V4,
+        mixed_config(experts="NVFP4") | UE8M0 | {"moe_quant_algo": "NVFP4"},
+        nvfp4,
+        exceptions={SHARED: deepseek_v4_fp8},
     ),
     "int8": Quantised(
         sized("mixtral"),
@@ -296,12 +317,27 @@ FORMATS = {
         sized("qwen3"),
         gptq_config(sym=False, desc_act=True),
         asymmetric_gptq,
-        exceptions={r"experts\.\d+\.down": partial(asymmetric_gptq, reorder=True)},
+        ordered="down_proj",
     ),
-    "plain-gptq-v2-ordered": Quantised(
+    # With partial groups, and an expert that is in no order, as one without calibration data is.
+    "int4-gptq-ordered": Quantised(
+        sized("deepseek-v3"),
+        gptq_config(sym=False, desc_act=True, group_size=64),
+        partial(asymmetric_gptq, columns=64),
+        ordered=r"experts\.(?!1\.)",
+    ),
+    "int8-compressed-ordered": Quantised(
+        sized("nemotron-3-nano"),
+        compressed_config("int", num_bits=8, strategy="group", group_size=32, actorder="group"),
+        partial(packed_int, bits=8),
+        ordered="_proj",
+    ),
+    "plain-gptq-v2-ordered-apart": Quantised(
         sized("qwen3"),
         gptq_config(sym=False, desc_act=True, group_size=64, checkpoint_format="gptq_v2"),
-        partial(asymmetric_gptq, columns=64, version=2, reorder=True),
+        partial(asymmetric_gptq, columns=64, version=2),
+        ordered="_proj",
+        up_ordered_as_gate=False,
     ),
     "plain-8-bit-zero-points": Quantised(
         sized("qwen3"), gptq_config(sym=False, bits=8), partial(asymmetric_gptq, bits=8)

@@ -54,6 +54,8 @@ typedef struct ExpertdExpertsSpec {
   int32_t group_rows;
   int32_t group_columns;
   int32_t zero_points;
+  // GPTQ's activation order: the columns of gate and up are in an order that is each expert's own.
+  int32_t act_order;
 } ExpertdExpertsSpec;
 
 // One matrix of an expert. Values and scales have the dtypes that the format's traits give; 4-bit
@@ -71,6 +73,9 @@ typedef struct ExpertdExpertSource {
   ExpertdMatrixSource gate;  // [I, H]; its tensors are absent without a gate
   ExpertdMatrixSource up;    // [I, H]
   ExpertdMatrixSource down;  // [H, I]
+  // [H] dense i32, present exactly with act_order: column j of gate and up multiplies
+  // x[column_order[j]]. It is a permutation, which modules do not check.
+  ExpertdTensor column_order;
 } ExpertdExpertSource;
 
 // The weights in a layout of the module's choosing.

@@ -98,9 +98,10 @@ EXPERTD_HOST_DEVICE constexpr int PairOffset(int pair) { return pair % 4 * 4 + p
 
 // One matrix of images that lie one after another. The pointers are into the first image.
 struct ImageMatrix {
-  char* weights;  // [panels, steps, StepBytes(layout)]
-  char* scales;   // [panels, groups, record_bytes], or null
-  char* bias;     // [panels, places] f32, or null
+  char* weights;       // [panels, steps, StepBytes(layout)]
+  char* scales;        // [panels, groups, record_bytes], or null
+  char* bias;          // [panels, places] f32, or null
+  char* column_order;  // [columns] i32, or null: see ExpertdExpertSource
   int64_t image_bytes;
   StepLayout layout;
   int32_t panels;
@@ -128,6 +129,9 @@ struct ImageMatrix {
   }
   EXPERTD_HOST_DEVICE float* Bias(int image, int panel) const {
     return reinterpret_cast<float*>(bias + image * image_bytes) + panel * kPanelRows;
+  }
+  EXPERTD_HOST_DEVICE int32_t* ColumnOrder(int image) const {
+    return reinterpret_cast<int32_t*>(column_order + image * image_bytes);
   }
 };
 
@@ -176,6 +180,7 @@ inline Images LayOutImages(const ExpertdExpertsSpec& spec, void* first) {
   BumpAllocator image(first);
   Images images = {LayOutMatrix(spec, spec.intermediate, spec.hidden, spec.gated != 0, image),
                    LayOutMatrix(spec, spec.hidden, spec.intermediate, /*gated=*/false, image)};
+  if (spec.act_order) images.gate_up.column_order = image.Take<char>(spec.hidden * sizeof(int32_t));
   images.gate_up.image_bytes = images.down.image_bytes = image.bytes();
   return images;
 }

@@ -63,6 +63,7 @@ struct FormatTraits {
   bool global_scale = false;  // Whether each matrix has an f32 that multiplies all its scales.
   bool zero_points = false;   // Whether each group may have its own.
   int default_zero = 0;       // The zero point of a group that has none.
+  bool act_order = false;     // Whether experts may have GPTQ's activation order.
 
   bool takes_f16 = true;  // As activations. Every format takes bf16, and on a CPU f32.
   // What a kernel may quantise the activations to: see ExpertdKernel::quantises_activations.
@@ -131,7 +132,8 @@ inline constexpr FormatTraits kWeightFormats[] = {
      .scales = ScaleEncoding::kActivation,
      .groups = {.columns = 32, .multiples = true, .whole_rows = true},
      .zero_points = true,
-     .default_zero = 8},
+     .default_zero = 8,
+     .act_order = true},
     {.format = EXPERTD_WEIGHTS_NVFP4,
      .name = "NVFP4",
      .keyword = "nvfp4",
@@ -163,7 +165,8 @@ inline constexpr FormatTraits kWeightFormats[] = {
      .packing = EXPERTD_U8,
      .width_multiple = 32,
      .scales = ScaleEncoding::kActivation,
-     .groups = {.columns = 32, .multiples = true, .whole_rows = true}},
+     .groups = {.columns = 32, .multiples = true, .whole_rows = true},
+     .act_order = true},
 };
 
 inline constexpr int kWeightFormatCount = sizeof kWeightFormats / sizeof kWeightFormats[0];

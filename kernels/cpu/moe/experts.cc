@@ -76,6 +76,7 @@ uint64_t Experts::Place(void* base) {
     matrix->global_scales =
         FormatTraitsOf(spec_.format).global_scale ? allocator.Take<float>(columns) : nullptr;
   }
+  if (spec_.act_order) column_orders_ = allocator.Take<int32_t>(spec_.experts * spec_.hidden);
   return allocator.bytes();
 }
 
@@ -99,6 +100,10 @@ void Experts::Store(int64_t expert, const ExpertdExpertSource& source) {
   });
   Append(down_, expert,
          [&](int64_t panel) { Pack(spec_, kernel_, source.down, {down_, expert, panel, 0}); });
+  if (spec_.act_order) {
+    std::memcpy(column_orders_ + expert * spec_.hidden, source.column_order.data,
+                spec_.hidden * sizeof(int32_t));
+  }
   if (++stored_ < spec_.experts) return;
   for (const PackedMatrix* matrix : {&gate_up_, &down_}) {
     for (const PackedMatrix::Share& share : matrix->shares) DropPages(share.room);

@@ -35,6 +35,10 @@ class Experts {
   // Of images, these have only the sizes.
   const PackedMatrix& gate_up() const { return gate_up_; }
   const PackedMatrix& down() const { return down_; }
+  // With activation order: that of a stored expert, or of an image.
+  const int32_t* ColumnOrder(int32_t index) const {
+    return images_ ? images_->gate_up.ColumnOrder(index) : column_orders_ + index * spec_.hidden;
+  }
   uint64_t bytes() const { return pages_.get_deleter().bytes; }
 
  private:
@@ -51,6 +55,7 @@ class Experts {
   const std::optional<Images> images_;
   PackedMatrix gate_up_;
   PackedMatrix down_;
+  int32_t* column_orders_ = nullptr;  // [experts, H]
   Pages pages_;
   int64_t stored_ = 0;
 };

@@ -1,6 +1,7 @@
 // The segments' tokens are taken in chunks that fit a bounded scratch. For each:
 //   1. Range-check the ids, and sort the slots by expert into rows.
-//   2. Convert x to operands, once per token, or once per row if the kernel cannot gather.
+//   2. Convert x to operands, once per token, or once per row if the kernel cannot gather or the
+//      experts have activation order.
 //   3. h = activation(x * gate, x * up), for all experts in one parallel loop.
 //   4. y = h * down, likewise. A kernel with integer products first splits h, as it did x.
 //   5. Sum each token's rows of y in slot order.
@@ -8,6 +9,7 @@
 // the threads nor on the other tokens.
 
 #include <algorithm>
+#include <cstring>
 #include <optional>
 #include <span>
 
@@ -52,6 +54,15 @@ int64_t Pitch(int64_t width, ExpertdDType dtype) {
   return PaddedWidth(CeilDiv(width * ElementBytes(dtype), sizeof(float))) * sizeof(float);
 }
 
+// to[j] = from[order[j]], for elements of kBytes.
+template <int64_t kBytes>
+void Gather(std::span<const int32_t> order, const char* from, char* to) {
+  for (const int32_t column : order) {
+    std::memcpy(to, from + column * kBytes, kBytes);
+    to += kBytes;
+  }
+}
+
 struct Scratch {
   Scratch(BumpAllocator& allocator, const ThreadPool& pool, const FusedMoeCall& call,
           const Experts& experts)
@@ -59,7 +70,8 @@ struct Scratch {
         h{.pitch =
               Pitch(experts.gate_up().panels * experts.gate_up().outputs, call.kernel->operand)},
         y{.pitch = Pitch(experts.down().panels * experts.down().outputs, EXPERTD_F32)},
-        x_copies(call.kernel->evenly_spaced_rows ? TopK(call) : 1),
+        x_by_row(call.kernel->evenly_spaced_rows || experts.spec().act_order),
+        x_copies(x_by_row ? TopK(call) : 1),
         max_tokens(MaxTokens(call, x_copies * x.pitch + TopK(call) * (h.pitch + y.pitch))),
         sort(allocator, max_tokens * TopK(call), experts.spec().experts),
         queue(allocator, pool, experts.spec().experts, max_tokens * TopK(call)) {
@@ -82,6 +94,7 @@ struct Scratch {
   Buffer x;          // [tokens or rows, H] operands
   Buffer h;          // [rows, I] operands
   Buffer y;          // [rows, H] f32
+  bool x_by_row;     // Otherwise by token.
   int64_t x_copies;  // Of a token, at most.
   int64_t max_tokens;
   SlotSort sort;
@@ -111,8 +124,8 @@ class Chunk {
     SortSlots();
     scratch_.queue.Fill(scratch_.sort);
     ThreadPool& pool = device_.pool;
-    pool.ForEachRow(tokens_, scratch_.x_copies * scratch_.x.pitch,
-                    [this](int64_t token) { ConvertInput(token); });
+    pool.ForEachRow(tokens_ * scratch_.x_copies, scratch_.x.pitch,
+                    [this](int64_t index) { ConvertInput(index); });
     const PanelQueue::Next down = {experts_.down(), [this](const Block& block, Range panels) {
                                      const ImageMatrix& matrix = experts_.images()->down;
                                      const int32_t image = ImageOf(block.expert);
@@ -169,21 +182,27 @@ class Chunk {
     device_.isa.sum_rows(row, spec_.dtype, {to, to_dtype, spec_.hidden});
   }
 
-  void ConvertInput(int64_t token) const {
+  // Of a slot if x is by row, and otherwise of a token.
+  void ConvertInput(int64_t index) const {
+    const int64_t token = index / scratch_.x_copies;
     const std::span<const int32_t> rows(scratch_.sort.row + token * top_k_, top_k_);
-    if (std::ranges::max(rows) < 0) return;
-    const auto [segment, index] = scratch_.tokens[token];
-    const char* x = Row(segment->x, index);
+    const int32_t row = scratch_.x_by_row ? scratch_.sort.row[index] : std::ranges::max(rows);
+    if (row < 0) return;
+    const auto [segment, in_segment] = scratch_.tokens[token];
+    const char* x = Row(segment->x, in_segment);
+    char* const staged = scratch_.y.Row(index);  // y is not in use yet.
+    if (spec_.act_order) {
+      const std::span order(experts_.ColumnOrder(ImageOf(scratch_.sort.bucket[index])),
+                            spec_.hidden);
+      spec_.dtype == EXPERTD_F32 ? Gather<4>(order, x, staged) : Gather<2>(order, x, staged);
+      x = staged;
+    }
     if (args_.weight_on_input) {
-      const float rounded = Round(*Row<float>(segment->topk_weights, index), spec_.dtype);
-      char* const weighted = scratch_.y.Row(token);  // y is not in use yet.
-      Convert(x, rounded, weighted, spec_.dtype);
-      x = weighted;
+      const float rounded = Round(*Row<float>(segment->topk_weights, in_segment), spec_.dtype);
+      Convert(x, rounded, staged, spec_.dtype);
+      x = staged;
     }
-    if (!kernel_.evenly_spaced_rows) return WriteOperands(x, scratch_.x.Row(token));
-    for (const int32_t row : rows) {
-      if (row >= 0) WriteOperands(x, scratch_.x.Row(row));
-    }
+    WriteOperands(x, scratch_.x.Row(scratch_.x_by_row ? row : token));
   }
 
   void WriteOperands(const char* x, char* operands) const {
@@ -233,9 +252,8 @@ class Chunk {
   }
 
   void GateUp(const Block& block, int64_t first_output, Rows& rows, PanelProduct& product) const {
-    const bool in_order = kernel_.evenly_spaced_rows;
     for (int i = 0, row = block.first_row; i < block.rows; ++i, ++row) {
-      rows[i] = scratch_.x.Row(in_order ? row : scratch_.token_of_row[row]);
+      rows[i] = scratch_.x.Row(scratch_.x_by_row ? row : scratch_.token_of_row[row]);
     }
     product.row_pitch = scratch_.x.pitch;
     product.activation = &spec_.activation;

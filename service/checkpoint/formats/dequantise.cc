@@ -38,6 +38,11 @@ std::array<float, 256> CodeValues(ValueEncoding encoding) {
   return values;
 }
 
+// Of a row that UnpackValues gave.
+uint8_t CodeAt(const uint8_t* row, int64_t column, int bits) {
+  return bits == 8 ? row[column] : row[column / 2] >> (column % 2 * 4) & 15;
+}
+
 }  // namespace
 
 ExpertdTensor Dequantise(const StoredMatrix& stored, ExpertdDType dtype, Converter& converter) {

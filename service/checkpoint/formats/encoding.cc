@@ -13,7 +13,8 @@ std::string EncodingText(const Encoding& encoding) {
                           ? absl::StrCat(encoding.group_rows, "x", encoding.group_columns)
                       : encoding.group_rows == 1 ? "per row"
                                                  : "per tensor",
-                      encoding.zero_points ? " with zero points" : "");
+                      encoding.zero_points ? " with zero points" : "",
+                      encoding.act_order ? " in activation order" : "");
 }
 
 ExpertdExpertsSpec WithEncoding(ExpertdExpertsSpec spec, const Encoding& encoding) {
@@ -21,6 +22,7 @@ ExpertdExpertsSpec WithEncoding(ExpertdExpertsSpec spec, const Encoding& encodin
   spec.group_rows = encoding.group_rows;
   spec.group_columns = encoding.group_columns;
   spec.zero_points = encoding.zero_points;
+  spec.act_order = encoding.act_order;
   return spec;
 }
 

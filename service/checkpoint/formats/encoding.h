@@ -16,6 +16,7 @@ struct Encoding {
   int32_t group_rows = 0;     // 0 in a quantised format: one scale serves the whole matrix.
   int32_t group_columns = 0;  // 0 for whole rows.
   bool zero_points = false;
+  bool act_order = false;  // Only of served experts; a stored matrix has `reordered`.
 
   const FormatTraits& traits() const { return FormatTraitsOf(format); }
   bool operator==(const Encoding&) const = default;
@@ -24,7 +25,7 @@ struct Encoding {
 // "fp8 128x128", "int4 per row with zero points", "mxfp4", "unquantised".
 std::string EncodingText(const Encoding& encoding);
 
-// `spec` with this format, these groups and these zero points.
+// `spec` with this encoding.
 ExpertdExpertsSpec WithEncoding(ExpertdExpertsSpec spec, const Encoding& encoding);
 
 }  // namespace expertd::service

@@ -21,6 +21,13 @@ absl::StatusOr<Encoding> ExactEncoding(absl::Span<const StoredExpert> experts) {
   const StoredMatrix& first = experts.front().up;
   Encoding common = first.encoding;
   for (const StoredExpert& expert : experts) {
+    if (expert.gate.reordered || expert.up.reordered) {
+      if (Present(expert.gate.values) && ColumnOrder(expert.gate) != ColumnOrder(expert.up)) {
+        return absl::UnimplementedError(
+            absl::StrCat(expert.gate.name, " has another activation order than ", expert.up.name));
+      }
+      common.act_order = true;
+    }
     for (const StoredMatrix* matrix : {&expert.gate, &expert.up, &expert.down}) {
       if (!Present(matrix->values)) continue;
       const Encoding& own = matrix->encoding;
@@ -28,10 +35,6 @@ absl::StatusOr<Encoding> ExactEncoding(absl::Span<const StoredExpert> experts) {
         return absl::UnimplementedError(absl::StrCat(matrix->name, " is ", EncodingText(own),
                                                      ", but ", first.name, " is ",
                                                      EncodingText(first.encoding)));
-      }
-      if (matrix->reordered && matrix != &expert.down) {
-        return absl::UnimplementedError(absl::StrCat(
-            matrix->name, " has activation order, which scatters each group's columns"));
       }
       if (!own.traits().quantised()) continue;
       const bool whole_blocks = own.group_rows == common.group_rows && own.group_rows != 0 &&
@@ -85,18 +88,41 @@ ExpertdTensor PermuteRows(const ExpertdTensor& tensor, const std::vector<int64_t
   return permuted;
 }
 
-ExpertdTensor PermuteColumns(const ExpertdTensor& values, int bits,
-                             const std::vector<int64_t>& order, Converter& converter) {
+// Column j of the result is column order[j] of `values`, whose codes have 4 or 8 bits.
+ExpertdTensor PermuteColumns(const ExpertdTensor& values, int bits, absl::Span<const int64_t> order,
+                             Converter& converter) {
+  if (!Present(values)) return values;
   const ExpertdTensor permuted = converter.Allocate(values.dtype, ops::Shape(values));
   auto* out = static_cast<uint8_t*>(permuted.data);
+  const int64_t bytes = values.shape[1];  // Of a row.
+  auto* const wide = static_cast<uint8_t*>(converter.Allocate(EXPERTD_U8, {2 * bytes}).data);
   for (int64_t row = 0; row < values.shape[0]; ++row) {
     const auto* const codes = static_cast<const uint8_t*>(ops::Select(values, row).data);
-    const auto code = [&](int64_t i) { return CodeAt(codes, order[i], bits); };
-    for (int64_t i = 0; i < values.shape[1]; ++i) {
-      *out++ = bits == 8 ? code(i) : code(2 * i) | code(2 * i + 1) << 4;
+    if (bits == 8) {
+      for (const int64_t column : order) *out++ = codes[column];
+      continue;
     }
+    for (int64_t i = 0; i < bytes; ++i) {
+      wide[2 * i] = codes[i] & 15;
+      wide[2 * i + 1] = codes[i] >> 4;
+    }
+    for (int64_t i = 0; i < bytes; ++i) *out++ = wide[order[2 * i]] | wide[order[2 * i + 1]] << 4;
   }
   return permuted;
+}
+
+// Where the groups of gate and up are of scattered columns, this brings each group's together, and
+// leaves the module to gather the input in the same order. `order` is empty if the columns lie so
+// already, as they may in a few experts of a layer.
+void SortInputs(absl::Span<const int64_t> order, const ExpertdExpertsSpec& spec,
+                ExpertdExpertSource& expert, Converter& converter) {
+  expert.column_order = converter.Allocate(EXPERTD_I32, {spec.hidden});
+  auto* const columns = static_cast<int32_t*>(expert.column_order.data);
+  if (order.empty()) return std::iota(columns, columns + spec.hidden, 0);
+  std::ranges::copy(order, columns);
+  const int bits = FormatTraitsOf(spec.format).bits;
+  for (ExpertdMatrixSource* matrix : {&expert.gate, &expert.up})
+    matrix->values = PermuteColumns(matrix->values, bits, order, converter);
 }
 
 // An expert computes the same with its neurons in any order. So where the down matrix's groups are
@@ -150,10 +176,11 @@ ExpertdExpertSource ServeExpert(const StoredExpert& stored, const ExpertdExperts
                                 .up = serve(stored.up, stored.up_bias),
                                 .down = serve(stored.down, stored.down_bias)};
   if (!repack) return expert;
-  CheckedColumnOrder(stored.gate, converter);
-  CheckedColumnOrder(stored.up, converter);
-  const std::vector<int64_t> order = CheckedColumnOrder(stored.down, converter);
-  if (!order.empty()) SortNeurons(order, traits.bits, expert, converter);
+  CheckedColumnOrder(stored.gate, converter);  // ExactEncoding has compared it with up's.
+  const std::vector<int64_t> inputs = CheckedColumnOrder(stored.up, converter);
+  if (spec.act_order) SortInputs(inputs, spec, expert, converter);
+  const std::vector<int64_t> neurons = CheckedColumnOrder(stored.down, converter);
+  if (!neurons.empty()) SortNeurons(neurons, traits.bits, expert, converter);
   return expert;
 }
 

@@ -31,11 +31,6 @@ float GlobalScale(const StoredMatrix& stored, Converter& converter);
 // ColumnOrder, which fails the converter if the matrix was not known to be reordered.
 std::vector<int64_t> CheckedColumnOrder(const StoredMatrix& stored, Converter& converter);
 
-// Of a row that UnpackValues gave.
-inline uint8_t CodeAt(const uint8_t* row, int64_t column, int bits) {
-  return bits == 8 ? row[column] : row[column / 2] >> (column % 2 * 4) & 15;
-}
-
 }  // namespace expertd::service
 
 #endif  // EXPERTD_SERVICE_CHECKPOINT_FORMATS_UNPACK_H_

@@ -21,7 +21,7 @@ not_under_mps = pytest.mark.skipif(mps.active(), reason="under MPS this could ha
 # Between them: shared experts with and without a gate, biases, latent projections, a router with
 # an input of its own, weighted inputs, and every weight format.
 MODELS = ["qwen1.5", "deepseek-v3", "gpt-oss", "llama-4-text", "gemma-4-text", "nemotron-3-super"]
-MODELS += ["fp8-blocks", "mxfp4", "int4-zero-points"]
+MODELS += ["fp8-blocks", "mxfp4", "int4-zero-points", "nvfp4", "mxfp8", "int8", "int4-gptq-ordered"]
 
 
 def launch(model, **options):

@@ -91,10 +91,8 @@ WHOLE = {
     ),
     "gptq": all_in(
         "int4-gptq-ordered-down",
-        exceptions={
-            "q_proj.weight": partial(asymmetric_gptq, reorder=True),
-            "o_proj.weight": partial(asymmetric_gptq, bits=8),
-        },
+        exceptions={"o_proj.weight": partial(asymmetric_gptq, bits=8)},
+        ordered=r"q_proj|mlp\.",
     ),
     "awq": all_in("int4-awq"),
     "auto-round": all_in("int4-auto-round"),

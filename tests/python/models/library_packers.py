@@ -84,9 +84,9 @@ def tensors_of(module):
     return {f".{name}": tensor.clone() for name, tensor in module.state_dict().items()}
 
 
-def gptqmodel(matrix, settings):
+def gptqmodel(matrix, settings, order=None):
     rows, columns = matrix.shape
-    groups = (torch.randperm(columns) if settings["desc_act"] else torch.arange(columns)) // GROUP
+    groups = (torch.arange(columns) if order is None else order.argsort()) // GROUP
     bits, symmetric = settings["bits"], settings["sym"]
     module = TorchLinear(bits, GROUP, symmetric, settings["desc_act"], columns, rows, bias=False)
     module.pack_original(*on_a_grid(matrix, groups, symmetric, bits), groups.int())
@@ -100,7 +100,12 @@ def gptqmodel(matrix, settings):
 
 def gptq(**settings):
     config = gptq_config(**settings)
-    return Quantised(CASE, config, partial(gptqmodel, settings=config))
+    return Quantised(
+        CASE,
+        config,
+        partial(gptqmodel, settings=config),
+        ordered="_proj" if config["desc_act"] else None,
+    )
 
 
 def autoawq(matrix):
@@ -139,7 +144,7 @@ CHECKPOINTS = {
     "int4-gptq-zero-points": gptq(sym=False),
     "int4-gptq-v2": gptq(sym=False, checkpoint_format="gptq_v2"),
     "int8-gptq": gptq(bits=8),
-    "plain-gptq-ordered": gptq(sym=False, desc_act=True),
+    "int4-gptq-ordered": gptq(sym=False, desc_act=True),
     "int4-awq": Quantised(CASE, AWQ, autoawq),
     "int4-auto-round": auto_round("auto_round:auto_gptq", symmetric=True),
     "int4-auto-round-gptq-zero-points": auto_round("auto_round:auto_gptq", symmetric=False),

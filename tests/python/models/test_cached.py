@@ -28,7 +28,8 @@ DISTINCT_FORMATS = {
     "nvfp4",
     "int8",
     "int4-zero-points",
-    "int4-gptq-ordered-down",
+    "int4-gptq-ordered",
+    "mxfp8",
 }
 CHECKPOINTS = [
     *FAMILIES,
@@ -73,7 +74,7 @@ def test_every_format(name, mock_modules, tmp_path):
         check_both_devices(client, name, model)
 
 
-@pytest.mark.parametrize("name", ["qwen1.5", "mxfp4", "fp8-one-layer"])
+@pytest.mark.parametrize("name", ["qwen1.5", "mxfp4", "fp8-one-layer", "int4-gptq-ordered"])
 def test_on_a_gpu(name, gpu, tmp_path):
     model = save(name, tmp_path)
     with launch(gpu, tmp_path) as client:

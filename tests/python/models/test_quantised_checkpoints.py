@@ -92,7 +92,7 @@ def test_mixtral_takes_the_usual_names_too(tmp_path):
     [
         ("plain-beside-bitsandbytes", "fp8", "fp8", 0.055),
         ("plain-beside-bitsandbytes", "int4", "int4", 0.12),
-        ("plain-gptq-v2-ordered", "fp8", "fp8", 0.055),
+        ("plain-gptq-v2-ordered-apart", "fp8", "fp8", 0.055),
         ("fp8-stacked", "int4", "int4", 0.12),
         ("nvfp4-compressed", "fp8", "nvfp4", TOLERANCE),
     ],

@@ -184,7 +184,7 @@ __global__ __launch_bounds__(kMaxWarps* Wave::kWidth) void StreamGateUp(
     for (int i = portable::WaveInBlock(wave); i < Stretch<W>::Count(matrix);
          i += blockDim.x / Wave::kWidth) {
       Stretch<W>(matrix, agreed, panel, q, i)
-          .Multiply(call.segment.x + token * call.segment.x_stride, 1, sums);
+          .Multiply(call.segment.InputOf(token, slot - token * call.k), 1, sums);
     }
   }
   const float gate = SumBlock(sums) + bias;

@@ -187,7 +187,7 @@ __global__ __launch_bounds__(kMaxWarps* Wave::kWidth, kMaxSharing) void Multiply
     bias = reinterpret_cast<const float2*>(gate_up.Bias(expert, slice))[wave.thread()];
   }
   for (int at = 8 * wave.thread(); at < gate_up.steps * kStepColumns; at += 8 * blockDim.x) {
-    CopyAsync(SharedAddress(x + at), call.segment.x + token * call.segment.x_stride + at,
+    CopyAsync(SharedAddress(x + at), call.segment.InputOf(token, pick) + at,
               at < gate_up.columns ? 16 : 0);
   }
   CommitCopies();

@@ -17,6 +17,7 @@
 
 #include "kernels/abi/ops/fused_moe.h"
 #include "kernels/gpu/portable/moe/fused_moe_plan.h"
+#include "kernels/gpu/portable/moe/stage_inputs.h"
 
 namespace expertd::portable::moe {
 
@@ -119,24 +120,33 @@ inline PlanSegment Describe(const Piece& piece, const ExpertdTensor& x, int64_t 
 template <typename Launcher, typename Quantiser>
 PlanSegment Prepare(Launcher& launcher, const Args& args, const Piece& piece,
                     const Scratch<Quantiser>& scratch, bool quantise = false) {
-  const ExpertdMoeSegment& segment = piece.segment;
-  ExpertdTensor x = piece.RowsOf(segment.x);
-  if (args.weight_on_input || !RowsAligned(x, 16)) {
-    const int64_t stride = scratch.ExpertsOf(args).down.outputs();
-    const StageTokensBody stage{
-        .x = x,
-        .weights = args.weight_on_input ? piece.RowsOf(segment.topk_weights) : ExpertdTensor{},
-        .staged = scratch.y + piece.in_batch * stride,
+  const auto& experts = scratch.ExpertsOf(args);
+  const int64_t stride = experts.down.outputs();
+  ExpertdTensor x = piece.RowsOf(piece.segment.x);
+  if (experts.spec.act_order || args.weight_on_input || !RowsAligned(x, 16)) {
+    const int64_t copies = experts.spec.act_order ? TopK(args) : 1;
+    const StageInputsBody stage{
+        .segment = Describe(piece, x, args.global_experts),
+        .gate_up = experts.gate_up,
+        .images = static_cast<const int32_t*>(args.images.data),
+        .first_expert = static_cast<int32_t>(args.first_expert),
+        .experts = static_cast<int32_t>(experts.spec.experts),
+        .copies = static_cast<int32_t>(copies),
+        .dtype = x.dtype,
+        .weight_on_input = args.weight_on_input != 0,
+        .staged = scratch.y + piece.in_batch * copies * stride,
         .stride = stride,
     };
-    launcher.Run(piece.tokens, stage);
+    launcher.Run(piece.tokens * copies, stage);
     x.data = stage.staged;
-    x.strides[0] = stride;
+    x.strides[0] = copies * stride;
   }
   if constexpr (requires { &Quantiser::Run; }) {
     if (quantise) Quantiser::Run(launcher, piece, scratch.quantised, x);
   }
-  return Describe(piece, x, args.global_experts);
+  PlanSegment prepared = Describe(piece, x, args.global_experts);
+  if (experts.spec.act_order) prepared.pick_stride = static_cast<int32_t>(stride);
+  return prepared;
 }
 
 template <typename Launcher, typename Quantiser>

@@ -74,6 +74,12 @@ struct PlanSegment {
   int32_t begin, end;  // The tokens' places in the batch.
   int32_t global_experts;
   ExpertdDType ids_dtype;
+  int32_t pick_stride;  // In x. It is 0 unless each of a token's slots has a copy of its own.
+
+  // `token` counts from `begin`.
+  EXPERTD_DEVICE const uint16_t* InputOf(int64_t token, int32_t pick) const {
+    return x + token * x_stride + pick * pick_stride;
+  }
 
   // Which of the `experts` from `first_expert` on a slot picks, or -1. `token` counts from `begin`.
   template <typename Wave>
@@ -143,7 +149,7 @@ struct FusedMoePlan {
     terms[slot].offset = row * y_stride;
     if (row < 0) return;
     const Slot at = Locate(slot);
-    row_sources[row] = at.segment.x + at.token * at.segment.x_stride;
+    row_sources[row] = at.segment.InputOf(at.token, at.pick);
   }
 
   template <typename Wave>
@@ -163,33 +169,6 @@ struct FusedMoePlan {
       total += scanned.total;
     }
     if (wave.thread() == 0) *counts = {total, {}};
-  }
-};
-
-// Copies tokens that the GEMM cannot read in place: rows that do not start on 16
-// bytes, or that are to be weighted first. A block copies one.
-struct StageTokensBody {
-  static constexpr int kThreads = 256;
-  using Local = NoLocal;
-
-  ExpertdTensor x;        // [T, H]
-  ExpertdTensor weights;  // [T, 1] f32, optional
-  uint16_t* staged;       // out [T, stride]
-  int64_t stride;
-
-  template <typename Wave>
-  EXPERTD_DEVICE void operator()(const Wave& wave, Local& /*local*/) const {
-    const int64_t token = wave.block();
-    float weight = 1;
-    if (Present(weights)) {
-      weight = static_cast<const float*>(weights.data)[token * weights.strides[0]];
-      weight = Widen<Wave>(Narrow<Wave>(weight, x.dtype), x.dtype);
-    }
-#pragma unroll 4
-    for (int64_t column = wave.thread(); column < x.shape[1]; column += kThreads) {
-      const float value = LoadFloat<Wave>(x.data, x.dtype, token * x.strides[0] + column);
-      staged[token * stride + column] = Narrow<Wave>(value * weight, x.dtype);
-    }
   }
 };
 
