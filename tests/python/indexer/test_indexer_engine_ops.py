@@ -134,6 +134,104 @@ def test_the_newer_decode_top_k(indexer, name, shape):
     assert_same(indices, winners(logits, [0] * 4, lengths, 512))
 
 
+def test_persistent_topk_ranks_nan_first(indexer):
+    logits = torch.tensor([[torch.inf, 3, torch.nan, -torch.inf, -3e38, torch.nan, torch.nan]])
+    given = indexer.put(logits, ints([6]))
+    for expected in [2, 5], [0, 2, 5], [0, 1, 2, 4, 5]:
+        indices = indexer.full((1, len(expected)), 7)
+        indexer.client.vllm_ops.persistent_topk(*given, indices, None, len(expected), 6)
+        assert indices.tolist() == [expected]
+    assert given[0].isnan().sum() == 3
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_top_k_of_16_bit_logits(indexer, dtype):
+    vllm, sglang = indexer.client.vllm_ops, indexer.client.sglang_ops
+    logits, lengths = indexer.put(randn(2, 512, dtype=dtype))[:, :300], indexer.put(ints([300, 90]))
+    expected = winners(logits.cpu().float(), [0, 0], [300, 90], 20)
+    zeros, table = indexer.put(ints([0, 0]), torch.arange(300, dtype=torch.int32).repeat(2, 1))
+    for op in (
+        lambda out: vllm.top_k_per_row_prefill(logits, zeros, lengths, out, 2, 512, 1, 20),
+        lambda out: vllm.top_k_per_row_decode(logits, 1, lengths, out, 2, 512, 1, 20),
+        lambda out: vllm.persistent_topk(logits, lengths, out, None, 20, 300),
+        lambda out: sglang.deepseek_v4_topk_transform_512(logits, lengths, table, out, 1),
+    ):
+        op(indices := indexer.full((2, 20), 7))
+        assert_same(indices, expected)
+    assert_same(sglang.fast_topk_v2(logits, lengths, 20), expected)
+    assert_same(sglang.fast_topk_transform_ragged_fused(logits, lengths, zeros, 20), expected)
+    rows = indexer.put(sums([1, 1]))
+    assert_same(sglang.fast_topk_transform_fused(logits, lengths, table, rows, 20), expected)
+
+
+def test_bf16_head_weights(indexer):
+    ops, pages = indexer.client.vllm_ops, indexer.pages([70])
+    q, weights = reference.quantize(randn(1, 32, 128))[0], randn(1, 32, dtype=torch.bfloat16)
+    expected = pages.logits(q[None], weights.float(), [70], 70)
+    q, weights, length, table = indexer.put(q, weights, ints([70]), pages.table)
+    keys = indexer.put(pages.keys, pages.scales)
+    assert_scores(ops.fp8_mqa_logits(q, *keys, weights, 0 * length, length), expected)
+    paged = ops.fp8_paged_mqa_logits(q[None], pages.cache, weights, length, table, None, 70)
+    assert_scores(paged, expected)
+
+
+@pytest.mark.parametrize("size", [32, 64])
+def test_keys_shorter_than_128(indexer, size):
+    """They quantise and score as they would with zeros after them."""
+    ops, lengths, block = indexer.client.vllm_ops, [37, 0, 16], 16
+    k, (table, count) = randn(53, size, dtype=torch.bfloat16), reference.block_table(lengths, block)
+    slots = [
+        reference.slots_of(r, torch.arange(n), block) for r, n in zip(table, lengths, strict=True)
+    ]
+    slots = torch.cat(slots).long()
+    keys, scales = reference.quantize_keys(torch.nn.functional.pad(k, (0, 128 - size)), ue8m0=True)
+    keys = keys[:, :size].contiguous()
+    # Other layers' blocks lie between this cache's.
+    memory = indexer.full((count, 2, block, 1, size + 4), 0xFF, torch.uint8)
+    cache, given = memory[:, 1], indexer.put(table)
+    skipped = indexer.put(torch.cat([k, 2 * k[:1]]), torch.cat([slots, ints([-1], torch.int64)]))
+    ops.indexer_k_quant_and_cache(skipped[0], cache, skipped[1], size, "ue8m0")
+    expected = torch.full((count, 2, block * (size + 4)), 0xFF, dtype=torch.uint8)
+    for slot, key, scale in zip(slots.tolist(), keys, scales, strict=True):
+        stored, place = expected[slot // block, 1], slot % block
+        stored[place * size :][:size] = key.view(torch.uint8)
+        stored[block * size + 4 * place :][:4] = scale.view(torch.uint8)
+    assert_same(memory.flatten(2), expected)
+
+    dst = indexer.full((55, size), 7, torch.uint8), indexer.full((55, 4), 7, torch.uint8)
+    ops.cp_gather_indexer_k_quant_cache(cache, *dst, given, indexer.put(sums(lengths)))
+    assert_same(dst[0][:53], keys.view(torch.uint8))
+    assert_same(dst[1][:53].view(torch.float32), scales)
+    assert all((part[53:] == 7).all() for part in dst)
+
+    q, weights = randn(3, 2, 8, size).to(FN), randn(6, 8)
+    rows = torch.full((6, 40), -torch.inf, dtype=torch.float64)
+    for row, (first, length) in enumerate([(0, 36), (0, 37), (0, 0), (0, 0), (37, 15), (37, 16)]):
+        own = (part[first : first + length] for part in (keys, scales))
+        rows[row, :length] = reference.scores([q[row // 2, row % 2]], *own, [weights[row]])[0]
+    q, weights = indexer.put(q, weights)
+
+    def score(context_lens, table=given):
+        context_lens = indexer.put(ints(context_lens))
+        return ops.fp8_paged_mqa_logits(q, cache, weights, context_lens, table, None, 40)
+
+    assert_scores(score(lengths), rows)
+    assert_scores(score([[36, 37], [0, 0], [15, 16]]), rows)
+    for refused, message in [
+        (lambda: score([41, 0, 0]), r"context_lens\[0\] is 41, but must be from 0 to 40"),
+        (lambda: score(lengths, given[:, :2]), "request 0's number of keys is 37"),
+        (lambda: score(lengths, given * 0 - 1), r"block_table\[0,0\] is -1"),
+        (lambda: ops.indexer_k_quant_and_cache(k, cache, slots + 999, size, ""), "slot_mapping"),
+        (lambda: ops.indexer_k_quant_and_cache(k, cache, slots, 128, ""), "quant_block_size is"),
+        (
+            lambda: ops.cp_gather_indexer_k_quant_cache(cache, *dst, given, sums([0, 0, 56])),
+            "is 56",
+        ),
+    ]:
+        with pytest.raises(expertd.Error, match=message):
+            refused()
+
+
 def test_what_vllm_would_misread_is_refused(client):
     ops, cache = client.vllm_ops, client.indexer_cache(1)
     x, fp8, scales = randn(2, 128), torch.empty(2, 128, dtype=FN), torch.empty(2, 1)

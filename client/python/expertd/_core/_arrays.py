@@ -84,11 +84,37 @@ def reinterpret(array: Array, dtype: DType) -> Array:
     return array.view(_dtype_like(array, dtype))
 
 
+def framework(array: Array) -> Any:
+    """torch or NumPy, for the functions that both have under one name."""
+    return sys.modules["torch"] if is_torch(array) else np
+
+
+def cast(array: Array, dtype: DType) -> Array:
+    """An adopted array's values in `dtype`; the array itself if it has that already."""
+    dtype = _dtype_like(array, dtype)
+    return array.to(dtype) if is_torch(array) else array.astype(dtype, copy=False)
+
+
 def as_float32(name: str, array: Array | None) -> Array | None:
-    if array is None:
-        return None
+    return None if array is None else cast(adopt(name, array), "float32")
+
+
+def widened(name: str, array: Array) -> Array:
+    """16-bit floats as float32, which changes no value. Other dtypes stay as they are."""
     array = adopt(name, array)
-    return array.float() if is_torch(array) else array.astype(np.float32, copy=False)
+    return cast(array, "float32") if dtype_name(array.dtype) in ("float16", "bfloat16") else array
+
+
+def alike(name: str, array: Array, like: Array) -> Array:
+    """`array` in the framework and on the device of an adopted one."""
+    if is_torch(like):
+        return framework(like).as_tensor(adopt(name, array), device=like.device)
+    return np.asarray(on_host(name, array))
+
+
+def arange_like(like: Array, count: int) -> Array:
+    """0 to count - 1 as int64, in the framework and on the device of an adopted array."""
+    return framework(like).arange(count, device=like.device) if is_torch(like) else np.arange(count)
 
 
 def copy(to: Array, source: Array) -> None:

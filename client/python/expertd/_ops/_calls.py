@@ -26,6 +26,11 @@ def choose(name: str, choices: Mapping[Any, Any], value: object) -> Any:
     return choices[value]
 
 
+def expect(name: str, value: object, wanted: object) -> None:
+    if value != wanted:
+        raise Error("INVALID_ARGUMENT", f"{name} is {value}, but must be {wanted}")
+
+
 def within(name: str, value: int, least: int, most: int) -> int:
     if not least <= value <= most:
         raise Error("INVALID_ARGUMENT", f"{name} is {value}, but must be from {least} to {most}")

@@ -2,16 +2,27 @@
 
 from __future__ import annotations
 
-from expertd._core._arrays import Array, adopt, as_float32
+from expertd._core._arrays import (
+    Array,
+    adopt,
+    alike,
+    arange_like,
+    as_float32,
+    cast,
+    reinterpret,
+    widened,
+)
+from expertd._core._types import Error
 from expertd._ops._all import Ops
-from expertd._ops._calls import choose
-from expertd._ops._vllm import slots_per_token
+from expertd._ops._calls import choose, expect
+from expertd._ops._indexer import shape_of
+from expertd._ops._vllm import replace_rows, slots_per_token, token_ids
 
 _SCORINGS = {"sigmoid": "sigmoid", "sqrtsoftplus": "sqrt_softplus", "softmax": "softmax"}
 
 
 class SglangOps:
-    """Outputs are written in place, but for those of `moe_fused_gate` and `fast_topk_*`.
+    """`moe_fused_gate`, `hash_topk` and `fast_topk_*` return results; the others write in place.
 
     Under softmax SGLang adds the bias to the logits, so that it changes the weights too.
     """
@@ -45,12 +56,18 @@ class SglangOps:
         gating_output: Array,
         renormalize: bool = False,
         correction_bias: Array | None = None,
+        routed_scaling_factor: float = 1.0,
+        num_fused_shared_experts: int = 0,
     ) -> None:
+        """The outputs' width counts the shared experts. Only renormalised weights are scaled."""
         self._client.route(
             gating_output,
             slots_per_token("topk_weights", topk_weights),
             scoring="sigmoid",
             renormalize=renormalize,
+            scale=routed_scaling_factor,
+            defer_scale=not renormalize,
+            shared_slots=num_fused_shared_experts,
             bias=correction_bias,
             out=(topk_weights, topk_ids),
         )
@@ -63,26 +80,94 @@ class SglangOps:
         scoring_func: str = "sigmoid",
         num_fused_shared_experts: int = 0,
         renormalize: bool = True,
-        routed_scaling_factor: float = 1.0,
+        routed_scaling_factor: float | None = 1.0,
         apply_routed_scaling_factor_on_output: bool = False,
         moe_softcapping: float = 0.0,
         num_expert_group: int = 1,
         topk_group: int = 1,
+        *,
+        bias_alt: Array | None = None,
+        input_ids: Array | None = None,
+        bias_alt_token_id: int | None = None,
+        num_token_non_padded: Array | None = None,
+        renormalize_epsilon: float = 0.0,
+        packed_out: Array | None = None,
+        sqrtsoftplus_log1p: bool = False,
     ) -> tuple[Array, Array]:
-        """`topk` counts the shared experts."""
+        """`topk` counts the shared experts.
+
+        Tokens whose id is `bias_alt_token_id` take `bias_alt`. Those from `num_token_non_padded` on
+        get ids -1 and weights 0. `packed_out` gets each slot's id above its weight's bf16 bits.
+        `sqrtsoftplus_log1p` is not read: it picks between two formulas of one function.
+        """
+        scoring = choose("scoring_func", _SCORINGS, str(scoring_func).lower())
+        softmax = scoring == "softmax"
+        scale = 1.0 if routed_scaling_factor is None else routed_scaling_factor
+        has_epsilon = renormalize and renormalize_epsilon > 0  # Route takes none.
+        is_padding = None
+        if num_token_non_padded is not None:
+            rows = arange_like(adopt("scores", scores), shape_of("scores", scores, 2)[0])
+            is_padding = rows >= alike("num_token_non_padded", num_token_non_padded, rows)
+
+        def route(chosen_bias: Array | None) -> tuple[Array, Array]:
+            return self._client.route(
+                scores,
+                topk,
+                scoring=scoring,
+                bias=as_float32("bias", chosen_bias),
+                bias_mode="logits" if softmax else "selection",
+                rank_by_logits=softmax,
+                softcap=moe_softcapping if softmax else 0.0,
+                n_group=num_expert_group,
+                topk_group=topk_group,
+                group_scoring="top2_sum",
+                shared_slots=num_fused_shared_experts,
+                renormalize=renormalize and not has_epsilon,
+                scale=scale,
+                defer_scale=has_epsilon or not apply_routed_scaling_factor_on_output,
+                is_padding=is_padding,
+            )
+
+        weights, ids = route(bias)
+        if input_ids is not None:
+            if bias_alt is None or bias_alt_token_id is None:
+                raise Error("INVALID_ARGUMENT", "input_ids needs bias_alt and bias_alt_token_id")
+            is_alt = token_ids(input_ids, scores) == bias_alt_token_id
+            replace_rows((weights, ids), is_alt, route(bias_alt))
+
+        applied = scale if apply_routed_scaling_factor_on_output else 1.0
+        routed = topk - num_fused_shared_experts
+        if has_epsilon:
+            weights *= applied / (weights[:, :routed].sum(1)[:, None] + renormalize_epsilon)
+        if num_fused_shared_experts:  # Unlike Route's, their weights ignore the routed ones.
+            weights[:, routed:] = (ids[:, routed:] >= 0) * (applied / scale)
+        if packed_out is not None:
+            packed = adopt("packed_out", packed_out)
+            expect("packed_out's shape", list(packed.shape), list(ids.shape))
+            bits = cast(reinterpret(cast(weights, "bfloat16"), "int16"), "int32")
+            packed[...] = ids << 16 | bits & 0xFFFF
+        return weights, ids
+
+    def hash_topk(
+        self,
+        router_logits: Array,
+        input_ids: Array,
+        tid2eid: Array,
+        num_fused_shared_experts: int = 0,
+        routed_scaling_factor: float = 1.0,
+        scoring_func: str = "sqrtsoftplus",
+    ) -> tuple[Array, Array]:
+        """The table's experts, renormalised but unscaled; then shared ones of weight 1 / scale."""
         return self._client.route(
-            scores,
-            topk,
-            scoring=choose("scoring_func", _SCORINGS, scoring_func),
-            bias=as_float32("bias", bias),
-            bias_mode="logits" if scoring_func == "softmax" else "selection",
+            router_logits,
+            shape_of("tid2eid", tid2eid, 2)[1] + num_fused_shared_experts,
+            scoring=choose("scoring_func", {"sqrtsoftplus": "sqrt_softplus"}, scoring_func),
+            input_ids=input_ids,
+            tid2eid=tid2eid,
             shared_slots=num_fused_shared_experts,
-            renormalize=renormalize,
+            renormalize=True,
             scale=routed_scaling_factor,
-            defer_scale=not apply_routed_scaling_factor_on_output,
-            softcap=moe_softcapping,
-            n_group=num_expert_group,
-            topk_group=topk_group,
+            defer_scale=True,
         )
 
     def moe_align_block_size(
@@ -123,7 +208,9 @@ class SglangOps:
     def fast_topk_v2(
         self, score: Array, lengths: Array, topk: int, row_starts: Array | None = None
     ) -> Array:
-        return self._client.top_k_per_row_decode(score, lengths, topk, row_starts=row_starts)
+        return self._client.top_k_per_row_decode(
+            widened("score", score), lengths, topk, row_starts=row_starts
+        )
 
     def fast_topk_transform_fused(
         self,
@@ -135,7 +222,7 @@ class SglangOps:
         row_starts: Array | None = None,
     ) -> Array:
         return self._client.top_k_per_row_decode(
-            score,
+            widened("score", score),
             lengths,
             topk,
             row_starts=row_starts,
@@ -153,7 +240,11 @@ class SglangOps:
         row_starts: Array | None = None,
     ) -> Array:
         return self._client.top_k_per_row_decode(
-            score, lengths, topk, row_starts=row_starts, index_offsets=topk_indices_offset
+            widened("score", score),
+            lengths,
+            topk,
+            row_starts=row_starts,
+            index_offsets=topk_indices_offset,
         )
 
     def deepseek_v4_topk_transform_512(
@@ -166,7 +257,7 @@ class SglangOps:
         raw_indices: Array | None = None,
     ) -> None:
         self._client.top_k_per_row_decode(
-            scores,
+            widened("scores", scores),
             seq_lens,
             slots_per_token("page_indices", page_indices),
             block_table=page_table,

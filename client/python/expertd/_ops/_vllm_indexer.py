@@ -4,19 +4,15 @@ from __future__ import annotations
 
 import math
 
-from expertd._core._arrays import Array, adopt, is_torch, reinterpret
+from expertd._core._arrays import Array, adopt, framework, is_torch, reinterpret, widened
 from expertd._core._types import Error
 from expertd._ops._all import Ops
-from expertd._ops._calls import choose
+from expertd._ops._calls import choose, expect
 from expertd._ops._indexer import shape_of
 from expertd._ops._indexer_cache import KEY_GROUP, IndexerCache, RemoteBlocks, as_cache
+from expertd._ops._short_keys import ShortKeyCache, has_short_keys
 
 _DIVISORS = {"torch.float8_e4m3fn": 448.0, "torch.float8_e4m3fnuz": 224.0}
-
-
-def _expect(name: str, value: object, wanted: object) -> None:
-    if value != wanted:
-        raise Error("INVALID_ARGUMENT", f"{name} is {value}, but must be {wanted}")
 
 
 def _rows(name: str, array: Array, count: int) -> Array:
@@ -59,8 +55,8 @@ def _logits(logits: Array, rows: int, *strides: int) -> Array:
     own = _strides(logits)
     for dim, size in enumerate(shape_of("logits", logits, 2)):
         if size > 1:
-            _expect(f"stride{dim}", strides[dim], own[dim])
-    return _rows("logits", logits, rows)
+            expect(f"stride{dim}", strides[dim], own[dim])
+    return widened("logits", _rows("logits", logits, rows))
 
 
 def _cache(kv_cache: IndexerCache | Array, q: Array | None = None) -> IndexerCache:
@@ -96,8 +92,8 @@ class VllmIndexerOps:
         x, values = adopt("input", input), adopt("output_q", output_q)
         scales = adopt("output_s", output_s)
         divisor = choose("output_q's dtype", _DIVISORS, str(values.dtype))
-        _expect("fp8_min", fp8_min, -divisor)
-        _expect("fp8_max", fp8_max, divisor)
+        expect("fp8_min", fp8_min, -divisor)
+        expect("fp8_max", fp8_max, divisor)
         x, values = _matrix("input", x), _matrix("output_q", values)
         scales = _matrix("output_s", scales)
         transposed = scales.ndim == 2 and _strides(scales)[1] != 1
@@ -118,9 +114,13 @@ class VllmIndexerOps:
         quant_block_size: int,
         scale_fmt: str | None,
     ) -> None:
-        _expect("quant_block_size", quant_block_size, KEY_GROUP)
+        cache, ue8m0 = _cache(kv_cache), scale_fmt == "ue8m0"
+        if has_short_keys(cache):
+            ShortKeyCache(self._client, cache).store(k, slot_mapping, quant_block_size, ue8m0=ue8m0)
+            return
+        expect("quant_block_size", quant_block_size, KEY_GROUP)
         self._client.indexer_k_quant_and_cache(
-            k, _cache(kv_cache), slot_mapping, ue8m0=scale_fmt == "ue8m0", skip_negative_slots=True
+            k, cache, slot_mapping, ue8m0=ue8m0, skip_negative_slots=True
         )
 
     def cp_gather_indexer_k_quant_cache(
@@ -131,15 +131,19 @@ class VllmIndexerOps:
         block_table: Array,
         cu_seq_lens: Array,
     ) -> None:
+        cache = _cache(kv_cache)
+        if has_short_keys(cache):
+            ShortKeyCache(self._client, cache).gather(dst_k, dst_scale, block_table, cu_seq_lens)
+            return
         keys, scales = adopt("dst_k", dst_k), adopt("dst_scale", dst_scale)
         if keys.itemsize == 1:
             keys = reinterpret(keys, "uint8")
         if scales.itemsize == 1:
             wanted = 4 * shape_of("dst_k", keys, 2)[1] // KEY_GROUP
-            _expect("dst_scale's width", shape_of("dst_scale", scales, 2)[1], wanted)
+            expect("dst_scale's width", shape_of("dst_scale", scales, 2)[1], wanted)
             scales = reinterpret(scales, "float32")
         self._client.gather_indexer_k_quant_cache(
-            _cache(kv_cache), block_table, cu_seq_lens, out=(keys, scales)
+            cache, block_table, cu_seq_lens, out=(keys, scales)
         )
 
     def fp8_mqa_logits(
@@ -152,6 +156,7 @@ class VllmIndexerOps:
         cu_seqlen_ke: Array,
     ) -> Array:
         scales = adopt("kv_scales", kv_scales).reshape(-1)
+        weights = widened("weights", weights)
         return self._client.fp8_mqa_logits(q, kv, scales, weights, cu_seqlen_ks, cu_seqlen_ke)
 
     def fp8_paged_mqa_logits(
@@ -165,9 +170,13 @@ class VllmIndexerOps:
         max_model_len: int,
     ) -> Array:
         """`schedule_metadata` only divides the work, and is not read."""
-        cache = _cache(kv_cache_fp8, adopt("q_fp8", q_fp8))
+        q, weights = adopt("q_fp8", q_fp8), widened("weights", weights)
+        cache = _cache(kv_cache_fp8, q)
+        if has_short_keys(cache):
+            short = ShortKeyCache(self._client, cache)
+            return short.logits(q, weights, context_lens, block_tables, max_model_len)
         return self._client.fp8_paged_mqa_logits(
-            q_fp8, cache, weights, context_lens, block_tables, max_keys=max_model_len
+            q, cache, weights, context_lens, block_tables, max_keys=max_model_len
         )
 
     def top_k_per_row_prefill(
@@ -217,8 +226,14 @@ class VllmIndexerOps:
         k: int,
         max_seq_len: int,
     ) -> None:
-        """`lengths` has an entry for each row. `workspace` and `max_seq_len` are not read."""
+        """NaN ranks first. `lengths` has an entry for each row.
+
+        `workspace` and `max_seq_len` are not read.
+        """
         rows = shape_of("logits", logits, 2)[0]
+        logits = widened("logits", logits)
+        # Left to its default, +inf becomes the largest finite value, and so ranks second.
+        logits = framework(logits).nan_to_num(logits, nan=math.inf, neginf=-math.inf)
         lengths = adopt("lengths", lengths).reshape(-1)
         self._client.top_k_per_row_decode(logits, lengths, k, out=_indices(indices, rows, k))
 
