@@ -1,5 +1,5 @@
 // How a call's misses are split between the CPU and the link to the GPU, so that both end together.
-// It goes by what each has lately taken while the other was working too. It reads no clock.
+// It goes by what each has lately taken. It reads no clock.
 
 #ifndef EXPERTD_SERVICE_CACHE_SPLIT_H_
 #define EXPERTD_SERVICE_CACHE_SPLIT_H_
@@ -39,6 +39,9 @@ class Split {
     // `share` is how much of the measured work this estimate stood for.
     void Correct(double measured_over_predicted, double share);
     void Fade();
+    // Keeps an estimate that is not being measured plausible beside a related one that is.
+    void KeepAbove(const Estimate& less);
+    void KeepBelow(const Estimate& more);
 
     double seconds = 0;
     double samples = 0;
@@ -51,8 +54,12 @@ class Split {
   static void AddWeights(int32_t tokens, KnotWeights& weights);
   double SecondsOf(const KnotWeights& weights) const;
 
-  Estimate fetch_;
+  // The CPU and the link read the same memory, so a fetch may be faster while the CPU is idle.
+  Estimate fetch_, fetch_alone_;
+  bool cpu_idle_ = false;  // By the latest choice.
   std::array<Estimate, kKnots.size()> cpu_;
+  // A share of one expert for one token, which takes longer than each expert of a larger share.
+  Estimate lone_;
   double credit_;  // The seconds that the CPU has lately saved, less those by which it was late.
 };
 

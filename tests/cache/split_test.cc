@@ -18,8 +18,11 @@ struct Rates {
   double fetch_seconds = kFetchSeconds;
   double cpu_seconds = kFetchSeconds;  // To read an expert. Each token adds a sixteenth.
   std::function<double(int call)> cpu_stall = [](int) { return 0; };
+  double fetch_beside_cpu = 1;  // How much longer a fetch takes while the CPU reads too.
 
-  double Link(size_t experts) const { return experts * fetch_seconds; }
+  double Link(size_t experts, size_t misses) const {
+    return experts * fetch_seconds * (experts < misses ? fetch_beside_cpu : 1);
+  }
   double Cpu(std::span<const int32_t> tokens, int call) const {
     double seconds = tokens.empty() ? 0 : cpu_stall(call);
     for (const int32_t each : tokens) seconds += cpu_seconds * (1 + (each - 1) / 16.0);
@@ -45,9 +48,10 @@ Totals Simulate(Split& split, const Rates& machine, int calls,
     const auto cpu = [&](size_t fetched) {
       return machine.Cpu(std::span(misses).subspan(fetched), call);
     };
-    const auto both = [&](size_t fetched) { return std::max(machine.Link(fetched), cpu(fetched)); };
+    const auto link = [&](size_t fetched) { return machine.Link(fetched, misses.size()); };
+    const auto both = [&](size_t fetched) { return std::max(link(fetched), cpu(fetched)); };
     const size_t fetched = totals.last_fetched = split.Choose(misses, 0, {}).fetched;
-    if (fetched > 0) split.NoteFetches(fetched, machine.Link(fetched));
+    if (fetched > 0) split.NoteFetches(fetched, link(fetched));
     if (fetched < misses.size()) split.NoteCpu(std::span(misses).subspan(fetched), cpu(fetched));
     totals.split += both(fetched);
     totals.link_alone += both(misses.size());
@@ -69,6 +73,23 @@ TEST(Split, BothSidesEndTogetherAtAnyRates) {
     const bool lopsided = totals.best_split == totals.better_half();
     EXPECT_LE(totals.split, (lopsided ? 1.1 : 1.01) * totals.best_split) << cpu_over_link;
   }
+}
+
+// The host's memory is little faster than the link, and the CPU's threads take a while to start.
+TEST(Split, FewMissesAreSplitByWhatEachWayReallyTakes) {
+  const Rates machine = {.cpu_seconds = 0.7 * kFetchSeconds,
+                         .cpu_stall = [](int) { return kFetchSeconds / 2; },
+                         .fetch_beside_cpu = 1.4};
+  Split split(kSplitImageBytes);
+  double taken = 0, best = 0;
+  for (int call = 0; call < 2000; ++call) {
+    const Totals totals = Simulate(split, machine, 1, std::vector<int32_t>(1 + call % 4, 1));
+    if (call < 40) continue;
+    taken += totals.split;
+    best += totals.best_split;
+  }
+  EXPECT_LE(taken, 1.03 * best);
+  EXPECT_EQ(Simulate(split, machine, 1, {1}).last_fetched, 1);
 }
 
 TEST(Split, PrefillLeavesThinlyUsedExpertsToTheCpu) {
