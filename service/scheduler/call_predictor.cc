@@ -47,7 +47,7 @@ std::optional<Pass> CallPredictor::Finish(Clock::time_point now, Clock::duration
   }
   pass_began_ = now;
   const int64_t calls = std::exchange(pass_calls_, 0);
-  return Pass{.calls = calls, .pace = elapsed / calls};
+  return Pass{.calls = calls, .pace = elapsed / calls, .tokens = cost_.tokens};
 }
 
 std::optional<Clock::time_point> CallPredictor::AwaitedUntil(Clock::time_point now,

@@ -20,6 +20,7 @@ using Place = const ExpertdExperts*;
 struct Pass {
   int64_t calls = 0;
   Clock::duration pace{};  // The mean time from the end of one call to the end of the next.
+  int64_t tokens = 0;      // Of its last call.
 };
 
 // A frontend calls the same layers in the same order again and again, with work of its own, the

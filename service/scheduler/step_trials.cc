@@ -37,7 +37,10 @@ void StepTrials::AddPass(uint64_t client, const Pass& pass, Clock::time_point no
   Frontend& frontend = frontends_[client];
   frontend.latest = pass;
   frontend.seen = now;
-  if (running_ && now >= next_trial_) End();
+  frontend.tokens.Add(pass.tokens);
+  const bool outgrown = HasOutgrownTrial(frontend);
+  load_changed_ |= outgrown;
+  if (running_ && (outgrown || now >= next_trial_)) End();
   if (std::exchange(frontend.mixed_pass, false)) return;
 
   if (frontend.role == Role::kInStep) {
@@ -59,6 +62,14 @@ void StepTrials::AddPass(uint64_t client, const Pass& pass, Clock::time_point no
   } else if (frontend.role == Role::kApart && frontend.pace_apart.value() <= slowest_pace_) {
     frontend.Become(Role::kInStep);
   }
+}
+
+// Larger calls gain more in step. Ending a trial that wins is the costlier mistake, so that takes
+// the larger change.
+bool StepTrials::HasOutgrownTrial(const Frontend& frontend) const {
+  const int64_t then = frontend.tokens_at_trial, now = frontend.tokens.value();
+  if (then == 0) return false;
+  return running_ ? frontend.role == Role::kInStep && 8 * now <= then : now >= 2 * then;
 }
 
 int64_t StepTrials::CountInStep(Clock::time_point now) const {
@@ -87,6 +98,7 @@ void StepTrials::Begin(Clock::duration latest_pace, Clock::time_point now) {
 
   int64_t most_calls = 0;
   for (auto& [client, frontend] : frontends_) {
+    frontend.tokens_at_trial = is_timed(frontend) ? frontend.tokens.value() : 0;
     if (is_fast(frontend)) most_calls = std::max(most_calls, frontend.latest.calls);
     if (is_timed(frontend)) {
       frontend.Become(is_fast(frontend) ? Role::kInStep : Role::kLeftOut);

@@ -41,12 +41,16 @@ class StepTrials {
     // In step: a count that each pass raises if it beats that pace, and lowers if not.
     int lead = 0;
     bool mixed_pass = false;  // Its current pass is partly apart and partly in step.
+    Typical<int64_t> tokens;
+    int64_t tokens_at_trial = 0;  // When the latest trial began, if it was timed then.
     Pass latest;
     Clock::time_point seen;  // When its latest pass ended.
   };
   using Frontends = std::map<uint64_t, Frontend>;  // By client.
 
   int64_t CountInStep(Clock::time_point now) const;  // Without those that have fallen idle.
+  // Whether a frontend's calls have changed so much that the latest trial may now go the other way.
+  bool HasOutgrownTrial(const Frontend& frontend) const;
   // Does nothing until two frontends of about the same pace have been timed.
   void Begin(Clock::duration latest_pace, Clock::time_point now);
   void LeaveOutSlowest(Clock::time_point now);

@@ -39,8 +39,9 @@ struct Habit {
   bool wanders = false;   // Picks each layer at random.
   Duration begins = 0us;  // Or up to 50 ms later.
   Duration lasts = 1h;
-  Duration grows_after = 1h;  // From then on its calls have 16 times the tokens.
-  Duration pause = 0us;       // It is idle for so long just before that.
+  Duration grows_after = 1h;  // From then on its calls have `growth` times the tokens.
+  double growth = 16;
+  Duration pause = 0us;  // It is idle for so long just before that.
 };
 
 struct Frontend final : Job {
@@ -160,9 +161,9 @@ class Simulation {
       if (frontend.layer != 0) continue;
       frontend.due += habit.between_passes;
       const bool prefill = habit.prefills_in > 0 && frontend.prefills() % habit.prefills_in == 0;
-      const int64_t growth = now > kStart + habit.grows_after ? 16 : 1;
-      if (growth > 1 && frontend.next.tokens == habit.tokens) frontend.due += habit.pause;
-      frontend.next.tokens = prefill ? 2048 : growth * habit.tokens;
+      const double growth = now > kStart + habit.grows_after ? habit.growth : 1;
+      if (growth != 1 && frontend.next.tokens == habit.tokens) frontend.due += habit.pause;
+      frontend.next.tokens = prefill ? 2048 : std::lround(growth * habit.tokens);
     }
     landed_ = now;
     in_flight_.pop_front();
@@ -254,9 +255,17 @@ TEST(Scheduler, TrialsFollowTheLoad) {
   // Two of these lose in step, until their batches grow.
   Habit growing = {.tokens = 1, .gap = 100us, .grows_after = 300ms};
   EXPECT_GT(Gain(std::vector(2, growing), {.run = 10s}), 1.1);
+  const Simulation grown(std::vector(2, growing), {.run = 1500ms});
+  EXPECT_GT(grown[0].merged_calls, grown[0].calls / 2);
   // Their pace from before a pause says nothing about the trial after it.
   growing.pause = 5s;
   EXPECT_GT(Gain(std::vector(2, growing), {.run = 6500ms}), 1.05);
+
+  // These gain in step, until their batches shrink.
+  const std::vector shrinking(2, Habit{.gap = 100us, .grows_after = 300ms, .growth = 1.0 / 16});
+  const Simulation large(shrinking, {.run = 300ms}), both(shrinking, {.run = 1500ms});
+  EXPECT_GT(large[0].merged_calls, large[0].calls * 3 / 4);
+  EXPECT_LT(both[0].merged_calls - large[0].merged_calls, (both[0].calls - large[0].calls) / 10);
 }
 
 TEST(Scheduler, DeviceWhoseCallsOutlastTheLongestWaitGainsToo) {
