@@ -51,6 +51,7 @@ struct ProjectBody {
   static constexpr int kThreads = kWarps * Wave::kWidth;
   static constexpr int kOutputs = 16 * kM, kTokens = 8 * kN;
   static constexpr int kUnroll = kAligned && kM == 1 ? 8 : 1;
+  static constexpr int kResidentBlocks = kUnroll > 1 ? 1 : 0;  // Leaves registers for the loads.
   struct Local {
     float sums[kWarps][kTokens][16 + 4];  // Padded against bank conflicts.
   };
@@ -79,6 +80,8 @@ struct ProjectBody {
           w[u][m] = LoadColumns<kAligned>(weight_rows[m], column, columns);
         for (int n = 0; n < kN; ++n) x[u][n] = LoadColumns<kAligned>(x_rows[n], column, columns);
       }
+      // Without this the compiler moves each load down to its use, and waits for memory each time.
+      if constexpr (kUnroll > 1) wave.SyncWave();
 #pragma unroll
       for (int u = 0; u < kUnroll; ++u) {
 #pragma unroll

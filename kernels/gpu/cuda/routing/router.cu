@@ -23,7 +23,7 @@ constexpr int kMaxTokens = 16, kMaxExperts = 128;
 template <ExpertdDType kDType, typename Route>
 struct RouterBody {
   using Project = ProjectBody<kDType, 1, kMaxTokens / 8, true>;
-  static constexpr int kThreads = Project::kThreads;
+  static constexpr int kThreads = Project::kThreads, kResidentBlocks = Project::kResidentBlocks;
   static_assert(Route::kThreads <= kThreads);
   struct Local {
     typename Project::Local project;
@@ -46,7 +46,7 @@ constexpr size_t kParameterBytes = 4096;  // The most that every driver takes.
 // As many calls' bodies as fit a launch's parameters.
 template <typename Body>
 struct SideBySide {
-  static constexpr int kThreads = Body::kThreads;
+  static constexpr int kThreads = Body::kThreads, kResidentBlocks = Body::kResidentBlocks;
   using Local = typename Body::Local;
 
   alignas(Body) char bodies[kParameterBytes / sizeof(Body)][sizeof(Body)];
