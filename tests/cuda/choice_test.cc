@@ -117,7 +117,8 @@ class CudaChoice : public testing::Test {
 TEST_F(CudaChoice, OnHopper) {
   EXPECT_THAT(Ladder({}), ElementsAre("1 sliced", "3 mma_narrow", "257 wgmma"));
   EXPECT_THAT(Ladder({.format = EXPERTD_WEIGHTS_FP8}),
-              ElementsAre("1 sliced", "3 mma_narrow", "257 wgmma_widening", "512 wgmma_fp8"));
+              ElementsAre("1 sliced", "3 mma_thin", "129 mma_narrow", "257 wgmma_widening",
+                          "512 wgmma_fp8"));
   EXPECT_THAT(Ladder({.format = EXPERTD_WEIGHTS_MXFP4}),
               ElementsAre("1 sliced", "5 mma_thin", "129 mma_narrow", "257 wgmma_widening",
                           "2049 wgmma_tall"));
@@ -143,14 +144,14 @@ TEST_F(CudaChoice, NarrowExpertsAreNotSliced) {
 TEST_F(CudaChoice, AGemmSupportsAnyNumberOfTokens) {
   for (const int64_t tokens : {5, 16384}) {
     EXPECT_THAT(Supporting({tokens, EXPERTD_WEIGHTS_FP8}),
-                ElementsAre("mma_narrow", "wgmma_fp8", "wgmma_widening", "mma_wide"));
+                ElementsAre("mma_thin", "mma_narrow", "wgmma_fp8", "wgmma_widening", "mma_wide"));
     EXPECT_THAT(Supporting({tokens, EXPERTD_WEIGHTS_INT4}),
                 ElementsAre("mma_thin", "mma_narrow", "wgmma_tall", "wgmma_widening", "mma_wide"));
   }
 }
 
 TEST_F(CudaChoice, MergedCallsKeepToTheirClass) {
-  EXPECT_EQ(Merged({2, EXPERTD_WEIGHTS_FP8}, 1), "mma_narrow");
+  EXPECT_EQ(Merged({2, EXPERTD_WEIGHTS_FP8}, 1), "mma_thin");
   EXPECT_EQ(Merged({1024, EXPERTD_WEIGHTS_FP8}, 1), "wgmma_widening");
   EXPECT_EQ(Merged({1024, EXPERTD_WEIGHTS_FP8}, 2), "wgmma_fp8");
   // Even where no kernel of the class is preferred.

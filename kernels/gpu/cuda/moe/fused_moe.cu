@@ -81,7 +81,12 @@ void RunBatch(Launcher& launcher, const Batch& batch, int tile_rows, LaunchGemm 
       .activation = portable::Activation(experts.spec.activation, experts.spec.gated),
       .dtype = experts.spec.dtype,
       .max_tiles = portable::MaxTiles(scratch.shape.slots, scratch.shape.buckets, tile_rows),
+      .finished = scratch.finished,
+      .first_panels = experts.gate_up.panels,
   };
+  batch.ForEachPiece([&](const Piece& piece) {
+    if (portable::moe::IsStaged(experts.spec, batch.args, piece.segment)) gemm.finished = nullptr;
+  });
   launch_gemm(launcher, gemm);
   gemm.matrix = experts.down;
   gemm.first = false;

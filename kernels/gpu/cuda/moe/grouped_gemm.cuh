@@ -31,6 +31,12 @@ struct GroupedGemm {
   portable::Activation activation;
   ExpertdDType dtype;
   int64_t max_tiles;
+
+  // At each run's first tile, how many of the first GEMM's blocks have stored their part of the
+  // run. Null if the second GEMM's output overwrites the first's input, and so must wait for it
+  // all.
+  int32_t* finished;
+  int32_t first_panels;
 };
 
 // The GEMMs. Each has the most rows that the plan may put in a tile, and the formats that it takes.
@@ -38,7 +44,7 @@ struct GroupedGemm {
 
 struct ThinMma {
   static constexpr int kTileRows = 16;
-  static constexpr bool Takes(const FormatTraits& format) { return format.bits == 4; }
+  static constexpr bool Takes(const FormatTraits& format) { return format.quantised(); }
   template <ExpertdWeightFormat kFormat>
   static void Launch(Launcher& launcher, const GroupedGemm& gemm);
 };

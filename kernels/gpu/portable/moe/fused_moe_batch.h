@@ -80,6 +80,7 @@ struct Scratch {
         terms(memory.Take<SumTerm>(shape.slots)),
         tiles(memory.Take<TileRun>(MaxTiles(shape.slots, shape.buckets, kLeastTileRows))),
         counts(memory.Take<TileCounts>(1)),
+        finished(memory.Take<int32_t>(MaxTiles(shape.slots, shape.buckets, kLeastTileRows))),
         h(memory.Take<uint16_t>(int64_t{shape.slots} * ExpertsOf(args).gate_up.outputs())),
         y(memory.Take<uint16_t>(int64_t{shape.slots} * ExpertsOf(args).down.outputs())),
         quantised(memory.Take<char>(shape.slots * Quantiser::kSlotBytes(args))) {}
@@ -90,6 +91,7 @@ struct Scratch {
   SumTerm* terms;
   TileRun* tiles;
   TileCounts* counts;
+  int32_t* finished;
   uint16_t* h;
   uint16_t* y;  // Until the second GEMM, it holds any staged tokens.
   char* quantised;
@@ -116,6 +118,12 @@ inline PlanSegment Describe(const Piece& piece, const ExpertdTensor& x, int64_t 
   };
 }
 
+// Whether the GEMM cannot read a segment's tokens as they are, so that they are copied to `y`.
+inline bool IsStaged(const ExpertdExpertsSpec& spec, const Args& args,
+                     const ExpertdMoeSegment& segment) {
+  return spec.act_order || args.weight_on_input || !RowsAligned(segment.x, 16);
+}
+
 // Stages or quantises the piece's tokens, if the GEMM cannot read them as they are.
 template <typename Launcher, typename Quantiser>
 PlanSegment Prepare(Launcher& launcher, const Args& args, const Piece& piece,
@@ -123,7 +131,7 @@ PlanSegment Prepare(Launcher& launcher, const Args& args, const Piece& piece,
   const auto& experts = scratch.ExpertsOf(args);
   const int64_t stride = experts.down.outputs();
   ExpertdTensor x = piece.RowsOf(piece.segment.x);
-  if (experts.spec.act_order || args.weight_on_input || !RowsAligned(x, 16)) {
+  if (IsStaged(experts.spec, args, piece.segment)) {
     const int64_t copies = experts.spec.act_order ? TopK(args) : 1;
     const StageInputsBody stage{
         .segment = Describe(piece, x, args.global_experts),
@@ -165,6 +173,7 @@ void Plan(Launcher& launcher, const Batch& batch, int tile_rows, bool quantise,
       .terms = scratch.terms,
       .tiles = scratch.tiles,
       .counts = scratch.counts,
+      .finished = scratch.finished,
   };
   PlanSegment* next = plan.segments;
   batch.ForEachPiece(

@@ -115,6 +115,7 @@ struct FusedMoePlan {
   SumTerm* terms;                // out [slots]
   TileRun* tiles;                // out [MaxTiles]
   TileCounts* counts;            // out
+  int32_t* finished;             // out [MaxTiles]: zeros, from which a GEMM may count by run
 
   PlanSegment segments[EXPERTD_MAX_SEGMENTS];
 
@@ -165,6 +166,7 @@ struct FusedMoePlan {
         const int32_t run = tile / kMaxRunTiles, left = rows - run * run_rows;
         tiles[first + tile] = {ImageOf(expert), first + run * kMaxRunTiles,
                                offsets[expert] + run * run_rows, left < run_rows ? left : run_rows};
+        finished[first + tile] = 0;
       }
       total += scanned.total;
     }

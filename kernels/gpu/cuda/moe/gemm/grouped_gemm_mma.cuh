@@ -2,6 +2,9 @@
 //
 // A block of four warps multiplies one panel by one tile, through a ring of
 // cp.async stages that fits the 99 KB of the smallest cards.
+//
+// Blocks are short, and the last of the first GEMM would leave memory half idle. So a block of the
+// second starts as soon as its own expert's rows of h are stored.
 
 #ifndef EXPERTD_KERNELS_GPU_CUDA_MOE_GEMM_GROUPED_GEMM_MMA_CUH_
 #define EXPERTD_KERNELS_GPU_CUDA_MOE_GEMM_GROUPED_GEMM_MMA_CUH_
@@ -40,6 +43,34 @@ EXPERTD_DEVICE portable::TileRun RunOf(const GroupedGemm& gemm, int32_t tile) {
                : "l"(gemm.tiles + tile)
                : "memory");
   return run;
+}
+
+// Returns once the first GEMM has stored a run's rows. If that takes long, it waits for the whole
+// grid instead, so it never spins without end.
+EXPERTD_DEVICE void AwaitRun(const GroupedGemm& gemm, const portable::TileRun& run, int tile_rows) {
+  constexpr int kMostLooks = 64, kPauseNanoseconds = 256;
+  bool stored = false;
+  if (threadIdx.x == 0 && gemm.finished != nullptr) {
+    const int32_t blocks = (run.rows + tile_rows - 1) / tile_rows * gemm.first_panels;
+    for (int look = 0; !stored && look < kMostLooks; ++look) {
+      if (look > 0) __nanosleep(kPauseNanoseconds);
+      int32_t count;
+      asm volatile("ld.acquire.gpu.global.s32 %0, [%1];"
+                   : "=r"(count)
+                   : "l"(gemm.finished + run.first_tile)
+                   : "memory");
+      stored = count == blocks;
+    }
+  }
+  if (!__syncthreads_or(stored)) AwaitPredecessorAlone();
+}
+
+EXPERTD_DEVICE void CountFinished(const GroupedGemm& gemm, const portable::TileRun& run) {
+  if (gemm.finished == nullptr) return;
+  __syncthreads();
+  if (threadIdx.x != 0) return;
+  asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(gemm.finished + run.first_tile)
+               : "memory");
 }
 
 // A warp's part of the product.
@@ -100,15 +131,13 @@ __global__ __launch_bounds__(kMmaThreads, S::kResidentBlocks) void GroupedGemmMm
     return SharedAddress(ring) + step % S::kStages * S::kStageBytes;
   };
 
-  if (gemm.first) AwaitPredecessor();
-  // The grid is sized for the most tiles that there can be. Block 0 always waits,
-  // so that this grid cannot finish before its predecessor.
+  // The last block always waits for the whole grid before, which keeps the order transitive.
+  if (gemm.first || blockIdx.x == gridDim.x - 1) AwaitPredecessorAlone();
+  StartSuccessor();
+  // The grid is sized for the most tiles that there can be.
   const int tile = blockIdx.x / gemm.matrix.panels;
   const portable::TileRun run = RunOf(gemm, tile);
-  if (tile >= TileCount(gemm)) {
-    if (blockIdx.x == 0) AwaitPredecessor();
-    return;
-  }
+  if (tile >= TileCount(gemm)) return;
   const portable::Work work =
       portable::WorkOf<S::kTileUnit>(run, blockIdx.x, gemm.matrix.panels, S::kTileRows);
   const char* const panel = gemm.matrix.Panel(work.expert, work.part) + thread * 16;
@@ -124,7 +153,7 @@ __global__ __launch_bounds__(kMmaThreads, S::kResidentBlocks) void GroupedGemmMm
 
   // The second GEMM's weights are on their way while the first one finishes.
   for (int step = 0; step < min(S::kStages - 1, steps); ++step) load_weights(step);
-  if (!gemm.first) AwaitPredecessor();
+  if (!gemm.first) AwaitRun(gemm, run, S::kTileRows);
   const TokenLoader<S::kTileRows> tokens(gemm, work, thread);
   for (int step = 0; step < S::kStages - 1; ++step) {
     if (step < steps) tokens.Load(step, stage(step) + W::kStagedBytes);
@@ -144,6 +173,7 @@ __global__ __launch_bounds__(kMmaThreads, S::kResidentBlocks) void GroupedGemmMm
       mine.MultiplyStep(gemm.matrix, stage(step), step, work.rows - mine.first_token);
   }
   mine.Store(gemm, work);
+  if (gemm.first) CountFinished(gemm, run);
 }
 
 template <typename S>
@@ -152,12 +182,13 @@ void LaunchMma(Launcher& launcher, const GroupedGemm& gemm) {
       {gemm.max_tiles * gemm.matrix.panels, kMmaThreads, S::kSharedBytes}, gemm);
 }
 
-// For 4-bit experts with a token or two each. Its small stages let many blocks share an SM, which
+// For quantised experts with a few tokens each. Its small stages let many blocks share an SM, which
 // hides the widening and evens out so short a grid.
 template <ExpertdWeightFormat kFormat>
 void ThinMma::Launch(Launcher& launcher, const GroupedGemm& gemm) {
   WithWeights<kFormat>(gemm.dtype, [&]<typename W>(W) {
-    LaunchMma<MmaShape<W, kTileRows, 1, 3, 8>>(launcher, gemm);
+    constexpr bool kNibbles = W::kTraits.bits == 4;
+    LaunchMma<MmaShape<W, kTileRows, 1, kNibbles ? 3 : 4, kNibbles ? 8 : 5>>(launcher, gemm);
   });
 }
 

@@ -4,6 +4,7 @@
 
 namespace expertd::cuda {
 
+template void ThinMma::Launch<EXPERTD_WEIGHTS_INT8>(Launcher&, const GroupedGemm&);
 template void NarrowMma::Launch<EXPERTD_WEIGHTS_INT8>(Launcher&, const GroupedGemm&);
 template void WideMma::Launch<EXPERTD_WEIGHTS_INT8>(Launcher&, const GroupedGemm&);
 
