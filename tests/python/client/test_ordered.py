@@ -385,6 +385,7 @@ def test_a_frontend_on_the_daemons_gpu_is_warned_once(cuda: str, shared: bool) -
         pytest.skip("no CUDA in torch, or no MPS")
     command = [*([sys.executable, mps.__file__] if shared else []), sys.executable, "-c", FRONTEND]
     variables = os.environ | {"PYTHONPATH": str(Path(expertd.__file__).parents[1])}
+    variables.pop("EXPERTD_MPS_WARNING", None)
     result = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=300)
     assert result.stdout == "12.0 4.0\n", result.stderr
     assert result.stderr.count("nvidia-cuda-mps-control -d") == (0 if shared else 1)

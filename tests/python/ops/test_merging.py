@@ -1,6 +1,9 @@
 """A call has the same bits merged as alone, on each real device."""
 
-from concurrent.futures import ThreadPoolExecutor
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor, wait
+from functools import partial
 
 import pytest
 import torch
@@ -27,47 +30,45 @@ def load(client, form):
     return client.load_experts(**tensors)
 
 
+def check_merged(client, calls, least):
+    """Each of `calls` takes a call's options. Some batch must have `least` of them.
+
+    A GPU is done with one call before Python has made the next, so they queue for a stopped daemon.
+    """
+    alone = [call(merge=False) for call in calls]
+    reports, rounds = [expertd.Report() for _ in calls], 0
+    with ThreadPoolExecutor(len(calls)) as pool:
+        for _ in range(200):
+            os.kill(client.pid, signal.SIGSTOP)
+            try:
+                outs = [pool.submit(c, report=r) for c, r in zip(calls, reports, strict=True)]
+                wait(outs, timeout=0.02)
+            finally:
+                os.kill(client.pid, signal.SIGCONT)
+            for out, wanted, report in zip(outs, alone, reports, strict=True):
+                assert torch.equal(out.result(), wanted), (report.batch_calls, report.kernels)
+            rounds += max(report.batch_calls for report in reports) >= least
+            if rounds == 5:
+                return
+    pytest.fail(f"only {rounds} rounds had a batch of {least} calls")
+
+
 # Alone and together, these sizes lie on either side of where a device changes kernels.
 @pytest.mark.parametrize("tokens", [8, 48, 130])
 @pytest.mark.parametrize("form", ["bf16", "fp8", "mxfp4"])
 def test_merged_calls_have_the_bits_that_they_have_alone(device, form, tokens):
     with expertd.launch(devices=device) as client:
         experts = load(client, form)
-
-        def repeat(seed):
-            generator = torch.Generator().manual_seed(seed)
-            x = torch.randn(tokens, WIDTH, generator=generator).bfloat16()
-            weights, ids = torch.rand(tokens, EXPERTS, generator=generator).topk(K)
-            alone = client.fused_moe(x, experts, weights, ids, merge=False)
-            report = expertd.Report()
-            for _ in range(2000):
-                out = client.fused_moe(x, experts, weights, ids, report=report)
-                assert torch.equal(out, alone), (report.batch_calls, report.kernels)
-                merged.append(report.batch_calls > 2)
-                if sum(merged) >= 50:
-                    break
-
-        merged = []
-        with ThreadPoolExecutor(CLIENTS) as pool:
-            list(pool.map(repeat, range(CLIENTS)))
-        assert sum(merged) >= 50
+        calls = []
+        for _ in range(CLIENTS):
+            x = randn(tokens, WIDTH, dtype=torch.bfloat16)
+            weights, ids = torch.rand(tokens, EXPERTS).topk(K)
+            calls.append(partial(client.fused_moe, x, experts, weights, ids))
+        check_merged(client, calls, least=3)
 
 
 def test_merged_layers_route_as_they_do_alone(cuda, checkpoint):
     """More calls than one launch of a GPU's router takes, and of different sizes."""
     with expertd.launch(devices=cuda, model=checkpoint) as client:
-
-        def repeat(count):
-            x = randn(count, HIDDEN, dtype=torch.bfloat16)
-            alone = client.moe_layer(x, 0, merge=False)
-            report = expertd.Report()
-            for _ in range(2000):
-                assert torch.equal(client.moe_layer(x, 0, report=report), alone), report.kernels
-                merged.append(report.batch_calls > 7)
-                if sum(merged) >= 50:
-                    break
-
-        merged = []
-        with ThreadPoolExecutor(14) as pool:
-            list(pool.map(repeat, range(3, 17)))
-        assert sum(merged) >= 50
+        inputs = [randn(count, HIDDEN, dtype=torch.bfloat16) for count in range(3, 17)]
+        check_merged(client, [partial(client.moe_layer, x, 0) for x in inputs], least=8)
