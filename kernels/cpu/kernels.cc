@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "kernels/cpu/moe/experts.h"
+#include "kernels/cpu/moe/gemv_moe.h"
 #include "kernels/cpu/runtime/ops.h"
 
 namespace expertd::cpu {
@@ -49,7 +50,7 @@ bool Preferred(const Isa&, const Args&) {
 }
 
 bool Preferred(const Isa& isa, const ExpertdFusedMoeArgs& args) {
-  return &isa == &PreferredIsa(args);
+  return &isa == PreferredIsa(args);
 }
 
 std::string Name(const char* op, const Isa& isa) {
@@ -61,6 +62,40 @@ Args Own(const Args& args, const Isa& /*isa*/) {
   return args;
 }
 FusedMoeCall Own(const ExpertdFusedMoeArgs& args, const Isa& isa) { return {args, isa}; }
+
+struct Gemv {
+  static const ExpertdFusedMoeArgs& Args(const void* args) {
+    return *static_cast<const ExpertdFusedMoeArgs*>(args);
+  }
+  static FusedMoeCall Call(const void* args) {
+    return {Args(args), Unwrap(Args(args).experts).isa()};
+  }
+
+  static ExpertdCode Supports(const ExpertdDevice*, const void* args, ExpertdError* reason) {
+    const Experts& experts = Unwrap(Args(args).experts);
+    if (experts.gemv() != nullptr) return EXPERTD_OK;
+    return Fail(reason, EXPERTD_UNAVAILABLE,
+                experts.images() ? "%s has no dot products of bytes" : "they are packed for %s",
+                experts.isa().name);
+  }
+  static uint64_t Scratch(const ExpertdDevice* device, const void* args) {
+    return GemvScratchBytes(Unwrap(device), Call(args));
+  }
+  static ExpertdCode Launch(ExpertdStream* stream, const void* args, void* scratch,
+                            ExpertdError* error) {
+    const auto job = [&device = Unwrap(stream).device, call = Call(args), scratch] {
+      RunGemv(device, call, scratch);
+    };
+    return Enqueue(stream, job, error);
+  }
+};
+
+// It comes last, and is taken when no other is preferred.
+constexpr ExpertdKernel kGemv = {.name = "cpu.fused_moe.gemv",
+                                 .supports = Gemv::Supports,
+                                 .scratch_bytes = Gemv::Scratch,
+                                 .launch = Gemv::Launch,
+                                 .merge_class = kIsas.size() + 1};
 
 template <typename Args>
 struct Op {
@@ -101,11 +136,13 @@ struct Op {
   static const ExpertdKernel* const* Vectorised(const char* op) {
     static const auto kernels = [op]<size_t... kRank>(std::index_sequence<kRank...>) {
       const std::array all = {For<kRank>(op)...};
-      std::array<const ExpertdKernel*, kIsas.size() + 1> offered = {};
-      for (size_t rank = 0, count = 0; rank < all.size(); ++rank) {
-        if (kIsas[rank]->only_experts && !std::is_same_v<Args, ExpertdFusedMoeArgs>) continue;
-        offered[count++] = all[rank];
+      constexpr bool kExperts = std::is_same_v<Args, ExpertdFusedMoeArgs>;
+      std::array<const ExpertdKernel*, kIsas.size() + 2> offered = {};
+      size_t count = 0;
+      for (size_t rank = 0; rank < all.size(); ++rank) {
+        if (kExperts || !kIsas[rank]->only_experts) offered[count++] = all[rank];
       }
+      if (kExperts) offered[count] = &kGemv;
       return offered;
     }(std::make_index_sequence<kIsas.size()>());
     return kernels.data();

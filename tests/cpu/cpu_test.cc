@@ -7,6 +7,7 @@
 #include <filesystem>
 #include <fstream>
 #include <functional>
+#include <optional>
 #include <random>
 #include <string>
 #include <thread>
@@ -17,6 +18,7 @@
 #include "gtest/gtest.h"
 #include "kernels/abi/base/half.h"
 #include "kernels/cpu/moe/experts.h"
+#include "kernels/cpu/moe/gemv_moe.h"
 #include "kernels/cpu/runtime/host.h"
 #include "kernels/cpu/runtime/ops.h"
 #include "tests/support/files.h"
@@ -81,16 +83,25 @@ class Layer {
  public:
   static constexpr int64_t kExperts = 4;
 
-  Layer(Device& device, int64_t hidden, int64_t width)
+  // Images are multiplied by GEMV.
+  enum Layout { kPanels, kImages };
+
+  Layer(Device& device, int64_t hidden, int64_t width, Layout layout = kPanels)
       : device_(device),
-        experts_(device, {.experts = kExperts,
-                          .hidden = hidden,
-                          .intermediate = width,
-                          .dtype = EXPERTD_BF16,
-                          .gated = 1,
-                          .activation = {EXPERTD_SILU, INFINITY}}) {
+        spec_{.experts = kExperts,
+              .hidden = hidden,
+              .intermediate = width,
+              .dtype = EXPERTD_BF16,
+              .gated = 1,
+              .activation = {EXPERTD_SILU, INFINITY}},
+        images_(Map(kExperts * ImageBytes(spec_))),
+        experts_(
+            device, spec_,
+            layout == kImages ? std::optional(LayOutImages(spec_, images_.get())) : std::nullopt) {
     ExpertdError error;
-    EXPECT_EQ(experts_.Allocate(&error), EXPERTD_OK) << error.message;
+    if (layout == kPanels) {
+      EXPECT_EQ(experts_.Allocate(&error), EXPERTD_OK) << error.message;
+    }
     std::vector<uint16_t> values = Random(hidden * width + 3 * kExperts);
     for (int64_t expert = 0; expert < kExperts; ++expert) {
       uint16_t* const first = &values[3 * expert];
@@ -123,16 +134,22 @@ class Layer {
           .out = View(&out[t * hidden], EXPERTD_F32, count, hidden),
           .status = &status};
     }
-    Pages scratch;
-    ExpertdError error;
-    const uint64_t bytes = ScratchBytes(device_, call);
-    EXPECT_EQ(MapPages(bytes, &scratch, &error), EXPERTD_OK) << error.message;
+    const bool gemv = experts_.gemv() != nullptr;
+    const uint64_t bytes = gemv ? GemvScratchBytes(device_, call) : ScratchBytes(device_, call);
+    const Pages scratch = Map(bytes);
     std::memset(scratch.get(), 0xff, bytes);
-    Run(device_, call, scratch.get());
+    gemv ? RunGemv(device_, call, scratch.get()) : Run(device_, call, scratch.get());
     return out;
   }
 
  private:
+  static Pages Map(uint64_t bytes) {
+    Pages pages;
+    ExpertdError error;
+    EXPECT_EQ(MapPages(bytes, &pages, &error), EXPERTD_OK) << error.message;
+    return pages;
+  }
+
   static ExpertdTensor View(void* data, ExpertdDType dtype, int64_t rows, int64_t columns) {
     return {data, dtype, 2, {rows, columns}, {columns, 1}};
   }
@@ -145,6 +162,8 @@ class Layer {
   }
 
   Device& device_;
+  const ExpertdExpertsSpec spec_;
+  const Pages images_;
   Experts experts_;
 };
 
@@ -205,6 +224,22 @@ TEST(FusedMoe, BitsDependOnNeitherThreadsNorNodesNorBatch) {
       const std::vector<float> out = layer.Call(tokens, /*per_segment=*/13);
       EXPECT_TRUE(std::equal(out.begin(), out.end(), expected.begin()))
           << tokens << " tokens on " << testing::PrintToString(threads);
+    }
+  }
+}
+
+// One thread takes whole panels, and many share each panel's pieces.
+TEST(FusedMoe, GemvBitsDependOnNeitherThreadsNorBatch) {
+  Device alone(kVectors, Nodes({1}));
+  const std::vector<float> expected = Layer(alone, 1100, 600, Layer::kImages).Call(40);
+  for (const int threads : {1, 3, 14, 64}) {
+    Device device(kVectors, {{AllowedCpus(), threads}});
+    const Layer layer(device, 1100, 600, Layer::kImages);
+    ASSERT_NE(layer.experts().gemv(), nullptr);
+    for (const int64_t tokens : {1, 2, 3, 7, 40}) {
+      const std::vector<float> out = layer.Call(tokens, /*per_segment=*/13);
+      EXPECT_TRUE(std::equal(out.begin(), out.end(), expected.begin()))
+          << tokens << " tokens on " << threads << " threads";
     }
   }
 }

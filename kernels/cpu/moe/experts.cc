@@ -29,14 +29,13 @@ Experts::Experts(Device& device, const ExpertdExpertsSpec& spec, std::optional<I
       spec_(spec),
       isa_(device.choice.ForExperts(spec)),
       kernel_(*FindKernel(isa_, spec)),
+      gemv_(images ? device.choice.Gemv(spec) : nullptr),
       images_(images),
       gate_up_(Shape(spec.hidden, spec.intermediate, spec.gated != 0)),
       down_(Shape(spec.intermediate, spec.hidden, /*gated=*/false)) {}
 
 const Isa* Experts::isa_for_few_rows() const {
-  if (!images_) return FormatTraitsOf(spec_.format).quantised() ? isa_.for_few_rows : nullptr;
-  const Isa* const best = isa_.for_few_rows_of_images;
-  return best != nullptr && FindKernel(*best, spec_) != nullptr ? best : isa_.for_few_rows;
+  return FormatTraitsOf(spec_.format).quantised() ? isa_.for_few_rows : nullptr;
 }
 
 PackedMatrix Experts::Shape(int64_t inputs, int64_t outputs, bool gated) const {
@@ -134,18 +133,18 @@ void Experts::Append(PackedMatrix& matrix, int64_t expert,
   }
 }
 
-// AMX needs quantised weights widened in memory, which a few rows do not repay. AVX-512 rounds
-// differently, so a whole launch takes one or the other.
-const Isa& PreferredIsa(const ExpertdFusedMoeArgs& args) {
+// AMX needs quantised weights widened in memory, and panel kernels need images rearranged, which a
+// few rows do not repay. The other kernels round differently, so a whole launch takes one of them.
+const Isa* PreferredIsa(const ExpertdFusedMoeArgs& args) {
   constexpr int kLeastMeanRows = 6;
   const Experts& experts = Unwrap(args.experts);
-  const Isa* const for_few_rows = experts.isa_for_few_rows();
-  if (for_few_rows == nullptr) return experts.isa();
   int64_t slots = 0;
   for (const ExpertdMoeSegment* segment : std::span(args.segments, args.segment_count)) {
     slots += segment->topk_ids.shape[0] * segment->topk_ids.shape[1];
   }
-  return slots < kLeastMeanRows * args.global_experts ? *for_few_rows : experts.isa();
+  if (slots >= kLeastMeanRows * args.global_experts) return &experts.isa();
+  if (experts.gemv() != nullptr) return nullptr;
+  return experts.isa_for_few_rows() != nullptr ? experts.isa_for_few_rows() : &experts.isa();
 }
 
 }  // namespace expertd::cpu

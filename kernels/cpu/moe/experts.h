@@ -31,6 +31,8 @@ class Experts {
   // Null, or another instruction set that takes these weights, and is faster for few rows.
   const Isa* isa_for_few_rows() const;
   const PanelKernel& kernel() const { return kernel_; }
+  // Null unless they are images, and some instruction set has one for them.
+  const GemvKernel* gemv() const { return gemv_; }
   const std::optional<Images>& images() const { return images_; }
   // Of images, these have only the sizes.
   const PackedMatrix& gate_up() const { return gate_up_; }
@@ -52,6 +54,7 @@ class Experts {
   const ExpertdExpertsSpec spec_;
   const Isa& isa_;
   const PanelKernel& kernel_;
+  const GemvKernel* const gemv_;
   const std::optional<Images> images_;
   PackedMatrix gate_up_;
   PackedMatrix down_;
@@ -65,8 +68,8 @@ inline const Experts& Unwrap(const ExpertdExperts* experts) {
   return *reinterpret_cast<const Experts*>(experts);
 }
 
-// Which of the instruction sets that can run this call is the fastest.
-const Isa& PreferredIsa(const ExpertdFusedMoeArgs& args);
+// Which of the instruction sets that can run this call is the fastest. Null if GEMV is faster.
+const Isa* PreferredIsa(const ExpertdFusedMoeArgs& args);
 
 }  // namespace expertd::cpu
 

@@ -30,6 +30,7 @@ struct PackedMatrix {
   };
 
   int64_t PanelElements() const { return depth * columns; }
+  int64_t padded_outputs() const { return panels * outputs; }
   char* Panel(int64_t expert, int64_t panel) const { return starts[expert * panels + panel]; }
   float* Bias(int64_t expert, int64_t panel) const { return Columns(bias, expert, panel); }
   float* GlobalScales(int64_t expert, int64_t panel) const {

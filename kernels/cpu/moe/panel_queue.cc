@@ -1,6 +1,7 @@
 #include "kernels/cpu/moe/panel_queue.h"
 
 #include <algorithm>
+#include <atomic>
 
 namespace expertd::cpu {
 namespace {
@@ -14,7 +15,6 @@ constexpr int64_t kMaxRunCost = int64_t{1} << 28;
 // A run takes this part of a thread's share of what remains, so a thread that proves
 // several times slower than the rest still holds nobody up.
 constexpr int64_t kRunsPerShare = 4;
-constexpr int64_t kMostAheadBytes = 768 << 10;  // Most of a core's second-level cache.
 
 int64_t Cost(const Block& block) { return std::max<int64_t>(block.rows, kFetchCost); }
 
@@ -23,16 +23,13 @@ int64_t Cost(const Block& block) { return std::max<int64_t>(block.rows, kFetchCo
 PanelQueue::PanelQueue(BumpAllocator& allocator, const ThreadPool& pool, int64_t experts,
                        int64_t max_rows)
     : nodes_(pool.nodes()),
-      threads_(pool.threads()),
       cursors_(allocator.Take<Cursor>(std::ssize(nodes_))),
-      reserved_(allocator.Take<Reserved>(threads_)),
       blocks_(allocator.Take<Block>(experts + max_rows / kMaxPanelRows)) {}
 
 // An expert's blocks are equal. The largest go first, so that the last runs can be short.
 void PanelQueue::Fill(const SlotSort& sort) {
   block_count_ = cost_ = loop_ = 0;
   std::fill_n(cursors_, nodes_.size(), Cursor{});
-  for (Reserved& reserved : std::span(reserved_, threads_)) reserved.count = reserved.taken = 0;
   for (int32_t expert = 0; expert < sort.buckets; ++expert) {
     const int32_t end = sort.first_row[expert + 1];
     for (int32_t row = sort.first_row[expert]; row < end;) {
@@ -49,53 +46,22 @@ void PanelQueue::Fill(const SlotSort& sort) {
   }
 }
 
-int64_t PanelQueue::Workers(const PackedMatrix& matrix, const Next* next) const {
+int64_t PanelQueue::Workers(const PackedMatrix& matrix) const {
   const int64_t worth = CeilDiv(cost_ * matrix.panels * matrix.PanelElements(), kMinWorkerCost);
-  return next != nullptr ? worth : std::min(worth, block_count_ * matrix.panels);
+  return std::min(worth, block_count_ * matrix.panels);
 }
 
-std::optional<PanelQueue::Run> PanelQueue::Take(const PackedMatrix& matrix, int thread) {
-  if (loop_ == 0) return Claim(matrix, loop_);
-  std::optional<Run> run = TakeReserved(thread);
-  if (!run) run = Claim(matrix, loop_);
-  for (int i = 1; !run && i < threads_; ++i) run = TakeReserved((thread + i) % threads_);
-  return run;
-}
-
-std::optional<PanelQueue::Run> PanelQueue::TakeReserved(int owner) {
-  Reserved& reserved = reserved_[owner];
-  const std::atomic_ref<int32_t> taken(reserved.taken);
-  if (taken.load() >= reserved.count) return std::nullopt;
-  const int32_t index = taken++;
-  return index < reserved.count ? std::optional(reserved.runs[index]) : std::nullopt;
-}
-
-void PanelQueue::ReadAhead(const Next& next, int thread, const std::atomic<int64_t>& unfinished) {
-  Reserved& reserved = reserved_[thread];
-  for (int64_t room = kMostAheadBytes;
-       room > 0 && unfinished > 0 && reserved.count < std::ssize(reserved.runs);) {
-    const std::optional<Run> run = Claim(next.matrix, 1);
-    if (!run) return;
-    reserved.runs[reserved.count++] = *run;
-    const std::span<const volatile char> weights = next.weights(*run->block, run->panels);
-    for (size_t at = 0; at < weights.size() && room > 0 && unfinished > 0; at += 64, room -= 64) {
-      [[maybe_unused]] const char byte = weights[at];
-    }
-  }
-}
-
-std::optional<PanelQueue::Run> PanelQueue::Claim(const PackedMatrix& matrix, int loop) {
+std::optional<PanelQueue::Run> PanelQueue::Claim(const PackedMatrix& matrix) {
   const int nodes = std::ssize(nodes_), home = CurrentNode(nodes_);
   std::optional<Run> run;
-  for (int i = 0; !run && i < nodes; ++i) run = ClaimOnNode(matrix, loop, (home + i) % nodes);
+  for (int i = 0; !run && i < nodes; ++i) run = ClaimOnNode(matrix, (home + i) % nodes);
   return run;
 }
 
-std::optional<PanelQueue::Run> PanelQueue::ClaimOnNode(const PackedMatrix& matrix, int loop,
-                                                       int node) {
+std::optional<PanelQueue::Run> PanelQueue::ClaimOnNode(const PackedMatrix& matrix, int node) {
   const Range panels = matrix.shares[node].panels;
   const int64_t parts = kRunsPerShare * nodes_[node].threads;
-  const std::atomic_ref<int64_t> cursor(cursors_[node].taken[loop]);
+  const std::atomic_ref<int64_t> cursor(cursors_[node].taken[loop_]);
   for (int64_t taken = cursor.load(); taken < block_count_ * panels.size();) {
     const Block& block = blocks_[taken / panels.size()];
     const int64_t first = panels.begin + taken % panels.size();

@@ -4,17 +4,12 @@
 // those on its own NUMA node, and turns to the other nodes when none is left. A run is a
 // fraction of the work that remains, so the first are long streams of weights, and the last
 // so short that the threads end together.
-//
-// But an expert's image has so few panels that one token's leave threads idle for a whole panel.
-// Meanwhile those reserve runs of the next matrix, and read them into their own caches.
 
 #ifndef EXPERTD_KERNELS_CPU_MOE_PANEL_QUEUE_H_
 #define EXPERTD_KERNELS_CPU_MOE_PANEL_QUEUE_H_
 
 #include <algorithm>
-#include <atomic>
 #include <cstdint>
-#include <functional>
 #include <optional>
 #include <span>
 
@@ -41,26 +36,13 @@ class PanelQueue {
   // Cuts the sorted rows into blocks.
   void Fill(const SlotSort& sort);
 
-  // The matrix of the next loop, and where the weights of a run of it lie.
-  struct Next {
-    const PackedMatrix& matrix;
-    std::function<std::span<const char>(const Block&, Range panels)> weights;
-  };
-
   // Calls body(block, panels, thread) until each block has met each panel once. The panels of a
-  // call are consecutive in memory. There may be two loops for each Fill, and `next` may be null.
+  // call are consecutive in memory. There may be two loops for each Fill.
   template <typename Body>
-  void ForEachRun(ThreadPool& pool, const PackedMatrix& matrix, const Next* next,
-                  const Body& body) {
-    alignas(64) std::atomic<int64_t> unfinished = block_count_ * matrix.panels;
-    pool.Drain(std::min<int64_t>(Workers(matrix, next), pool.threads()), [&](int thread) {
-      const std::optional<Run> run = Take(matrix, thread);
-      if (run) {
-        body(*run->block, run->panels, thread);
-        if (next != nullptr) unfinished -= run->panels.size();
-      } else if (next != nullptr) {
-        ReadAhead(*next, thread, unfinished);
-      }
+  void ForEachRun(ThreadPool& pool, const PackedMatrix& matrix, const Body& body) {
+    pool.Drain(std::min<int64_t>(Workers(matrix), pool.threads()), [&](int thread) {
+      const std::optional<Run> run = Claim(matrix);
+      if (run) body(*run->block, run->panels, thread);
       return run.has_value();
     });
     ++loop_;
@@ -76,26 +58,13 @@ class PanelQueue {
     int64_t taken[2];  // In each loop: the units of one node, counted block by block.
   };
 
-  // What one thread has claimed of the second loop during the first.
-  struct alignas(64) Reserved {
-    Run runs[4];
-    int32_t count;
-    int32_t taken;
-  };
-
   // How many threads the work is worth.
-  int64_t Workers(const PackedMatrix& matrix, const Next* next) const;
-  // The thread's own reserved runs come first, and those of others last.
-  std::optional<Run> Take(const PackedMatrix& matrix, int thread);
-  std::optional<Run> TakeReserved(int owner);
-  std::optional<Run> Claim(const PackedMatrix& matrix, int loop);
-  std::optional<Run> ClaimOnNode(const PackedMatrix& matrix, int loop, int node);
-  void ReadAhead(const Next& next, int thread, const std::atomic<int64_t>& unfinished);
+  int64_t Workers(const PackedMatrix& matrix) const;
+  std::optional<Run> Claim(const PackedMatrix& matrix);
+  std::optional<Run> ClaimOnNode(const PackedMatrix& matrix, int node);
 
   const std::span<const Node> nodes_;
-  const int threads_;
-  Cursor* const cursors_;     // [nodes]
-  Reserved* const reserved_;  // [threads]
+  Cursor* const cursors_;  // [nodes]
   Block* const blocks_;
   int64_t block_count_ = 0;
   int64_t cost_ = 0;  // Of one panel, for all the blocks.

@@ -169,6 +169,42 @@ struct ImageProduct {
   char* workspace;
 };
 
+inline constexpr int kHalfColumns = kStepColumns / 2;
+
+using ImageSums = float[kPanelRows];  // Of one row and one panel, by place.
+
+// How the sums of an image's panels become results.
+struct ImageResults {
+  const FormatTraits& format;
+  const ImageMatrix& matrix;
+  int32_t image;
+  const ExpertdActivation* activation;  // Without one, the results are f32.
+  ExpertdDType operand;                 // With one, they are this, in `order` unless that is null.
+  const InputOrder* order;
+};
+
+inline constexpr int32_t kMaxGemvRows = 16;
+// How many bytes ahead a GEMV kernel prefetches weights and scales. The first are its caller's job.
+inline constexpr int64_t kGemvAhead = 4096;
+inline constexpr int64_t kGemvRecordsAhead = 1024;
+
+// A few rows times one panel of an expert's image: see simd/gemv.
+struct GemvProduct {
+  std::span<const float* const> rows;  // At most kMaxGemvRows, which the kernel has prepared.
+  const ImageMatrix& matrix;
+  int32_t image;
+  int32_t panel;
+  ExpertdDType dtype;        // The experts'.
+  const char* prefetch_end;  // The caller goes on to multiply the weights up to here.
+};
+
+struct GemvKernel {
+  // Rewrites a row of whole steps, in place, in the form that `multiply` reads.
+  void (*prepare)(float* row, int64_t depth);
+  // Sets each row's sums to those over `steps`, without any global scale or bias.
+  void (*multiply)(const GemvProduct& product, Range steps, ImageSums* sums);
+};
+
 // For activations of one dtype. All have the same operand.
 struct PanelKernels {
   PanelKernel plain;
@@ -205,19 +241,20 @@ struct TileQuery {
 
 struct Isa {
   const char* name;
-  bool only_experts;  // It has none of the functions below.
+  bool only_experts;  // It has none of the functions from sum_rows on.
   // If not null, a set that reads the same panels of quantised weights, and is faster for few rows.
   const Isa* for_few_rows;
-  // If not null, a set that is faster still for few rows of images, in the formats that it takes.
-  const Isa* for_few_rows_of_images;
   int lanes;
   int panel_columns;
   // Null for activations that are left to the next instruction set.
   const PanelKernels* bf16;
   const PanelKernels* f16;
   const PanelKernels* f32;
+  // Optional. It gives null for weights that are left to the next instruction set.
+  const GemvKernel* (*find_gemv)(const ExpertdExpertsSpec& spec);
   void (*sum_rows)(const RowSum& sum, ExpertdDType dtype, const RowOutput& out);
   void (*multiply_image)(const ImageProduct& product);  // With any set's kernel.
+  void (*finish_image_row)(const ImageResults& results, int panel, ImageSums& sums, char* out);
   // `workspace` holds RouteWorkspaceVectors(E) aligned vectors.
   void (*route)(const ExpertdRouteArgs& args, Range tokens, float* workspace);
   // `workspace` holds a row of PaddedWidth(H) floats for each token.

@@ -118,6 +118,14 @@ const Isa& IsaChoice::ForExperts(const ExpertdExpertsSpec& spec) const {
   });
 }
 
+const GemvKernel* IsaChoice::Gemv(const ExpertdExpertsSpec& spec) const {
+  for (const Isa* isa : kIsas) {
+    if (!Refusal(*isa).empty() || isa->find_gemv == nullptr) continue;
+    if (const GemvKernel* kernel = isa->find_gemv(spec)) return kernel;
+  }
+  return nullptr;
+}
+
 const std::string& IsaChoice::Refusal(const Isa& isa) const {
   return refusals_[std::ranges::find(kIsas, &isa) - kIsas.begin()];
 }

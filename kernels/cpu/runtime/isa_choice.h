@@ -27,6 +27,8 @@ class IsaChoice {
   const Isa& Best() const;
   const Isa& ForOtherOps() const;
   const Isa& ForExperts(const ExpertdExpertsSpec& spec) const;
+  // For images. Null if no usable set has one.
+  const GemvKernel* Gemv(const ExpertdExpertsSpec& spec) const;
 
   // Why the device cannot use `isa` at all, or nothing.
   const std::string& Refusal(const Isa& isa) const;

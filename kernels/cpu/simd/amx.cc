@@ -246,7 +246,6 @@ namespace expertd::cpu {
 constinit const Isa kAmx = {.name = "amx",
                             .only_experts = true,
                             .for_few_rows = &kAvx512Bf16,
-                            .for_few_rows_of_images = &kAvx512Vnni,
                             .panel_columns = kPanelColumns,
                             .bf16 = &kKernels};
 

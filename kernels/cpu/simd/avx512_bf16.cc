@@ -28,6 +28,7 @@ const Isa kAvx512Bf16 = [] {
   isa.name = "avx512_bf16";
   isa.bf16 = &kPanelKernels<kCompactKernel, Bf16PairDecoder>;
   isa.f16 = isa.f32 = nullptr;
+  isa.find_gemv = nullptr;
   isa.decode = Decode<DottedBf16>;
   isa.score = ScoreTile<DottedBf16>;
   return isa;

@@ -7,7 +7,7 @@
 EXPERTD_BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")
 
 #include "kernels/cpu/simd/base/avx512.h"
-#include "kernels/cpu/simd/moe/integer_panels.h"
+#include "kernels/cpu/simd/gemv/nibbles.h"
 
 namespace expertd::cpu {
 namespace {

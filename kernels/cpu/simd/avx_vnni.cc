@@ -7,7 +7,7 @@
 EXPERTD_BEGIN_TARGET("avx2,fma,f16c,avxvnni")
 
 #include "kernels/cpu/simd/base/avx2.h"
-#include "kernels/cpu/simd/moe/integer_panels.h"
+#include "kernels/cpu/simd/gemv/nibbles.h"
 
 namespace expertd::cpu {
 namespace {

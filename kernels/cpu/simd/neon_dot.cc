@@ -7,7 +7,7 @@
 EXPERTD_BEGIN_TARGET("arch=armv8.2-a+dotprod")
 
 #include "kernels/cpu/simd/base/neon.h"
-#include "kernels/cpu/simd/moe/integer_panels.h"
+#include "kernels/cpu/simd/gemv/nibbles.h"
 
 namespace expertd::cpu {
 namespace {

@@ -63,8 +63,10 @@ struct PairedDots {
            I32(_mm256_madd_epi16(__m256i(low), _mm256_set1_epi16(1)));
   }
   static U32 LookUp(const uint8_t (&table)[16], U32 codes) {
-    const __m128i entries = _mm_loadu_si128(reinterpret_cast<const __m128i*>(table));
-    return U32(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(entries), __m256i(codes)));
+    int64_t halves[2];
+    std::memcpy(halves, table, sizeof halves);
+    return U32(
+        _mm256_shuffle_epi8(__m256i{halves[0], halves[1], halves[0], halves[1]}, __m256i(codes)));
   }
 };
 

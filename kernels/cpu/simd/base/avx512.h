@@ -56,8 +56,10 @@ struct PairedDots {
            I32(_mm512_madd_epi16(__m512i(low), _mm512_set1_epi16(1)));
   }
   static U32 LookUp(const uint8_t (&table)[16], U32 codes) {
-    const __m128i entries = _mm_loadu_si128(reinterpret_cast<const __m128i*>(table));
-    return U32(_mm512_shuffle_epi8(_mm512_maskz_broadcast_i32x4(kAll, entries), __m512i(codes)));
+    int32_t words[4];
+    std::memcpy(words, table, sizeof words);
+    const __m512i entries = _mm512_set4_epi32(words[3], words[2], words[1], words[0]);
+    return U32(_mm512_shuffle_epi8(entries, __m512i(codes)));
   }
 };
 

@@ -92,6 +92,32 @@ template <int kRun = kLanes / 2>
   if constexpr (kRun > 1) Transpose<kRun / 2>(rows);
 }
 
+using Unit = uint32_t __attribute__((vector_size(16)));
+
+template <typename Half, int... kLane>
+[[gnu::always_inline]] inline auto Join(Half low, Half high, std::integer_sequence<int, kLane...>) {
+  return __builtin_shufflevector(low, high, kLane...);
+}
+
+// A vector of the units at at(first), at(first + 1) and so on.
+template <int kUnits = kLanes / 4, typename At>
+[[gnu::always_inline]] inline auto GatherUnits(const At& at, int first = 0) {
+  if constexpr (kUnits == 1) {
+    return LoadBits<Unit>(at(first));
+  } else {
+    return Join(GatherUnits<kUnits / 2>(at, first), GatherUnits<kUnits / 2>(at, first + kUnits / 2),
+                std::make_integer_sequence<int, 4 * kUnits>());
+  }
+}
+
+// Transposes the 4 x 4 lanes that each unit has in the four vectors.
+[[gnu::always_inline]] inline void TransposeUnits(F32 (&v)[4]) {
+  SwapRuns<2>(v[0], v[2], Lanes());
+  SwapRuns<2>(v[1], v[3], Lanes());
+  SwapRuns<1>(v[0], v[1], Lanes());
+  SwapRuns<1>(v[2], v[3], Lanes());
+}
+
 template <int kRun = kLanes / 2>
 float SumLanes(F32 v) {
   F32 other = v;

@@ -13,25 +13,6 @@
 namespace expertd::cpu {
 namespace {
 
-using Unit = uint32_t __attribute__((vector_size(16)));
-inline constexpr int kHalfColumns = kStepColumns / 2;
-
-template <typename Half, int... kLane>
-[[gnu::always_inline]] inline auto Join(Half low, Half high, std::integer_sequence<int, kLane...>) {
-  return __builtin_shufflevector(low, high, kLane...);
-}
-
-// A vector of the units at at(first), at(first + 1) and so on.
-template <int kUnits = kLanes / 4, typename At>
-[[gnu::always_inline]] inline auto GatherUnits(const At& at, int first = 0) {
-  if constexpr (kUnits == 1) {
-    return LoadBits<Unit>(at(first));
-  } else {
-    return Join(GatherUnits<kUnits / 2>(at, first), GatherUnits<kUnits / 2>(at, first + kUnits / 2),
-                std::make_integer_sequence<int, 4 * kUnits>());
-  }
-}
-
 // Two words of e2m1 nibbles each have values of both groups of 16 columns. Then `a` has the first
 // group's, and `b` the second's.
 [[gnu::always_inline]] inline void SeparateGroups(U32& a, U32& b) {
@@ -123,10 +104,7 @@ class ImageSlicer {
         for (int i = 0; i < 4; ++i)
           v[i] =
               F32(GatherUnits([&](int n) { return step + (rows_[first + 4 * n + i] ^ column); }));
-        SwapRuns<2>(v[0], v[2], Lanes());
-        SwapRuns<2>(v[1], v[3], Lanes());
-        SwapRuns<1>(v[0], v[1], Lanes());
-        SwapRuns<1>(v[2], v[3], Lanes());
+        TransposeUnits(v);
 #pragma GCC unroll 4
         for (int i = 0; i < 4; ++i) {
           char* const to = words + starts[unit] + i * pitch;

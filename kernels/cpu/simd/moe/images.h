@@ -13,8 +13,6 @@
 namespace expertd::cpu {
 namespace {
 
-using ImageSums = float[kPanelRows];  // Of one row, by place.
-
 // A few rows read a slice once, from the first cache. More, or matrix tiles, would spend too
 // long on loading and storing its sums.
 inline int64_t ImageSliceDepth(const ImageProduct& work) {
@@ -24,7 +22,7 @@ inline int64_t ImageSliceDepth(const ImageProduct& work) {
   return kSmallSliceBytes / StepBytes(work.matrix.layout) * kStepColumns;
 }
 
-inline void ScaleAndBias(const ImageProduct& work, int panel, ImageSums& sums) {
+inline void ScaleAndBias(const ImageResults& work, int panel, ImageSums& sums) {
   const ImageMatrix& matrix = work.matrix;
   if (work.format.global_scale) {
     float scales[2];
@@ -41,7 +39,7 @@ inline void ScaleAndBias(const ImageProduct& work, int panel, ImageSums& sums) {
 
 // Writes operands for the next matrix, in the order that its kernel needs.
 template <int kPlacesOfOutput>
-void ActivateImageRow(const ImageProduct& work, const ImageSums& sums, char* out) {
+void ActivateImageRow(const ImageResults& work, const ImageSums& sums, char* out) {
   constexpr int kOutputs = kPanelRows / kPlacesOfOutput;
   float gates[kOutputs], ups[kOutputs];
   const auto take = [&](int to, int from) {
@@ -53,24 +51,23 @@ void ActivateImageRow(const ImageProduct& work, const ImageSums& sums, char* out
   } else {
     for (int i = 0; i < kOutputs; ++i) take(i, i / 32 * 32 + (*work.order)[i % 32]);
   }
-  const ExpertdActivation& activation = *work.product.activation;
+  const ExpertdActivation& activation = *work.activation;
   for (int i = 0; i < kOutputs; i += kLanes) {
     const F32 up = LoadBits<F32>(ups + i);
     Store(kPlacesOfOutput == 2 ? ActivateGated(activation, LoadBits<F32>(gates + i), up)
                                : Activate(activation.kind, up),
-          out, work.kernel.operand, i);
+          out, work.operand, i);
   }
 }
 
-inline void FinishImageRow(const ImageProduct& work, int nth_panel, ImageSums& sums, char* out) {
-  ScaleAndBias(work, work.first_panel + nth_panel, sums);
-  const int64_t operand_bytes = ElementBytes(work.kernel.operand);
-  if (work.product.activation == nullptr) {
-    std::memcpy(out + nth_panel * sizeof sums, sums, sizeof sums);
-  } else if (work.product.gated) {
-    ActivateImageRow<2>(work, sums, out + nth_panel * operand_bytes * kPanelRows / 2);
+inline void FinishImageRow(const ImageResults& work, int panel, ImageSums& sums, char* out) {
+  ScaleAndBias(work, panel, sums);
+  if (work.activation == nullptr) {
+    std::memcpy(out, sums, sizeof sums);
+  } else if (work.matrix.gated) {
+    ActivateImageRow<2>(work, sums, out);
   } else {
-    ActivateImageRow<1>(work, sums, out + nth_panel * operand_bytes * kPanelRows);
+    ActivateImageRow<1>(work, sums, out);
   }
 }
 
@@ -79,6 +76,11 @@ inline void MultiplyImage(const ImageProduct& work) {
   const PanelKernel& kernel = work.kernel;
   const int64_t count = std::ssize(whole.rows), depth = ImageSliceDepth(work);
   auto* const totals = reinterpret_cast<ImageSums*>(work.workspace + ImageProduct::kSliceBytes);
+  const ImageResults results = {work.format,      work.matrix,    work.image,
+                                whole.activation, kernel.operand, work.order};
+  const int64_t result_bytes = whole.activation == nullptr ? sizeof(ImageSums)
+                                                           : kPanelRows / (whole.gated ? 2 : 1) *
+                                                                 ElementBytes(kernel.operand);
   ImageSlicer slicer(work, depth);
   const void* rows[kMaxPanelRows];
   for (int n = 0; n < whole.panel_count; ++n) {
@@ -101,8 +103,10 @@ inline void MultiplyImage(const ImageProduct& work) {
                        .out_pitch = sizeof(ImageSums),
                        .continues = input > 0});
     }
-    for (int64_t r = 0; r < count; ++r)
-      FinishImageRow(work, n, totals[r], whole.out + r * whole.out_pitch);
+    for (int64_t r = 0; r < count; ++r) {
+      FinishImageRow(results, work.first_panel + n, totals[r],
+                     whole.out + r * whole.out_pitch + n * result_bytes);
+    }
   }
 }
 

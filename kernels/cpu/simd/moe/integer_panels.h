@@ -74,16 +74,21 @@ struct DecodedHeader {
   }
 };
 
-template <typename Products, typename Header, typename Codes, int kChunkInputs>
+template <typename Products, typename Header, typename Codes, int kChunkInputs, int kChunkGroups>
 struct DotCodec : Codes {
   using Dots = Products;
-  using Decoded =
-      DotCodec<Dots, DecodedHeader<(Header::kBlock.zero_bytes > 0)>, DecodedCodes, kChunkInputs>;
+  using Decoded = DotCodec<Dots, DecodedHeader<(Header::kBlock.zero_bytes > 0)>, DecodedCodes,
+                           kChunkInputs, kChunkGroups>;
   static constexpr ExpertdDType kOperand = EXPERTD_F32;
-  static constexpr int kChunk = kChunkInputs;
+  using Terms = ChunkTerms<kChunkInputs, kChunkGroups>;
+  // A chunk lies within a block, or else has several groups, each of which is a block.
+  static constexpr int kChunk = kChunkInputs, kGroups = kChunkGroups, kGroup = kChunk / kGroups;
   static constexpr BlockLayout kBlock = {Header::kBlock.scale_bytes, Header::kBlock.zero_bytes,
                                          Codes::kWordInputs, sizeof(uint32_t)};
   static constexpr int kHeaderBytes = kBlock.HeaderBytes(kPanelColumns);
+  // From the words of one group to those of the next.
+  static constexpr int kGroupBytes =
+      kGroup / Codes::kWordInputs * sizeof(PanelRow) + (kGroups > 1 ? kHeaderBytes : 0);
   static constexpr bool kHasZeros = kBlock.zero_bytes > 0;
 
   static F32 Scales(const char* block, int vector, ExpertdDType dtype) {
@@ -102,87 +107,102 @@ struct DotCodec : Codes {
   }
 };
 
-// Adds a vector of a chunk's dot products to a row's sums.
-template <typename Codec>
-[[gnu::always_inline]] inline void AddScaled(I32 dots, const TermScale& by, F32 zeros, F32 scales,
-                                             F32& sum) {
-  const F32 correction = Codec::kHasZeros ? zeros * by.correction : Splat(by.correction);
+// Adds a vector of the dot products of one of a chunk's groups to a row's sums.
+template <bool kHasZeros, int kGroups>
+[[gnu::always_inline]] inline void AddScaled(I32 dots, const TermScale<kGroups>& by, int group,
+                                             F32 zeros, F32 scales, F32& sum) {
+  const F32 correction = kHasZeros ? zeros * by.corrections[group] : Splat(by.corrections[group]);
   sum = Fma(Fma(IntToF32(U32(dots)), Splat(by.scale), correction), scales, sum);
 }
 
 template <typename Codec>
-[[gnu::noinline]] void AddExtraTerm(const ChunkTerms<Codec::kChunk>& terms, const char* block,
+[[gnu::noinline]] void AddExtraTerm(const typename Codec::Terms& terms, const char* block,
                                     const char* words, ExpertdDType dtype, PanelRow& sums) {
   using Dots = typename Codec::Dots;
-  for (int v = 0; v < kPanelVectors; ++v) {
-    I32 dots = {};
+  for (int g = 0; g < Codec::kGroups;
+       ++g, block += Codec::kGroupBytes, words += Codec::kGroupBytes) {
+    for (int v = 0; v < kPanelVectors; ++v) {
+      I32 dots = {};
 #pragma GCC unroll 2
-    for (int i = 0; i < Codec::kChunk; i += 4) {
-      dots = Dots::Add(dots, Codec::Weights(words, v, i),
-                       SplatInt(LoadBits<int32_t>(terms.extra + i)));
+      for (int i = 0; i < Codec::kGroup; i += 4) {
+        dots = Dots::Add(dots, Codec::Weights(words, v, i),
+                         SplatInt(LoadBits<int32_t>(terms.extra + g * Codec::kGroup + i)));
+      }
+      AddScaled<Codec::kHasZeros>(Dots::Join(I32{}, dots), terms.fine, g, Codec::Zeros(block, v),
+                                  Codec::Scales(block, v, dtype), sums[v]);
     }
-    AddScaled<Codec>(Dots::Join(I32{}, dots), terms.fine, Codec::Zeros(block, v),
-                     Codec::Scales(block, v, dtype), sums[v]);
   }
+}
+
+// Adds one group of a chunk to the sums of a tile.
+template <typename Codec, int kRows>
+[[gnu::always_inline]] inline void AddGroup(const typename Codec::Terms* const (&terms)[kRows],
+                                            int group, const char* block, const char* words,
+                                            BlockSlice& slice, PanelRow* sums) {
+  using Dots = typename Codec::Dots;
+  I32 high[kRows][kPanelVectors] = {}, low[kRows][kPanelVectors] = {};
+#pragma GCC unroll 16
+  for (int i = 0; i < Codec::kGroup; i += 4) {
+    if (i % Codec::kWordInputs == 0)
+      Prefetch<sizeof(PanelRow)>(slice.prefetch, slice.prefetch_stride);
+    U32 weights[kPanelVectors];
+#pragma GCC unroll 4
+    for (int v = 0; v < kPanelVectors; ++v) weights[v] = Codec::Weights(words, v, i);
+    const auto add = [&](const int8_t* term, I32* sum) __attribute__((always_inline)) {
+      const I32 x = SplatInt(LoadBits<int32_t>(term + group * Codec::kGroup + i));
+#pragma GCC unroll 4
+      for (int v = 0; v < kPanelVectors; ++v) sum[v] = Dots::Add(sum[v], weights[v], x);
+    };
+#pragma GCC unroll 3
+    for (int r = 0; r < kRows; ++r) {
+      add(terms[r]->high, high[r]);
+      add(terms[r]->low, low[r]);
+    }
+  }
+#pragma GCC unroll 4
+  for (int v = 0; v < kPanelVectors; ++v) {
+    const F32 scales = Codec::Scales(block, v, slice.dtype);
+    const F32 zeros = Codec::Zeros(block, v);
+#pragma GCC unroll 3
+    for (int r = 0; r < kRows; ++r) {
+      AddScaled<Codec::kHasZeros>(Dots::Join(high[r][v], low[r][v]), terms[r]->coarse, group, zeros,
+                                  scales, sums[r][v]);
+    }
+  }
+  // Or else GCC carries the sums to the next group in registers that it must spill.
+  asm("" ::: "memory");
 }
 
 template <typename Codec, int kRows>
 void MultiplyChunks(BlockSlice& slice, const void* const* rows, PanelRow* sums) {
-  using Dots = typename Codec::Dots;
-  using Terms = ChunkTerms<Codec::kChunk>;
-  const BlockSlice given = slice;
+  using Terms = typename Codec::Terms;
+  BlockSlice given = slice;
   const char* words = given.blocks;
-  const char* prefetch = given.prefetch;
-  for (uint64_t input = given.inputs.begin; input < static_cast<uint64_t>(given.inputs.end);) {
-    const uint64_t end = std::min<uint64_t>(given.inputs.end, input + given.block_depth);
+  const Terms* terms[kRows];
+  for (int r = 0; r < kRows; ++r)
+    terms[r] = static_cast<const Terms*>(rows[r]) + given.inputs.begin / Codec::kChunk;
+  for (int64_t input = given.inputs.begin; input < given.inputs.end;) {
+    const int64_t end = std::min(given.inputs.end, input + given.block_depth);
     const char* const block = words;
     words += Codec::kHeaderBytes;
-    Prefetch<Codec::kHeaderBytes>(prefetch, given.prefetch_stride);
+    Prefetch<Codec::kHeaderBytes>(given.prefetch, given.prefetch_stride);
     do {
-      const Terms* terms[kRows];
-      for (int r = 0; r < kRows; ++r)
-        terms[r] = static_cast<const Terms*>(rows[r]) + input / Codec::kChunk;
-      I32 high[kRows][kPanelVectors] = {}, low[kRows][kPanelVectors] = {};
-#pragma GCC unroll 16
-      for (int i = 0; i < Codec::kChunk; i += 4) {
-        if (i % Codec::kWordInputs == 0)
-          Prefetch<sizeof(PanelRow)>(prefetch, given.prefetch_stride);
-        U32 weights[kPanelVectors];
-#pragma GCC unroll 4
-        for (int v = 0; v < kPanelVectors; ++v) weights[v] = Codec::Weights(words, v, i);
-        const auto add = [&](const int8_t* term, I32* sum) __attribute__((always_inline)) {
-          const I32 x = SplatInt(LoadBits<int32_t>(term + i));
-#pragma GCC unroll 4
-          for (int v = 0; v < kPanelVectors; ++v) sum[v] = Dots::Add(sum[v], weights[v], x);
-        };
-#pragma GCC unroll 3
-        for (int r = 0; r < kRows; ++r) {
-          add(terms[r]->high, high[r]);
-          add(terms[r]->low, low[r]);
-        }
+#pragma GCC unroll 2
+      for (int g = 0; g < Codec::kGroups; ++g) {
+        if (g > 0) Prefetch<Codec::kHeaderBytes>(given.prefetch, given.prefetch_stride);
+        AddGroup<Codec>(terms, g, block + g * Codec::kGroupBytes, words + g * Codec::kGroupBytes,
+                        given, sums);
       }
-#pragma GCC unroll 4
-      for (int v = 0; v < kPanelVectors; ++v) {
-        const F32 scales = Codec::Scales(block, v, given.dtype);
-        const F32 zeros = Codec::Zeros(block, v);
 #pragma GCC unroll 3
-        for (int r = 0; r < kRows; ++r) {
-          AddScaled<Codec>(Dots::Join(high[r][v], low[r][v]), terms[r]->coarse, zeros, scales,
-                           sums[r][v]);
-        }
-      }
-      // Or else GCC carries the sums to the next chunk in registers that it must spill.
-      asm("" ::: "memory");
-#pragma GCC unroll 3
-      for (int r = 0; r < kRows; ++r) {
+      for (int r = 0; r < kRows; ++terms[r++]) {
         if (terms[r]->has_extra()) [[unlikely]]
           AddExtraTerm<Codec>(*terms[r], block, words, given.dtype, sums[r]);
       }
-      words += Codec::kChunk / Codec::kWordInputs * sizeof(PanelRow);
+      words += Codec::kGroups * Codec::kGroupBytes - (Codec::kGroups > 1 ? Codec::kHeaderBytes : 0);
       input += Codec::kChunk;
-    } while (input < end);
+    } while (Codec::kGroups == 1 && input < end);
   }
-  slice.prefetch = prefetch;
+  slice.prefetch = given.prefetch;
 }
 
 template <typename Codec>
@@ -222,10 +242,12 @@ void MultiplyDotPanels(const PanelProduct& product) {
   });
 }
 
-// A longer chunk scales its sums less often. It must lie within a block.
-template <typename Dots, typename Header, typename Codes, int kShortChunk,
-          int kLongChunk = kShortChunk>
+// A longer chunk scales its sums less often. A short one has kGroups blocks, or lies within one.
+template <typename Dots, typename Header, typename Codes, int kLongChunk, int kGroups = 1>
 struct DotKernel {
+  using Short = DotCodec<Dots, Header, Codes, 32, kGroups>;
+  using Long = DotCodec<Dots, Header, Codes, kLongChunk, kGroups>;
+
   static bool IsLong(int64_t depth, int64_t block_depth) {
     return depth % kLongChunk == 0 && block_depth % kLongChunk == 0;
   }
@@ -233,59 +255,47 @@ struct DotKernel {
   static void Split(float* row, int64_t depth, int64_t block_depth) {
     // Each block's own zero points multiply the correction.
     constexpr float kZero = Header::kBlock.zero_bytes > 0 ? 1 : Codes::kZero;
-    (IsLong(depth, block_depth) ? SplitIntoTerms<kLongChunk>
-                                : SplitIntoTerms<kShortChunk>)(row, depth, kZero, Codes::kUnit);
+    (IsLong(depth, block_depth)
+         ? SplitIntoTerms<kLongChunk, kGroups>
+         : SplitIntoTerms<Short::kChunk, kGroups>)(row, depth, kZero, Codes::kUnit);
   }
 
   static int64_t SplitOffset(int64_t input, int64_t depth, int64_t block_depth) {
-    return IsLong(depth, block_depth) ? input / kLongChunk * sizeof(ChunkTerms<kLongChunk>)
-                                      : input / kShortChunk * sizeof(ChunkTerms<kShortChunk>);
+    return IsLong(depth, block_depth) ? input / kLongChunk * sizeof(typename Long::Terms)
+                                      : input / Short::kChunk * sizeof(typename Short::Terms);
   }
 
   static void Multiply(const PanelProduct& product) {
     if (IsLong(product.depth, product.block_depth)) {
-      MultiplyDotPanels<DotCodec<Dots, Header, Codes, kLongChunk>>(product);
+      MultiplyDotPanels<Long>(product);
     } else {
-      MultiplyDotPanels<DotCodec<Dots, Header, Codes, kShortChunk>>(product);
+      MultiplyDotPanels<Short>(product);
     }
   }
 
-  static constexpr PanelKernel kKernel = {
-      .operand = EXPERTD_F32,
-      .layout = PanelLayout::kInputQuads,
-      .multiply = Multiply,
-      .block = DotCodec<Dots, Header, Codes, kShortChunk>::kBlock,
-      .split = Split,
-      .split_offset = SplitOffset};
+  static constexpr PanelKernel kKernel = {.operand = EXPERTD_F32,
+                                          .layout = PanelLayout::kInputQuads,
+                                          .multiply = Multiply,
+                                          .block = Short::kBlock,
+                                          .split = Split,
+                                          .split_offset = SplitOffset};
 };
 
 // Replaces the kernels of the formats that `Dots` takes, for 16-bit activations.
 template <typename Dots>
 constexpr PanelKernels WithDotProducts(PanelKernels kernels) {
   kernels.mxfp4 = DotKernel<Dots, Mxfp4Codec<NoDecoder>, Fp4Codes<Dots>, 32>::kKernel;
-  kernels.nvfp4 = DotKernel<Dots, Nvfp4Codec<NoDecoder>, Fp4Codes<Dots>, 16>::kKernel;
-  kernels.int4 = DotKernel<Dots, Int4Codec<NoDecoder, 2, false>, Int4Codes, 32, 64>::kKernel;
-  kernels.int4_with_zeros =
-      DotKernel<Dots, Int4Codec<NoDecoder, 2, true>, Int4Codes, 32, 64>::kKernel;
+  kernels.nvfp4 = DotKernel<Dots, Nvfp4Codec<NoDecoder>, Fp4Codes<Dots>, 32, 2>::kKernel;
+  kernels.int4 = DotKernel<Dots, Int4Codec<NoDecoder, 2, false>, Int4Codes, 64>::kKernel;
+  kernels.int4_with_zeros = DotKernel<Dots, Int4Codec<NoDecoder, 2, true>, Int4Codes, 64>::kKernel;
   if constexpr (Dots::kTakesBytes) {
-    kernels.int8 = DotKernel<Dots, Int8Codec<NoDecoder, 2>, Int8Codes<Dots>, 32, 64>::kKernel;
+    kernels.int8 = DotKernel<Dots, Int8Codec<NoDecoder, 2>, Int8Codes<Dots>, 64>::kKernel;
   }
   return kernels;
 }
 
 template <typename Dots>
 constexpr PanelKernels kDotKernels = WithDotProducts<Dots>({});
-
-// An instruction set that adds only its dot products to the next one.
-template <typename Dots>
-constexpr Isa MakeDotIsa(const char* name) {
-  constexpr const PanelKernels* kKernels = &kDotKernels<Dots>;
-  return {.name = name,
-          .only_experts = true,
-          .panel_columns = kPanelColumns,
-          .bf16 = kKernels,
-          .f16 = kKernels};
-}
 
 }  // namespace
 }  // namespace expertd::cpu

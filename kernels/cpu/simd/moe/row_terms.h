@@ -19,18 +19,20 @@ namespace {
 
 // Input i is ((high[i] << kTermBits) + low[i]) * coarse.scale + extra[i] * fine.scale. Terms are
 // from -64 to 64, so that 16-bit sums of their products with 4-bit weights last for a chunk.
+template <int kGroups>
 struct TermScale {
-  float scale;       // NaN if an input is not finite.
-  float correction;  // What takes the weights' zero point out of a scaled sum.
+  float scale;  // NaN if an input is not finite.
+  // What takes the weights' zero point out of a scaled sum, for each group that has its own scale.
+  float corrections[kGroups];
 };
 
-template <int kInputs>
+template <int kInputs, int kGroups = 1>
 struct ChunkTerms {
   bool has_extra() const { return FloatBits(fine.scale) != 0; }
 
   int8_t high[kInputs];
   int8_t low[kInputs];
-  TermScale coarse, fine;
+  TermScale<kGroups> coarse, fine;
   int8_t extra[kInputs];
 };
 
@@ -78,32 +80,36 @@ inline F32 IntToF32(U32 v) { return __builtin_convertvector(I32(v), F32); }
 
 // Rewrites a row of floats as its chunks' terms, in place. They are for weights whose
 // code c stands for (c - zero) * unit.
-template <int kInputs>
+template <int kInputs, int kGroups = 1>
 void SplitIntoTerms(float* row, int64_t depth, float zero, float unit) {
-  static_assert(sizeof(ChunkTerms<kInputs>) <= kInputs * sizeof(float));
+  static_assert(sizeof(ChunkTerms<kInputs, kGroups>) <= kInputs * sizeof(float));
   const float outlier = OutlierPower<kInputs>(row, depth);
   for (int64_t chunk = 0; chunk < depth / kInputs; ++chunk) {
     const float* const inputs = row + chunk * kInputs;
     const float power = ChunkPower<kInputs>(inputs);
     const float step = power / (1 << (2 * kTermBits - 2)), inverse = 1 / step;
     const bool extra = power >= outlier;
-    ChunkTerms<kInputs> terms = {};
-    F32 total = {}, extra_total = {};
+    ChunkTerms<kInputs, kGroups> terms = {};
+    F32 totals[kGroups] = {}, extra_totals[kGroups] = {};
     for (int i = 0; i < kInputs; i += kLanes) {
       const F32 steps = LoadBits<F32>(inputs + i) * inverse;
       const U32 whole = RoundSmall(steps);
       const U32 high = U32(I32(whole + (1 << (kTermBits - 1))) >> kTermBits);
       StoreLowBytes(high, terms.high + i, Lanes());
       StoreLowBytes(whole - (high << kTermBits), terms.low + i, Lanes());
-      total += IntToF32(whole);
+      totals[i * kGroups / kInputs] += IntToF32(whole);
       if (!extra) continue;
       const U32 rest = RoundSmall((steps - IntToF32(whole)) * Splat(1 << kTermBits));
       StoreLowBytes(rest, terms.extra + i, Lanes());
-      extra_total += IntToF32(rest);
+      extra_totals[i * kGroups / kInputs] += IntToF32(rest);
     }
     const float scale = std::isinf(power) ? NAN : step * unit, fine = scale / (1 << kTermBits);
-    terms.coarse = {scale, -zero * SumLanes(total) * scale};
-    if (extra) terms.fine = {fine, -zero * SumLanes(extra_total) * fine};
+    terms.coarse.scale = scale;
+    if (extra) terms.fine.scale = fine;
+    for (int g = 0; g < kGroups; ++g) {
+      terms.coarse.corrections[g] = -zero * SumLanes(totals[g]) * scale;
+      if (extra) terms.fine.corrections[g] = -zero * SumLanes(extra_totals[g]) * fine;
+    }
     std::memcpy(reinterpret_cast<char*>(row) + chunk * sizeof terms, &terms, sizeof terms);
   }
 }
