@@ -96,14 +96,21 @@ void ForEach(List<Fields...>, [[maybe_unused]] const auto& visit) {
 // What an op does with its field `cache`, the indexer's, which is used in place.
 enum class Cache { kNone, kRead, kStoresKeys };  // The keys that it stores are its input `k`.
 
+// How an op names the experts that it runs on: by its field `layer`, or by its field `experts`,
+// which is a layer or a handle.
+enum class Weights { kNone, kLayer, kLayerOrHandle };
+
 // The base of the table's entries, each of which replaces what it has. An op that is a step also
 // has `TokenRows`: the tensor whose first dimension counts the tokens.
 struct Op {
   static constexpr Cache kCache = Cache::kNone;
+  static constexpr Weights kWeights = Weights::kNone;
   using Inputs = List<>;
   using InternalInputs = List<>;  // In no request: only the daemon's own steps have them.
   using Outputs = List<>;         // In the request, and in the response if they have no region.
   using Scalars = List<>;
+  // About how many a step takes for each token, apart from scoring keys.
+  static double MultiplyAdds(const auto& /*args*/) { return 0; }
 };
 
 }  // namespace expertd::op_table

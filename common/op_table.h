@@ -67,12 +67,18 @@ struct Route : Op {
                        Interpreted<group_scoring>, Default<scale, 1.0F>, defer_scale,
                        Interpreted<shared_slots>>;
   using TokenRows = logits;
+  static double MultiplyAdds(const auto& args) {
+    return args.logits.shape[1] * (args.topk_ids.shape[1] + 32.0);
+  }
 };
 
 struct Project : Op {
   using InternalInputs = List<x, weight, bias, addend>;
   using Outputs = List<out>;
   using TokenRows = x;
+  static double MultiplyAdds(const auto& args) {
+    return static_cast<double>(args.weight.shape[0]) * args.weight.shape[1];
+  }
 };
 
 // Sorting and summing.
@@ -104,17 +110,23 @@ struct MoeSum : Op {
   using TokenRows = x;
 };
 
-// Experts. The fields that say which weights to use are left to each reader of the table.
+// Experts.
 
 struct FusedMoe : Op {
+  static constexpr Weights kWeights = Weights::kLayerOrHandle;
   using Inputs = List<x, topk_weights, topk_ids, expert_map>;
   using InternalInputs = List<addend>;
   using Outputs = List<out>;
   using Scalars = List<Interpreted<apply_router_weight_on_input>>;
   using TokenRows = x;
+  static double MultiplyAdds(const auto& call) {
+    return (call.spec.gated ? 3.0 : 2.0) * call.spec.hidden * call.spec.intermediate *
+           call.segment.topk_ids.shape[1];
+  }
 };
 
 struct MoeLayer : Op {
+  static constexpr Weights kWeights = Weights::kLayer;
   using Inputs = List<x, router_input, given_weights, given_ids, input_ids, is_padding>;
   using Outputs = List<out, topk_weights, topk_ids>;
   using Scalars =

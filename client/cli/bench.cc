@@ -129,7 +129,7 @@ absl::StatusOr<Maker> MakerOf(const std::string& op, const Client& client,
     }
   }
   return [model](const Client& caller, int64_t tokens, uint32_t seed) {
-    return MoeLayers(caller, model, tokens, seed);
+    return LayersInTurn(caller, model, tokens, seed);
   };
 }
 

@@ -73,8 +73,8 @@ absl::StatusOr<Workload> TopkSoftmax(const Client& client, const RoutingShape& s
                   }};
 }
 
-absl::StatusOr<Workload> MoeLayers(const Client& client, const ModelInfo& model, int64_t tokens,
-                                   uint32_t seed) {
+absl::StatusOr<Workload> LayersInTurn(const Client& client, const ModelInfo& model, int64_t tokens,
+                                      uint32_t seed) {
   const LayerInfo& first = model.layers.front();
   const DType dtype = first.experts.dtype;
   std::mt19937 generator(seed);

@@ -31,9 +31,9 @@ struct RoutingShape {
 };
 absl::StatusOr<Workload> TopkSoftmax(const Client& client, const RoutingShape& shape);
 
-// MoeLayer on each of the model's layers in turn. `seed` picks the inputs and the first layer.
-absl::StatusOr<Workload> MoeLayers(const Client& client, const ModelInfo& model, int64_t tokens,
-                                   uint32_t seed);
+// Each of the model's layers in turn, whole. `seed` picks the inputs and the first layer.
+absl::StatusOr<Workload> LayersInTurn(const Client& client, const ModelInfo& model, int64_t tokens,
+                                      uint32_t seed);
 
 }  // namespace expertd::cli
 

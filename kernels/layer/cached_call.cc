@@ -31,6 +31,16 @@ int32_t FetchRounds(const CacheShape& shape, int64_t picks) {
 
 int64_t LeastSlots(int64_t experts) { return 2 * CeilDiv(experts, EXPERTD_MAX_ROUNDS - 1); }
 
+// A round takes a quarter of the slots at most, if it can, so that several calls fit at once.
+int32_t FixedRounds(const CacheShape& shape) {
+  return std::min<int64_t>(CeilDiv(shape.experts, std::max<int64_t>(shape.slots / 4, 1)),
+                           EXPERTD_MAX_ROUNDS - 1);
+}
+
+int64_t FixedRoundExperts(const CacheShape& shape) {
+  return CeilDiv(shape.experts, FixedRounds(shape));
+}
+
 ExpertdMailbox LayOutMailbox(const CacheShape& shape, BumpAllocator& memory) {
   return {.head = memory.Take<ExpertdMailboxHead>(1),
           .slots = memory.Take<int32_t>(EXPERTD_MAX_ROUNDS * shape.experts),
@@ -63,7 +73,9 @@ int64_t DescribeSlab(const CacheShape& shape, const ops::FusedMoeCall& whole, in
   }
   call.request.tokens = tokens;
   call.request.k = segment.topk_ids.shape[1];
-  call.request.rounds = 1 + FetchRounds(shape, tokens * call.request.k);
+  call.request.rounds =
+      1 + (whole.rounding.batch_invariant ? FixedRounds(shape)
+                                          : FetchRounds(shape, tokens * call.request.k));
   call.request.weight_on_input = whole.args.weight_on_input;
   call.first_token = first_token;
   call.first_expert = whole.args.first_expert;

@@ -25,6 +25,11 @@ struct CacheShape {
 // The fewest slots with which a long call can fetch all of a layer's experts.
 int64_t LeastSlots(int64_t experts);
 
+// The order of a token's sum follows the rounds. So batch-invariant calls always fetch in this many
+// rounds, each of which has a fixed range of so many experts, hits included.
+int32_t FixedRounds(const CacheShape& shape);
+int64_t FixedRoundExperts(const CacheShape& shape);
+
 // Whether a call picks nearly all of a layer's experts, as a prefill does.
 constexpr bool IsBulk(int64_t picks, int64_t experts) { return picks >= 4 * experts; }
 

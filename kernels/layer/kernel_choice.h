@@ -7,6 +7,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "kernels/abi/module.h"
+#include "kernels/ops/experts.h"
 
 namespace expertd::layer {
 
@@ -23,6 +24,31 @@ const ExpertdKernel* PickKernel(const ExpertdKernel* const* kernels, const Exper
     if (first == nullptr) first = &kernel;
   }
   return first;
+}
+
+// The same among the kernels that `rounding` allows. `supports` says whether one takes `args`.
+//
+// Batch-invariant calls all keep to one merge class, whose kernels take calls of any size: that of
+// a kernel which quantises activations if one may, and otherwise the first.
+template <typename Supports>
+const ExpertdKernel* PickKernel(const ExpertdKernel* const* kernels, const ExpertdDevice* device,
+                                const void* args, ops::Rounding rounding,
+                                const Supports& supports) {
+  const auto allowed = [&](const ExpertdKernel& kernel) {
+    return !(rounding.exact_activations && kernel.quantises_activations) && supports(kernel);
+  };
+  if (!rounding.batch_invariant) return PickKernel(kernels, device, args, allowed);
+  uint8_t merge_class = 0;
+  for (const auto* next = kernels; next != nullptr && *next != nullptr; ++next) {
+    const ExpertdKernel& kernel = **next;
+    if (kernel.merge_class != 0 && (merge_class == 0 || kernel.quantises_activations) &&
+        allowed(kernel))
+      merge_class = kernel.merge_class;
+  }
+  if (merge_class == 0) return nullptr;
+  return PickKernel(kernels, device, args, [&](const ExpertdKernel& kernel) {
+    return kernel.merge_class == merge_class && allowed(kernel);
+  });
 }
 
 // For arguments that no kernel supports: each one's reason, after "; ".

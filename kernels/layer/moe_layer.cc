@@ -135,9 +135,6 @@ class Composer {
 
   void RunRouted(const Slab& slab, const Picks& picks, const ExpertdTensor& addend,
                  const ExpertdTensor& latent_x, const ExpertdTensor& latent_y) {
-    const ExpertdFusedMoeArgs options = {.first_expert = layer_.first_expert,
-                                         .global_experts = layer_.experts(),
-                                         .weight_on_input = layer_.weight_on_input};
     const ExpertdTensor x = slab.Of(args_.x), out = slab.Of(args_.out);
     ExpertdMoeSegment segment = {.topk_weights = slab.Of(picks.weights),
                                  .topk_ids = slab.Of(picks.ids)};
@@ -145,13 +142,13 @@ class Composer {
       segment.x = x;
       segment.addend = addend;
       segment.out = out;
-      steps_.emplace_back(FusedMoeCall(layer_.routed, options, segment));
+      steps_.push_back(RoutedStep(layer_, segment, layer_.weight_on_input));
       return;
     }
     segment.x = latent_x;
     segment.out = latent_y;
     steps_.emplace_back(ExpertdProjectArgs{.x = x, .weight = layer_.latent_in, .out = latent_x});
-    steps_.emplace_back(FusedMoeCall(layer_.routed, options, segment));
+    steps_.push_back(RoutedStep(layer_, segment, layer_.weight_on_input));
     steps_.emplace_back(ExpertdProjectArgs{.x = latent_y,
                                            .weight = layer_.latent_out,
                                            .addend = addend,
@@ -268,6 +265,28 @@ absl::Status Check(const Layer& layer, const MoeLayerArgs& args) {
   check.OptionalOutput("topk_weights", args.topk_weights, {EXPERTD_F32}, {tokens, layer.top_k});
   check.OptionalOutput("topk_ids", args.topk_ids, kIds, {tokens, layer.top_k});
   return check.status();
+}
+
+Step RoutedStep(const Layer& layer, const ExpertdMoeSegment& segment, bool weight_on_input) {
+  const ExpertdFusedMoeArgs options = {.first_expert = layer.first_expert,
+                                       .global_experts = layer.experts(),
+                                       .weight_on_input = weight_on_input};
+  return Step(FusedMoeCall(layer.routed, options, segment));
+}
+
+MoeLayerArgs LargestCall(const Layer& layer, int64_t tokens) {
+  const auto rows = [&](ExpertdDType dtype, int64_t columns) {
+    return DenseView(nullptr, dtype, {tokens, columns});
+  };
+  MoeLayerArgs args = {.x = rows(layer.routed.spec.dtype, layer.hidden()),
+                       .out = rows(EXPERTD_F32, layer.hidden())};
+  if (layer.rms_epsilon > 0) args.router_input = args.x;
+  const bool routes = Present(layer.router);
+  (routes ? args.topk_weights : args.given_weights) = rows(EXPERTD_F32, layer.top_k);
+  (routes ? args.topk_ids : args.given_ids) = rows(EXPERTD_I64, layer.top_k);
+  if (routes) args.is_padding = DenseView(nullptr, EXPERTD_BOOL, {tokens});
+  if (Present(layer.routing.tid2eid)) args.input_ids = DenseView(nullptr, EXPERTD_I64, {tokens});
+  return args;
 }
 
 std::vector<Step> LayerSteps(const Layer& layer, const MoeLayerArgs& args,

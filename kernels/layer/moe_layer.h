@@ -4,6 +4,7 @@
 #ifndef EXPERTD_KERNELS_LAYER_MOE_LAYER_H_
 #define EXPERTD_KERNELS_LAYER_MOE_LAYER_H_
 
+#include <array>
 #include <cstdint>
 #include <vector>
 
@@ -69,9 +70,20 @@ struct MoeLayerArgs {
   ExpertdTensor is_padding;  // [T] bool, optional: the router picks no expert for these rows
 };
 
+// Its tensors, of which some may be absent.
+inline auto TensorsOf(const MoeLayerArgs& args) {
+  return std::array{args.x,         args.router_input,  args.out,       args.topk_weights,
+                    args.topk_ids,  args.given_weights, args.given_ids, args.input_ids,
+                    args.is_padding};
+}
+
 // Neither reads a data pointer or a handle. The second takes a layer that has passed the first.
 absl::Status Check(const Layer& layer);
 absl::Status Check(const Layer& layer, const MoeLayerArgs& args);
+
+// The arguments of a call that has every operand that the layer can take, in its widest dtype. They
+// have no data, and serve to size a workspace.
+MoeLayerArgs LargestCall(const Layer& layer, int64_t tokens);
 
 // The steps of a call that has passed its check, to run in order on one stream. They
 // need no check of their own, but each needs a status record; they can share one.
@@ -79,6 +91,9 @@ absl::Status Check(const Layer& layer, const MoeLayerArgs& args);
 // given as scratch. Over a null base it only counts.
 std::vector<Step> LayerSteps(const Layer& layer, const MoeLayerArgs& args,
                              BumpAllocator& temporaries);
+
+// The step that runs the layer's routed experts alone.
+Step RoutedStep(const Layer& layer, const ExpertdMoeSegment& segment, bool weight_on_input);
 
 }  // namespace expertd::ops
 

@@ -11,9 +11,9 @@ namespace expertd::layer {
 absl::StatusOr<Program> Program::Choose(const ExpertdModule& module, const ExpertdDevice* device,
                                         absl::Span<const ops::Step> steps) {
   Program program;
-  const auto append = [&](ExpertdOp op, const void* args) {
+  const auto append = [&](ExpertdOp op, const void* args, ops::Rounding rounding) {
     const ExpertdKernel* const kernel =
-        PickKernel(module.kernels(op), device, args, [&](const ExpertdKernel& each) {
+        PickKernel(module.kernels(op), device, args, rounding, [&](const ExpertdKernel& each) {
           ExpertdError unused;
           return each.supports(device, args, &unused) == EXPERTD_OK;
         });
@@ -25,9 +25,9 @@ absl::StatusOr<Program> Program::Choose(const ExpertdModule& module, const Exper
   for (size_t i = 0; i < steps.size(); ++i) {
     const ops::Step& step = steps[i];
     const auto router = i + 1 < steps.size() ? AsRouter(step, steps[i + 1]) : std::nullopt;
-    if (router && append(EXPERTD_OP_ROUTER, &*router)) {
+    if (router && append(EXPERTD_OP_ROUTER, &*router, {})) {
       ++i;
-    } else if (!append(step.op(), step.args())) {
+    } else if (!append(step.op(), step.args(), step.rounding())) {
       return absl::UnimplementedError(
           absl::StrCat("the ", module.name, " module has no kernel for this call",
                        Refusals(module.kernels(step.op()), device, step.args())));
@@ -42,10 +42,8 @@ absl::Status Program::Enqueue(ExpertdStream* stream, absl::Span<const ops::Step>
   for (const auto [kernel, routes] : launches_) {
     const ExpertdRouterArgs router = routes ? RouterOf(step[0], step[1]) : ExpertdRouterArgs{};
     const void* const args = routes ? &router : step->args();
-    const auto* const moe = std::get_if<ops::FusedMoeCall>(&step->arguments());
-    absl::Status status = moe != nullptr && moe->cached()
-                              ? launch_cached(*kernel, *moe)
-                              : CallModule(kernel->launch, stream, args, scratch);
+    absl::Status status = step->cached() ? launch_cached(*kernel, *step)
+                                         : CallModule(kernel->launch, stream, args, scratch);
     if (!status.ok()) return status;
     step += routes ? 2 : 1;
   }

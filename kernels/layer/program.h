@@ -22,8 +22,7 @@ class Program {
 
   uint64_t scratch_bytes() const { return scratch_bytes_; }
 
-  using LaunchCached =
-      absl::FunctionRef<absl::Status(const ExpertdKernel&, const ops::FusedMoeCall&)>;
+  using LaunchCached = absl::FunctionRef<absl::Status(const ExpertdKernel&, const ops::Step&)>;
 
   // `steps` are those that it was chosen for, with their data pointers. Any on cached experts are
   // left to `launch_cached`.

@@ -91,11 +91,18 @@ class ExpertSlice {
   ExpertdExpertSource source_ = {};
 };
 
+// Which kernels may run a call on some experts, by how they round.
+struct Rounding {
+  bool exact_activations = false;  // None that quantises the activations.
+  bool batch_invariant = false;    // Only those that give a token the same bits in any call.
+};
+
 // Weights that a module holds, borrowed.
 struct StoredExperts {
   const ExpertdExperts* handle;
   ExpertdExpertsSpec spec;
   bool cached = false;  // They lie in host memory, and the handle is on the slots of a cache.
+  Rounding rounding = {};
 };
 
 }  // namespace expertd::ops

@@ -1,9 +1,9 @@
 #include "kernels/ops/step.h"
 
-#include "kernels/ops/tensor.h"
-
 #include "common/op_table.h"
 #include "kernels/abi/base/support.h"
+#include "kernels/ops/indexer.h"
+#include "kernels/ops/tensor.h"
 
 namespace expertd::ops {
 namespace {
@@ -50,7 +50,7 @@ Operands List(Op, auto& args) {
 
 FusedMoeCall::FusedMoeCall(const StoredExperts& experts, const ExpertdFusedMoeArgs& options,
                            const ExpertdMoeSegment& tokens)
-    : spec(experts.spec), args(options), segment(tokens) {
+    : spec(experts.spec), rounding(experts.rounding), args(options), segment(tokens) {
   args.experts = experts.handle;
   args.segments = segments_;
   args.segment_count = 1;
@@ -58,11 +58,13 @@ FusedMoeCall::FusedMoeCall(const StoredExperts& experts, const ExpertdFusedMoeAr
 }
 
 FusedMoeCall::FusedMoeCall(const FusedMoeCall& other)
-    : FusedMoeCall({other.args.experts, other.spec}, other.args, other.segment) {}
+    : FusedMoeCall({.handle = other.args.experts, .spec = other.spec, .rounding = other.rounding},
+                   other.args, other.segment) {}
 
 FusedMoeCall& FusedMoeCall::operator=(const FusedMoeCall& other) {
   if (this == &other) return *this;
   spec = other.spec;
+  rounding = other.rounding;
   args = other.args;
   args.segments = segments_;
   segment = other.segment;
@@ -70,7 +72,7 @@ FusedMoeCall& FusedMoeCall::operator=(const FusedMoeCall& other) {
 }
 
 const void* Step::args() const {
-  if (const auto* call = std::get_if<FusedMoeCall>(&arguments_)) return &call->args;
+  if (experts() != nullptr) return &experts()->args;
   return std::visit([](const auto& args) -> const void* { return &args; }, arguments_);
 }
 
@@ -80,6 +82,18 @@ int64_t Step::tokens() const {
         return decltype(EntryOf(args))::TokenRows::InKernel(TensorsOf(args)).shape[0];
       },
       arguments_);
+}
+
+double Step::multiply_adds() const {
+  const auto for_each_token = [this](const auto& args) -> double {
+    if constexpr (requires { args.q; }) {
+      const ExpertdTensor& q = args.q;
+      return static_cast<double>(KeysPerQuery(*this)) * q.shape[q.rank - 2] * q.shape[q.rank - 1];
+    } else {
+      return decltype(EntryOf(args))::MultiplyAdds(args);
+    }
+  };
+  return tokens() * std::visit(for_each_token, arguments_);
 }
 
 Operands Step::operands() {

@@ -29,6 +29,7 @@ class FusedMoeCall {
   bool cached() const { return Present(args.images); }
 
   ExpertdExpertsSpec spec;
+  Rounding rounding;
   ExpertdFusedMoeArgs args;
   ExpertdMoeSegment segment;
 
@@ -79,12 +80,19 @@ class Step {
   ExpertdOp op() const { return static_cast<ExpertdOp>(arguments_.index()); }
   const Arguments& arguments() const { return arguments_; }
 
+  // Null unless it runs experts.
+  const FusedMoeCall* experts() const { return std::get_if<FusedMoeCall>(&arguments_); }
+  bool cached() const { return experts() != nullptr && experts()->cached(); }
+  Rounding rounding() const { return experts() == nullptr ? Rounding{} : experts()->rounding; }
+
   // What a kernel takes. Valid until the step moves.
   const void* args() const;
 
   // Of a step that has passed its check. An empty one must not reach a kernel.
   int64_t tokens() const;
   bool empty() const { return tokens() == 0; }
+  // An estimate, from the shapes alone.
+  double multiply_adds() const;
 
   // Those that are present.
   Operands operands();

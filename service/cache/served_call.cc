@@ -147,16 +147,16 @@ class ServedCall {
 
 void CachedStages::Append(const ops::Step& step, BumpAllocator& temporaries, Stages& stages) const {
   kResident.Append(step, temporaries, stages);
-  const ops::FusedMoeCall* const call = stages.back().experts();
-  if (call == nullptr || !call->cached() || step.empty()) return;
-  ExpertdCachedCall slab = layer::TakeCachedScratch(options_.shape, *call, temporaries);
+  if (!step.cached() || step.empty()) return;
+  ExpertdCachedCall slab = layer::TakeCachedScratch(options_.shape, *step.experts(), temporaries);
   slab.request = {.layer = static_cast<int32_t>(options_.layer), .cpu_only = options_.cpu_only};
   float* const their_sums = temporaries.Take<float>(std::min(step.tokens(), options_.shape.tokens) *
                                                     options_.shape.hidden);
   stages.back().reported_as = "cached.fused_moe";
   stages.back().launch = [this, slab, their_sums](
                              const KernelLaunch& launch,
-                             const ops::FusedMoeCall& whole) mutable -> absl::Status {
+                             const ops::Step& own_step) mutable -> absl::Status {
+    const ops::FusedMoeCall& whole = *own_step.experts();
     ExpertCache& cache = *options_.cache;
     EXPERTD_ASSIGN_OR_RETURN(std::unique_ptr<ExpertCache::OwnMailbox> own, cache.BorrowMailbox());
     ServedCall served(cache, *own, launch, whole, their_sums);

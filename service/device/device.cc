@@ -215,11 +215,12 @@ absl::StatusOr<Buffer> Device::Import(FileDescriptor exported, uint64_t bytes) {
   return buffer;
 }
 
-absl::StatusOr<KernelChoice> Device::ChooseKernel(ExpertdOp op, const void* args) {
+absl::StatusOr<KernelChoice> Device::ChooseKernel(ExpertdOp op, const void* args,
+                                                  ops::Rounding rounding) {
   const ExpertdKernel* const* const kernels = module_->kernels(op);
   ExpertdError reason;
   const ExpertdKernel* const kernel =
-      layer::PickKernel(kernels, handle(), args, [&](const ExpertdKernel& each) {
+      layer::PickKernel(kernels, handle(), args, rounding, [&](const ExpertdKernel& each) {
         if (each.supports(handle(), args, &reason) == EXPERTD_OK) return true;
         LogFallback(each, reason.message);
         return false;
@@ -229,15 +230,15 @@ absl::StatusOr<KernelChoice> Device::ChooseKernel(ExpertdOp op, const void* args
                                                layer::Refusals(kernels, handle(), args)));
 }
 
-absl::StatusOr<KernelChoice> Device::ChooseMergedKernel(const ExpertdFusedMoeArgs& args,
+absl::StatusOr<KernelChoice> Device::ChooseMergedKernel(ExpertdOp op, const void* args,
                                                         uint8_t merge_class) const {
   ExpertdError reason;
-  const ExpertdKernel* const kernel = layer::PickKernel(
-      module_->kernels(EXPERTD_OP_FUSED_MOE), handle(), &args, [&](const ExpertdKernel& each) {
+  const ExpertdKernel* const kernel =
+      layer::PickKernel(module_->kernels(op), handle(), args, [&](const ExpertdKernel& each) {
         return each.merge_class == merge_class &&
-               each.supports(handle(), &args, &reason) == EXPERTD_OK;
+               each.supports(handle(), args, &reason) == EXPERTD_OK;
       });
-  if (kernel != nullptr) return KernelChoice{kernel, kernel->scratch_bytes(handle(), &args)};
+  if (kernel != nullptr) return KernelChoice{kernel, kernel->scratch_bytes(handle(), args)};
   return absl::UnimplementedError(absl::StrCat(name_, " has no kernel for these calls together"));
 }
 

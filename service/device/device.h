@@ -17,7 +17,7 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
 #include "kernels/abi/module.h"
-#include "kernels/abi/ops/fused_moe.h"
+#include "kernels/ops/step.h"
 #include "service/base/file_descriptor.h"
 
 namespace expertd::service {
@@ -157,12 +157,16 @@ class Device {
   // For a device that shares(). See ExpertdSharing.
   absl::StatusOr<Buffer> Import(FileDescriptor exported, uint64_t bytes);
 
-  // Of the op's kernels that support `args`, the first that is preferred, or else the first. A
-  // kernel that is passed over for lack of support is logged once, with its reason. UNIMPLEMENTED
-  // and all the reasons if none supports them.
-  absl::StatusOr<KernelChoice> ChooseKernel(ExpertdOp op, const void* args);
-  // The same for merged calls of FusedMoe, among the kernels of one merge class.
-  absl::StatusOr<KernelChoice> ChooseMergedKernel(const ExpertdFusedMoeArgs& args,
+  // Of the op's kernels that support `args` and that `rounding` allows, the first that is
+  // preferred, or else the first. A kernel that is passed over for lack of support is logged once,
+  // with its reason. UNIMPLEMENTED and all the reasons if none supports them.
+  absl::StatusOr<KernelChoice> ChooseKernel(ExpertdOp op, const void* args,
+                                            ops::Rounding rounding = {});
+  absl::StatusOr<KernelChoice> ChooseKernel(const ops::Step& step) {
+    return ChooseKernel(step.op(), step.args(), step.rounding());
+  }
+  // The same for merged calls, among the kernels of one merge class.
+  absl::StatusOr<KernelChoice> ChooseMergedKernel(ExpertdOp op, const void* args,
                                                   uint8_t merge_class) const;
 
   const ExpertdModule& module() const { return *module_; }

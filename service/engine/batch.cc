@@ -16,6 +16,10 @@
 namespace expertd::service {
 namespace {
 
+const ops::FusedMoeCall* ExpertsOf(const Stage& stage) {
+  return stage.step() == nullptr ? nullptr : stage.step()->experts();
+}
+
 bool CanShareLaunch(const ops::FusedMoeCall& a, const ops::FusedMoeCall& b) {
   return a.args.experts == b.args.experts && a.args.first_expert == b.args.first_expert &&
          a.args.global_experts == b.args.global_experts &&
@@ -98,10 +102,10 @@ void Batch::Expand(const Job& job, Member& member, BumpAllocator& allocator) {
   }
 }
 
-const ops::FusedMoeCall* Batch::NextExperts(const Member& member) {
+const ops::Step* Batch::NextExperts(const Member& member) {
   if (member.placed == member.stages.size()) return nullptr;
   const Stage& stage = member.stages[member.placed];
-  return stage.experts() == nullptr || stage.step()->empty() ? nullptr : stage.experts();
+  return ExpertsOf(stage) == nullptr || stage.step()->empty() ? nullptr : stage.step();
 }
 
 const ExpertdKernel* Batch::NextRouter(const Member& member) {
@@ -115,12 +119,12 @@ const ExpertdKernel* Batch::NextRouter(const Member& member) {
 }
 
 // Of the kernel that the call has alone. 0 also if none takes the call, which then fails alone.
-uint8_t Batch::MergeClass(size_t member, const ops::FusedMoeCall& call) {
+uint8_t Batch::MergeClass(size_t member, const ops::Step& step) {
   // The job's cost has it for the routed experts, unless the job runs them in several launches.
   const JobCost& cost = jobs_[member].job->cost();
-  if (call.args.experts == cost.experts.handle && call.segment.x.shape[0] == cost.tokens)
+  if (step.experts()->args.experts == cost.experts.handle && step.tokens() == cost.tokens)
     return cost.experts.merge_class;
-  const absl::StatusOr<KernelChoice> alone = device_.ChooseKernel(EXPERTD_OP_FUSED_MOE, &call.args);
+  const absl::StatusOr<KernelChoice> alone = device_.ChooseKernel(step);
   return alone.ok() ? alone->kernel->merge_class : 0;
 }
 
@@ -153,21 +157,21 @@ void Batch::Interleave() {
   program_.clear();
   const auto experts_ahead = [](const Member& member) {
     return std::count_if(member.stages.begin() + member.placed, member.stages.end(),
-                         [](const Stage& stage) { return stage.experts() != nullptr; });
+                         [](const Stage& stage) { return ExpertsOf(stage) != nullptr; });
   };
   while (true) {
     PlaceUpToExperts();
     // Shared experts come first, so a job that skips them waits at the routed ones.
     const auto leader = std::ranges::max_element(members_, {}, experts_ahead);
-    const ops::FusedMoeCall* const experts = NextExperts(*leader);
+    const ops::Step* const experts = NextExperts(*leader);
     if (experts == nullptr) return;
     Instruction& launch = program_.emplace_back();
     if (members_.size() > 1) launch.merge_class = MergeClass(leader - members_.begin(), *experts);
     for (size_t i = 0; i < members_.size(); ++i) {
-      const ops::FusedMoeCall* const own = NextExperts(members_[i]);
-      if (own == experts ||
-          (launch.merge_class != 0 && own != nullptr && CanShareLaunch(*own, *experts) &&
-           MergeClass(i, *own) == launch.merge_class)) {
+      const ops::Step* const own = NextExperts(members_[i]);
+      if (own == experts || (launch.merge_class != 0 && own != nullptr &&
+                             CanShareLaunch(*own->experts(), *experts->experts()) &&
+                             MergeClass(i, *own) == launch.merge_class)) {
         launch.shares.push_back({i, members_[i].placed++});
       }
     }
@@ -189,11 +193,11 @@ auto Batch::WithArguments(const Instruction& instruction, Use use) {
   }
   if (instruction.shares.size() == 1) return use(first.step()->op(), first.step()->args());
   const ExpertdMoeSegment* segments[EXPERTD_MAX_SEGMENTS];
-  ExpertdFusedMoeArgs merged = first.experts()->args;
+  ExpertdFusedMoeArgs merged = ExpertsOf(first)->args;
   merged.segments = segments;
   merged.segment_count = 0;
   for (const Instruction::Share& share : instruction.shares) {
-    segments[merged.segment_count++] = &StageOf(share).experts()->segment;
+    segments[merged.segment_count++] = &ExpertsOf(StageOf(share))->segment;
   }
   return use(EXPERTD_OP_FUSED_MOE, &merged);
 }
@@ -220,9 +224,8 @@ absl::StatusOr<uint64_t> Batch::LayOut(char* workspace) {
     if (step == nullptr || step->empty()) continue;
     const auto find_kernel = [&](ExpertdOp op, const void* args) {
       if (instruction.shares.size() == 1 || instruction.routes)
-        return device_.ChooseKernel(op, args);
-      return device_.ChooseMergedKernel(*static_cast<const ExpertdFusedMoeArgs*>(args),
-                                        instruction.merge_class);
+        return device_.ChooseKernel(op, args, step->rounding());
+      return device_.ChooseMergedKernel(op, args, instruction.merge_class);
     };
     EXPERTD_ASSIGN_OR_RETURN(const KernelChoice choice, WithArguments(instruction, find_kernel));
     instruction.kernel = choice.kernel;
@@ -248,14 +251,14 @@ absl::Status Batch::Enqueue(Stream& stream, const Instruction& instruction,
   if (instruction.kernel == nullptr)
     return std::visit([&](auto& work) { return EnqueueWork(stream, work); }, stage.work);
   if (stage.launch)
-    return stage.launch({stream, *instruction.kernel, scratch_, pause}, *stage.experts());
+    return stage.launch({stream, *instruction.kernel, scratch_, pause}, *stage.step());
   return WithArguments(instruction, [&](ExpertdOp, const void* args) {
     return stream.Launch(*instruction.kernel, args, scratch_);
   });
 }
 
 const ExpertdTensor* Batch::RoutedIds(size_t member, const Stage& stage) const {
-  const ops::FusedMoeCall* const call = stage.experts();
+  const ops::FusedMoeCall* const call = ExpertsOf(stage);
   if (call == nullptr || call->args.experts != jobs_[member].job->cost().experts.handle)
     return nullptr;
   return &call->segment.topk_ids;

@@ -19,7 +19,7 @@
 
 namespace expertd::service {
 
-// Each job's stages keep their order. Where several jobs have a FusedMoe on the same experts, one
+// Each job's stages keep their order. Where several jobs run the same experts, one
 // launch takes them as its segments, so that the weights are read once. That never changes a job's
 // bits: see ExpertdKernel::merge_class. Their routers share a launch too.
 //
@@ -79,7 +79,7 @@ class Batch {
     IdSampler sampler;
   };
 
-  // One stage, or the same FusedMoe or Router of several members.
+  // One stage, or several members' stages that run the same experts or routers.
   struct Instruction {
     struct Share {
       size_t member;
@@ -95,18 +95,18 @@ class Batch {
     return members_[share.member].stages[share.stage];
   }
   void Expand(const Job& job, Member& member, BumpAllocator& allocator);
-  // The FusedMoe with tokens that is the member's next stage, or null.
-  static const ops::FusedMoeCall* NextExperts(const Member& member);
+  // The member's next stage if it runs experts on some tokens, or else null.
+  static const ops::Step* NextExperts(const Member& member);
   // The Router kernel that runs the member's next two stages, or null.
   const ExpertdKernel* NextRouter(const Member& member);
-  uint8_t MergeClass(size_t member, const ops::FusedMoeCall& call);
+  uint8_t MergeClass(size_t member, const ops::Step& step);
   void PlaceUpToExperts();
   void Interleave();
   template <typename Use>
   auto WithArguments(const Instruction& instruction, Use use);
   absl::Status Enqueue(Stream& stream, const Instruction& instruction,
                        const std::function<absl::Status()>& pause = {});
-  // The ids, if the stage is a FusedMoe on the routed experts of the member's job.
+  // The ids, if the stage runs the routed experts of the member's job.
   const ExpertdTensor* RoutedIds(size_t member, const Stage& stage) const;
   void StartSampling();
 

@@ -1,9 +1,7 @@
 #include "service/engine/cost.h"
 
 #include <algorithm>
-#include <variant>
 
-#include "kernels/ops/indexer.h"
 #include "kernels/ops/weight_format.h"
 
 namespace expertd::service {
@@ -16,38 +14,14 @@ constexpr double kStagedBytesPerSecond = 1e10;
 // Cached experts may all fall to the CPU, which is taken to have so few threads.
 constexpr double kCachedMultiplyAddsPerSecond = 4 * kCpuMultiplyAddsPerSecond;
 
-double Columns(const ExpertdTensor& q) {
-  return static_cast<double>(q.shape[q.rank - 2]) * q.shape[q.rank - 1];
-}
-
-// For each token.
-double MultiplyAdds(const ops::Step& step) {
-  return std::visit(
-      [&]<typename Args>(const Args& args) -> double {
-        if constexpr (std::is_same_v<Args, ops::FusedMoeCall>) {
-          return static_cast<double>(args.segment.topk_ids.shape[1]) * args.spec.hidden *
-                 args.spec.intermediate * (args.spec.gated ? 3 : 2);
-        } else if constexpr (std::is_same_v<Args, ExpertdProjectArgs>) {
-          return static_cast<double>(args.weight.shape[0]) * args.weight.shape[1];
-        } else if constexpr (std::is_same_v<Args, ExpertdRouteArgs>) {
-          return static_cast<double>(args.logits.shape[1]) * (args.topk_ids.shape[1] + 32);
-        } else if constexpr (requires { args.q; }) {
-          return ops::KeysPerQuery(step) * Columns(args.q);
-        } else {
-          return 0;
-        }
-      },
-      step.arguments());
-}
-
 }  // namespace
 
 SlowestTime TimeOf(const ops::Step& step, const Device& device) {
-  const auto* const moe = std::get_if<ops::FusedMoeCall>(&step.arguments());
+  const auto* const moe = step.experts();
   const double each = device.is_host() ? kCpuMultiplyAddsPerSecond : kGpuMultiplyAddsPerSecond;
-  const double rate = moe != nullptr && moe->cached() ? kCachedMultiplyAddsPerSecond
-                                                      : each * device.info().compute_units;
-  const Seconds arithmetic(step.tokens() * MultiplyAdds(step) / rate);
+  const double rate =
+      step.cached() ? kCachedMultiplyAddsPerSecond : each * device.info().compute_units;
+  const Seconds arithmetic(step.multiply_adds() / rate);
   if (moe == nullptr) return {arithmetic};
   const int64_t picked =
       std::min(moe->spec.experts, step.tokens() * moe->segment.topk_ids.shape[1]);

@@ -46,17 +46,13 @@ struct KernelLaunch {
 // A call's stages run in order, on one stream.
 struct Stage {
   std::variant<ops::Step, CopyIn, CopyOut> work;
-  // Optional, for a FusedMoe that is never merged: it stands in for the launch, and may wait.
-  std::function<absl::Status(const KernelLaunch&, const ops::FusedMoeCall&)> launch;
+  // Optional, for a step that is never merged: it stands in for the launch, and may wait.
+  std::function<absl::Status(const KernelLaunch&, const ops::Step&)> launch;
   // What a report lists in place of the kernel's name, if not null.
   const char* reported_as = nullptr;
 
   ops::Step* step() { return std::get_if<ops::Step>(&work); }
   const ops::Step* step() const { return std::get_if<ops::Step>(&work); }
-  // Null unless it is a FusedMoe.
-  const ops::FusedMoeCall* experts() const {
-    return step() == nullptr ? nullptr : std::get_if<ops::FusedMoeCall>(&step()->arguments());
-  }
 };
 
 using Stages = std::vector<Stage>;

@@ -63,13 +63,13 @@ JobCost Call::cost() const {
   for (const ops::Step& step : compose_(counter)) {
     cost.tokens = std::max(cost.tokens, step.tokens());
     cost.slowest += TimeOf(step, *device_);
-    const auto* const moe = std::get_if<ops::FusedMoeCall>(&step.arguments());
+    const auto* const moe = step.experts();
     if (moe == nullptr || step.empty()) continue;
     // A layer's routed experts come after its shared ones.
     cost.experts = {.handle = moe->args.experts, .bytes = ops::ExpertsBytes(moe->spec)};
     cost.waits = moe->cached();
     if (cost.waits) continue;
-    const absl::StatusOr<KernelChoice> alone = device_->ChooseKernel(step.op(), step.args());
+    const absl::StatusOr<KernelChoice> alone = device_->ChooseKernel(step);
     if (alone.ok()) cost.experts.merge_class = alone->kernel->merge_class;
   }
   if (cost.experts.handle != nullptr && cost.experts.merge_class == 0) cost.mergeable = false;

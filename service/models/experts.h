@@ -17,8 +17,9 @@ struct ResidentExperts {
   int64_t first_expert;
   int64_t global_experts;
   bool cached = false;  // See ops::StoredExperts.
+  ops::Rounding rounding = {};
 
-  ops::StoredExperts stored() const { return {weights.handle(), weights.spec(), cached}; }
+  ops::StoredExperts stored() const { return {weights.handle(), weights.spec(), cached, rounding}; }
 };
 
 struct LoadExpertsOptions {

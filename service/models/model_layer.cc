@@ -22,25 +22,10 @@ constexpr int64_t kSlabBytes = int64_t{256} << 20;
 
 absl::StatusOr<uint64_t> CallBytes(const ops::Layer& layer, const StagePolicy& policy,
                                    Device& device, int64_t tokens) {
-  const int64_t hidden = layer.hidden();
+  const auto args = ops::LargestCall(layer, tokens);
   BumpAllocator counter(nullptr);
-  const auto staged = [&](ExpertdDType dtype, int64_t columns) {
-    const ExpertdTensor view = ops::DenseView(nullptr, dtype, {tokens, columns});
-    if (!device.is_host()) counter.Take<char>(LayOutCopy(view).bytes);
-    return view;
-  };
-  const ExpertdDType dtype = layer.routed.spec.dtype;
-  ops::MoeLayerArgs args = {
-      .x = staged(dtype, hidden),
-      .router_input = layer.rms_epsilon > 0 ? staged(dtype, hidden) : ExpertdTensor{},
-      .out = staged(EXPERTD_F32, hidden)};
-  const bool routes = Present(layer.router);
-  (routes ? args.topk_weights : args.given_weights) = staged(EXPERTD_F32, layer.top_k);
-  (routes ? args.topk_ids : args.given_ids) = staged(EXPERTD_I64, layer.top_k);
-  if (routes)
-    args.is_padding = ops::DenseView(staged(EXPERTD_BOOL, 1).data, EXPERTD_BOOL, {tokens});
-  if (Present(layer.routing.tid2eid)) {
-    args.input_ids = ops::DenseView(staged(EXPERTD_I64, 1).data, EXPERTD_I64, {tokens});
+  for (const ExpertdTensor& staged : ops::TensorsOf(args)) {
+    if (Present(staged) && !device.is_host()) counter.Take<char>(LayOutCopy(staged).bytes);
   }
   Stages stages;
   for (const ops::Step& step : ops::LayerSteps(layer, args, counter))
@@ -49,8 +34,7 @@ absl::StatusOr<uint64_t> CallBytes(const ops::Layer& layer, const StagePolicy& p
   for (const Stage& stage : stages) {
     const ops::Step* const step = stage.step();
     if (step == nullptr) continue;
-    EXPERTD_ASSIGN_OR_RETURN(const KernelChoice choice,
-                             device.ChooseKernel(step->op(), step->args()));
+    EXPERTD_ASSIGN_OR_RETURN(const KernelChoice choice, device.ChooseKernel(*step));
     scratch_bytes = std::max(scratch_bytes, choice.scratch_bytes);
   }
   counter.Take<char>(scratch_bytes);
@@ -75,7 +59,8 @@ ModelLayer AssembleLayer(ops::Layer view, Experts routed, std::optional<Experts>
   view.shared.handle = shared ? shared->handle() : nullptr;
   view.slab_tokens = kSlabBytes / (4 * view.hidden());
   return {.view = view,
-          .routed = {std::move(routed), view.first_expert, view.experts(), view.routed.cached},
+          .routed = {std::move(routed), view.first_expert, view.experts(), view.routed.cached,
+                     view.routed.rounding},
           .shared = std::move(shared),
           .memory = std::move(memory)};
 }

@@ -145,7 +145,7 @@ class Direct : public Backend {
       if (step.empty()) continue;
       const auto& args = std::get<ops::FusedMoeCall>(step.arguments()).args;
       EXPERTD_RETURN_IF_ERROR(
-          LaunchGuarded(device_->ChooseMergedKernel(args, merging.merge_class)
+          LaunchGuarded(device_->ChooseMergedKernel(step.op(), &args, merging.merge_class)
                             .value_or(service::KernelChoice{
                                 &merging, merging.scratch_bytes(device_->handle(), &args)}),
                         &args, kScratchPoisons[0]));

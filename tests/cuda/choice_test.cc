@@ -79,7 +79,8 @@ class CudaChoice : public testing::Test {
   }
 
   std::string Merged(const Call& call, uint8_t merge_class) {
-    return Name(*h100_->ChooseMergedKernel(Args(call), merge_class).value().kernel);
+    return Name(
+        *h100_->ChooseMergedKernel(EXPERTD_OP_FUSED_MOE, &Args(call), merge_class).value().kernel);
   }
 
   // Each kernel that takes over as the tokens grow from 1, with the count at which it does.

@@ -17,28 +17,11 @@ namespace expertd {
 inline namespace api {
 namespace {
 
-// What differs between the two ops.
-struct Work {
-  absl::FunctionRef<std::vector<ops::Step>(BumpAllocator& temporaries)> steps;
-  ExpertdCallCounts* counts;
-  int64_t tokens;
-  bool has_callers_ids;
-  const ExpertdTensor& out;
-};
-
-ops::FusedMoeCall OnRoutedExperts(const MappedLayer& layer, const ExpertdMoeSegment& segment,
-                                  bool weight_on_input) {
-  const ExpertdFusedMoeArgs options = {.first_expert = layer.view().first_expert,
-                                       .global_experts = layer.experts(),
-                                       .weight_on_input = weight_on_input};
-  return {layer.view().routed, options, segment};
-}
-
 // The first step on the layer's routed experts, which is the longest, or null.
-const ops::FusedMoeCall* RoutedStep(const MappedLayer& layer, absl::Span<const ops::Step> steps) {
+const ops::Step* FindRouted(const MappedLayer& layer, absl::Span<const ops::Step> steps) {
   for (const ops::Step& step : steps) {
-    const auto* const moe = std::get_if<ops::FusedMoeCall>(&step.arguments());
-    if (moe != nullptr && moe->args.experts == layer.view().routed.handle) return moe;
+    if (step.experts() != nullptr && step.experts()->args.experts == layer.view().routed.handle)
+      return &step;
   }
   return nullptr;
 }
@@ -46,9 +29,10 @@ const ops::FusedMoeCall* RoutedStep(const MappedLayer& layer, absl::Span<const o
 // All but what differs between steps. It is empty if none is on cached experts.
 ExpertdCachedCall CachedCallOf(const MappedCall& call, absl::Span<const ops::Step> steps,
                                BumpAllocator& memory) {
-  const ops::FusedMoeCall* const routed = RoutedStep(call.layer, steps);
+  const ops::Step* const routed = FindRouted(call.layer, steps);
   if (call.cache == nullptr || routed == nullptr) return {};
-  ExpertdCachedCall cached = layer::TakeCachedScratch(call.cache->source().shape, *routed, memory);
+  ExpertdCachedCall cached =
+      layer::TakeCachedScratch(call.cache->source().shape, *routed->experts(), memory);
   cached.mailbox = call.cache->mailbox();
   cached.turn = call.cache->turn();
   cached.timeout_ns =
@@ -59,33 +43,34 @@ ExpertdCachedCall CachedCallOf(const MappedCall& call, absl::Span<const ops::Ste
 }
 
 // Only a caller's ids can be bad, and only a cache can go away.
-bool CanFail(const MappedCall& call, const Work& work) {
-  return work.has_callers_ids || call.cache != nullptr;
+bool CanFail(const MappedCall& call, const MappedOp& op) {
+  return op.has_callers_ids() || call.cache != nullptr;
 }
 
-ExpertdCallEnd EndOf(const MappedCall& call, const Work& work, absl::Span<const ops::Step> steps,
+ExpertdCallEnd EndOf(const MappedCall& call, const MappedOp& op, absl::Span<const ops::Step> steps,
                      const ExpertdStatusRecord* record) {
   const MappedLayer& layer = call.layer;
-  ExpertdCallEnd end = {.counts = work.counts,
-                        .tokens = work.tokens,
+  ExpertdCallEnd end = {.counts = op.CountsIn(layer.totals()),
+                        .tokens = op.tokens(),
                         .experts = layer.experts(),
                         .expert_tokens = layer.expert_tokens(),
-                        .status = CanFail(call, work) ? record : nullptr,
-                        .out = work.out,
+                        .status = CanFail(call, op) ? record : nullptr,
+                        .out = op.out(),
                         .failure = layer.gpu().failure_slot()};
   end.label = {{call.layer_index}};
-  if (const ops::FusedMoeCall* const moe = RoutedStep(layer, steps)) {
+  if (const ops::Step* const routed = FindRouted(layer, steps)) {
+    const ExpertdMoeSegment& segment = routed->experts()->segment;
     // If the tokens run in several slabs, the first one's ids are the start of them all.
-    end.ids = moe->segment.topk_ids;
-    end.ids.shape[0] = work.tokens;
-    end.label = {{call.layer_index, end.ids.shape[1], moe->segment.expert_map.shape[0]}};
+    end.ids = segment.topk_ids;
+    end.ids.shape[0] = op.tokens();
+    end.label = {{call.layer_index, end.ids.shape[1], segment.expert_map.shape[0]}};
   }
   return end;
 }
 
 // Its memory holds, in this order: the status record, copies of the inputs that the call
 // overwrites, the temporaries, and the kernels' scratch.
-absl::Status EnqueueIn(void* base, const MappedCall& call, const Work& work,
+absl::Status EnqueueIn(void* base, const MappedCall& call, const MappedOp& op,
                        const layer::Program& program) {
   const MappedGpu& gpu = call.layer.gpu();
   const ExpertdSharing& sharing = gpu.sharing();
@@ -99,31 +84,35 @@ absl::Status EnqueueIn(void* base, const MappedCall& call, const Work& work,
     const ExpertdCopy copy = {to, std::exchange(operand.view->data, to), operand.bytes, /*rows=*/1};
     EXPERTD_CLIENT_TRY(CallModule(gpu.module().copy, stream.get(), &copy));
   }
-  std::vector<ops::Step> steps = work.steps(memory);
+  std::vector<ops::Step> steps = op.Steps(call.layer.view(), memory);
   for (ops::Step& step : steps) step.set_status(record);
-  if (CanFail(call, work)) EXPERTD_CLIENT_TRY(CallModule(sharing.begin_call, stream.get(), record));
+  if (CanFail(call, op)) EXPERTD_CLIENT_TRY(CallModule(sharing.begin_call, stream.get(), record));
   const ExpertdCachedCall cached = CachedCallOf(call, steps, memory);
   void* const scratch = memory.Take<char>(program.scratch_bytes());
-  const auto launch_cached = [&](const ExpertdKernel& kernel, ops::FusedMoeCall routed) {
+  const auto launch_cached = [&](const ExpertdKernel& kernel, const ops::Step& step) {
+    auto routed = *step.experts();
     routed.args.experts = call.cache->experts();
     const std::lock_guard lock(call.cache->enqueueing());
     return layer::EnqueueRounds(sharing, stream.get(), kernel, scratch, call.cache->source().shape,
                                 routed, cached);
   };
   EXPERTD_CLIENT_TRY(program.Enqueue(stream.get(), steps, scratch, launch_cached));
-  const ExpertdCallEnd end = EndOf(call, work, steps, record);
+  const ExpertdCallEnd end = EndOf(call, op, steps, record);
   return CallModule(sharing.end_call, stream.get(), &end);
 }
 
-absl::Status Enqueue(const MappedCall& call, const Work& work) {
-  if (work.tokens == 0) return absl::OkStatus();
+}  // namespace
+
+absl::Status LaunchMapped(const MappedCall& call, const MappedOp& op) {
+  EXPERTD_CLIENT_TRY(op.Check(call.layer.view()));
+  if (op.tokens() == 0) return absl::OkStatus();
   const MappedGpu& gpu = call.layer.gpu();
   BumpAllocator counter(nullptr);
   counter.Take<ExpertdStatusRecord>(1);
   for (const Operands::Operand& operand : call.operands.all()) {
     if (operand.overwritten) counter.Take<char>(operand.bytes);
   }
-  const std::vector<ops::Step> steps = work.steps(counter);
+  const std::vector<ops::Step> steps = op.Steps(call.layer.view(), counter);
   const absl::StatusOr<layer::Program> program =
       layer::Program::Choose(gpu.module(), gpu.device(), steps);
   if (!program.ok()) return program.status();
@@ -135,44 +124,14 @@ absl::Status Enqueue(const MappedCall& call, const Work& work) {
     EXPERTD_CLIENT_ASSIGN(base, call.options.allocate(counter.bytes()));
     if (base == nullptr || reinterpret_cast<uintptr_t>(base) % 256 != 0)
       return absl::InvalidArgumentError("CallOptions::allocate must align its memory to 256 bytes");
-    return EnqueueIn(base, call, work, *program);
+    return EnqueueIn(base, call, op, *program);
   }
   const CudaDriver& cuda = gpu.context().cuda();
   void* const stream = call.options.stream->handle;
   EXPERTD_CLIENT_TRY(
       cuda.Check(cuda.allocate_async(&base, counter.bytes(), stream), "cuMemAllocAsync"));
   const absl::Cleanup free = [&] { cuda.free_async(base, stream); };
-  return EnqueueIn(base, call, work, *program);
-}
-
-}  // namespace
-
-absl::Status LaunchMapped(const MappedCall& call, const MoeLayerArgs& /*args*/,
-                          ops::MoeLayerArgs& bound) {
-  const ops::Layer& view = call.layer.view();
-  EXPERTD_CLIENT_TRY(ops::Check(view, bound));
-  const auto steps = [&](BumpAllocator& temporaries) {
-    return ops::LayerSteps(view, bound, temporaries);
-  };
-  return Enqueue(call, {.steps = steps,
-                        .counts = &call.layer.totals()->moe_layer,
-                        .tokens = bound.x.shape[0],
-                        .has_callers_ids = Present(bound.given_ids) || Present(bound.input_ids),
-                        .out = bound.out});
-}
-
-absl::Status LaunchMapped(const MappedCall& call, const FusedMoeArgs& args,
-                          ExpertdMoeSegment& bound) {
-  const bool on_input = args.apply_router_weight_on_input;
-  EXPERTD_CLIENT_TRY(ops::Check(OnRoutedExperts(call.layer, bound, on_input)));
-  const auto steps = [&](BumpAllocator& /*temporaries*/) {
-    return std::vector{ops::Step(OnRoutedExperts(call.layer, bound, on_input))};
-  };
-  return Enqueue(call, {.steps = steps,
-                        .counts = &call.layer.totals()->fused_moe,
-                        .tokens = bound.x.shape[0],
-                        .has_callers_ids = true,
-                        .out = bound.out});
+  return EnqueueIn(base, call, op, *program);
 }
 
 // A message needs only the shapes that the label has.
@@ -189,7 +148,8 @@ absl::Status DescribeFailure(const ExpertdFailureSlot& failure, const MappedLaye
                                    ops::DenseView(nullptr, EXPERTD_I32, {ops::kMaxTokens, k})};
   if (mapped_experts > 0)
     segment.expert_map = ops::DenseView(nullptr, EXPERTD_I32, {mapped_experts});
-  return ops::ToStatus(failure.record, ops::Step(OnRoutedExperts(*layers[index], segment, false)));
+  return ops::ToStatus(failure.record,
+                       ops::RoutedStep(layers[index]->view(), segment, /*weight_on_input=*/false));
 }
 
 }  // namespace api

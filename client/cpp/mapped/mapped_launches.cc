@@ -6,7 +6,6 @@
 #include "absl/strings/str_cat.h"
 #include "client/cpp/base/macros.h"
 #include "client/cpp/mapped/graph_keeper.h"
-#include "client/cpp/mapped/mapped_call.h"
 #include "client/cpp/transport/connection.h"
 
 namespace expertd {
@@ -51,9 +50,8 @@ bool IsMappingRefusal(const absl::Status& status) {
   return status.GetPayload(kNotMapped).has_value();
 }
 
-template <typename Bound, typename Args>
-absl::StatusOr<bool> MappedLaunches::LaunchOn(const LayerRef& named, const Args& args,
-                                              const CallOptions& options) {
+absl::StatusOr<bool> MappedLaunches::Launch(const LayerRef& named, MappedOp& op,
+                                            const CallOptions& options) {
   if (mode_ == LaunchMode::kServed) return false;
   const CudaStream& stream = *options.stream;
   const absl::StatusOr<LayerMapper::Found> found =
@@ -65,29 +63,18 @@ absl::StatusOr<bool> MappedLaunches::LaunchOn(const LayerRef& named, const Args&
     return ServeInstead(absl::FailedPreconditionError(absl::StrCat(
         "it asks for ", options.device, ", but the layer is on ", gpu.identity().name)));
   }
-  Bound bound = {};
   Operands operands(stream.ordinal);
   std::unique_lock lock(mutex_);
-  const absl::Status reached = operands.Bind(args, regions_, bound);
+  const absl::Status reached = op.Bind(operands, regions_);
   lock.unlock();
   if (!reached.ok()) return ServeInstead(reached);
   EXPERTD_CLIENT_TRY(gpu.context().Run([&] {
     EXPERTD_CLIENT_TRY(KeepIfCaptured(*found, operands, stream.handle, mapper_.TakeClosedLinks()));
     return LaunchMapped({*found->layer, found->index, found->cache.get(),
                          options.timeout.value_or(timeout_), operands, options},
-                        args, bound);
+                        op);
   }));
   return true;
-}
-
-absl::StatusOr<bool> MappedLaunches::Launch(const MoeLayerArgs& args, const CallOptions& options) {
-  return LaunchOn<ops::MoeLayerArgs>(args.layer, args, options);
-}
-
-absl::StatusOr<bool> MappedLaunches::Launch(const FusedMoeArgs& args, const CallOptions& options) {
-  const auto* const named = std::get_if<LayerRef>(&args.experts);
-  if (named == nullptr) return false;
-  return LaunchOn<ExpertdMoeSegment>(*named, args, options);
 }
 
 absl::StatusOr<bool> MappedLaunches::Map(const LayerRef& layer, int ordinal, Timeout timeout) {

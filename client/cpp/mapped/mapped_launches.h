@@ -9,7 +9,7 @@
 
 #include "absl/status/statusor.h"
 #include "client/cpp/mapped/layer_mapper.h"
-#include "client/cpp/mapped/operands.h"
+#include "client/cpp/mapped/mapped_call.h"
 #include "expertd/client.h"
 
 namespace expertd {
@@ -20,9 +20,8 @@ class MappedLaunches {
  public:
   explicit MappedLaunches(Connection& connection);
 
-  // Each is false if the call is to be served instead. `options` have a stream.
-  absl::StatusOr<bool> Launch(const MoeLayerArgs& args, const CallOptions& options);
-  absl::StatusOr<bool> Launch(const FusedMoeArgs& args, const CallOptions& options);
+  // False if the call is to be served instead. `options` have a stream.
+  absl::StatusOr<bool> Launch(const LayerRef& named, MappedOp& op, const CallOptions& options);
   // See Client::MapLayer.
   absl::StatusOr<bool> Map(const LayerRef& layer, int ordinal, Timeout timeout);
 
@@ -32,9 +31,6 @@ class MappedLaunches {
   void RemoveRegion(uint64_t id);
 
  private:
-  template <typename Bound, typename Args>
-  absl::StatusOr<bool> LaunchOn(const LayerRef& named, const Args& args,
-                                const CallOptions& options);
   // False, unless the client insists on mapped launches or its wait has ended.
   absl::StatusOr<bool> ServeInstead(const absl::Status& reason) const;
 

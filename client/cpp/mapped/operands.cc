@@ -18,35 +18,7 @@ bool Overlap(const Operands::Operand& a, const Operands::Operand& b) {
 
 }  // namespace
 
-absl::Status Operands::Bind(const MoeLayerArgs& args, const GpuRegions& regions,
-                            ops::MoeLayerArgs& bound) {
-  bound.route_only = args.route_only;
-  bound.skip_shared = args.skip_shared_experts;
-  bound.skip_routed = args.skip_routed_experts;
-  return AddAll({{"x", args.x, bound.x},
-                 {"router_input", args.router_input, bound.router_input},
-                 {"given_weights", args.given_weights, bound.given_weights},
-                 {"given_ids", args.given_ids, bound.given_ids},
-                 {"input_ids", args.input_ids, bound.input_ids},
-                 {"is_padding", args.is_padding, bound.is_padding},
-                 {"out", args.out, bound.out, /*output=*/true},
-                 {"topk_weights", args.topk_weights, bound.topk_weights, /*output=*/true},
-                 {"topk_ids", args.topk_ids, bound.topk_ids, /*output=*/true}},
-                regions);
-}
-
-absl::Status Operands::Bind(const FusedMoeArgs& args, const GpuRegions& regions,
-                            ExpertdMoeSegment& bound) {
-  return AddAll({{"x", args.x, bound.x},
-                 {"topk_weights", args.topk_weights, bound.topk_weights},
-                 {"topk_ids", args.topk_ids, bound.topk_ids},
-                 {"expert_map", args.expert_map, bound.expert_map},
-                 {"out", args.out, bound.out, /*output=*/true}},
-                regions);
-}
-
-absl::Status Operands::AddAll(std::initializer_list<Field> fields, const GpuRegions& regions) {
-  for (const Field& field : fields) EXPERTD_CLIENT_TRY(Add(field, regions));
+absl::Status Operands::FindOverlaps() {
   for (const Operand& output : operands_) {
     for (Operand& other : operands_) {
       if (!output.output || &other == &output || !Overlap(output, other)) continue;

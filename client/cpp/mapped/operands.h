@@ -10,8 +10,9 @@
 #include "absl/container/inlined_vector.h"
 #include "absl/status/status.h"
 #include "absl/types/span.h"
+#include "common/op_fields.h"
 #include "expertd/ops.h"
-#include "kernels/layer/moe_layer.h"
+#include "kernels/abi/base/types.h"
 
 namespace expertd {
 inline namespace api {
@@ -37,10 +38,19 @@ class Operands {
 
   explicit Operands(int ordinal) : ordinal_(ordinal) {}
 
-  // FAILED_PRECONDITION, with the reason, unless kernels on the GPU can use each tensor where it
-  // is.
-  absl::Status Bind(const MoeLayerArgs& args, const GpuRegions& regions, ops::MoeLayerArgs& bound);
-  absl::Status Bind(const FusedMoeArgs& args, const GpuRegions& regions, ExpertdMoeSegment& bound);
+  // Sets the views in `bound` to the tensors in `args` that the op's entry in the table lists.
+  // FAILED_PRECONDITION, with the reason, unless kernels on the GPU can use each where it is.
+  template <typename Op>
+  absl::Status Bind(const auto& args, const GpuRegions& regions, auto& bound) {
+    absl::Status status;
+    const auto add = [&](auto field, bool output) {
+      if (status.ok())
+        status = Add({field.kName, field.InClient(args), field.InKernel(bound), output}, regions);
+    };
+    ForEach(typename Op::Inputs(), [&](auto field) { add(field, /*output=*/false); });
+    ForEach(typename Op::Outputs(), [&](auto field) { add(field, /*output=*/true); });
+    return status.ok() ? FindOverlaps() : status;
+  }
 
   // Those that have elements.
   absl::Span<const Operand> all() const { return operands_; }
@@ -52,11 +62,11 @@ class Operands {
     const char* name;
     const Tensor& tensor;
     ExpertdTensor& view;
-    bool output = false;
+    bool output;
   };
 
   absl::Status Add(const Field& field, const GpuRegions& regions);
-  absl::Status AddAll(std::initializer_list<Field> fields, const GpuRegions& regions);
+  absl::Status FindOverlaps();
 
   const int ordinal_;
   absl::InlinedVector<Operand, 8> operands_;

@@ -1,6 +1,7 @@
 // The client's op calls, encoded as common/op_table.h describes them.
 
 #include "client/cpp/base/macros.h"
+#include "client/cpp/mapped/mapped_ops.h"
 #include "client/cpp/ops/op_call.h"
 #include "client/cpp/shards/sharded_layer.h"
 #include "client/cpp/transport/connection.h"
@@ -23,16 +24,18 @@ absl::Status EncodeCache(const IndexerCache& cache, v1::IndexerCache* message) {
   return Describe({{"blocks", cache.blocks, message->mutable_blocks()}});
 }
 
-void EncodeWeights(const FusedMoeArgs& args, v1::FusedMoeRequest& request) {
-  if (const auto* layer = std::get_if<LayerRef>(&args.experts)) {
-    Encode(*layer, request.mutable_layer());
+// Returns the layer that the arguments name, or null if they have a handle.
+template <op_table::Weights kWeights>
+const LayerRef* EncodeWeights(const auto& args, auto& request) {
+  const LayerRef* layer = nullptr;
+  if constexpr (kWeights == op_table::Weights::kLayer) {
+    layer = &args.layer;
   } else {
-    request.set_handle(std::get<uint64_t>(args.experts));
+    layer = std::get_if<LayerRef>(&args.experts);
+    if (layer == nullptr) request.set_handle(std::get<uint64_t>(args.experts));
   }
-}
-
-void EncodeWeights(const MoeLayerArgs& args, v1::MoeLayerRequest& request) {
-  Encode(args.layer, request.mutable_layer());
+  if (layer != nullptr) Encode(*layer, request.mutable_layer());
+  return layer;
 }
 
 template <typename... Outputs>
@@ -54,14 +57,16 @@ Client::Result RunOp(const Client& client, Connection* connection, ShardSet* sha
   }
   OpCall call(client, options);
   auto& request = *(call.op().*kAddRequest)();
-  if constexpr (requires { EncodeWeights(args, request); }) {
-    EncodeWeights(args, request);
-    if (connection != nullptr && request.has_layer() && request.layer().fingerprint().empty())
-      EXPERTD_CLIENT_TRY(connection->LearnModelName(request.layer().model(), options.timeout));
-    if (call.MayBeMapped()) {
+  if constexpr (Op::kWeights != op_table::Weights::kNone) {
+    const LayerRef* const layer = EncodeWeights<Op::kWeights>(args, request);
+    if (connection != nullptr && layer != nullptr && layer->fingerprint.empty())
+      EXPERTD_CLIENT_TRY(connection->LearnModelName(layer->model, options.timeout));
+    if (layer != nullptr && call.MayBeMapped()) {
       EXPERTD_CLIENT_TRY(call.CheckEarlierCalls());
+      Mapped<Args> op(args);
       bool mapped = false;
-      EXPERTD_CLIENT_ASSIGN(mapped, connection->stream_channels().LaunchMapped(args, options));
+      EXPERTD_CLIENT_ASSIGN(mapped,
+                            connection->stream_channels().LaunchMapped(*layer, op, options));
       if (mapped) return CallReport();
     }
   }

@@ -108,15 +108,15 @@ class CudaStreamChannels::State {
     });
   }
 
-  template <typename Args>
-  absl::StatusOr<bool> LaunchMapped(const Args& args, const CallOptions& options) {
+  absl::StatusOr<bool> LaunchMapped(const LayerRef& layer, MappedOp& op,
+                                    const CallOptions& options) {
     {
       // First, as another thread may find this call's failure before the launch has returned.
       const std::lock_guard lock(mutex_);
       owed_.try_emplace(std::this_thread::get_id());
       used_ = true;
     }
-    return mapped_.Launch(args, options);
+    return mapped_.Launch(layer, op, options);
   }
 
   // `for_op` says that the check precedes an op, and is not Client::Check.
@@ -344,16 +344,10 @@ absl::Status CudaStreamChannels::Enqueue(const OrderedCall& call) {
   return owner_.forked() ? ForkedError() : state_->Enqueue(call);
 }
 
-absl::StatusOr<bool> CudaStreamChannels::LaunchMapped(const MoeLayerArgs& args,
+absl::StatusOr<bool> CudaStreamChannels::LaunchMapped(const LayerRef& layer, MappedOp& op,
                                                       const CallOptions& options) {
   if (owner_.forked()) return ForkedError();
-  return state_->LaunchMapped(args, options);
-}
-
-absl::StatusOr<bool> CudaStreamChannels::LaunchMapped(const FusedMoeArgs& args,
-                                                      const CallOptions& options) {
-  if (owner_.forked()) return ForkedError();
-  return state_->LaunchMapped(args, options);
+  return state_->LaunchMapped(layer, op, options);
 }
 
 absl::StatusOr<bool> CudaStreamChannels::MapLayer(const LayerRef& layer, int ordinal,

@@ -23,8 +23,8 @@ class CudaStreamChannels final : public StreamChannels {
   ~CudaStreamChannels() override;
 
   absl::Status Enqueue(const OrderedCall& call) override;
-  absl::StatusOr<bool> LaunchMapped(const MoeLayerArgs& args, const CallOptions& options) override;
-  absl::StatusOr<bool> LaunchMapped(const FusedMoeArgs& args, const CallOptions& options) override;
+  absl::StatusOr<bool> LaunchMapped(const LayerRef& layer, MappedOp& op,
+                                    const CallOptions& options) override;
   absl::StatusOr<bool> MapLayer(const LayerRef& layer, int ordinal, Timeout timeout) override;
   absl::Status Check() override;
   absl::Status CheckEarlierCalls() override;

@@ -122,8 +122,8 @@ class ShardedCall {
   absl::Status OnAnyShard(const MoeLayerArgs& args) { return Count(RunOnAnyShard(args)); }
 
   // Many tokens are shared out, as sending them takes longer than routing them.
-  absl::Status Route(const Tokens& all, const Tensor& router_input, const Tensor& input_ids,
-                     const Tensor& is_padding) {
+  absl::Status PickExperts(const Tokens& all, const Tensor& router_input, const Tensor& input_ids,
+                           const Tensor& is_padding) {
     std::vector<Client::Result> results(Parts(all.x, shard_set_.shards()));
     InParts(all.x, results.size(), [&](size_t part, int64_t begin, int64_t count) {
       results[part] = RunOnAnyShard({.x = RowsOf(all.x, begin, count),
@@ -283,8 +283,8 @@ absl::Status RunLayerRound(ShardedCall& call, const MoeLayerArgs& args, int64_t 
   const Tokens all = {rows(args.x), first_of(args.given_weights, args.topk_weights, weights),
                       first_of(args.given_ids, args.topk_ids, ids), rows(args.out)};
   if (!given)
-    EXPERTD_CLIENT_TRY(
-        call.Route(all, rows(args.router_input), rows(args.input_ids), rows(args.is_padding)));
+    EXPERTD_CLIENT_TRY(call.PickExperts(all, rows(args.router_input), rows(args.input_ids),
+                                        rows(args.is_padding)));
   const auto routed = [](const Client& one, const LayerRef& layer, const Tokens& own,
                          const CallOptions& options) {
     return one.MoeLayer({.layer = layer,

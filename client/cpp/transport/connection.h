@@ -57,7 +57,7 @@ class Connection {
   absl::Status Reconnecting(Timeout timeout, absl::FunctionRef<absl::Status(absl::Duration)> call,
                             Repeat repeat = Repeat::kAlways);
 
-  // `method` is a full path, such as "/expertd.v1.Expertd/Route".
+  // `method` is a full path, such as "/expertd.v1.Expertd/ListDevices".
   absl::Status Call(const std::string& method, const Message& request, Message* response,
                     absl::Duration timeout, Writes writes = Writes::kReplyOnly);
 

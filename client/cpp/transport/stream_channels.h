@@ -13,6 +13,7 @@ namespace expertd {
 inline namespace api {
 
 class Region;
+class MappedOp;
 struct OrderedCall;
 
 // Thread-safe.
@@ -21,10 +22,8 @@ class StreamChannels {
   virtual ~StreamChannels() = default;
 
   virtual absl::Status Enqueue(const OrderedCall& call) = 0;
-  // Each launches the call from this process, or is false if the daemon is to serve it.
-  virtual absl::StatusOr<bool> LaunchMapped(const MoeLayerArgs& args,
-                                            const CallOptions& options) = 0;
-  virtual absl::StatusOr<bool> LaunchMapped(const FusedMoeArgs& args,
+  // Launches the op from this process, or is false if the daemon is to serve it.
+  virtual absl::StatusOr<bool> LaunchMapped(const LayerRef& layer, MappedOp& op,
                                             const CallOptions& options) = 0;
   // See Client::MapLayer.
   virtual absl::StatusOr<bool> MapLayer(const LayerRef& layer, int ordinal, Timeout timeout) = 0;

@@ -19,31 +19,33 @@ using op_table::List;
 
 // Makes an op's arguments from the scalars that Python passes ahead of the table's: those that
 // describe its cache or name its weights.
-template <typename Args>
+template <typename Op, typename Args>
 struct Leading {
   static Args Make() { return {}; }
 };
 
-template <typename Args>
-  requires requires(Args args) { args.cache; }
-struct Leading<Args> {
+template <typename Op, typename Args>
+  requires(Op::kCache != op_table::Cache::kNone)
+struct Leading<Op, Args> {
   static Args Make(int format, bool preshuffled) {
     return {.cache = {{}, DType{format}, preshuffled}};
   }
 };
 
-template <>
-struct Leading<FusedMoeArgs> {
+template <typename Op, typename Args>
+  requires(Op::kWeights == op_table::Weights::kLayerOrHandle)
+struct Leading<Op, Args> {
   // Runs a model's layer if there is no `handle`.
-  static FusedMoeArgs Make(std::optional<uint64_t> handle, std::string model, int64_t layer) {
+  static Args Make(std::optional<uint64_t> handle, std::string model, int64_t layer) {
     if (handle) return {.experts = *handle};
     return {.experts = LayerRef{std::move(model), layer}};
   }
 };
 
-template <>
-struct Leading<MoeLayerArgs> {
-  static MoeLayerArgs Make(std::string model, int64_t layer) {
+template <typename Op, typename Args>
+  requires(Op::kWeights == op_table::Weights::kLayer)
+struct Leading<Op, Args> {
+  static Args Make(std::string model, int64_t layer) {
     return {.layer = {std::move(model), layer}};
   }
 };
@@ -89,7 +91,7 @@ template <typename Op, auto kMethod, typename Args, typename... Leaders, typenam
 auto Binding(Args (* /*make*/)(Leaders...), List<Scalars...>) {
   return [](const Session& session, nb::handle inputs, nb::handle outputs, const nb::dict& options,
             Leaders... leaders, Passed<ScalarType<Scalars, Args>>... scalars) {
-    Args args = Leading<Args>::Make(std::move(leaders)...);
+    Args args = Leading<Op, Args>::Make(std::move(leaders)...);
     ((Scalars::InClient(args) = static_cast<ScalarType<Scalars, Args>>(scalars)), ...);
     Call call(session, /*borrow_host=*/!session.local());
     BindTensors<Op>(call, inputs, outputs, args);
@@ -128,9 +130,9 @@ Experts LoadExperts(const Session& session, nb::handle tensors, int kind,
 }  // namespace
 
 void DefineOps(nb::class_<Session>& session) {
-#define EXPERTD_BIND(Name, name, Response)                                             \
-  session.def(#name, Binding<op_table::Name, &Client::Name>(Leading<Name##Args>::Make, \
-                                                            op_table::Name::Scalars()));
+#define EXPERTD_BIND(Name, name, Response)                   \
+  session.def(#name, Binding<op_table::Name, &Client::Name>( \
+                         Leading<op_table::Name, Name##Args>::Make, op_table::Name::Scalars()));
   EXPERTD_OP_RPCS(EXPERTD_BIND)
 #undef EXPERTD_BIND
   session.def("load_experts", LoadExperts);
