@@ -134,7 +134,7 @@ absl::Status CpuWorker::Launch(Lane& lane) {
        .out = sums,
        .status = &record});
   EXPERTD_ASSIGN_OR_RETURN(const KernelChoice choice,
-                           cpu_.ChooseKernel(EXPERTD_OP_FUSED_MOE, &call.args));
+                           cpu_.ChooseKernel(EXPERTD_OP_FUSED_MOE, &call.args, share.rounding));
   if (choice.scratch_bytes > lane.scratch.bytes()) {
     lane.scratch = {};
     EXPERTD_ASSIGN_OR_RETURN(lane.scratch, cpu_.Allocate(choice.scratch_bytes));

@@ -23,6 +23,7 @@ namespace expertd::service {
 struct CpuShare {
   std::shared_ptr<Mailbox> mailbox;
   const Experts* experts;
+  ops::Rounding rounding;
   ExpertdCacheRequest request;
   std::vector<int32_t> ids;  // The call's, but -1 for the experts of others.
   bool adds;                 // To the sums of an earlier share.

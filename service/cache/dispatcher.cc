@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <iterator>
 #include <utility>
 
 #include "kernels/abi/base/image.h"
@@ -25,6 +26,7 @@ Dispatcher::Dispatcher(Parts parts)
       layers_(parts.layers),
       image_bytes_(ImageBytes(layers_[0].experts.spec())),
       stream_tokens_(parts.stream_tokens),
+      batch_invariant_(parts.batch_invariant),
       cpu_(parts.cpu),
       policy_({static_cast<int32_t>(layers_.size()), static_cast<int32_t>(shape_.experts),
                static_cast<int32_t>(shape_.slots)}),
@@ -106,6 +108,7 @@ bool Dispatcher::Read(Caller& caller) {
   if (layer == layers_.end() || layer->number != request.layer || request.tokens < 1 ||
       request.tokens > mailbox.tokens || request.k < 1 || request.k > ops::kMaxTopK ||
       picks > mailbox.picks || request.rounds < 2 || request.rounds > EXPERTD_MAX_ROUNDS ||
+      (batch_invariant_ && request.rounds != 1 + layer::FixedRounds(shape_)) ||
       (request.weight_on_input != 0 && request.k != 1)) {
     spdlog::warn("a frontend's call to the expert cache makes no sense, so its mailbox is closed");
     caller.mailbox->Close();
@@ -120,9 +123,15 @@ bool Dispatcher::Read(Caller& caller) {
 // The CPU and the GPU are set to work before the slower business of starting copies.
 void Dispatcher::Begin(Caller& caller) {
   caller.staged = 1;
-  caller.granted = caller.released = 0;
+  caller.granted = caller.released = caller.reserved = 0;
   caller.has_sums = caller.summed = false;
   caller.for_cpu.clear();
+  if (batch_invariant_ && caller.request.cpu_only == 0) {
+    DealFixedRounds(caller);
+    StageRounds(caller);
+    Grant(caller);
+    return;
+  }
   CacheCounts::Layer& counts = counts_.layers[caller.layer];
   std::vector<Need> misses;
   size_t under_way = 0;
@@ -172,34 +181,63 @@ double Dispatcher::SplitMisses(Caller& caller, std::vector<Need>& misses, size_t
   return choice.seconds;
 }
 
+// A hit gives up its pin until its round is staged, or it could keep an earlier round from a slot.
+void Dispatcher::DealFixedRounds(Caller& caller) {
+  for (Need need : policy_.Acquire(caller.layer, caller.ids)) {
+    if (need.slot != kNoSlot) policy_.Release(std::exchange(need.slot, kNoSlot));
+    caller.rounds[1 + need.expert / layer::FixedRoundExperts(shape_)].push_back(need);
+  }
+}
+
+// Promises the next fixed round all its slots or none, so that calls cannot wait for each other's.
+// A round's worth is kept for the GPU's queue, which must not wait for a caller that has stopped.
+bool Dispatcher::Reserve(Caller& caller) {
+  if (caller.reserved == caller.staged) return true;
+  const int64_t wanted = std::ssize(caller.rounds[caller.staged]);
+  const int64_t kept = caller.mailbox->blocks_queue ? 0 : layer::FixedRoundExperts(shape_);
+  if (wanted > 0 && reserved_slots_ + wanted + kept > shape_.slots) return false;
+  reserved_slots_ += wanted;
+  caller.reserved = caller.staged;
+  return true;
+}
+
 // Two rounds of fetches have slots at a time: the GPU runs one while the next arrives.
 bool Dispatcher::StageRounds(Caller& caller) {
   const int32_t before = caller.staged;
-  while (caller.staged < caller.request.rounds && caller.staged < std::max(caller.released, 1) + 2)
-    Stage(caller, caller.rounds[caller.staged++]);
+  while (caller.staged < caller.request.rounds && caller.staged < std::max(caller.released, 1) + 2 &&
+         (!batch_invariant_ || Reserve(caller)) && Stage(caller, caller.rounds[caller.staged]))
+    ++caller.staged;
   if (caller.staged == before) return false;
   if (caller.staged == caller.request.rounds && caller.bulk) FetchNextLayer(caller);
   return true;
 }
 
-void Dispatcher::Stage(Caller& caller, std::vector<Need>& round) {
+bool Dispatcher::Stage(Caller& caller, std::vector<Need>& round) {
+  // Those with slots first, so that the others do not displace them.
   for (Need& need : round) {
     if (need.slot == kNoSlot) need.slot = policy_.Find(caller.layer, need.expert);
-    if (need.slot != kNoSlot) {
-      if (!caller.bulk) fetcher_.Hasten(need.slot);
-      continue;
-    }
-    need.slot = policy_.Displace(caller.layer, need.expert);
-    if (need.slot == kNoSlot) {
-      caller.for_cpu.push_back(need);
-    } else {
-      policy_.Pin(need.slot);  // The fetch has a pin of its own, as it may outlast the call.
-      QueueFetch(caller.layer, need.expert, need.slot, caller.bulk);
-    }
+    if (need.slot != kNoSlot && !caller.bulk) fetcher_.Hasten(need.slot);
   }
-  std::erase_if(round, [](const Need& need) { return need.slot == kNoSlot; });
-  counts_.layers[caller.layer].fetched += round.size();
+  for (Need& need : round) {
+    if (need.slot != kNoSlot) continue;
+    need.slot = policy_.Displace(caller.layer, need.expert);
+    if (need.slot == kNoSlot) continue;
+    policy_.Pin(need.slot);  // The fetch has a pin of its own, as it may outlast the call.
+    QueueFetch(caller.layer, need.expert, need.slot, caller.bulk);
+  }
   fetcher_.EndGroup(caller.bulk);
+  const auto lacks_slot = [](const Need& need) { return need.slot == kNoSlot; };
+  CacheCounts::Layer& counts = counts_.layers[caller.layer];
+  if (batch_invariant_) {
+    // The slots that it was promised are pinned only by fetches, which will land.
+    if (std::ranges::any_of(round, lacks_slot)) return false;
+    for (const Need& need : round) ++(policy_.IsFilled(need.slot) ? counts.hits : counts.fetched);
+    return true;
+  }
+  std::ranges::copy_if(round, std::back_inserter(caller.for_cpu), lacks_slot);
+  std::erase_if(round, lacks_slot);
+  counts.fetched += round.size();
+  return true;
 }
 
 // The CPU takes these misses now. Those that deserve a slot are also fetched for later calls, as
@@ -257,6 +295,7 @@ void Dispatcher::StartShare(Caller& caller) {
   const auto share = caller.share = std::make_shared<CpuShare>();
   share->mailbox = caller.mailbox;
   share->experts = &layers_[caller.layer].experts;
+  share->rounding = {.batch_invariant = batch_invariant_};
   share->request = caller.request;
   share->ids = caller.ids;
   for (int32_t& id : share->ids) {
@@ -292,6 +331,8 @@ void Dispatcher::Release(Caller& caller, int32_t rounds) {
     for (const Need& need : caller.rounds[caller.released]) {
       if (need.slot != kNoSlot) policy_.Release(need.slot);
     }
+    if (batch_invariant_ && caller.released <= caller.reserved)
+      reserved_slots_ -= std::ssize(caller.rounds[caller.released]);
     caller.rounds[caller.released].clear();
   }
 }

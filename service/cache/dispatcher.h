@@ -1,6 +1,6 @@
 // Takes the calls in a cache's mailboxes through their rounds: see kernels/abi/ops/cached_call.h.
 // It never waits, so a caller that stops holds up no other. Such a caller keeps its slots pinned,
-// and with no slot free the CPU takes a miss.
+// and with no slot free the CPU takes a miss. Only batch-invariant calls wait for a slot instead.
 
 #ifndef EXPERTD_SERVICE_CACHE_DISPATCHER_H_
 #define EXPERTD_SERVICE_CACHE_DISPATCHER_H_
@@ -59,6 +59,8 @@ class Dispatcher {
     // Calls of so many tokens or more fetch all their misses, and others none. Without it, the
     // misses are split.
     std::optional<int64_t> stream_tokens;
+    // The GPU takes every expert, in the round that its number gives it: see layer::FixedRounds.
+    bool batch_invariant = false;
   };
 
   explicit Dispatcher(Parts parts);
@@ -92,6 +94,7 @@ class Dispatcher {
     // A round is *staged* when its experts have slots, and their fetches have been queued.
     std::array<std::vector<Need>, EXPERTD_MAX_ROUNDS> rounds;
     int32_t staged = 0, granted = 0, released = 0;
+    int32_t reserved = 0;  // Fixed rounds that have been promised their slots.
 
     std::vector<Need> for_cpu;  // Not yet in a share.
     std::shared_ptr<CpuShare> share;
@@ -106,8 +109,11 @@ class Dispatcher {
   void Begin(Caller& caller);
   // Returns the seconds until both sides are done.
   double SplitMisses(Caller& caller, std::vector<Need>& misses, size_t under_way);
+  void DealFixedRounds(Caller& caller);
+  bool Reserve(Caller& caller);
   bool StageRounds(Caller& caller);
-  void Stage(Caller& caller, std::vector<Need>& round);
+  // False if the round must wait for slots.
+  bool Stage(Caller& caller, std::vector<Need>& round);
   void FetchWhileIdle(const Caller& caller, std::span<const Need> misses, double seconds);
   void FetchNextLayer(const Caller& caller);
   void QueueFetch(int32_t layer, int32_t expert, int32_t slot, bool bulk);
@@ -120,12 +126,14 @@ class Dispatcher {
   const absl::Span<const HostLayer> layers_;
   const uint64_t image_bytes_;
   const std::optional<int64_t> stream_tokens_;
+  const bool batch_invariant_;
   CpuWorker& cpu_;
   CachePolicy policy_;
   Split split_;
   Fetcher fetcher_;
   absl::Status link_status_;
   std::list<Caller> callers_;
+  int64_t reserved_slots_ = 0;  // Of all callers' `reserved` rounds that have not been released.
   CacheCounts counts_;
 };
 

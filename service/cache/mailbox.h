@@ -42,6 +42,9 @@ class Mailbox {
   void Close();
   bool closed() const { return closed_ || LoadMark(head().closed) != EXPERTD_OPEN; }
 
+  // Its caller is the GPU's queue, which runs nothing else while it waits.
+  std::atomic<bool> blocks_queue = false;
+
  private:
   Mailbox(Allowance allowance, std::unique_ptr<Region> region, const ExpertdMailbox& parts)
       : allowance_(std::move(allowance)), region_(std::move(region)), parts_(parts) {}

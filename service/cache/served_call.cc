@@ -28,6 +28,7 @@ class ServedCall {
         whole_(whole),
         their_sums_(their_sums) {
     ops::ResetStatus(bad_picks_);
+    own.mailbox->blocks_queue = !launch.pause;
   }
 
   absl::Status Run(const ExpertdCachedCall& slab) {

@@ -222,6 +222,12 @@ ExpertdExpertsSpec Checkpoint::Spec(absl::Span<const StoredExpert> experts) cons
                       first.served);
 }
 
+bool Checkpoint::DeclaresFp8Activations() const {
+  return !settings_.schemes.fp8_weights_only && std::ranges::any_of(layers_, [](const auto& entry) {
+    return entry.second.routed.front().up.encoding.format == EXPERTD_WEIGHTS_FP8;
+  });
+}
+
 // A router is never rounded: that would change which experts it picks.
 ExpertdDType Checkpoint::ExactDType(const StoredMatrix& router) const {
   return router.values.dtype == dtype_ ? dtype_ : EXPERTD_F32;
@@ -272,10 +278,10 @@ ops::Layer Checkpoint::ReadLayer(const StoredLayer& layer, Converter& converter)
       .rms_epsilon = settings_.rms_epsilon,
       .routing = settings_.routing,
       .top_k = settings_.top_k,
-      .routed = {.spec = Spec(Routed(layer))},
+      .routed = {.spec = Spec(Routed(layer)), .rounding = rounding_},
       .first_expert = shard_.Begin(settings_.experts),
       .weight_on_input = settings_.family->router.weight_on_input,
-      .shared = {.spec = Spec(layer.shared)},
+      .shared = {.spec = Spec(layer.shared), .rounding = rounding_},
       .shared_gate = Dequantise(layer.shared_gate, ExactDType(layer.shared_gate), converter),
       .zero = ops::DenseView(&kZero, EXPERTD_I32, {1}),
       .shared_weight = shared_weight,

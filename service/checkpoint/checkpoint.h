@@ -54,6 +54,11 @@ class Checkpoint {
   // Of a layer's `routed` or `shared`, or some of them.
   ExpertdExpertsSpec Spec(absl::Span<const StoredExpert> experts) const;
 
+  // Whether its experts are stored as FP8, and its settings give those FP8 activations.
+  bool DeclaresFp8Activations() const;
+  // What ReadLayer gives the experts.
+  void set_rounding(ops::Rounding rounding) { rounding_ = rounding; }
+
   // All but the experts, whose handles are null.
   ops::Layer ReadLayer(const StoredLayer& layer, Converter& converter) const;
   // One of a layer's `routed` or `shared`.
@@ -87,6 +92,7 @@ class Checkpoint {
   std::string router_fingerprint_;
   MoeSettings settings_ = {};
   ExpertdDType dtype_ = EXPERTD_ABSENT;
+  ops::Rounding rounding_;
   Shard shard_;
   bool mtp_ = false;
   uint64_t dense_bytes_ = 0;

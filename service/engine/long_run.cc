@@ -2,11 +2,10 @@
 
 #include <pthread.h>
 
-#include <system_error>
 #include <utility>
 
-#include "absl/strings/str_cat.h"
 #include "service/base/status.h"
+#include "service/base/threads.h"
 
 namespace expertd::service {
 namespace {
@@ -23,12 +22,7 @@ absl::StatusOr<std::shared_ptr<LongRun>> LongRun::Create(Device& device,
   EXPERTD_ASSIGN_OR_RETURN(Stream kernels, device.CreateStream());
   std::shared_ptr<LongRun> run(new LongRun(device, std::move(kernels), progress));
   EXPERTD_RETURN_IF_ERROR(run->batch_.Pin());
-  try {
-    run->thread_ = std::thread(&LongRun::Serve, run.get());
-  } catch (const std::system_error& error) {
-    return absl::ResourceExhaustedError(
-        absl::StrCat("cannot start a thread for a long call: ", error.what()));
-  }
+  EXPERTD_ASSIGN_OR_RETURN(run->thread_, StartThread("a long call", [own = run.get()] { own->Serve(); }));
   return run;
 }
 

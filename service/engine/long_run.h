@@ -81,7 +81,7 @@ class LongRun final : public Job {
   std::mutex mutex_;
   std::condition_variable turn_changed_;
   Turn turn_ = Turn::kQueue;
-  std::thread thread_;
+  std::jthread thread_;
 };
 
 }  // namespace expertd::service

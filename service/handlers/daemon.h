@@ -48,6 +48,7 @@ struct Daemon {
   int64_t max_call_tokens = 0;
   uint64_t max_call_scores = 0;
   std::chrono::microseconds spin{};
+  ops::Rounding rounding_of_handles;  // Of the experts that clients load.
   WeightAccess weight_access;
   std::vector<std::string> holder_folders;  // Where frontends offer the weights that they map.
   std::atomic<bool> stopping = false;

@@ -89,6 +89,12 @@ ABSL_FLAG(std::string, dtype, "auto",
           "Of the weights and activations: auto, bf16 or bfloat16, f16 or float16, f32 or float32");
 ABSL_FLAG(std::string, quantize, "off",
           "fp8 or int4 rounds the routed experts to that format as they are loaded");
+ABSL_FLAG(std::string, activations, "auto",
+          "fp8 lets a kernel quantise the activations of FP8 experts, and exact does not; auto lets "
+          "it where the checkpoint declares that");
+ABSL_FLAG(bool, batch_invariant, false,
+          "Give a token the same bits in a call of any size; the expert cache then fetches every "
+          "miss");
 ABSL_FLAG(std::string, shard, "0/1",
           "I/N loads the Ith of N shares of each layer's experts; I%N takes I modulo N");
 ABSL_FLAG(
@@ -250,6 +256,8 @@ absl::Status ReadModels(LoaderOptions& models) {
   ModelOptions& options = models.each;
   EXPERTD_ASSIGN_OR_RETURN(options.dtype, ParseModelDType(GetFlag(FLAGS_dtype)));
   EXPERTD_ASSIGN_OR_RETURN(options.quantize, ParseQuantize(GetFlag(FLAGS_quantize)));
+  EXPERTD_ASSIGN_OR_RETURN(options.activations, ParseActivations(GetFlag(FLAGS_activations)));
+  options.batch_invariant = GetFlag(FLAGS_batch_invariant);
   EXPERTD_ASSIGN_OR_RETURN(options.shard, ParseShard(GetFlag(FLAGS_shard)));
   EXPERTD_ASSIGN_OR_RETURN(options.budgets, ParseBudgets(AllItems<FLAGS_budget_mib>()));
   EXPERTD_ASSIGN_OR_RETURN(options.pins, ParsePins(AllItems<FLAGS_placement>()));
@@ -262,6 +270,11 @@ absl::Status ReadModels(LoaderOptions& models) {
   ops::Checker check;
   check.Require(options.stream_tokens || stream == "auto", "--stream_tokens is ", Quoted(stream),
                 ", but must be auto, off or a number");
+  if (options.batch_invariant) {
+    check.Require(options.stream_tokens.value_or(1) == 1, "--stream_tokens is ", stream,
+                  ", but --batch_invariant fetches every miss");
+    options.stream_tokens = 1;
+  }
   check.Range("--reserve_tokens", options.reserve_tokens, 1, ops::kMaxTokens);
   check.Require(!models.first.empty() || models.root ||
                     (options.shard.count == 1 && options.budgets.empty() && options.pins.empty()),

@@ -30,6 +30,7 @@ absl::Status CreateCaches(const Checkpoint& checkpoint, const ModelOptions& opti
                                   .shape = CacheShapeOf(checkpoint, first, options.reserve_tokens),
                                   .layers = layers,
                                   .stream_tokens = options.stream_tokens,
+.batch_invariant = options.batch_invariant,
                                   .exported = options.mappable && gpu->shares()};
     cache.shape.slots = slots;
     EXPERTD_ASSIGN_OR_RETURN(std::shared_ptr<Device> cpu, options.cache_cpu());
@@ -114,6 +115,7 @@ absl::StatusOr<std::vector<OpenedModel>> OpenModels(absl::Span<const ModelSource
     EXPERTD_ASSIGN_OR_RETURN(Checkpoint checkpoint,
                              Checkpoint::Open(source.dir, options.dtype, options.shard, source.root,
                                               options.quantize, source.mtp));
+    checkpoint.set_rounding(options.RoundingFor(checkpoint.DeclaresFp8Activations()));
     std::string name = ValidUtf8(source.name.empty() ? checkpoint.name() : source.name);
     if (const auto twin = std::ranges::find(models, name, &OpenedModel::name);
         twin != models.end()) {

@@ -39,6 +39,13 @@ absl::StatusOr<ExpertdWeightFormat> ParseQuantize(const std::string& text) {
   return BadItem("--quantize", text, "but must be off, fp8 or int4");
 }
 
+absl::StatusOr<Activations> ParseActivations(const std::string& text) {
+  if (text == "auto") return Activations::kAuto;
+  if (text == "exact") return Activations::kExact;
+  if (text == "fp8") return Activations::kFp8;
+  return BadItem("--activations", text, "but must be auto, exact or fp8");
+}
+
 absl::StatusOr<Shard> ParseShard(const std::string& text) {
   const bool modulo = text.find('%') != std::string::npos;
   const Halves halves = SplitAt(text, modulo ? '%' : '/');

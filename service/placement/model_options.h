@@ -14,6 +14,7 @@
 #include "absl/status/statusor.h"
 #include "kernels/abi/base/experts.h"
 #include "kernels/abi/base/types.h"
+#include "kernels/ops/experts.h"
 #include "service/checkpoint/shard.h"
 
 namespace expertd::service {
@@ -37,12 +38,23 @@ struct Pin {
   std::string device;
 };
 
+// When a kernel may quantise activations. kAuto is where the checkpoint declares that.
+enum class Activations { kAuto, kExact, kFp8 };
+
 // The same for all of a daemon's models, which share the budgets.
 struct ModelOptions {
+  // For experts whose checkpoint has or has not `declared` quantised activations.
+  ops::Rounding RoundingFor(bool declared) const {
+    const bool quantised = activations == Activations::kAuto ? declared : activations == Activations::kFp8;
+    return {.exact_activations = !quantised, .batch_invariant = batch_invariant};
+  }
+
   // bf16, f16, or on a CPU f32. By default f16 checkpoints stay f16, and others become bf16.
   ExpertdDType dtype = EXPERTD_ABSENT;
   // FP8 or INT4, to which routed experts of more bits are rounded as they are read.
   ExpertdWeightFormat quantize = EXPERTD_WEIGHTS_PLAIN;
+  Activations activations = Activations::kAuto;
+  bool batch_invariant = false;
   Shard shard;
   Budgets budgets;
   bool budgets_are_free = false;  // Whatever the devices say: the plan is for another machine.
@@ -63,6 +75,7 @@ struct ModelOptions {
 
 absl::StatusOr<ExpertdDType> ParseModelDType(const std::string& text);
 absl::StatusOr<ExpertdWeightFormat> ParseQuantize(const std::string& text);
+absl::StatusOr<Activations> ParseActivations(const std::string& text);
 absl::StatusOr<Shard> ParseShard(const std::string& text);
 absl::StatusOr<Budgets> ParseBudgets(const std::vector<std::string>& items);
 absl::StatusOr<std::vector<Pin>> ParsePins(const std::vector<std::string>& items);

@@ -68,6 +68,7 @@ void ReadAlgorithm(Config settings, const char* key, Schemes& schemes) {
       {"W4A16_NVFP4", kNvfp4},
       {"INT8_PB_WO", {{EXPERTD_WEIGHTS_INT8, 1, GroupSize(settings, 128)}}}};
   const std::string algorithm = absl::AsciiStrToUpper(settings.Text(key, ""));
+  schemes.fp8_weights_only |= algorithm == "W8A16_FP8" || algorithm == "FP8_PB_WO";
   for (const auto& [name, scheme] : known) {
     if (name == algorithm) return Add(settings, {scheme}, schemes);
   }
@@ -168,6 +169,10 @@ void ReadCompressedTensors(const Config& settings, Schemes& schemes) {
     Config weights = group.Section("weights");
     const bool integer = weights.Choice("type", {"int", "float"}) == "int";
     const Scheme scheme = integer ? IntegerScheme(weights, storage) : FloatScheme(weights);
+    if (scheme.encoding.format == EXPERTD_WEIGHTS_FP8) {
+      Config inputs = group.Apart().Section("input_activations");
+      schemes.fp8_weights_only |= inputs.Text("type", "") != "float";
+    }
     Add(owner.status().ok() ? group : owner, {scheme}, schemes);
   }
   settings.Section("sparsity_config").Choice("format", {"dense"});

@@ -35,6 +35,7 @@ struct Schemes {
   // Names the first setting that is not supported. It may concern only modules that are not read,
   // so it counts only if a tensor is then refused.
   absl::Status unsupported;
+  bool fp8_weights_only = false;  // Some FP8 weights are declared without FP8 activations.
 };
 
 // From a quantization_config, or from all of ModelOpt's hf_quant_config.json. It fails `settings`

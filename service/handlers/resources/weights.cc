@@ -89,6 +89,7 @@ absl::Status Handle(const v1::LoadExpertsRequest& request, v1::LoadExpertsRespon
   const LoadExpertsOptions options = {activation, request.first_expert(), request.global_experts()};
   EXPERTD_ASSIGN_OR_RETURN(ResidentExperts loaded, LoadExperts(*device, stacked, options));
   EXPERTD_RETURN_IF_ERROR(lease.CheckLeavesRoom(device));
+  loaded.rounding = daemon.rounding_of_handles;
   Describe(loaded, *response.mutable_info());
   auto experts = std::make_unique<ResidentExperts>(std::move(loaded));
   EXPERTD_ASSIGN_OR_RETURN(const uint64_t handle,
