@@ -6,15 +6,7 @@
 #include <latch>
 #include <vector>
 
-#include "absl/strings/str_cat.h"
-
 namespace expertd::service {
-
-absl::Status NoThread(absl::string_view purpose, const std::system_error& error) {
-  return absl::ResourceExhaustedError(absl::StrCat("cannot start a thread for ", purpose, ": ",
-                                                   error.code().message(),
-                                                   " (see the cgroup's pids.max, and ulimit -u)"));
-}
 
 absl::Status CheckThreadsCanStart(absl::string_view purpose, int count) {
   absl::Status status;

@@ -204,7 +204,8 @@ bool Dispatcher::Reserve(Caller& caller) {
 // Two rounds of fetches have slots at a time: the GPU runs one while the next arrives.
 bool Dispatcher::StageRounds(Caller& caller) {
   const int32_t before = caller.staged;
-  while (caller.staged < caller.request.rounds && caller.staged < std::max(caller.released, 1) + 2 &&
+  while (caller.staged < caller.request.rounds &&
+         caller.staged < std::max(caller.released, 1) + 2 &&
          (!batch_invariant_ || Reserve(caller)) && Stage(caller, caller.rounds[caller.staged]))
     ++caller.staged;
   if (caller.staged == before) return false;

@@ -58,7 +58,8 @@ absl::Status ExpertCache::Start() {
   EXPERTD_ASSIGN_OR_RETURN(worker_, CpuWorker::Start(*cpu_, kSpin));
   EXPERTD_ASSIGN_OR_RETURN(Stream link, gpu_.CreateStream());
   dispatcher_.emplace(Dispatcher::Parts{options_.shape, layers_, slots_.data(), std::move(link),
-                                        *worker_, options_.stream_tokens, options_.batch_invariant});
+                                        *worker_, options_.stream_tokens,
+                                        options_.batch_invariant});
   EXPERTD_ASSIGN_OR_RETURN(
       thread_, StartThread("the expert cache", std::bind_front(&ExpertCache::Serve, this)));
   return absl::OkStatus();

@@ -29,7 +29,7 @@ class ExpertCache {
     layer::CacheShape shape;
     std::vector<int64_t> layers;           // Ascending.
     std::optional<int64_t> stream_tokens;  // See Dispatcher.
-    bool batch_invariant = false;  // Likewise.
+    bool batch_invariant = false;          // Likewise.
     bool exported = false;                 // Frontends can map the slots.
   };
 

@@ -22,7 +22,8 @@ absl::StatusOr<std::shared_ptr<LongRun>> LongRun::Create(Device& device,
   EXPERTD_ASSIGN_OR_RETURN(Stream kernels, device.CreateStream());
   std::shared_ptr<LongRun> run(new LongRun(device, std::move(kernels), progress));
   EXPERTD_RETURN_IF_ERROR(run->batch_.Pin());
-  EXPERTD_ASSIGN_OR_RETURN(run->thread_, StartThread("a long call", [own = run.get()] { own->Serve(); }));
+  EXPERTD_ASSIGN_OR_RETURN(run->thread_,
+                           StartThread("a long call", [own = run.get()] { own->Serve(); }));
   return run;
 }
 

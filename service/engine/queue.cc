@@ -5,13 +5,13 @@
 #include <sys/eventfd.h>
 
 #include <algorithm>
-#include <system_error>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/time.h"
 #include "common/spinner.h"
 #include "service/base/status.h"
+#include "service/base/threads.h"
 #include "spdlog/spdlog.h"
 
 namespace expertd::service {
@@ -50,12 +50,8 @@ absl::StatusOr<std::unique_ptr<DeviceQueue>> DeviceQueue::Start(Device& device,
   queue->bell_ = FileDescriptor(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
   if (!queue->bell_.valid()) return absl::ErrnoToStatus(errno, "cannot make a queue's eventfd");
   for (BatchInFlight& current : queue->in_flight_) EXPERTD_RETURN_IF_ERROR(current.batch.Pin());
-  try {
-    queue->thread_ = std::thread(&DeviceQueue::Run, queue.get());
-  } catch (const std::system_error& error) {
-    return absl::ResourceExhaustedError(
-        absl::StrCat("cannot start the thread for ", device.name(), ": ", error.what()));
-  }
+  EXPERTD_ASSIGN_OR_RETURN(queue->thread_,
+                           StartThread(device.name(), [own = queue.get()] { own->Run(); }));
   return queue;
 }
 

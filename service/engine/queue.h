@@ -154,7 +154,7 @@ class DeviceQueue {
   std::atomic<bool> stopping_ = false;
   std::atomic<Clock::time_point> busy_since_ = Clock::time_point::max();
   FileDescriptor bell_;
-  std::thread thread_;
+  std::jthread thread_;
 };
 
 }  // namespace expertd::service

@@ -89,9 +89,10 @@ ABSL_FLAG(std::string, dtype, "auto",
           "Of the weights and activations: auto, bf16 or bfloat16, f16 or float16, f32 or float32");
 ABSL_FLAG(std::string, quantize, "off",
           "fp8 or int4 rounds the routed experts to that format as they are loaded");
-ABSL_FLAG(std::string, activations, "auto",
-          "fp8 lets a kernel quantise the activations of FP8 experts, and exact does not; auto lets "
-          "it where the checkpoint declares that");
+ABSL_FLAG(
+    std::string, activations, "auto",
+    "fp8 lets a kernel quantise the activations of FP8 experts, and exact does not; auto lets "
+    "it where the checkpoint declares that");
 ABSL_FLAG(bool, batch_invariant, false,
           "Give a token the same bits in a call of any size; the expert cache then fetches every "
           "miss");

@@ -30,7 +30,7 @@ absl::Status CreateCaches(const Checkpoint& checkpoint, const ModelOptions& opti
                                   .shape = CacheShapeOf(checkpoint, first, options.reserve_tokens),
                                   .layers = layers,
                                   .stream_tokens = options.stream_tokens,
-.batch_invariant = options.batch_invariant,
+                                  .batch_invariant = options.batch_invariant,
                                   .exported = options.mappable && gpu->shares()};
     cache.shape.slots = slots;
     EXPERTD_ASSIGN_OR_RETURN(std::shared_ptr<Device> cpu, options.cache_cpu());

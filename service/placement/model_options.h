@@ -45,7 +45,8 @@ enum class Activations { kAuto, kExact, kFp8 };
 struct ModelOptions {
   // For experts whose checkpoint has or has not `declared` quantised activations.
   ops::Rounding RoundingFor(bool declared) const {
-    const bool quantised = activations == Activations::kAuto ? declared : activations == Activations::kFp8;
+    const bool quantised =
+        activations == Activations::kAuto ? declared : activations == Activations::kFp8;
     return {.exact_activations = !quantised, .batch_invariant = batch_invariant};
   }
 

@@ -91,7 +91,7 @@ TEST_F(TwoShards, ConnectSaysThatNoThreadCanStart) {
   const Client first = Must(Client::Connect(options));  // gRPC starts its own threads.
   const NoNewThreads limit;
   EXPECT_THAT(Client::Connect(options),
-              StatusIs(Code::kResourceExhausted, HasSubstr("cannot start the thread")));
+              StatusIs(Code::kResourceExhausted, HasSubstr("cannot start a thread")));
 }
 
 TEST(LargeInlineCall, NeedsNoNewThread) {

@@ -5,11 +5,10 @@
 
 #include <atomic>
 #include <chrono>
-#include <system_error>
 #include <utility>
 
-#include "absl/strings/str_cat.h"
 #include "client/cpp/base/macros.h"
+#include "common/start_thread.h"
 #include "kernels/abi/base/image.h"
 #include "kernels/layer/module.h"
 
@@ -30,12 +29,8 @@ absl::StatusOr<std::shared_ptr<CacheLink>> CacheLink::Open(std::shared_ptr<Mappe
     return CallModule(link->gpu_->module().fill, stream, link->turn_.data, uint8_t{0},
                       sizeof(ExpertdMailboxTurn));
   }));
-  try {
-    link->watcher_ = std::thread(&CacheLink::Watch, link.get());
-  } catch (const std::system_error& error) {
-    return absl::ResourceExhaustedError(
-        absl::StrCat("cannot start the thread that watches the expert cache: ", error.what()));
-  }
+  EXPERTD_CLIENT_ASSIGN(link->watcher_, StartThread("watching the expert cache",
+                                                    [own = link.get()] { own->Watch(); }));
   return link;
 }
 

@@ -72,7 +72,7 @@ class CacheLink {
   ExpertdAllocation turn_ = {};
   std::mutex enqueueing_;
   std::atomic<bool> ending_ = false;
-  std::thread watcher_;
+  std::jthread watcher_;
 };
 
 }  // namespace api

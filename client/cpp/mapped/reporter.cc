@@ -7,12 +7,12 @@
 #include <chrono>
 #include <cstdio>
 #include <cstring>
-#include <system_error>
 #include <utility>
 
-#include "absl/strings/str_cat.h"
 #include "absl/time/time.h"
+#include "client/cpp/base/macros.h"
 #include "client/cpp/transport/connection.h"
+#include "common/start_thread.h"
 #include "expertd/v1/mapping.pb.h"
 
 namespace expertd {
@@ -53,9 +53,9 @@ Reporter::Reporter(Connection& connection, std::function<MappedLayers()> layers,
       holder_(connection.socket_path(), daemon_user) {}
 
 absl::Status Reporter::Start() {
-  constexpr char kCannot[] = "cannot start the thread that reports mapped calls";
   const int fd = eventfd(0, EFD_CLOEXEC);
-  if (fd < 0) return absl::ErrnoToStatus(errno, kCannot);
+  if (fd < 0)
+    return absl::ErrnoToStatus(errno, "cannot make an eventfd for reporting mapped calls");
   wakeup_ = std::make_unique<UnsharedFd>(fd);
   if (const absl::Status listens = holder_.Listen(); !listens.ok()) {
     std::fprintf(stderr,
@@ -63,11 +63,8 @@ absl::Status Reporter::Start() {
                  "process maps, and needs room for a second copy: %s\n",
                  std::string(listens.message()).c_str());
   }
-  try {
-    thread_ = std::jthread(std::bind_front(&Reporter::Run, this));
-  } catch (const std::system_error& error) {
-    return absl::ResourceExhaustedError(absl::StrCat(kCannot, ": ", error.what()));
-  }
+  EXPERTD_CLIENT_ASSIGN(
+      thread_, StartThread("reporting mapped calls", std::bind_front(&Reporter::Run, this)));
   return absl::OkStatus();
 }
 

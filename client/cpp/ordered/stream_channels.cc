@@ -6,7 +6,6 @@
 #include <functional>
 #include <map>
 #include <mutex>
-#include <system_error>
 #include <thread>
 #include <tuple>
 #include <utility>
@@ -21,6 +20,7 @@
 #include "client/cpp/cuda/stream_channel.h"
 #include "client/cpp/mapped/graph_keeper.h"
 #include "client/cpp/mapped/mapped_launches.h"
+#include "common/start_thread.h"
 
 namespace expertd {
 inline namespace api {
@@ -217,11 +217,9 @@ class CudaStreamChannels::State {
     if (!doorbell.ok()) return doorbell.status();
     const std::lock_guard again(mutex_);
     if (closed_) return ClosedError();
-    try {
-      if (!watcher_.joinable()) watcher_ = std::jthread(std::bind_front(&State::Watch, this));
-    } catch (const std::system_error& error) {
-      return absl::ResourceExhaustedError(absl::StrCat(
-          "cannot start the thread that watches stream-ordered calls: ", error.what()));
+    if (!watcher_.joinable()) {
+      EXPERTD_CLIENT_ASSIGN(watcher_, StartThread("watching stream-ordered calls",
+                                                  std::bind_front(&State::Watch, this)));
     }
     used_ = true;
     return doorbells_.emplace(ordinal, *doorbell).first->second;

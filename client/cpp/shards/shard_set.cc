@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <map>
 #include <optional>
-#include <system_error>
 #include <tuple>
 #include <utility>
 
@@ -14,6 +13,7 @@
 #include "client/cpp/base/macros.h"
 #include "client/cpp/transport/addresses.h"
 #include "client/cpp/transport/connection.h"
+#include "common/start_thread.h"
 #include "kernels/abi/base/weight_formats.h"
 
 namespace expertd {
@@ -134,12 +134,7 @@ absl::Status ShardSet::Start() {
                           return absl::OkStatus();
                         }));
   const std::lock_guard lock(mutex_);
-  try {
-    watcher_ = std::jthread(&ShardSet::Watch, this);
-  } catch (const std::system_error& error) {
-    return absl::ResourceExhaustedError(
-        absl::StrCat("cannot start the thread that watches the shards: ", error.what()));
-  }
+  EXPERTD_CLIENT_ASSIGN(watcher_, StartThread("watching the shards", &ShardSet::Watch, this));
   return absl::OkStatus();
 }
 

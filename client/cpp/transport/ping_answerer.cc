@@ -6,9 +6,8 @@
 #include <condition_variable>
 #include <mutex>
 #include <stop_token>
-#include <system_error>
 
-#include "absl/strings/str_cat.h"
+#include "common/start_thread.h"
 
 namespace expertd {
 inline namespace api {
@@ -38,12 +37,7 @@ void AnswerPings(const std::stop_token& stop) {
 }  // namespace
 
 absl::StatusOr<std::jthread> StartPingAnswerer() {
-  try {
-    return std::jthread(AnswerPings);
-  } catch (const std::system_error& error) {
-    return absl::ResourceExhaustedError(
-        absl::StrCat("cannot start the thread that answers the daemon's pings: ", error.what()));
-  }
+  return StartThread("answering the daemon's pings", AnswerPings);
 }
 
 }  // namespace api
