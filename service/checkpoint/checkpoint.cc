@@ -86,11 +86,16 @@ absl::Status Explain(const std::filesystem::path& folder, const absl::Status& fa
   constexpr char kAdvice[] =
       ". Use a checkpoint in a supported format, or an unquantised one with --quantize";
   const std::string text = absl::StrCat(folder.string(), ": ", fault.message());
-  if (schemes.unsupported.ok()) return {fault.code(), text};
   const absl::string_view setting = schemes.unsupported.message();
-  return absl::InvalidArgumentError(
-      schemes.supported.empty() ? absl::StrCat(setting, kAdvice, ". Without that setting: ", text)
-                                : absl::StrCat(text, ". The cause may be ", setting, kAdvice));
+  absl::Status explained(fault.code(), text);
+  if (!schemes.unsupported.ok()) {
+    explained = absl::InvalidArgumentError(
+        schemes.supported.empty() ? absl::StrCat(setting, kAdvice, ". Without that setting: ", text)
+                                  : absl::StrCat(text, ". The cause may be ", setting, kAdvice));
+  }
+  fault.ForEachPayload(
+      [&](auto key, const absl::Cord& value) { explained.SetPayload(key, value); });
+  return explained;
 }
 
 uint64_t DenseBytes(const StoredTensors& tensors, const std::map<int64_t, StoredLayer>& layers) {

@@ -18,12 +18,15 @@ namespace {
 bool json_log = false;
 
 std::string JsonLine(std::chrono::system_clock::time_point time, std::string_view level,
-                     std::string_view message) {
-  const nlohmann::ordered_json line = {
+                     std::string_view message, const absl::Status& fields = {}) {
+  nlohmann::ordered_json line = {
       {"time",
        absl::FormatTime("%Y-%m-%dT%H:%M:%E6SZ", absl::FromChrono(time), absl::UTCTimeZone())},
       {"level", level},
       {"message", message}};
+  fields.ForEachPayload([&](absl::string_view key, const absl::Cord& value) {
+    line[std::string(key)] = std::string(value);
+  });
   return line.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace) + "\n";
 }
 
@@ -80,7 +83,7 @@ absl::Status StartLog(const std::string& level, const std::string& format) {
 
 void LogFailure(const absl::Status& cause) {
   const std::string message(cause.message());
-  std::cerr << (json_log ? JsonLine(std::chrono::system_clock::now(), "critical", message)
+  std::cerr << (json_log ? JsonLine(std::chrono::system_clock::now(), "critical", message, cause)
                          : absl::StrCat("expertd: ", message, "\n"));
 }
 

@@ -12,7 +12,7 @@ namespace expertd::service {
 // Until this succeeds, the log is text.
 absl::Status StartLog(const std::string& level, const std::string& format);
 
-// Logs why the daemon exits, whatever the log level.
+// Logs why the daemon exits, whatever the log level. In JSON, each payload of `cause` is a field.
 void LogFailure(const absl::Status& cause);
 
 }  // namespace expertd::service

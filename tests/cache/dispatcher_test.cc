@@ -39,7 +39,7 @@ class Dispatching : public testing::Test {
     void Pass(int32_t count) const { StoreMark(head().passed, call, count); }
   };
 
-  void Start(int64_t slots, std::optional<int64_t> stream_tokens) {
+  void Start(int64_t slots, std::optional<int64_t> stream_tokens, bool batch_invariant = false) {
     shape = {.experts = kExperts, .hidden = 64, .top_k = 1, .tokens = kMostTokens, .slots = slots};
     const ExpertdExpertsSpec spec = {
         .experts = kExperts, .hidden = 64, .intermediate = 32, .dtype = EXPERTD_BF16, .gated = 1};
@@ -54,7 +54,7 @@ class Dispatching : public testing::Test {
     }
     memory = cpu->Allocate(slots * image_bytes).value();
     dispatcher.emplace(Dispatcher::Parts{shape, layers, memory.data(), cpu->CreateStream().value(),
-                                         *worker, stream_tokens});
+                                         *worker, stream_tokens, batch_invariant});
   }
 
   Caller Join() {
@@ -334,6 +334,47 @@ TEST_P(AnyOrder, EachExpertIsTakenOnceAndStaysInItsSlot) {
   vandal.mailbox->Close();
   for (Player& player : players) player.caller.mailbox->Close();
   if (GetParam()) ExpectNoPins();
+}
+
+TEST_F(Dispatching, BatchInvariantExpertsKeepTheirRoundsAsHitsAndAsMisses) {
+  Start(32, kFetchAll, /*batch_invariant=*/true);
+  Caller caller = Join();
+  for (int call = 0; call < 2; ++call) {
+    Ask(caller, 0, {31, 0, 9, 7}, /*rounds=*/5);
+    for (int32_t round = 0;
+         const Picks& experts : {Picks{}, Picks{0, 7}, Picks{9}, Picks{}, Picks{31}}) {
+      EXPECT_EQ(Read(caller, round), experts);
+      caller.Pass(++round);
+    }
+    Settle();
+  }
+  const CacheCounts::Layer counts = dispatcher->Counts().layers[0];
+  EXPECT_EQ(counts.fetched, 4);
+  EXPECT_EQ(counts.hits, 4);
+
+  Ask(caller, 0, {0}, /*rounds=*/2);
+  Settle();
+  EXPECT_TRUE(caller.mailbox->closed());
+}
+
+TEST_F(Dispatching, BatchInvariantCallsWaitForSlotsButTheQueueNeverDoes) {
+  Start(layer::LeastSlots(kExperts), kFetchAll, /*batch_invariant=*/true);
+  const Picks all = Range(0, kExperts);
+  Caller stopped = Join(), waiting = Join(), queue = Join();
+  queue.mailbox->blocks_queue = true;
+  Ask(stopped, 0, all, EXPERTD_MAX_ROUNDS);
+  Ask(waiting, 1, all, EXPERTD_MAX_ROUNDS);
+  Settle();
+  EXPECT_TRUE(stopped.Granted(1));
+  EXPECT_FALSE(waiting.Granted(1));
+  const auto expect_all_fetched = [&](const Outcome& outcome) {
+    EXPECT_EQ(outcome.fetched, all);
+    EXPECT_FALSE(outcome.has_sums);
+  };
+  expect_all_fetched(Call(queue, 2, all, EXPERTD_MAX_ROUNDS));
+  EXPECT_EQ(Read(stopped, 1), Range(0, 4));
+  stopped.mailbox->Close();
+  expect_all_fetched(Finish(waiting));
 }
 
 }  // namespace

@@ -25,6 +25,7 @@ struct Call {
   ExpertdWeightFormat format = EXPERTD_WEIGHTS_PLAIN;
   ExpertdDType dtype = EXPERTD_BF16;
   int64_t intermediate = 768;
+  ops::Rounding rounding = {};
 };
 
 class CudaChoice : public testing::Test {
@@ -75,7 +76,8 @@ class CudaChoice : public testing::Test {
   }
 
   std::string Alone(const Call& call) {
-    return Name(*h100_->ChooseKernel(EXPERTD_OP_FUSED_MOE, &Args(call)).value().kernel);
+    return Name(
+        *h100_->ChooseKernel(EXPERTD_OP_FUSED_MOE, &Args(call), call.rounding).value().kernel);
   }
 
   std::string Merged(const Call& call, uint8_t merge_class) {
@@ -125,6 +127,26 @@ TEST_F(CudaChoice, OnHopper) {
                           "2049 wgmma_tall"));
   EXPECT_THAT(Ladder({.format = EXPERTD_WEIGHTS_INT4, .dtype = EXPERTD_F16}),
               ElementsAre("1 sliced", "5 mma_thin", "129 mma_narrow", "257 wgmma_widening"));
+}
+
+TEST_F(CudaChoice, ExactActivationsAreNeverQuantised) {
+  EXPECT_THAT(Ladder({.format = EXPERTD_WEIGHTS_FP8, .rounding = {.exact_activations = true}}),
+              ElementsAre("1 sliced", "3 mma_thin", "129 mma_narrow", "257 wgmma_widening"));
+}
+
+TEST_F(CudaChoice, BatchInvariantCallsKeepToOneClass) {
+  constexpr ops::Rounding kInvariant = {.batch_invariant = true};
+  EXPECT_THAT(Ladder({.rounding = kInvariant}), ElementsAre("1 mma_narrow", "257 wgmma"));
+  EXPECT_THAT(Ladder({.format = EXPERTD_WEIGHTS_MXFP4, .rounding = kInvariant}),
+              ElementsAre("1 mma_thin", "129 mma_narrow", "257 wgmma_widening", "2049 wgmma_tall"));
+  EXPECT_THAT(Ladder({.format = EXPERTD_WEIGHTS_FP8, .rounding = kInvariant}),
+              ElementsAre("1 wgmma_fp8"));
+  EXPECT_THAT(Ladder({.format = EXPERTD_WEIGHTS_FP8,
+                      .rounding = {.exact_activations = true, .batch_invariant = true}}),
+              ElementsAre("1 mma_thin", "129 mma_narrow", "257 wgmma_widening"));
+  h100_->handle()->capability = 80;
+  EXPECT_THAT(Ladder({.format = EXPERTD_WEIGHTS_FP8, .rounding = kInvariant}),
+              ElementsAre("1 mma_thin", "129 mma_narrow", "257 mma_wide"));
 }
 
 TEST_F(CudaChoice, BeforeHopper) {

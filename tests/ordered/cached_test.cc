@@ -369,6 +369,36 @@ TEST_F(Cached, ServedCallThatIsGivenUpOrFailsHarmsNoOther) {
   }
 }
 
+// A long call that waits for the cache pauses, which must not pass for progress.
+TEST_F(Cached, WatchdogNoticesACacheThatHasStalledUnderALongCall) {
+  constexpr int64_t kLong = 20'000;
+  StartCache("1", {"--stuck_seconds=2"});
+  x.resize(kLong * kHidden);
+  modules.Set("hold_poll");
+  EXPECT_THAT(
+      Connect().MoeLayer(LayerArgs(0, kLong, out, false), {.timeout = absl::Seconds(30)}).status(),
+      StatusIs(Code::kUnavailable, testing::_));
+  EXPECT_THAT(daemon.Stop(), StatusIs(Code::kInternal, HasSubstr("status 1")));
+  EXPECT_THAT(Log(), HasSubstr("cuda:0 has made no progress in 2 s"));
+}
+
+TEST_F(Cached, BatchInvariantCallsHaveTheSameBitsWhateverTheirSizeAndHits) {
+  StartCache("auto", {"--batch_invariant"});
+  client = Connect(LaunchMode::kMapped);
+  const Client served = Connect();
+  const std::vector<float> whole = Blocking(served, 0, kMostTokens);
+  EXPECT_THAT(whole, IsSumOfSameTerms(Resident(0, kMostTokens)));
+  for (const int64_t tokens : {1, 1, 3, 20, 150, 2}) {
+    const std::vector<float> expected(whole.begin(), whole.begin() + tokens * kHidden);
+    ASSERT_OK(Enqueue(0, tokens));
+    ASSERT_OK(Finish());
+    EXPECT_EQ(out, expected) << tokens << " tokens, mapped";
+    Blocking(served, 1, tokens);  // It displaces some.
+    EXPECT_EQ(Blocking(served, 0, tokens), expected) << tokens << " tokens, served";
+  }
+  EXPECT_EQ(Driver().launches, 0);
+}
+
 TEST_F(Cached, MailboxesCountAsRingsButNotThoseOfServedCalls) {
   StartCache("auto", {"--max_total_rings=1"});
   const auto without_rings = [&] {

@@ -5,10 +5,12 @@
 // Files in the folder that it was loaded from are switches: no_driver, hold_launch, hold_store,
 // hold_wait, fail_describe, fail_launch and fail_wait. It appends [allocate], [release], [pin],
 // [unpin], [launch], [launch experts], [store] and [destroy_experts] to the file `events` there.
-// With the switch `router` it has a Router kernel, which appends [launch router].
-// With `other_abi` it claims to be of another build.
-// With `by_tokens` FusedMoe has three kernels, as a real GPU has: `few` for one token, which is
-// never merged, `coarse` from 20 tokens on, and `willing` for the rest, in another merge class.
+// With hold_poll, only a wait without a timeout never succeeds, such as the expert cache's for a
+// fetch. With the switch `router` it has a Router kernel, which appends [launch router]. With
+// `other_abi` it claims to be of another build. With `by_tokens` FusedMoe has three kernels, as a
+// real GPU has: `few` for one token, which is never merged, `coarse` from 20 tokens on, and
+// `willing` for the rest, in another merge class. With `quantising` its first kernel has that name,
+// and claims to quantise activations.
 //
 // With the switch as_cuda it takes the CUDA module's name, and has signals and graphs. It then also
 // appends [launch graph] and [destroy graph]. A signal with N completion flags appends [N flags],
@@ -279,6 +281,12 @@ constexpr ExpertdKernel ForTokens(const char* name, uint8_t merge_class) {
 constexpr ExpertdKernel kFew = ForTokens<1, 1>("few", 0);
 constexpr ExpertdKernel kCoarse = ForTokens<20, INT64_MAX>("coarse", 2);
 
+constexpr ExpertdKernel kQuantising = [] {
+  ExpertdKernel kernel = ForTokens<1, INT64_MAX>("quantising", 2);
+  kernel.quantises_activations = 1;
+  return kernel;
+}();
+
 uint64_t RouterScratch(const ExpertdDevice* device, const void* args) {
   const auto& router = *static_cast<const ExpertdRouterArgs*>(args);
   return std::max({kWilling<EXPERTD_OP_PROJECT>.scratch_bytes(device, router.project),
@@ -307,6 +315,9 @@ const ExpertdKernel* const* Kernels(ExpertdOp op) {
   static constexpr const ExpertdKernel* kByTokens[] = {&kFew, &kCoarse,
                                                        &kWilling<EXPERTD_OP_FUSED_MOE>, nullptr};
   if (op == EXPERTD_OP_FUSED_MOE && On("by_tokens")) return kByTokens;
+  static constexpr const ExpertdKernel* kByActivations[] = {
+      &kQuantising, &kWilling<EXPERTD_OP_FUSED_MOE>, nullptr};
+  if (op == EXPERTD_OP_FUSED_MOE && On("quantising")) return kByActivations;
   // MoeUnpermute is left without a kernel.
   static constexpr const ExpertdKernel* kLists[][3] = {
       {&kPicky, &kWilling<EXPERTD_OP_ROUTE>},
@@ -347,7 +358,7 @@ ExpertdModule MakeModule() {
   module.create_stream = CreateStream;
   module.copy = Copy;
   module.wait = [](ExpertdStream* stream, uint64_t token, uint64_t timeout, ExpertdError* error) {
-    if (On("hold_wait")) {
+    if (On("hold_wait") || (timeout == 0 && On("hold_poll"))) {
       std::this_thread::sleep_for(std::chrono::microseconds(100));
       return EXPERTD_DEADLINE_EXCEEDED;
     }

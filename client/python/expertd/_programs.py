@@ -10,6 +10,12 @@ from expertd import _native
 from expertd._core._types import Error
 
 
+class Refusal(Error):
+    """Why `expertd --describe` has failed."""
+
+    missing_tensor: str | None = None  # Its name, if that is the cause.
+
+
 def path(name: str) -> Path:
     return Path(_native.__file__).parent / "bin" / name
 
@@ -27,7 +33,10 @@ def describe(folder: Path, *flags: str, mtp: bool = False) -> dict[str, Any]:
     if result.returncode == 0:
         return dict(json.loads(result.stdout))
     try:
-        cause = json.loads(result.stderr.splitlines()[-1])["message"]
+        failure = json.loads(result.stderr.splitlines()[-1])
     except (IndexError, ValueError):
-        cause = f"expertd --describe ended with status {result.returncode}. {result.stderr}"
-    raise Error("INVALID_ARGUMENT", cause)
+        ending = f"expertd --describe ended with status {result.returncode}. {result.stderr}"
+        failure = {"message": ending}
+    error = Refusal("INVALID_ARGUMENT", failure["message"])
+    error.missing_tensor = failure.get("missing_tensor")
+    raise error

@@ -38,7 +38,11 @@ ExpertdTensor BlockReader::Take(const std::string& name, absl::Span<const std::s
                                 ops::Dims shape) {
   if (!status_.ok()) return {};
   const StoredTensor* const tensor = Find(name);
-  if (tensor == nullptr) return Refuse("tensor ", FullName(name), " is missing");
+  if (tensor == nullptr) {
+    Refuse("tensor ", FullName(name), " is missing");
+    status_.SetPayload("missing_tensor", absl::Cord(FullName(name)));  // See LogFailure.
+    return {};
+  }
   if (!tensor->fault.empty()) return Refuse("tensor ", FullName(name), " ", tensor->fault);
   if (!absl::c_linear_search(dtypes, tensor->dtype)) {
     return Refuse(FullName(name), " has dtype ", absl::CHexEscape(tensor->dtype), ", but must be ",

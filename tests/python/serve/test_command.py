@@ -4,11 +4,9 @@ import shutil
 import sys
 
 import pytest
-import torch
-from safetensors.torch import save_file
 
 import expertd
-from expertd.serve import _command, _memory, _model
+from expertd.serve import _command, _memory
 
 GIB = 1 << 30
 
@@ -166,16 +164,6 @@ def test_only_replicas_on_an_nvidia_gpu_get_an_mps_server(
     assert not plan(checkpoint, "--replicas=2", device=device("hip:0", 192)).mps
     monkeypatch.setenv("CUDA_MPS_PIPE_DIRECTORY", str(tmp_path))
     assert not plan(checkpoint, "--replicas=2", device=H100).mps
-
-
-def test_dense_bytes_leave_out_experts_copies_and_stray_files(tmp_path):
-    parts = ["mlp.shared_experts.up", "mlp.experts.0.up", "block_sparse_moe.input_linear.weight"]
-    names = ["lm_head", *(f"model.layers.0.{part}" for part in parts)]
-    tensors = {name: torch.zeros(10**n, dtype=torch.uint8) for n, name in enumerate(names)}
-    save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
-    save_file({"output": torch.zeros(7)}, tmp_path / "consolidated.safetensors")
-    (tmp_path / "stray.safetensors").write_text("version https")
-    assert _model.dense_bytes(tmp_path) == 11
 
 
 def test_replicas_divide_what_the_daemon_leaves():

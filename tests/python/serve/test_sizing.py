@@ -1,6 +1,5 @@
 """How expertd-serve shares a GPU between the expert cache and the engines."""
 
-import dataclasses
 import json
 
 import pytest
@@ -26,8 +25,8 @@ def needs(tmp_path):
     def estimate(card, *arguments, config=QWEN3_30B):
         (tmp_path / "config.json").write_text(json.dumps(config))
         vllm = _command._peek(arguments, *_engine_needs.ARGUMENTS)
-        found = _engine_needs.estimate(tmp_path, {"hidden": 2048, "top_k": 8}, vllm, card * GIB)
-        return dataclasses.replace(found, weights=3 * GIB)
+        described = {"hidden": 2048, "top_k": 8, "dense_bytes": 3 * GIB}
+        return _engine_needs.estimate(tmp_path, described, vllm, card * GIB)
 
     return estimate
 

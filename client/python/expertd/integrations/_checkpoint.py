@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import logging
 import os
-import re
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
@@ -19,7 +18,6 @@ from expertd.integrations._remote import Remote
 from expertd.integrations._safetensors import is_of_routed_experts, tensors_in
 
 _VIEW_INDEX = "frontend.safetensors.index.json"
-_MISSING_TENSOR = re.compile(r": tensor (\S+) is missing")
 _logger = logging.getLogger("expertd")
 
 
@@ -153,9 +151,8 @@ class Checkpoint:
 def _fingerprint_of(folder: Path, *, mtp: bool) -> tuple[str, str]:
     try:
         return "fingerprint", _programs.describe(folder, mtp=mtp)["fingerprint"]
-    except Error as error:
-        missing = _MISSING_TENSOR.search(error.message)
-        if missing is None or not is_of_routed_experts(missing[1]):
+    except _programs.Refusal as error:
+        if error.missing_tensor is None or not is_of_routed_experts(error.missing_tensor):
             raise
     kind = "router_fingerprint"
     return kind, _programs.describe(folder, "--routers_only", mtp=mtp)[kind]

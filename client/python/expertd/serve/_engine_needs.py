@@ -13,8 +13,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from expertd.serve import _model
-
 ARGUMENTS = (
     "dtype",
     "gpu_memory_utilization",
@@ -119,7 +117,7 @@ def estimate(
     kept = _kept_tokens(config, int(length or _model_length(config)), tokens)
     kv_bytes = 1 if (vllm.kv_cache_dtype or "").startswith("fp8") else value_bytes
     return EngineNeeds(
-        weights=_model.dense_bytes(folder),
+        weights=described["dense_bytes"],
         activations=activations,
         batch_tokens=tokens,
         sequence_kv=kept * _kv_values(config, hidden) * kv_bytes,
