@@ -10,6 +10,7 @@ from engines.processes import OUTCOMES, Failure, answers
 from engines.turns import OFFLOADING, RESTART_BATCH, Memory
 
 ROUNDS = 3
+REPLICA_SECONDS = 4  # After which a cell of replicas starts no further round.
 SAMPLE_STEPS = {"decode": 4, "prefill": 32}  # The tokens to compare, as multiples of --steps.
 MOST_SAMPLES = 32  # Stock takes a step to score each.
 OFFLOADED_STEPS = 8  # Of stock, which takes as long for each.
@@ -70,6 +71,7 @@ class Parts:
             self._bits()
         if self._on_gpu:
             self._gpu_time()
+            self._profile_replica()
         for (format, name), daemon in turn.daemons.items():
             with self._report.attempt("restart"):
                 if name == "daemon" and "restart" in parts:
@@ -197,12 +199,25 @@ class Parts:
         return [engine for (_, role), engine in self._turn.engines.items() if "replica" in role]
 
     def _replicas(self, label):
+        format, steps = self._options.formats[0], 4 * self._options.steps
         if engines := self._replica_engines():
             for count, batch in self._options.replicas:
                 with self._report.attempt("replicas"):
-                    rate = _rate(engines[:count], batch, 4 * self._options.steps)
-                    format = self._options.formats[0]
+                    rates, began = [], time.monotonic()
+                    while len(rates) < ROUNDS and time.monotonic() - began < REPLICA_SECONDS:
+                        rates.append(_rate(engines[:count], batch, steps, len(rates)))
+                    rate = statistics.median(rates)
                     self._report.add("replicas", format, f"{count}x{batch}", label, rate)
+
+    def _profile_replica(self):
+        """One engine of the last cell, for long enough that it falls into step with the others."""
+        count, batch = self._options.replicas[-1]
+        if engines := self._replica_engines()[:count]:
+            with self._report.attempt("profile"):
+                engines[0].ask("profile", "decode", batch, self._options.steps)
+                for engine in engines[1:]:
+                    engine.ask("decode", batch, 4 * self._options.steps)
+                self._report.timelines[f"replicas {count}x{batch}"] = answers(engines)[0][2]
 
     def _replicas_unmerged(self):
         """The same engines go on with another daemon."""

@@ -42,10 +42,10 @@ def groups_of(options):
         if replicas:
             count = max(count for count, _ in options.replicas)
             yield Group(format, tuple(f"replica{n}" for n in range(count)), "mps-daemon")
-        if parts - {"replicas", "offload"}:
-            yield Group(format, ("plugin", "served")[: 1 + ("restart" in parts)], "daemon")
         if "accuracy" in parts:
             yield Group(format, ("eager",))
+        if parts - {"replicas", "offload"}:
+            yield Group(format, ("plugin", "served")[: 1 + ("restart" in parts)], "daemon")
         if replicas or parts & {"decode", "prefill", "accuracy"}:
             yield Group(format, ("stock",))
         if "offload" in parts and format == options.formats[0]:
@@ -116,12 +116,21 @@ class Memory:
 
 
 def plan_turns(options, free_bytes):
-    """Lists of groups that fit the card and the host's memory together."""
+    """Lists of groups that fit the card and the host's memory together.
+
+    The plugin and stock share a turn if they can, so that they are timed alternately.
+    """
     memory, turns, host_bytes = Memory(options), [[]], host_free_bytes()
-    for group in groups_of(options):
-        both = [*turns[-1], group]
-        fit = sum(map(memory.group, both)) <= 0.93 * free_bytes
-        if turns[-1] and not (fit and memory.on_host(both) <= 0.9 * host_bytes):
+
+    def fit(groups):
+        on_card = sum(map(memory.group, groups))
+        return on_card <= 0.93 * free_bytes and memory.on_host(groups) <= 0.9 * host_bytes
+
+    groups = list(groups_of(options))
+    for index, group in enumerate(groups):
+        pair = groups[index : index + 2]
+        paired = group.daemon == "daemon" and pair[-1].roles == ("stock",) and fit(pair)
+        if turns[-1] and not fit(turns[-1] + (pair if paired else [group])):
             turns.append([])
         turns[-1].append(group)
     return turns

@@ -133,13 +133,13 @@ class Worker:
         for tokens in prompts:
             self.prefill(tokens)
 
-    def profile(self, part, size):
+    def profile(self, part, size, steps=FIRST_STEPS):
         """The microseconds of a step in which the GPU was busy, those of its main kernels, and
         one layer's kernels in order.
         """
-        steps = FIRST_STEPS if part == "decode" else 1
+        steps = steps if part == "decode" else 1
         if part == "decode":
-            self._submit(self._texts(size, PROMPT_TOKENS, 0), 3 * FIRST_STEPS)
+            self._submit(self._texts(size, PROMPT_TOKENS, 0), steps + 2 * FIRST_STEPS)
             self._step(FIRST_STEPS)
         torch.cuda.synchronize()
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
