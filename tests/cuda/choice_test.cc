@@ -152,7 +152,7 @@ TEST_F(CudaChoice, BatchInvariantCallsKeepToOneClass) {
 TEST_F(CudaChoice, BeforeHopper) {
   h100_->handle()->capability = 80;
   EXPECT_THAT(Ladder({.format = EXPERTD_WEIGHTS_FP8}),
-              ElementsAre("1 streamed", "3 mma_narrow", "257 mma_wide"));
+              ElementsAre("1 streamed", "3 mma_thin", "129 mma_narrow", "257 mma_wide"));
   EXPECT_THAT(Ladder({.format = EXPERTD_WEIGHTS_INT4}),
               ElementsAre("1 streamed", "5 mma_thin", "129 mma_narrow", "257 mma_wide"));
 }
