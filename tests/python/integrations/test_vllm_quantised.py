@@ -3,19 +3,27 @@
 from dataclasses import replace
 
 import pytest
+import torch
+from families import make_model, save_as_published
 from quantised_checkpoints import (
+    AUTO_ROUND,
     AWQ,
     BLOCKS,
     FORMATS,
     ROUTED,
     WHOLE_FP8,
+    asymmetric_gptq,
     compressed_config,
     gptq_config,
+    mixed_config,
+    modelopt_config,
+    tensor_fp8,
 )
 from sharing import distance
 from test_vllm import JOB, in_process, vllm  # noqa: F401
 
 import expertd
+from expertd.transformers import from_pretrained
 
 pytestmark = pytest.mark.slow
 
@@ -44,14 +52,21 @@ CHECKPOINTS = {
 }
 
 
-def routed_only(name, config):
-    return replace(
-        FORMATS[name], case=WHOLE_FP8.case, config=config, matrices=ROUTED, exceptions={}
-    )
+def routed_only(name, config, **changes):
+    changes = {"exceptions": {}} | changes
+    return replace(FORMATS[name], case=WHOLE_FP8.case, config=config, matrices=ROUTED, **changes)
 
 
 NVFP4 = {"quant_algo": "NVFP4", "group_size": 16, "kv_cache_quant_algo": None}
 EXCLUDED = [*LOCAL_MODULES, "lm_head"]
+MIXED = {"model.layers.1.mlp.experts": "FP8", "model.layers.2.mlp.experts": "NVFP4"}
+W8A8 = compressed_config("int", EXCLUDED, "int-quantized", num_bits=8, strategy="channel")
+W8A8["config_groups"]["group_0"]["input_activations"] = {
+    "type": "int",
+    "num_bits": 8,
+    "strategy": "token",
+    "dynamic": True,
+}
 CHECKPOINTS |= {
     "nvfp4-beside": routed_only(
         "nvfp4",
@@ -64,6 +79,21 @@ CHECKPOINTS |= {
     "int8": routed_only("int8-packed", FORMATS["int8-packed"].config | {"ignore": EXCLUDED}),
     "gptq": routed_only("int4-gptq", gptq_config(dynamic={r"-:(?!.*\.experts\b).*": {}})),
     "awq": routed_only("int4-awq", AWQ | {"modules_to_not_convert": EXCLUDED}),
+    "modelopt-fp8": routed_only("fp8-tensor", modelopt_config("FP8", ignore=EXCLUDED)),
+    "modelopt-mixed": routed_only(
+        "nvfp4", mixed_config(**MIXED), exceptions={r"layers\.1\.mlp" + ROUTED: tensor_fp8}
+    ),
+    "mxfp4-compressed": routed_only(
+        "mxfp4-compressed", FORMATS["mxfp4-compressed"].config | {"ignore": EXCLUDED}
+    ),
+    "int8-w8a8": routed_only("int8", W8A8),
+    "auto-round-zero-points": routed_only(
+        "int4-auto-round",
+        AUTO_ROUND
+        | {"sym": False, "packing_format": "auto_round:auto_gptq"}
+        | {"extra_config": {name: {"bits": 16} for name in EXCLUDED}},
+        quantise=asymmetric_gptq,
+    ),
 }
 
 
@@ -80,6 +110,17 @@ def check(name, engine, folder):
 @pytest.mark.parametrize("name", CHECKPOINTS)
 def test_vllm(name, in_process, tmp_path):  # noqa: F811
     check(name, in_process, tmp_path)
+
+
+def test_experts_that_the_daemon_quantised(in_process, tmp_path):  # noqa: F811
+    """Only the daemon has their values, so transformers on that daemon is the reference."""
+    stock = make_model(WHOLE_FP8.case, runnable=True)
+    folder = save_as_published(stock, WHOLE_FP8.case, tmp_path)
+    bound = 1.5 * distance(JOB.logits(stock), unquantised := JOB.logits(stock.float()))
+    with expertd.launch(devices="cpu", model=folder, flags=["--quantize=int4"]) as client:
+        expected = JOB.logits(from_pretrained(folder, client, dtype=torch.float32))
+        (result,) = in_process.run(folder, JOB, [client.address])
+    assert distance(result["logits"], expected) <= bound < distance(expected, unquantised)
 
 
 def test_transformers_with_compressed_tensors(vllm, tmp_path):  # noqa: F811
