@@ -23,7 +23,7 @@ HIDDEN, WIDTH, EXPERTS, TOP_K, LAYERS = 512, 256, 32, 4, 8
 # The experts take 192 MiB, and about a third of them are cached.
 FLAGS = ["--budget_mib=96", "--reserve_tokens=256"]
 MODELS = ["qwen1.5", "deepseek-v3", "gpt-oss", "llama-4-text", "nemotron-3-super"]
-MODELS += ["fp8-blocks", "mxfp4", "int4-zero-points", "nvfp4", "mxfp8", "int8"]
+MODELS += ["fp8-blocks", "mxfp4", "int4-zero-points", "nvfp4", "mxfp8", "int8", "int4-gptq-ordered"]
 
 
 @pytest.fixture(scope="module")
