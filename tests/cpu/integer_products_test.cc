@@ -102,21 +102,31 @@ class IntegerProducts : public testing::TestWithParam<Setting> {
   }
 
   // [rows, columns]
-  std::vector<float> Multiply(Rows rows) const {
+  std::vector<float> Multiply(const Rows& rows) const {
+    std::vector<float> out = Multiply(kernel_, rows);
+    if (kernel_.for_many_rows != nullptr) {
+      const auto same = [](float a, float b) { return a == b || (std::isnan(a) && std::isnan(b)); };
+      EXPECT_TRUE(std::ranges::equal(out, Multiply(*kernel_.for_many_rows, rows), same))
+          << "the kernel for many rows gives other bits";
+    }
+    return out;
+  }
+
+  std::vector<float> Multiply(const PanelKernel& kernel, Rows rows) const {
     std::vector<const void*> starts;
     for (std::vector<float>& row : rows) {
-      kernel_.split(row.data(), kDepth, spec_.group_columns);
+      kernel.split(row.data(), kDepth, spec_.group_columns);
       starts.push_back(row.data());
     }
     std::vector<float> out(rows.size() * columns_);
-    kernel_.multiply({.rows = starts,
-                      .panels = panel_.data(),
-                      .panel_count = 1,
-                      .depth = kDepth,
-                      .block_depth = spec_.group_columns,
-                      .dtype = EXPERTD_BF16,
-                      .out = reinterpret_cast<char*>(out.data()),
-                      .out_pitch = columns_ * ElementBytes(EXPERTD_F32)});
+    kernel.multiply({.rows = starts,
+                     .panels = panel_.data(),
+                     .panel_count = 1,
+                     .depth = kDepth,
+                     .block_depth = spec_.group_columns,
+                     .dtype = EXPERTD_BF16,
+                     .out = reinterpret_cast<char*>(out.data()),
+                     .out_pitch = columns_ * ElementBytes(EXPERTD_F32)});
     return out;
   }
 

@@ -133,16 +133,20 @@ void Experts::Append(PackedMatrix& matrix, int64_t expert,
   }
 }
 
+bool HasFewerRows(const ExpertdFusedMoeArgs& args, int64_t rows) {
+  int64_t slots = 0;
+  for (const ExpertdMoeSegment* segment : std::span(args.segments, args.segment_count)) {
+    slots += segment->topk_ids.shape[0] * segment->topk_ids.shape[1];
+  }
+  return slots < rows * args.global_experts;
+}
+
 // AMX needs quantised weights widened in memory, and panel kernels need images rearranged, which a
 // few rows do not repay. The other kernels round differently, so a whole launch takes one of them.
 const Isa* PreferredIsa(const ExpertdFusedMoeArgs& args) {
   constexpr int kLeastMeanRows = 6;
   const Experts& experts = Unwrap(args.experts);
-  int64_t slots = 0;
-  for (const ExpertdMoeSegment* segment : std::span(args.segments, args.segment_count)) {
-    slots += segment->topk_ids.shape[0] * segment->topk_ids.shape[1];
-  }
-  if (slots >= kLeastMeanRows * args.global_experts) return &experts.isa();
+  if (!HasFewerRows(args, kLeastMeanRows)) return &experts.isa();
   if (experts.gemv() != nullptr) return nullptr;
   return experts.isa_for_few_rows() != nullptr ? experts.isa_for_few_rows() : &experts.isa();
 }

@@ -68,6 +68,9 @@ inline const Experts& Unwrap(const ExpertdExperts* experts) {
   return *reinterpret_cast<const Experts*>(experts);
 }
 
+// Whether the call has under `rows` picks for each of the layer's experts.
+bool HasFewerRows(const ExpertdFusedMoeArgs& args, int64_t rows);
+
 // Which of the instruction sets that can run this call is the fastest. Null if GEMV is faster.
 const Isa* PreferredIsa(const ExpertdFusedMoeArgs& args);
 

@@ -19,6 +19,8 @@
 namespace expertd::cpu {
 namespace {
 
+constexpr int64_t kManyRows = 32;  // For an expert, on average.
+
 class PanelMoe {
  public:
   PanelMoe(BumpAllocator& scratch, const Device& device, const FusedMoeCall& call)
@@ -131,6 +133,8 @@ FusedMoeCall::FusedMoeCall(const ExpertdFusedMoeArgs& borrowed, const Isa& isa)
     : kernel(FindKernel(isa, Unwrap(borrowed.experts).spec())), args(borrowed) {
   for (int64_t i = 0; i < args.segment_count; ++i) segments[i] = *borrowed.segments[i];
   args.segments = nullptr;
+  if (kernel->for_many_rows != nullptr && !HasFewerRows(borrowed, kManyRows))
+    kernel = kernel->for_many_rows;
 }
 
 uint64_t ScratchBytes(const Device& device, const FusedMoeCall& call) {

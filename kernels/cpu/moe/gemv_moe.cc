@@ -29,6 +29,7 @@ constexpr int64_t kRunsPerShare = 2;
 constexpr int64_t kLeastRunBytes = 32 << 10;
 constexpr int64_t kMostRunPieces = 256;  // So that a long call can pause between runs.
 constexpr int64_t kLeastWorkerPieces = 4;
+constexpr int64_t kPrefetchDistance = 8192;
 constexpr int64_t kMostAheadBytes = 384 << 10;  // Fits any core's second-level cache.
 
 // Up to kMaxGemvRows consecutive rows of one expert.
@@ -167,8 +168,8 @@ class GemvMoe {
       Prefetch(record, record + kGemvRecordsAhead);
     }
     do {
-      Prefetch(next, std::min(end, next + kGemvAhead));
-      next += kGemvAhead;
+      Prefetch(next, std::min(end, next + kPrefetchDistance));
+      next += kPrefetchDistance;
     } while (next < end && missing != 0);
     // A long wait is for a thread that has lost its core, so this one gives up its own.
     while (!SpinUntil([&] { return missing == 0; })) std::this_thread::sleep_for(kSpinTime);
@@ -184,6 +185,7 @@ class GemvMoe {
                            .matrix = stage.matrix,
                            .image = block.image,
                            .dtype = spec_.dtype,
+                           .prefetch_distance = kPrefetchDistance,
                            .prefetch_end = stage.Weights(block.image, pieces.end)};
     AwaitInputs(stage, block, pieces);
     for (product.panel = pieces.begin / stage.panel_pieces;

@@ -129,6 +129,8 @@ struct PanelKernel {
   // With `split`: where in such a row an input lies, in bytes. That is a multiple of
   // kMaxBlockDepth.
   int64_t (*split_offset)(int64_t input, int64_t depth, int64_t block_depth) = nullptr;
+  // Optional. It reads the same panels and gives the same bits, but splits rows in its own way.
+  const PanelKernel* for_many_rows = nullptr;
   int depth_step = 2;
   // It also reads, to no effect, up to kRowSlack rows after the last.
   bool evenly_spaced_rows = false;
@@ -184,9 +186,7 @@ struct ImageResults {
 };
 
 inline constexpr int32_t kMaxGemvRows = 16;
-// How many bytes ahead a GEMV kernel prefetches weights and scales. The first are its caller's job.
-inline constexpr int64_t kGemvAhead = 4096;
-inline constexpr int64_t kGemvRecordsAhead = 1024;
+inline constexpr int64_t kGemvRecordsAhead = 1024;  // How many bytes ahead scales are prefetched.
 
 // A few rows times one panel of an expert's image: see simd/gemv.
 struct GemvProduct {
@@ -194,8 +194,11 @@ struct GemvProduct {
   const ImageMatrix& matrix;
   int32_t image;
   int32_t panel;
-  ExpertdDType dtype;        // The experts'.
-  const char* prefetch_end;  // The caller goes on to multiply the weights up to here.
+  ExpertdDType dtype;  // The experts'.
+  // Weights are to be prefetched so many bytes ahead, as far as the caller goes on to multiply
+  // them.
+  int64_t prefetch_distance;
+  const char* prefetch_end;
 };
 
 struct GemvKernel {

@@ -18,6 +18,9 @@ struct VnniDots : PairedDots {
   static I32 Add(I32 sum, U32 weights, I32 x) {
     return I32(_mm512_dpbusd_epi32(__m512i(sum), __m512i(weights), __m512i(x)));
   }
+  static I32 AddWords(I32 sum, I32 weights, I32 x) {
+    return I32(_mm512_dpwssd_epi32(__m512i(sum), __m512i(weights), __m512i(x)));
+  }
   static I32 Join(I32 high, I32 low) { return (high << kTermBits) + low; }
 };
 

@@ -18,6 +18,9 @@ struct VnniDots : PairedDots {
   static I32 Add(I32 sum, U32 weights, I32 x) {
     return I32(_mm256_dpbusd_avx_epi32(__m256i(sum), __m256i(weights), __m256i(x)));
   }
+  static I32 AddWords(I32 sum, I32 weights, I32 x) {
+    return I32(_mm256_dpwssd_avx_epi32(__m256i(sum), __m256i(weights), __m256i(x)));
+  }
   static I32 Join(I32 high, I32 low) { return (high << kTermBits) + low; }
 };
 

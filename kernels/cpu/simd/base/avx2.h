@@ -58,6 +58,11 @@ struct PairedDots {
     asm("" : "+v"(sum));  // Or else GCC regroups the additions, and runs out of registers.
     return sum;
   }
+  static I32 AddWords(I32 sum, I32 weights, I32 x) {
+    sum += I32(_mm256_madd_epi16(__m256i(weights), __m256i(x)));
+    asm("" : "+v"(sum));
+    return sum;
+  }
   static I32 Join(I32 high, I32 low) {
     return I32(_mm256_madd_epi16(__m256i(high), _mm256_set1_epi16(1 << kTermBits))) +
            I32(_mm256_madd_epi16(__m256i(low), _mm256_set1_epi16(1)));

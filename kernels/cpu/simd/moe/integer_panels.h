@@ -11,6 +11,7 @@
 //   Add(sum, weights, x)    each lane's four weights times the four signed bytes of x
 //   Join(high, low)         (high << kTermBits) + low, as 32-bit integers
 //   LookUp(table, codes)    each byte's entry, of 16
+//   AddWords                optional: see word_panels.h
 
 #ifndef EXPERTD_KERNELS_CPU_SIMD_MOE_INTEGER_PANELS_H_
 #define EXPERTD_KERNELS_CPU_SIMD_MOE_INTEGER_PANELS_H_
@@ -18,6 +19,7 @@
 #include "kernels/cpu/simd/moe/codecs.h"
 #include "kernels/cpu/simd/moe/quantised_panels.h"
 #include "kernels/cpu/simd/moe/row_terms.h"
+#include "kernels/cpu/simd/moe/word_panels.h"
 
 namespace expertd::cpu {
 namespace {
@@ -273,23 +275,43 @@ struct DotKernel {
     }
   }
 
-  static constexpr PanelKernel kKernel = {.operand = EXPERTD_F32,
-                                          .layout = PanelLayout::kInputQuads,
-                                          .multiply = Multiply,
-                                          .block = Short::kBlock,
-                                          .split = Split,
-                                          .split_offset = SplitOffset};
+  static void SplitAsWords(float* row, int64_t depth, int64_t block_depth) {
+    Split(row, depth, block_depth);
+    (IsLong(depth, block_depth) ? JoinTerms<typename Long::Terms>
+                                : JoinTerms<typename Short::Terms>)(row, depth);
+  }
+
+  static void MultiplyAsWords(const PanelProduct& product) {
+    (IsLong(product.depth, product.block_depth) ? MultiplyWordPanels<Long>
+                                                : MultiplyWordPanels<Short>)(product);
+  }
+
+  template <auto kMultiply, auto kSplit, const PanelKernel* kForManyRows = nullptr>
+  static constexpr PanelKernel kWith = {.operand = EXPERTD_F32,
+                                        .layout = PanelLayout::kInputQuads,
+                                        .multiply = kMultiply,
+                                        .block = Short::kBlock,
+                                        .split = kSplit,
+                                        .split_offset = SplitOffset,
+                                        .for_many_rows = kForManyRows};
+
+  static constexpr PanelKernel Kernel() {
+    if constexpr (Codes::kWordInputs == 8 && requires { Dots::AddWords; }) {
+      return kWith<Multiply, Split, &kWith<MultiplyAsWords, SplitAsWords>>;
+    }
+    return kWith<Multiply, Split>;
+  }
 };
 
 // Replaces the kernels of the formats that `Dots` takes, for 16-bit activations.
 template <typename Dots>
 constexpr PanelKernels WithDotProducts(PanelKernels kernels) {
-  kernels.mxfp4 = DotKernel<Dots, Mxfp4Codec<NoDecoder>, Fp4Codes<Dots>, 32>::kKernel;
-  kernels.nvfp4 = DotKernel<Dots, Nvfp4Codec<NoDecoder>, Fp4Codes<Dots>, 32, 2>::kKernel;
-  kernels.int4 = DotKernel<Dots, Int4Codec<NoDecoder, 2, false>, Int4Codes, 64>::kKernel;
-  kernels.int4_with_zeros = DotKernel<Dots, Int4Codec<NoDecoder, 2, true>, Int4Codes, 64>::kKernel;
+  kernels.mxfp4 = DotKernel<Dots, Mxfp4Codec<NoDecoder>, Fp4Codes<Dots>, 32>::Kernel();
+  kernels.nvfp4 = DotKernel<Dots, Nvfp4Codec<NoDecoder>, Fp4Codes<Dots>, 32, 2>::Kernel();
+  kernels.int4 = DotKernel<Dots, Int4Codec<NoDecoder, 2, false>, Int4Codes, 64>::Kernel();
+  kernels.int4_with_zeros = DotKernel<Dots, Int4Codec<NoDecoder, 2, true>, Int4Codes, 64>::Kernel();
   if constexpr (Dots::kTakesBytes) {
-    kernels.int8 = DotKernel<Dots, Int8Codec<NoDecoder, 2>, Int8Codes<Dots>, 64>::kKernel;
+    kernels.int8 = DotKernel<Dots, Int8Codec<NoDecoder, 2>, Int8Codes<Dots>, 64>::Kernel();
   }
   return kernels;
 }

@@ -28,6 +28,8 @@ struct TermScale {
 
 template <int kInputs, int kGroups = 1>
 struct ChunkTerms {
+  static constexpr int kGroupCount = kGroups;
+
   bool has_extra() const { return FloatBits(fine.scale) != 0; }
 
   int8_t high[kInputs];
