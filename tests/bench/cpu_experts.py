@@ -1,4 +1,4 @@
-"""Times the CPU module's FusedMoe beside zentorch, vLLM, llama.cpp and the machine's ceilings.
+"""Times the CPU module's FusedMoe beside zentorch, vLLM, llama.cpp, kt-kernel and the ceilings.
 
 docs/performance.md gives the method.
 """
@@ -18,32 +18,38 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from cpu import llama_cpp
+from cpu import kt_kernel, llama_cpp
 from cpu.ceilings import Bandwidth, DenseRate
-from cpu.layers import SHAPES, Layer, Resident, make_calls
+from cpu.layers import SHAPES, Layer, Resident, Served, make_calls
 from cpu.peers import Peer
 from experts import FORMATS
 from harness import DEFAULT_MODULE_DIR, Device
 
+import expertd
+
+Contender = Resident | Served | Peer
 PEERS = {
     "zentorch": ("bf16",),
     "vllm": ("bf16",),
     "llama.cpp": llama_cpp.TYPES,
+    "kt-kernel": kt_kernel.CLASSES,
 }  # And their formats.
 OURS = "expertd"
 TOLERANCE, PEER_TOLERANCE = 1e-2, 3e-2  # The peers round more often, or to 8 bits.
+ROW_TOLERANCE = 5e-2  # With int4_row, a peer's 8-bit activations have one scale for a whole token.
 FEW_TOKENS = 16  # Up to here, only memory is a limit.
 MIN_ROUNDS = 5
+CACHE_SPIN_US = 1000  # A cache's threads are still polling when its next miss comes.
 
 
 def usable_peers() -> tuple[str, ...]:
     if torch.cpu._is_avx512_bf16_supported():
         return tuple(PEERS)
     print("zentorch is left out: without AVX-512 BF16 its bf16 results are wrong")
-    return ("vllm", "llama.cpp")
+    return ("vllm", "llama.cpp", "kt-kernel")
 
 
-def mean_time(contender: Resident | Peer) -> float:
+def mean_time(contender: Contender) -> float:
     return statistics.mean(contender.time())
 
 
@@ -67,41 +73,55 @@ def busy_machine(processes: int) -> Iterator[None]:
 class Benchmark:
     def __init__(self, options: argparse.Namespace, folder: Path) -> None:
         self._options, self._folder = options, folder
-        self._device = Device("cpu", options.module_dir, options.threads, options.isa)
+        spin_us = CACHE_SPIN_US if options.images else 0
+        self._device = Device("cpu", options.module_dir, options.threads, options.isa, spin_us)
         self._bandwidth, self._dense = Bandwidth(options.threads), DenseRate()
         self.gains: dict[str, list[float]] = {}  # By format.
 
     def run_shape(self, name: str) -> None:
         options = self._options
-        layers = {form: Layer(SHAPES[name], form) for form in options.formats}
+        shape = SHAPES[name]._replace(top_k=options.top_k or SHAPES[name].top_k)
+        layers = {form: Layer(shape, form) for form in options.formats}
         with contextlib.ExitStack() as stack:
-            contenders: dict[tuple[str, str], Resident | Peer] = {}
+            contenders: dict[tuple[str, str], Contender] = {}
             for form, layer in layers.items():
-                ours = Resident(self._device, layer)
+                ours = self._load(layer, stack)
                 contenders[OURS, form] = stack.enter_context(contextlib.closing(ours))
                 for who in (who for who in options.peers if form in PEERS[who]):
+                    if who == "kt-kernel" and not kt_kernel.takes(form, layer.biased, options.isa):
+                        continue
                     peer = Peer(who, options.threads, self._folder, options.isa)
                     contenders[who, form] = stack.enter_context(contextlib.closing(peer))
-                    torch.save(layer.for_peers(), self._folder / "layer")
+                    torch.save(layer.for_peer(who), self._folder / "layer")
                     peer.ask("layer")
             for tokens in options.tokens:
                 self._run_cell(name, tokens, layers, contenders)
+
+    def _load(self, layer: Layer, stack: contextlib.ExitStack) -> Resident | Served:
+        options = self._options
+        if not options.daemon:
+            return Resident(self._device, layer, images=options.images)
+        flags = [f"--cpu_threads={options.threads}"]
+        if options.isa:
+            flags.append(f"--cpu_isa={options.isa}")
+        return Served(stack.enter_context(expertd.launch(devices="cpu", flags=flags)), layer)
 
     def _run_cell(
         self,
         name: str,
         tokens: int,
         layers: dict[str, Layer],
-        contenders: dict[tuple[str, str], Resident | Peer],
+        contenders: dict[tuple[str, str], Contender],
     ) -> None:
-        shape = SHAPES[name]
+        shape = next(iter(layers.values())).shape
         calls = make_calls(shape, tokens)
         errors = {}
         for (who, form), contender in contenders.items():
             contender.prepare(calls)
             contender.time()
             errors[who, form] = error = layers[form].error(calls[-1], contender.last_output())
-            if not error < (TOLERANCE if who == OURS else PEER_TOLERANCE):
+            peer_tolerance = ROW_TOLERANCE if form == "int4_row" else PEER_TOLERANCE
+            if not error < (TOLERANCE if who == OURS else peer_tolerance):
                 raise SystemExit(f"{who} is wrong in {form}: the relative error is {error:.3g}")
 
         touched = statistics.mean(len(call["ids"].unique()) for call in calls) / shape.experts
@@ -115,12 +135,12 @@ class Benchmark:
         for form in layers:
             resident, times = contenders[OURS, form], rounds[OURS, form]
             seconds, size = statistics.median(times), touched * resident.bytes
-            line = f"{name:12}{form:8}{tokens:6}{seconds * 1e3:9.2f}{errors[OURS, form]:8.1e}"
+            line = f"{name:12}{form:9}{tokens:6}{seconds * 1e3:9.3f}{errors[OURS, form]:8.1e}"
             for ceiling, work in {"read": size, "dense": flops}.items():
                 if ceiling in rounds:
                     share = median_ratio([work / rate for rate in rounds[ceiling]], times)
                     line += f"{work / seconds / 1e9:9.1f}{share:6.0%}"
-            line = line.ljust(73)
+            line = line.ljust(74)
             peers = [key for key in contenders if key[0] != OURS and key[1] == form]
             for key in peers:
                 line += f"  {key[0]} {statistics.median(rounds[key]) * 1e3:.2f} ({errors[key]:.1e})"
@@ -144,15 +164,22 @@ class Benchmark:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=["qwen3-30b", "gpt-oss-20b"])
-    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
+    parser.add_argument("--formats", nargs="+", choices=FORMATS)
     parser.add_argument("--tokens", nargs="+", type=int, default=[1, 16, 256, 2048])
     parser.add_argument("--peers", nargs="*", choices=PEERS)
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
-    parser.add_argument("--isa", help="as the daemon's --cpu_isa; it caps llama.cpp too")
+    parser.add_argument(
+        "--isa", help="as the daemon's --cpu_isa; it caps llama.cpp and kt-kernel too"
+    )
+    parser.add_argument("--top-k", type=int, help="experts for each token, if not the shape's")
+    where = parser.add_mutually_exclusive_group()
+    where.add_argument("--images", action="store_true", help="hold experts as a GPU's cache does")
+    where.add_argument("--daemon", action="store_true", help="call a daemon, and not the module")
     parser.add_argument("--busy", type=int, default=0, help="processes that spin meanwhile")
     parser.add_argument("--seconds", type=float, default=20, help="for each shape and batch")
     parser.add_argument("--module-dir", default=DEFAULT_MODULE_DIR)
     options = parser.parse_args()
+    options.formats = options.formats or (Served.FORMATS if options.daemon else FORMATS)
     if options.peers is None:
         options.peers = usable_peers()
     torch.manual_seed(0)
@@ -160,7 +187,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         benchmark = Benchmark(options, Path(folder))
         print(f"FusedMoe on {options.threads} threads, beside {options.busy} busy processes")
-        print("shape       form    tokens       ms   error     GB/s  read  GFLOP/s dense")
+        print("shape       form     tokens       ms   error     GB/s  read  GFLOP/s dense")
         for name in options.shapes:
             benchmark.run_shape(name)
     for form, gains in benchmark.gains.items():

@@ -26,6 +26,7 @@ FORMATS = {
     "mxfp4": Format(2, 1, 32, 4.25),
     "int4": Format(3, 1, 128, 4.125),
     "int4_32": Format(3, 1, 32, 4.5),
+    "int4_row": Format(3, 1, 0, 4),
     "nvfp4": Format(4, 1, 16, 4.5),
     "mxfp8": Format(5, 1, 32, 8.25),
     "int8": Format(6, 1, 128, 8.125),
@@ -83,6 +84,7 @@ def random_matrix(name, rows, columns):
         values = (torch.randn(rows, columns) * size).bfloat16()
         return values, None, values
     _, group_rows, group_columns, _ = FORMATS[name]
+    group_columns = group_columns or columns
     spread = torch.rand(math.ceil(rows / group_rows), math.ceil(columns / group_columns)) + 0.5
     if name.endswith("fp8"):
         stored = (100 * torch.randn(rows, columns)).clamp(-448, 448).to(torch.float8_e4m3fn)
@@ -91,7 +93,8 @@ def random_matrix(name, rows, columns):
         codes = torch.randint(-128, 128, (rows, columns), dtype=torch.int8)
         stored, values, factors = codes.view(torch.uint8), codes.float(), spread * size / 74
     else:
-        nibbles = torch.randint(16, (rows, columns), dtype=torch.uint8)
+        # A peer quantises whole rows itself, and never to -8.
+        nibbles = torch.randint(int(name == "int4_row"), 16, (rows, columns), dtype=torch.uint8)
         stored = nibbles[:, 0::2] | nibbles[:, 1::2] << 4
         if name.startswith("int4"):
             values, factors = nibbles.float() - 8, spread * size / 5

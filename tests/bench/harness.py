@@ -71,7 +71,7 @@ class _Module(c.Structure):
 class Device:
     """Device 0 of the module `name`, "cuda" or "cpu", and one stream on it."""
 
-    def __init__(self, name, module_dir=DEFAULT_MODULE_DIR, threads=0, max_isa=None):
+    def __init__(self, name, module_dir=DEFAULT_MODULE_DIR, threads=0, max_isa=None, spin_us=0):
         library = c.CDLL(str(Path(module_dir) / f"libexpertd_{name}.so"))
         library.ExpertdGetModule.restype = c.POINTER(_Module)
         self._module = library.ExpertdGetModule().contents
@@ -79,7 +79,7 @@ class Device:
         self._error = c.create_string_buffer(256)
         self.name = name
         self.handle, self._stream = c.c_void_p(), c.c_void_p()
-        options = _Options(threads=threads, max_isa=max_isa and max_isa.encode())
+        options = _Options(threads=threads, max_isa=max_isa and max_isa.encode(), spin_us=spin_us)
         self.call("open_device", 0, c.byref(options), c.byref(self.handle))
         self.call("create_stream", self.handle, c.byref(self._stream))
         # The benchmarks pass no bad index, so nothing reads this status record.

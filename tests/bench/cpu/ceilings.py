@@ -12,6 +12,12 @@ from pathlib import Path
 import torch
 
 
+def huge_pages(size: int) -> torch.Tensor:
+    pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    pages.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(pages, dtype=torch.uint8)
+
+
 class Bandwidth:
     """Reads a gibibyte on huge pages, in the way that proves fastest."""
 
@@ -26,9 +32,7 @@ class Bandwidth:
             subprocess.run(["c++", *flags, source, "-o", library], check=True)
             self._read = c.CDLL(str(library)).ReadMemory
         self._read.argtypes = c.c_void_p, c.c_int64, c.c_int, c.c_int64
-        pages = mmap.mmap(-1, self.BYTES, flags=mmap.MAP_PRIVATE)
-        pages.madvise(mmap.MADV_HUGEPAGE)
-        self._memory = torch.frombuffer(pages, dtype=torch.uint8).fill_(1)
+        self._memory = huge_pages(self.BYTES).fill_(1)
         self._pool = ThreadPoolExecutor(threads)
         trials = [{way: self._measure(way) for way in self.WAYS} for _ in range(9)]
         self._way = max(self.WAYS, key=lambda way: statistics.median(t[way] for t in trials))

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import psutil
 import torch
+from cpu.ceilings import huge_pages
 from cpu.peers import Tensors, time_each
 from experts import (
     FORMATS,
@@ -18,6 +19,8 @@ from experts import (
     source_of,
 )
 from harness import DTYPES, Device, view
+
+import expertd
 
 SWIGLUOAI = {"activation": 4, "limit": 7, "alpha": 1.702, "beta": 1}
 
@@ -37,6 +40,8 @@ class Shape(NamedTuple):
 SHAPES = {
     "qwen3-30b": Shape(2048, 768, 128, 8, "silu"),
     "olmoe": Shape(2048, 1024, 64, 8, "silu"),
+    "granite-3b": Shape(1536, 512, 40, 8, "silu"),
+    "deepseek-v2-lite": Shape(2048, 1408, 64, 6, "silu"),
     "gpt-oss-20b": Shape(2880, 2880, 32, 4, "swigluoai"),
 }
 
@@ -60,14 +65,20 @@ class Layer:
                 if self.biased:
                     stored[f"{name}_bias"] = (torch.randn(size[0]) / 4).bfloat16().float()
 
-    def for_peers(self) -> Tensors:
-        """Plain weights are stacked, with gate and up interleaved for swigluoai."""
+    def for_peer(self, who: str) -> Tensors:
+        """Torch's ops take the weights stacked, with gate and up interleaved for swigluoai."""
         common = {
             "activation": self.shape.activation,
             "kinds": torch.arange(self.shape.experts) % self.KINDS,
         }
-        if self.form != "bf16":
-            return common | {"form": self.form, "stored": self.stored, "global_scale": GLOBAL_SCALE}
+        if who in ("llama.cpp", "kt-kernel"):
+            return common | {
+                "form": self.form,
+                "stored": self.stored,
+                "global_scale": GLOBAL_SCALE,
+                "sizes": (self.shape.width, self.shape.hidden),
+                "top_k": self.shape.top_k,
+            }
 
         def stack(*names: str) -> torch.Tensor:
             kinds = [
@@ -108,7 +119,9 @@ class Layer:
 def make_calls(shape: Shape, tokens: int) -> list[Tensors]:
     """Routed at random. Single tokens take turns among all the experts, so none is in cache."""
     if tokens == 1:
-        routes = torch.randperm(shape.experts).view(-1, 1, shape.top_k)
+        routes = torch.randperm(shape.experts)[shape.experts % shape.top_k :].view(
+            -1, 1, shape.top_k
+        )
     else:
         routes = torch.randn(1, tokens, shape.experts).topk(shape.top_k).indices
     return [
@@ -123,9 +136,9 @@ def make_calls(shape: Shape, tokens: int) -> list[Tensors]:
 
 
 class Resident:
-    """A layer in the module, with the methods of a Peer."""
+    """A layer in the module, with the methods of a Peer. `images` are what a GPU's cache has."""
 
-    def __init__(self, device: Device, layer: Layer) -> None:
+    def __init__(self, device: Device, layer: Layer, *, images: bool = False) -> None:
         self._device, self._shape = device, layer.shape
         hidden, width, experts, *_ = layer.shape
         spec = Spec(
@@ -141,11 +154,19 @@ class Resident:
         self._handle, size = c.c_void_p(), c.c_uint64()
         before = psutil.Process().memory_info().rss
         device.call("create_experts", device.handle, *map(c.byref, (spec, self._handle, size)))
+        if images:
+            self.close()
+            self._images = huge_pages(2 * size.value)  # Pages past the last image stay untouched.
+            memory = c.c_void_p(self._images.data_ptr())
+            device.call(
+                "place_experts", device.handle, c.byref(spec), memory, c.byref(self._handle)
+            )
         for expert in range(experts):
             source = source_of(layer.stored[expert % layer.KINDS])
             device.call("store_expert", self._handle, c.c_int64(expert), c.byref(source))
         # The size that the module reports is before it compacts bf16 weights.
-        self.bytes = min(size.value, psutil.Process().memory_info().rss - before)
+        grown = psutil.Process().memory_info().rss - before
+        self.bytes = size.value if images else min(size.value, grown)
 
     def prepare(self, calls: list[Tensors]) -> None:
         self._outputs = [call["out"].clone() for call in calls]
@@ -182,3 +203,49 @@ class Resident:
 
     def close(self) -> None:
         self._device.function("destroy_experts", None)(self._handle)
+
+
+class Served:
+    """A layer in a daemon, called from Python on tensors in regions, with the methods of a Peer."""
+
+    FORMATS = ("bf16", "fp8")
+
+    def __init__(self, client: expertd.Client, layer: Layer) -> None:
+        if layer.form not in self.FORMATS or layer.biased:
+            raise SystemExit(f"--daemon takes {' and '.join(self.FORMATS)} experts without biases")
+        kinds = torch.arange(layer.shape.experts) % layer.KINDS
+
+        def stack(*names: str) -> torch.Tensor:
+            return torch.stack([torch.cat([kind[n] for n in names]) for kind in layer.stored])[
+                kinds
+            ]
+
+        tensors = {"w13": stack("gate", "up"), "w2": stack("down")}
+        if layer.form == "fp8":
+            tensors |= {
+                "w13_scale": stack("gate_scales", "up_scales"),
+                "w2_scale": stack("down_scales"),
+            }
+        self._client, self._experts = client, client.load_experts(**tensors)
+        self.name = "through the daemon"
+        self.bytes = sum(tensor.nbytes for tensor in tensors.values())
+
+    def prepare(self, calls: list[Tensors]) -> None:
+        def share(tensor: torch.Tensor) -> torch.Tensor:
+            return self._client.empty(tensor.shape, tensor.dtype, "cpu").copy_(tensor)
+
+        self._calls = [{name: share(tensor) for name, tensor in call.items()} for call in calls]
+
+    def _run(self, call: Tensors) -> None:
+        self._client.fused_moe(
+            call["x"], self._experts, call["scores"], call["ids"], out=call["out"]
+        )
+
+    def time(self) -> list[float]:
+        return time_each(self._run, self._calls)
+
+    def last_output(self) -> torch.Tensor:
+        return self._calls[-1]["out"]
+
+    def close(self) -> None:
+        self._experts.release()

@@ -1,4 +1,4 @@
-"""The CPU experts of zentorch, vLLM and llama.cpp, each in a process of its own.
+"""The CPU experts of zentorch, vLLM, llama.cpp and kt-kernel, each in a process of its own.
 
 `Peer` starts this file as that process. They exchange a line for each request and reply, and
 tensors through files.
@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from cpu import llama_cpp
+from cpu import kt_kernel, llama_cpp
 
 Tensors = dict[str, Any]
 Run = Callable[[Tensors], None]
@@ -58,7 +58,12 @@ class Peer:
 
     def __init__(self, name: str, threads: int, folder: Path, isa: str | None) -> None:
         self.name, self._folder = name, folder
-        if name == "llama.cpp":
+        settings = SETTINGS | os.environ | {"OMP_NUM_THREADS": str(threads)}
+        if name == "kt-kernel":
+            library = kt_kernel.install(TOOLS, isa)
+            command = [sys.executable, "-m", "cpu.peers", name, folder, library]
+            settings["OMP_PROC_BIND"] = "false"  # It binds its own threads.
+        elif name == "llama.cpp":
             command = [sys.executable, "-m", "cpu.peers", name, folder, llama_cpp.build(TOOLS, isa)]
         else:
             command = [install(name), "-m", "cpu.peers", name, folder]
@@ -68,7 +73,7 @@ class Peer:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
-            env=SETTINGS | os.environ | {"OMP_NUM_THREADS": str(threads)},
+            env=settings,
         )
 
     def ask(self, request: str) -> Any:
@@ -153,7 +158,7 @@ def time_each(run: Callable[[Any], None], calls: list[Any]) -> list[float]:
 
 def serve(name: str, folder: Path, *library: str) -> None:
     replies = os.fdopen(os.dup(sys.stdout.fileno()), "w")
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # The libraries print.
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # The libraries print.
     loaders = {"zentorch": load_zentorch, "vllm": load_vllm}
     for request in map(str.strip, sys.stdin):
         reply = None
@@ -162,7 +167,7 @@ def serve(name: str, folder: Path, *library: str) -> None:
             if name in loaders:
                 run = loaders[name](expand(layer))
             else:
-                run = llama_cpp.Experts(*library, layer).run
+                run = (kt_kernel if name == "kt-kernel" else llama_cpp).Experts(*library, layer).run
         elif request == "calls":
             calls = torch.load(folder / request)
         elif request == "time":
