@@ -38,16 +38,17 @@ namespace expertd::op_table {
 F(addend); F(apply_router_weight_on_input); F(b13); F(b2); F(bias); F(bias_mode); F(block_size);
 F(block_table); F(clean); F(cu_seq_lens); F(defer_scale); F(drop_invalid_ids); F(epsilon);
 F(expert_first_token_offset); F(expert_ids); F(expert_map); F(expert_scale); F(given_ids);
-F(given_weights); F(group_scoring); F(group_size); F(index_offsets); F(indices); F(input_ids);
-F(inv_permuted_idx); F(is_padding); F(k); F(key_scales); F(keys); F(logits); F(max_keys);
-F(n_group); F(next_n); F(num_experts); F(num_local_experts); F(num_tokens_post_pad); F(out);
-F(permuted); F(permuted_idx); F(q); F(rank_by_logits); F(raw_indices); F(relative); F(renormalize);
-F(route_only); F(router_input); F(row_ends); F(row_starts); F(scale); F(scales); F(scoring);
-F(seq_lens); F(shared_slots); F(skip_negative_slots); F(skip_routed_experts);
-F(skip_shared_experts); F(slot_mapping); F(softcap); F(sorted_token_ids); F(tid2eid);
-F(token_expert_indices); F(tokens_per_key); F(top_k); F(topk_group); F(topk_ids); F(topk_weights);
-F(translate); F(transposed_scales); F(ue8m0); F(values); F(w13); F(w13_global_scale); F(w13_scale);
-F(w13_zeros); F(w2); F(w2_global_scale); F(w2_scale); F(w2_zeros); F(weight); F(weights); F(x);
+F(given_weights); F(group_scoring); F(group_size); F(index_offsets); F(indices); F(init_blocks);
+F(input_ids); F(inv_permuted_idx); F(is_padding); F(k); F(key_scales); F(keys); F(local_blocks);
+F(logits); F(mask); F(max_keys); F(n_group); F(next_n); F(num_experts); F(num_local_experts);
+F(num_tokens_post_pad); F(out); F(permuted); F(permuted_idx); F(q); F(rank_by_logits);
+F(raw_indices); F(relative); F(renormalize); F(route_only); F(router_input); F(row_ends);
+F(row_starts); F(scale); F(scales); F(scoring); F(seq_lens); F(shared_slots);
+F(skip_negative_slots); F(skip_routed_experts); F(skip_shared_experts); F(slot_mapping); F(softcap);
+F(sorted_token_ids); F(sparse_block_size); F(tid2eid); F(token_expert_indices); F(tokens_per_key);
+F(top_k); F(topk_group); F(topk_ids); F(topk_weights); F(translate); F(transposed_scales); F(ue8m0);
+F(values); F(w13); F(w13_global_scale); F(w13_scale); F(w13_zeros); F(w2); F(w2_global_scale);
+F(w2_scale); F(w2_zeros); F(weight); F(weights); F(x);
 // clang-format on
 #undef F
 
@@ -193,9 +194,11 @@ struct TopKPerRowDecode : TopKPerRowWith<seq_lens> {
 
 struct IndexerSelect : Op {
   static constexpr Cache kCache = Cache::kStoresKeys;
-  using Inputs = List<k, slot_mapping, q, weights, block_table, cu_seq_lens, seq_lens>;
+  using Inputs =
+      List<k, slot_mapping, q, weights, block_table, cu_seq_lens, seq_lens, row_ends, mask>;
   using Outputs = List<UnlessFailed<indices>>;
-  using Scalars = List<Interpreted<top_k>, ue8m0, translate, Default<tokens_per_key, 1>, max_keys>;
+  using Scalars = List<Interpreted<top_k>, ue8m0, translate, Default<tokens_per_key, 1>, max_keys,
+                       sparse_block_size, init_blocks, local_blocks>;
   using TokenRows = q;
 };
 

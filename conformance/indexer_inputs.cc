@@ -29,6 +29,21 @@ class Bytes {
 void StoreRandomKey(Arena& arena, Bytes& bytes, const ExpertdIndexerCache& cache, int64_t slot,
                     Values values) {
   const int64_t size = ops::KeySize(cache);
+  if (IsUnquantised(cache.format)) {
+    std::vector<float> room(size);
+    const ExpertdTensor key = ops::DenseView(room.data(), cache.format, {size});
+    for (int64_t d = 0; d < size; ++d)
+      ops::StoreFloat(key, {d}, arena.RandomBelow(20001) / 5e3 - 2);
+    std::memcpy(ops::ValueAddress(cache, slot, 0), key.data, size * ElementBytes(key.dtype));
+    return;
+  }
+  if (cache.format == kMxfp4Keys) {
+    for (int64_t d = 0; d < size / 2; ++d)
+      *ops::ValueAddress(cache, slot, d) = arena.RandomBelow(256);
+    for (int64_t g = 0; g < size / 32; ++g)
+      ops::ScalesAddress(cache, slot)[g] = 124 + arena.RandomBelow(4);
+    return;
+  }
   for (int64_t d = 0; d < size; ++d) *ops::ValueAddress(cache, slot, d) = bytes.Next();
   for (int64_t g = 0; g < size / EXPERTD_KEY_GROUP; ++g) {
     const float scale = values == Values::kSmall ? 1 << arena.RandomBelow(2)
@@ -72,7 +87,7 @@ ExpertdTensor HeadWeights(Arena& arena, int64_t tokens, int64_t heads, Values va
 }
 
 ExpertdIndexerCache BlankCache(Arena& arena, const CacheRecipe& recipe, int64_t blocks) {
-  const int64_t key_bytes = recipe.key_size / EXPERTD_KEY_GROUP * ops::kKeyGroupBytes;
+  const int64_t key_bytes = recipe.key_size / EXPERTD_KEY_GROUP * GroupBytes(recipe.format);
   const ExpertdTensor rows =
       arena.Blank(EXPERTD_U8, {blocks, recipe.block_size * key_bytes + recipe.gap});
   ExpertdTensor view =

@@ -4,10 +4,11 @@
 #define EXPERTD_CONFORMANCE_INDEXER_INPUTS_H_
 
 #include <cstdint>
+#include <utility>
 #include <vector>
 
 #include "conformance/inputs.h"
-#include "kernels/abi/base/indexer_cache.h"
+#include "kernels/abi/base/key_cache.h"
 
 namespace expertd::conformance {
 
@@ -15,6 +16,10 @@ using Lengths = std::vector<int64_t>;
 
 inline constexpr ExpertdDType kFn = EXPERTD_F8_E4M3FN;
 inline constexpr ExpertdDType kFnuz = EXPERTD_F8_E4M3FNUZ;
+
+// The caches' formats besides FP8, with their names in cases.
+inline constexpr std::pair<const char*, ExpertdDType> kOtherFormats[] = {
+    {"bf16", EXPERTD_BF16}, {"f16", EXPERTD_F16}, {"f32", EXPERTD_F32}, {"mxfp4", kMxfp4Keys}};
 
 // A pitch of which nine pass 2^31 bytes.
 inline constexpr int64_t kLargePitch = (int64_t{1} << 28) + 64;

@@ -207,7 +207,12 @@ class Caller {
                                   .ue8m0 = args.ue8m0 != 0,
                                   .translate = args.translate != 0,
                                   .tokens_per_key = args.tokens_per_key,
-                                  .max_keys = args.max_keys},
+                                  .max_keys = args.max_keys,
+                                  .row_ends = View(args.row_ends),
+                                  .mask = View(args.mask),
+                                  .sparse_block_size = args.sparse_block_size,
+                                  .init_blocks = args.init_blocks,
+                                  .local_blocks = args.local_blocks},
                                  options_);
   }
 

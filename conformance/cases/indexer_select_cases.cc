@@ -2,6 +2,7 @@
 // with other values those of the single ops on the same device.
 
 #include <algorithm>
+#include <cmath>
 #include <functional>
 #include <string>
 #include <utility>
@@ -39,6 +40,10 @@ struct Select {
   Values values = Values::kFull;
   int64_t chain_step = 1;  // Between the tokens that the single ops are run on.
   int runs = 1;
+  // These need Values::kSmall, since the single ops have no such options.
+  bool own_ends = false;  // In no order.
+  ExpertdDType mask = EXPERTD_ABSENT;
+  int64_t sparse_block_size = 0, init_blocks = 0, local_blocks = 0;
   std::function<void(Args&)> spoil;
   std::string error;
 
@@ -64,6 +69,25 @@ struct Select {
     });
   }
 
+  void AddEndsAndMask(Arena& arena, Args& args) const {
+    const int64_t tokens = args.q.shape[0];
+    if (own_ends) {
+      args.row_ends = arena.Ints(EXPERTD_I32, {tokens}, [&](int64_t t) {
+        return arena.RandomBelow(lengths[Locate(t).first] + 3) - 2;
+      });
+    }
+    if (mask == EXPERTD_BOOL) {
+      args.mask =
+          arena.Ints(mask, {tokens, args.max_keys}, [&](int64_t) { return arena.RandomBelow(3); });
+    } else if (mask != EXPERTD_ABSENT) {
+      args.mask = arena.Blank(mask, {tokens, args.max_keys});
+      std::vector<float> biases(tokens * args.max_keys);
+      for (float& bias : biases)
+        bias = arena.RandomBelow(3) == 0 ? -INFINITY : arena.RandomBelow(200);
+      Fill(args.mask, biases);
+    }
+  }
+
   Args MakeArgs(Arena& arena) const {
     Lengths keys = lengths;
     for (int64_t& count : keys) count /= tokens_per_key;
@@ -82,10 +106,14 @@ struct Select {
         .indices = arena.Blank(EXPERTD_I32, {tokens, k}),
         .tokens_per_key = tokens_per_key,
         .max_keys = std::max<int64_t>(std::ranges::max(keys), 1),
+        .sparse_block_size = sparse_block_size,
+        .init_blocks = init_blocks,
+        .local_blocks = local_blocks,
         .scratch_budget = budget,
         .ue8m0 = ue8m0,
         .translate = translate};
     if (stores) AddNewKeys(arena, paged, args);
+    AddEndsAndMask(arena, args);
     return args;
   }
 
@@ -94,7 +122,7 @@ struct Select {
                                        const std::vector<int64_t>& tokens) const {
     const int64_t rows = std::ssize(tokens);
     const ExpertdFp8PagedMqaLogitsArgs scoring = {
-        .q = arena.Blank(cache.format, {rows, 1, heads, EXPERTD_KEY_GROUP}),
+        .q = arena.Blank(ScoringDType(cache.format), {rows, 1, heads, EXPERTD_KEY_GROUP}),
         .cache = BlankCache(arena, cache, args.cache.blocks.shape[0]),
         .weights = arena.Blank(EXPERTD_F32, {rows, heads}),
         .seq_lens = arena.Blank(EXPERTD_I32, {rows}),
@@ -108,7 +136,7 @@ struct Select {
       ops::StoreInt(scoring.seq_lens, {r}, seen / tokens_per_key);
       Copy(ops::Select(scoring.block_table, r), ops::Select(args.block_table, b));
       const ExpertdTensor query = ops::Select(ops::Select(scoring.q, r), 0);
-      if (args.q.dtype == cache.format) {
+      if (IsFp8(args.q.dtype)) {
         Copy(query, ops::Select(args.q, tokens[r]));
         Copy(ops::Select(scoring.weights, r), ops::Select(args.weights, tokens[r]));
       } else {
@@ -145,6 +173,75 @@ struct Select {
     problem.error = error;
   }
 };
+
+void AddFormatCases(Table& table) {
+  for (const auto& [name, format] : kOtherFormats) {
+    const auto add = [&](const char* suffix, Select select) {
+      select.cache.format = format;
+      if (IsUnquantised(format)) select.q = format;
+      table.Add(absl::StrCat("IndexerSelect/keys_", name, suffix), select);
+    };
+    add("", {.heads = 35, .half_weights = true});
+    add("_unaligned", {.heads = 5,
+                       .cache = {.block_size = 7, .gap = 1},
+                       .q = EXPERTD_F16,
+                       .translate = true,
+                       .tokens_per_key = 4,
+                       .padding = 1,
+                       .layout = Layout::kUnaligned,
+                       .budget = 4000});
+  }
+  table.Add("IndexerSelect/large_gpu_keys_bf16_prefill", Select{.queries = {4096},
+                                                                .lengths = {16384},
+                                                                .k = 2048,
+                                                                .cache = {EXPERTD_BF16},
+                                                                .chain_step = 819});
+}
+
+void AddOptionCases(Table& table) {
+  const std::pair<const char*, Select> named[] = {
+      {"own_ends", {.heads = 64, .padding = 2, .own_ends = true}},
+      {"own_ends_four_tokens_a_key", {.k = 8, .heads = 3, .tokens_per_key = 4, .own_ends = true}},
+      {"mask_bool", {.heads = 3, .translate = true, .padding = 1, .mask = EXPERTD_BOOL}},
+      {"mask_f32", {.heads = 3, .layout = Layout::kUnaligned, .mask = EXPERTD_F32}},
+      {"mask_bf16_small_budget",
+       {.heads = 3, .budget = 9000, .own_ends = true, .mask = EXPERTD_BF16}},
+      {"mask_f16", {.heads = 3, .layout = Layout::kPadded, .mask = EXPERTD_F16}},
+      {"blocks_of_1", {.heads = 3, .sparse_block_size = 1, .local_blocks = 5}},
+      {"blocks_of_7",
+       {.k = 6,
+        .heads = 3,
+        .padding = 1,
+        .sparse_block_size = 7,
+        .init_blocks = 1,
+        .local_blocks = 2}},
+      {"blocks_of_128",
+       {.queries = {3, 1},
+        .lengths = {1025, 640},
+        .k = 3,
+        .heads = 2,
+        .sparse_block_size = 128,
+        .local_blocks = 1}},
+      {"more_forced_blocks_than_k",
+       {.k = 2, .heads = 3, .sparse_block_size = 8, .local_blocks = 4}},
+      {"masked_blocks_small_budget",
+       {.k = 9,
+        .heads = 3,
+        .budget = 9000,
+        .own_ends = true,
+        .mask = EXPERTD_BOOL,
+        .sparse_block_size = 3}}};
+  for (auto [name, select] : named) {
+    select.values = Values::kSmall;
+    table.Add(absl::StrCat("IndexerSelect/exact_", name), select);
+  }
+  table.Add(
+      "IndexerSelect/bad_ends",
+      Select{.heads = 3,
+             .own_ends = true,
+             .spoil = [](Args& args) { Apply({{2, 66}, {17, INT32_MAX}}, args.row_ends); },
+             .error = "row_ends[2] is 66, but it must not pass its request's entry in seq_lens"});
+}
 
 void AddFaults(Table& table) {
   const auto add = [&](const std::string& name, ExpertdTensor Args::* tensor, const Edits& edits,
@@ -234,6 +331,8 @@ void AddIndexerSelectCases(Table& table) {
                                         .chain_step = 11});
   add("large_gpu_8192_queries_over_300000_keys",
       {.queries = {8192}, .lengths = {300000}, .k = 2048, .heads = 32, .chain_step = 1638});
+  AddFormatCases(table);
+  AddOptionCases(table);
   AddFaults(table);
   for (int seed = 0; seed < 8; ++seed) {
     Dice dice(seed);

@@ -78,9 +78,13 @@ constexpr std::pair<const char*, const char*> kReaches[] = {
     {"IndexerKQuantAndCache/plain", "*.indexer_k_quant_and_cache*"},
     {"GatherIndexerKQuantCache/plain", "*.gather_indexer_k_quant_cache*"},
     {"Fp8MqaLogits/h64", "*.fp8_mqa_logits*"},
-    {"Fp8PagedMqaLogits/h64", "*.fp8_paged_mqa_logits*"},
+    {"Fp8PagedMqaLogits/h64", "*.fp8_paged_mqa_logits"},
+    {"Fp8PagedMqaLogits/h64", "*.fp8_paged_mqa_logits.[!h]*"},
+    {"Fp8PagedMqaLogits/few_keys_*", "*.fp8_paged_mqa_logits.half_mma"},
     {"TopKPerRow/seed_0", "*.top_k_per_row*"},
-    {"IndexerSelect/exact_decode", "*.indexer_select*"},
+    {"IndexerSelect/exact_decode", "*.indexer_select"},
+    {"IndexerSelect/exact_decode", "*.indexer_select.[!h]*"},
+    {"IndexerSelect/keys_bf16", "*.indexer_select.half_mma"},
 };
 
 }  // namespace

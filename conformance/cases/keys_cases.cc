@@ -52,6 +52,20 @@ Floats EveryTie() {
   return Groups(groups);
 }
 
+// Every multiple of 1/4 up to 6 and what lies next to it, in groups of 32 with various scales.
+Floats EveryE2m1Tie() {
+  Floats values;
+  for (int quarter = 0; quarter <= 24; ++quarter) {
+    const float value = quarter / 4.0F, below = std::nextafter(value, 0.0F),
+                above = std::nextafter(value, 7.0F);
+    for (const float each : {6.0F, value, -value, below, -below, above}) {
+      values.push_back(std::ldexp(each, quarter - 12));
+    }
+    values.resize(RoundUp(std::ssize(values), 32));
+  }
+  return Groups({values});
+}
+
 ExpertdTensor Input(Arena& arena, ExpertdDType dtype, ops::Dims shape, const Floats& values) {
   const ExpertdTensor tensor = Activations(arena, dtype, shape);
   if (!values.empty()) Fill(tensor, values);
@@ -248,6 +262,18 @@ void AddStoreCases(Table& table) {
   add("t0", {.tokens = 0});
   add("unaligned", {.slots = EXPERTD_I32, .layout = Layout::kUnaligned});
   const Edits negative = {{0, -1}, {5, -2}, {36, INT64_MIN}, {7, -(int64_t{1} << 32)}};
+  for (const auto& [name, format] : kOtherFormats) {
+    const ExpertdDType dtype = IsUnquantised(format) ? format : EXPERTD_BF16;
+    add(absl::StrCat("keys_", name),
+        {.cache = {format}, .dtype = dtype, .values = Extremes(), .edits = {{30, -1}}});
+    add(absl::StrCat("keys_", name, "_d256_unaligned"),
+        {.cache = {.format = format, .block_size = 7, .gap = 1, .key_size = 256},
+         .dtype = dtype,
+         .layout = Layout::kUnaligned});
+  }
+  add("keys_mxfp4_every_tie",
+      {.cache = {kMxfp4Keys}, .dtype = EXPERTD_F32, .values = EveryE2m1Tie()});
+  add("keys_bf16_duplicate_slots", {.tokens = 1100, .cache = {EXPERTD_BF16}, .distinct = 200});
   add("skipped_slots", {.edits = {{0, -1}, {36, -1}}});
   add("skips_negative_slots", {.edits = negative, .skip_negative_slots = true});
   add("bad_slots_negative",

@@ -109,11 +109,13 @@ struct Decode {
     const int64_t rows = requests * next_n;
     const int64_t longest = lengths.empty() ? 0 : std::ranges::max(lengths);
     const Paged paged = RandomPages(arena, cache, lengths, Values::kFull);
+    const int64_t shape[] = {requests, next_n, heads, EXPERTD_KEY_GROUP};
     const auto own = [&](int64_t r) {
       return lengths[r / next_n] - (r % next_n == 1 % next_n ? 0 : arena.RandomBelow(100));
     };
     const ExpertdFp8PagedMqaLogitsArgs args = {
-        .q = Fp8(arena, cache.format, {requests, next_n, heads, EXPERTD_KEY_GROUP}, Values::kFull),
+        .q = IsFp8(cache.format) ? Fp8(arena, cache.format, shape, Values::kFull)
+                                 : Activations(arena, ScoringDType(cache.format), shape),
         .cache = paged.cache,
         .weights = HeadWeights(arena, rows, heads, Values::kFull),
         .seq_lens =
@@ -250,6 +252,16 @@ void AddDecodeCases(Table& table) {
     add(absl::StrCat("next_", n), {.next_n = n, .heads = 32 << n % 2});
     add(absl::StrCat("own_lengths_next_", n),
         {.next_n = n, .heads = 64 >> n % 2, .own_lengths = true, .clean = n > 3});
+  }
+  for (const auto& [name, format] : kOtherFormats) {
+    const std::string keys = absl::StrCat("keys_", name);
+    add(keys, {.next_n = 3, .cache = {format}, .own_lengths = true, .clean = true});
+    add(keys + "_h128_unaligned",
+        {.lengths = {70}, .heads = 128, .cache = {format, 7, 1}, .layout = Layout::kUnaligned});
+    add("large_gpu_" + keys, {.lengths = {160001}, .next_n = 2, .heads = 9, .cache = {format}});
+    // Few enough for a model of the matrix instruction.
+    if (format != EXPERTD_F32)
+      add("few_" + keys, {.lengths = {83, 2}, .heads = 43, .cache = {format, 7}});
   }
   add("bad_lengths", {.next_n = 2,
                       .edits = {{4, INT32_MAX}, {0, 204}},

@@ -14,15 +14,19 @@ constexpr float kLeastEpsilon = 1e-30F;
 void CheckCache(const ExpertdIndexerCache& cache, Checker& check) {
   const ExpertdTensor& blocks = cache.blocks;
   check.Output("cache", blocks, {EXPERTD_U8}, {kAny, kAny, kAny});
-  check.Require(absl::c_linear_search(kFp8s, cache.format), "the cache's format is ",
-                DTypeName(cache.format), ", but must be f8_e4m3fn or f8_e4m3fnuz");
+  check.Require(IsFp8(cache.format) || cache.format == kMxfp4Keys ||
+                    absl::c_linear_search(kFloats, cache.format),
+                "the cache's format is ", DTypeName(cache.format),
+                ", but must be a float dtype, or u8 for MXFP4");
+  check.Require(!cache.preshuffled || IsFp8(cache.format), "the cache's format is ",
+                DTypeName(cache.format), ", but only FP8 can be preshuffled");
   const int64_t block_size = blocks.shape[1];
   const int64_t key_bytes = blocks.shape[2];
   check.Size("cache", block_size, "keys a block", 1, kMaxBlockSize);
   if (!check.ok()) return;
   check.Size("cache", blocks.shape[0] * block_size, "slots", 1, kMaxCacheSlots);
-  check.Require(key_bytes % kKeyGroupBytes == 0, "cache has ", key_bytes,
-                " bytes a key, but needs a multiple of ", kKeyGroupBytes);
+  check.Require(key_bytes % GroupBytes(cache.format) == 0, "cache has ", key_bytes,
+                " bytes a key, but needs a multiple of ", GroupBytes(cache.format));
   check.Size("cache", KeySize(cache), "values a key", EXPERTD_KEY_GROUP, kMaxCachedKeySize);
   check.Require(block_size == 1 || blocks.strides[1] == key_bytes, "cache has a stride of ",
                 blocks.strides[1], " within a block, but it must be ", key_bytes);
@@ -38,7 +42,8 @@ void CheckScoredCache(const ExpertdIndexerCache& cache, Checker& check) {
 
 void CheckNewKeys(const ExpertdTensor& k, const ExpertdTensor& slot_mapping,
                   const ExpertdIndexerCache& cache, Checker& check) {
-  check.Input("k", k, kFloats, {kAny, KeySize(cache)});
+  check.Input("k", k, IsUnquantised(cache.format) ? DTypes(&cache.format, 1) : kFloats,
+              {kAny, KeySize(cache)});
   check.TokenRows("k", k);
   check.Input("slot_mapping", slot_mapping, {EXPERTD_I32, EXPERTD_I64}, {k.shape[0]});
 }
@@ -79,13 +84,27 @@ void CheckTranslation(const ExpertdTopKPerRowArgs& args, Checker& check) {
 
 void CheckQueries(const ExpertdIndexerSelectArgs& args, Checker& check) {
   const ExpertdTensor& q = args.q;
-  check.Input("q", q, {EXPERTD_BF16, EXPERTD_F16, args.cache.format},
-              {kAny, kAny, EXPERTD_KEY_GROUP});
+  const ExpertdDType dtypes[] = {EXPERTD_BF16, EXPERTD_F16, args.cache.format};
+  DTypes accepted = dtypes;
+  if (IsUnquantised(args.cache.format)) accepted.remove_prefix(2);
+  if (args.cache.format == kMxfp4Keys) accepted.remove_suffix(1);
+  check.Input("q", q, accepted, {kAny, kAny, EXPERTD_KEY_GROUP});
   check.Size("q", q.shape[0], "tokens", 0, kMaxTokens);
   check.Size("q", q.shape[1], "heads", 1, kMaxHeads);
   const ExpertdDType weights[] = {EXPERTD_F32, q.dtype};
-  check.Input("weights", args.weights, DTypes(weights, q.dtype == args.cache.format ? 1 : 2),
+  check.Input("weights", args.weights, DTypes(weights, ElementBytes(q.dtype) == 2 ? 2 : 1),
               {q.shape[0], q.shape[1]});
+}
+
+void CheckSparseBlocks(const ExpertdIndexerSelectArgs& args, Checker& check) {
+  check.Range("sparse_block_size", args.sparse_block_size, 0, kMaxBlockSize);
+  check.Range("init_blocks", args.init_blocks, 0, kMaxSelected);
+  check.Range("local_blocks", args.local_blocks, 0, kMaxSelected);
+  if (args.sparse_block_size == 0) {
+    return check.Require(args.init_blocks == 0 && args.local_blocks == 0,
+                         "init_blocks and local_blocks need a sparse_block_size");
+  }
+  check.Require(!args.translate, "translate cannot go with a sparse_block_size");
 }
 
 std::string CacheLimit(const ExpertdIndexerCache& cache, ExpertdIndexTensor tensor) {
@@ -159,6 +178,8 @@ std::string IndexLimit(const ExpertdIndexerKQuantAndCacheArgs& args, ExpertdInde
 absl::Status Check(const ExpertdGatherIndexerKQuantCacheArgs& args) {
   Checker check;
   CheckCache(args.cache, check);
+  check.Require(IsFp8(args.cache.format), "the cache's format is ", DTypeName(args.cache.format),
+                ", but only FP8 keys can be gathered");
   const int64_t rows = args.keys.shape[0];
   const int64_t size = KeySize(args.cache);
   CheckBlockTable(args.block_table, kAny, rows, check);
@@ -206,7 +227,8 @@ absl::Status Check(const ExpertdFp8PagedMqaLogitsArgs& args) {
   const int64_t requests = args.q.shape[0];
   const int64_t next_n = args.q.shape[1];
   CheckScoredCache(args.cache, check);
-  check.Input("q", args.q, {args.cache.format}, {kAny, kAny, kAny, EXPERTD_KEY_GROUP});
+  check.Input("q", args.q, {ScoringDType(args.cache.format)},
+              {kAny, kAny, kAny, EXPERTD_KEY_GROUP});
   check.Size("q", next_n, "tokens a request", 1, kMaxTokens);
   check.Size("q", args.q.shape[2], "heads", 1, kMaxHeads);
   if (!check.ok()) return check.status();
@@ -283,6 +305,10 @@ absl::Status Check(const ExpertdIndexerSelectArgs& args) {
   check.Input("seq_lens", args.seq_lens, {EXPERTD_I32}, {requests});
   check.Range("tokens_per_key", args.tokens_per_key, 1, kMaxTokens);
   check.Range("max_keys", args.max_keys, 1, TableKeys(args.block_table, args.cache));
+  check.OptionalInput("row_ends", args.row_ends, {EXPERTD_I32}, {tokens});
+  check.OptionalInput("mask", args.mask, {EXPERTD_BOOL, EXPERTD_F32, EXPERTD_F16, EXPERTD_BF16},
+                      {tokens, args.max_keys});
+  CheckSparseBlocks(args, check);
   CheckIndices(args.indices, tokens, check);
   return check.status();
 }
@@ -291,6 +317,7 @@ std::string IndexLimit(const ExpertdIndexerSelectArgs& args, ExpertdIndexTensor 
   if (tensor == EXPERTD_INDEX_CU_SEQ_LENS) {
     return absl::StrCat("it must rise from 0 to at most ", args.q.shape[0]);
   }
+  if (tensor == EXPERTD_INDEX_ROW_ENDS) return "it must not pass its request's entry in seq_lens";
   if (tensor != EXPERTD_INDEX_SEQ_LENS) return CacheLimit(args.cache, tensor);
   return absl::StrCat("a request may have ", (args.max_keys + 1) * args.tokens_per_key - 1,
                       " tokens");

@@ -5,18 +5,15 @@
 
 #include <cstdint>
 
-#include "kernels/abi/base/indexer_cache.h"
+#include "kernels/abi/base/key_cache.h"
 #include "kernels/ops/checker.h"
 #include "kernels/ops/step.h"
 
 namespace expertd::ops {
 
-// The bytes that a key takes, with its scales, for each group of its values.
-inline constexpr int64_t kKeyGroupBytes = EXPERTD_KEY_GROUP + sizeof(float);
-
 // The values of a key: D.
 inline int64_t KeySize(const ExpertdIndexerCache& cache) {
-  return cache.blocks.shape[2] / kKeyGroupBytes * EXPERTD_KEY_GROUP;
+  return cache.blocks.shape[2] / GroupBytes(cache.format) * EXPERTD_KEY_GROUP;
 }
 
 // The keys that a row of `table` can name, up to kMaxKeys. Neither need have been checked.

@@ -63,7 +63,7 @@ struct Operand {
   bool partial = false;
 };
 
-using Operands = absl::InlinedVector<Operand, 9>;
+using Operands = absl::InlinedVector<Operand, 11>;
 
 class Step {
   template <typename Ignored, typename... Args>

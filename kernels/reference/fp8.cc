@@ -73,7 +73,8 @@ float Quantizer::Quantize(const double* values, int64_t count, uint8_t* bytes) c
 }
 
 Query::Query(const ExpertdTensor& q, const ExpertdTensor& weights) : weights_(LoadRow(weights)) {
-  for (int64_t h = 0; h < q.shape[0]; ++h) heads_.push_back(LoadFp8Row(Select(q, h)));
+  const auto load = ElementBytes(q.dtype) == 1 ? LoadFp8Row : LoadRow;
+  for (int64_t h = 0; h < q.shape[0]; ++h) heads_.push_back(load(Select(q, h)));
 }
 
 double Query::Score(const Key& key) const {

@@ -33,7 +33,7 @@ struct Key {
 
 class Query {
  public:
-  // q is [H, D] FP8, and weights is [H].
+  // q is [H, D] of any float dtype, and weights is [H].
   Query(const ExpertdTensor& q, const ExpertdTensor& weights);
 
   double Score(const Key& key) const;

@@ -60,9 +60,10 @@ class SelectArgs(c.Structure):
     _fields_ = (
         *fields(Tensor, "k slot_mapping q weights"),
         ("cache", Cache),
-        *fields(Tensor, "block_table cu_seq_lens seq_lens indices"),
+        *fields(Tensor, "block_table cu_seq_lens seq_lens row_ends mask indices"),
         STATUS,
-        *fields(c.c_int64, "tokens_per_key max_keys scratch_budget"),
+        *fields(c.c_int64, "tokens_per_key max_keys sparse_block_size init_blocks local_blocks"),
+        ("scratch_budget", c.c_uint64),
         *fields(c.c_uint8, "ue8m0 translate"),
     )
 

@@ -1,5 +1,5 @@
-// AMD's matrix instructions as its ISA guides describe them, made of shuffles, so that the
-// kernels around them can run on a CPU.
+// AMD's and NVIDIA's matrix instructions as their ISA guides describe them, made of shuffles, so
+// that the kernels around them can run on a CPU.
 
 #ifndef EXPERTD_TESTS_LANES_MATRIX_MODELS_H_
 #define EXPERTD_TESTS_LANES_MATRIX_MODELS_H_
@@ -60,6 +60,23 @@ struct WmmaModel : hip::WmmaLayout {
       }
     }
     return d;
+  }
+};
+
+// NVIDIA's m16n8k16. With t = k % 8 / 2, A[i][k] is in register 2 * (k / 8) + i / 8 of lane
+// 4 * (i % 8) + t, and B[k][j] in register k / 8 of lane 4j + t. D[i][j] is register
+// 2 * (i / 8) + j % 2 of lane 4 * (i % 8) + j / 2.
+struct MmaModel {
+  template <ExpertdDType kDType, typename Wave>
+  EXPERTD_DEVICE static void Add(const Wave& wave, float (&d)[4], portable::Words<4> a,
+                                 portable::Words<2> b) {
+#pragma nounroll
+    for (int term = 0; term < 32; ++term) {
+      const int r = term % 4, k = term / 4 * 2, t = k % 8 / 2;
+      const int j = wave.lane() % 4 * 2 + r % 2;
+      d[r] = AddPair(wave, kDType, d[r], a.values[2 * (k / 8) + r / 2], wave.lane() / 4 * 4 + t,
+                     b.values[k / 8], 4 * j + t);
+    }
   }
 };
 

@@ -3,8 +3,10 @@
 #include "kernels/abi/module.h"
 
 #include <iterator>
+#include <vector>
 
 #include "kernels/gpu/common/kernel_table.h"
+#include "kernels/gpu/portable/indexer/logits_mma.h"
 #include "kernels/gpu/xpu/launcher.h"
 #include "tests/lanes/matrix_models.h"
 
@@ -26,6 +28,25 @@ ExpertdCode OpenDevice(int32_t index, const ExpertdDeviceOptions* /*options*/,
   return xpu::OpenDevice(0, {kDevices[index].first, kDevices[index].second}, opened, error);
 }
 
+using Table = gpu::KernelTable<xpu::Target<32, 64>, WmmaModel, MfmaModel, MisreadModel>;
+
+// The CUDA module's scorer of 16-bit keys. It shares the 32-lane device that models WMMA.
+struct LogitsOnMmaModel : portable::Fp8PagedMqaLogitsWith<portable::MmaScorer<MmaModel>> {
+  using MatrixUnit = WmmaModel;
+  static constexpr char kName[] = "model.fp8_paged_mqa_logits.half_mma";
+};
+
+const ExpertdKernel* const* Kernels(ExpertdOp op) {
+  static const std::vector<const ExpertdKernel*> paged_logits = [] {
+    std::vector<const ExpertdKernel*> list = {*Table::List<LogitsOnMmaModel>()};
+    for (auto* next = Table::Of(EXPERTD_OP_FP8_PAGED_MQA_LOGITS); list.back() != nullptr; ++next) {
+      list.push_back(*next);
+    }
+    return list;
+  }();
+  return op == EXPERTD_OP_FP8_PAGED_MQA_LOGITS ? paged_logits.data() : Table::Of(op);
+}
+
 }  // namespace
 }  // namespace expertd::lanes
 
@@ -34,8 +55,7 @@ const ExpertdModule& expertd::gpu::ThisModule() {
     ExpertdModule table = xpu::MakeModule("lanes");
     table.count_devices = lanes::CountDevices;
     table.open_device = lanes::OpenDevice;
-    table.kernels = KernelTable<xpu::Target<32, 64>, lanes::WmmaModel, lanes::MfmaModel,
-                                lanes::MisreadModel>::Of;
+    table.kernels = lanes::Kernels;
     return table;
   }();
   return module;

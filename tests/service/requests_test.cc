@@ -67,7 +67,7 @@ TEST_F(Requests, BadIndexerRequestsAreRefused) {
       {{"", "cache is missing"},
        {"cache {blocks {dtype: 7 shape: [1,1,132] data: 'x'}}", "cache is not in a region"},
        {"cache {format: 99 " + blocks + "}", "the cache has the unknown format 99"},
-       {"cache {format: 7 " + blocks + "}", "the cache's format is u8"},
+       {"cache {format: 4 " + blocks + "}", "the cache's format is i32"},
        {cache + key + "slot_mapping {dtype: 4 shape: [1] region {@8}}", "overlaps slot_mapping"}});
   ExpectRefused("GatherIndexerKQuantCache", {{cache, "keys needs a shape"}});
   ExpectRefused("Fp8MqaLogits", {{"", "q is missing"}});

@@ -35,9 +35,10 @@ typedef struct ExpertdPerTokenGroupQuantArgs {
 
 // IndexerKQuantAndCache: quantises keys into their slots of the cache.
 //
-// As PerTokenGroupQuant with groups of 128 and epsilon 1e-4. A slot outside the
-// cache is skipped, and is reported unless it is -1. Of two tokens with one slot,
-// the later wins.
+// FP8 is made as by PerTokenGroupQuant with groups of 128 and epsilon 1e-4, and MXFP4
+// as mxfp4.h says. A cache of f32, f16 or bf16 takes keys of that dtype, and copies
+// them. A slot outside the cache is skipped, and is reported unless it is -1. Of two
+// tokens with one slot, the later wins.
 typedef struct ExpertdIndexerKQuantAndCacheArgs {
   ExpertdTensor k;             // [T, D] f32, f16 or bf16
   ExpertdTensor slot_mapping;  // [T] i32 or i64
@@ -47,7 +48,7 @@ typedef struct ExpertdIndexerKQuantAndCacheArgs {
   uint8_t skip_negative_slots;  // No negative slot is reported.
 } ExpertdIndexerKQuantAndCacheArgs;
 
-// GatherIndexerKQuantCache: the requests' cached keys, end to end, as they are stored.
+// GatherIndexerKQuantCache: the requests' FP8 keys, end to end, as they are stored.
 //
 // Row cu_seq_lens[b] + p is key p of request b. Rows from cu_seq_lens[B] on are not
 // written. Reported: an entry of cu_seq_lens that is not 0 at first, is below the
@@ -88,7 +89,7 @@ typedef struct ExpertdFp8MqaLogitsArgs {
 // lengths its first seq_lens[b,i]; a negative length is 0. Reported: a length past
 // L or past the table's row, and a block outside the cache that holds a wanted key.
 typedef struct ExpertdFp8PagedMqaLogitsArgs {
-  ExpertdTensor q;  // [B, n, H, 128] the cache's format
+  ExpertdTensor q;  // [B, n, H, 128] the cache's format, or bf16 for MXFP4
   ExpertdIndexerCache cache;
   ExpertdTensor weights;      // [B * n, H] f32
   ExpertdTensor seq_lens;     // [B] or [B, n] i32
@@ -134,29 +135,41 @@ typedef struct ExpertdTopKPerRowArgs {
 // the single ops on the same device.
 //
 // Request b has the Q tokens from cu_seq_lens[b] to cu_seq_lens[b + 1], and
-// seq_lens[b] in all. Its token i sees max(0, seq_lens[b] - Q + i + 1) /
-// tokens_per_key keys. Tokens from cu_seq_lens[B] on are padding, and select nothing.
+// seq_lens[b] in all. Its token i sees the first seq_lens[b] - Q + i + 1 of them, or
+// as many as row_ends says: that count over tokens_per_key is its keys, and a negative
+// one is 0. Tokens from cu_seq_lens[B] on are padding, and select nothing.
 //
-// A 16-bit q is quantised as by PerTokenGroupQuant, with epsilon 1e-10 and a scale s
-// for each head, and a head's weight becomes ((w * s) * a) * b in f32, where a and b
-// are the floats nearest to 128^-0.5 and H^-0.5. An FP8 q takes its weights as they are.
+// For FP8 keys, a 16-bit q is quantised as by PerTokenGroupQuant, with epsilon 1e-10 and
+// a scale s for each head, and a head's weight becomes ((w * s) * a) * b in f32, where a
+// and b are the floats nearest to 128^-0.5 and H^-0.5. An FP8 q takes its weights as they
+// are. For other keys s is 1, and for MXFP4 ones q is rounded to MXFP4 as a key is.
+//
+// A float mask is added to the scores, and where a bool one is false they become -inf.
+// With a sparse_block_size, blocks of so many keys are then selected in place of keys. A
+// block scores the largest of its seen keys' scores that is not NaN, or else -inf. A
+// token's first init_blocks and last local_blocks score +inf.
 //
 // Reported: what IndexerKQuantAndCache reports; an entry of cu_seq_lens that is not
 // 0 at first, is below the one before or is past T; a length of more than max_keys
-// keys; and a block outside the cache that holds a wanted key.
+// keys; a row end past its request's length; and a block outside the cache that holds
+// one of a request's keys.
 typedef struct ExpertdIndexerSelectArgs {
   ExpertdTensor k;             // [any, 128] f32, f16 or bf16, optional
   ExpertdTensor slot_mapping;  // [as k] i32 or i64, with k
-  ExpertdTensor q;             // [T, H, 128] f16, bf16 or the cache's format
+  ExpertdTensor q;             // [T, H, 128] the cache's format, or 16-bit if it is quantised
   ExpertdTensor weights;       // [T, H] f32, or a 16-bit q's dtype
   ExpertdIndexerCache cache;   // in and out
   ExpertdTensor block_table;   // [B, max blocks] i32
   ExpertdTensor cu_seq_lens;   // [B + 1] i32
   ExpertdTensor seq_lens;      // [B] i32
+  ExpertdTensor row_ends;      // [T] i32, optional
+  ExpertdTensor mask;          // [T, max_keys] bool, f32, f16 or bf16, optional
   ExpertdTensor indices;       // out [T, K] i32, as TopKPerRow's
   ExpertdStatusRecord* status;
-  int64_t tokens_per_key;  // At least 1.
-  int64_t max_keys;        // Of a request: 1 to max blocks * P.
+  int64_t tokens_per_key;     // At least 1.
+  int64_t max_keys;           // Of a request: 1 to max blocks * P.
+  int64_t sparse_block_size;  // 0 selects keys.
+  int64_t init_blocks, local_blocks;
   // Rows are scored a few at a time, so that scratch stays within this if one
   // row and the checked copy of the table fit in it, and 40 bytes for each new key.
   uint64_t scratch_budget;

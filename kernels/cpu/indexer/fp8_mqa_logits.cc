@@ -12,7 +12,7 @@ class DenseKeys final : public KeySource {
  public:
   explicit DenseKeys(const ExpertdFp8MqaLogitsArgs& args) : args_(args) {}
 
-  void Fill(int64_t /*request*/, KeyTile& tile) const override {
+  void Fill(const Isa& /*isa*/, int64_t /*request*/, KeyTile& tile) const override {
     for (int64_t i = 0; i < tile.keys.size(); ++i) {
       std::memcpy(tile.values[i], Row(args_.keys, tile.keys.begin + i), args_.keys.shape[1]);
     }

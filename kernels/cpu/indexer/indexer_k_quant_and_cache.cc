@@ -7,6 +7,7 @@
 #include <cstring>
 
 #include "kernels/abi/base/key_cache.h"
+#include "kernels/cpu/indexer/conversions.h"
 #include "kernels/cpu/runtime/ops.h"
 #include "kernels/cpu/runtime/tensor.h"
 
@@ -29,9 +30,19 @@ void StoreKey(const Isa& isa, const ExpertdIndexerKQuantAndCacheArgs& args, int6
   constexpr int64_t kRuns = EXPERTD_KEY_GROUP / kKeyRun;
   const KeyCache cache(args.cache);
   const KeyPlace key = cache.Place(slot);
+  if (IsUnquantised(cache.format)) {
+    std::memcpy(cache.Values(key), Row(args.k, token), cache.value_bytes);
+    return;
+  }
   for (int64_t g = 0; g < cache.groups; ++g) {
     const char* const from =
         Row(args.k, token) + g * EXPERTD_KEY_GROUP * ElementBytes(args.k.dtype);
+    if (cache.format == kMxfp4Keys) {
+      const auto group = Mxfp4Group::Quantise(from, args.k.dtype);
+      std::memcpy(cache.Values(key) + g * sizeof group.values, group.values, sizeof group.values);
+      std::memcpy(cache.Scale(key, g), group.scales, sizeof group.scales);
+      continue;
+    }
     uint8_t values[EXPERTD_KEY_GROUP];
     const float scale = isa.quantise({from, args.k.dtype, EXPERTD_KEY_GROUP},
                                      {args.cache.format, kKeyEpsilon, args.ue8m0 != 0}, values);

@@ -1,8 +1,9 @@
 // Tokens are scored a batch at a time into scratch, and then selected from. A token
-// that sees at most K keys selects them all, so it is not scored.
+// that sees at most K keys, or blocks of keys, selects them all, so it is not scored.
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <span>
 
 #include "kernels/cpu/indexer/paging.h"
@@ -21,6 +22,38 @@ int64_t BatchRows(const ExpertdIndexerSelectArgs& args) {
   return std::clamp<uint64_t>(left / args.max_keys, 1, std::min(kMaxScoredRows, args.q.shape[0]));
 }
 
+// How many keys, or blocks of them, a token that sees `keys` selects among.
+int64_t Candidates(const ExpertdIndexerSelectArgs& args, int64_t keys) {
+  return args.sparse_block_size > 0 ? CeilDiv(keys, args.sparse_block_size) : keys;
+}
+
+void ApplyMask(const Isa& isa, const ExpertdTensor& mask, int64_t token, std::span<float> scores) {
+  if (mask.dtype == EXPERTD_BOOL) {
+    const uint8_t* const kept = Row<uint8_t>(mask, token);
+    for (size_t j = 0; j < scores.size(); ++j) scores[j] = kept[j] != 0 ? scores[j] : -INFINITY;
+    return;
+  }
+  RowSum bias;
+  bias.Add(Row(mask, token), 1);
+  isa.sum_rows(bias, mask.dtype,
+               {.data = scores.data(),
+                .dtype = EXPERTD_F32,
+                .width = std::ssize(scores),
+                .addend = scores.data()});
+}
+
+// Overwrites the first of the keys' scores with those of their blocks.
+void PoolScores(const ExpertdIndexerSelectArgs& args, std::span<float> scores) {
+  const int64_t size = args.sparse_block_size, blocks = CeilDiv(std::ssize(scores), size);
+  for (int64_t b = 0; b < blocks; ++b) {
+    float best = b < args.init_blocks || b >= blocks - args.local_blocks ? INFINITY : -INFINITY;
+    for (int64_t j = b * size; j < std::min((b + 1) * size, std::ssize(scores)); ++j) {
+      best = scores[j] > best ? scores[j] : best;
+    }
+    scores[b] = best;
+  }
+}
+
 class Selector {
  public:
   Selector(Device& device, const ExpertdIndexerSelectArgs& args, float* scores)
@@ -32,7 +65,8 @@ class Selector {
 
   void AddRequest(int64_t request, Range tokens) {
     if (tokens.size() == 0) return;
-    int64_t length = IndexAt(args_.seq_lens, request);
+    const int64_t given = std::max<int64_t>(IndexAt(args_.seq_lens, request), 0);
+    int64_t length = given;
     if (length / args_.tokens_per_key > args_.max_keys) {
       Report(args_.status, {EXPERTD_INDEX_SEQ_LENS, request, length});
       length = 0;
@@ -41,7 +75,10 @@ class Selector {
     const int64_t pages = CeilDiv(length / args_.tokens_per_key, keys_.table().block_size);
     for (int64_t page = 0; page < pages; ++page) keys_.table().Block(request, page);
     for (int64_t t = tokens.begin; t < tokens.end; ++t) {
-      Add(t, request, std::max<int64_t>(length - (tokens.end - 1 - t), 0) / args_.tokens_per_key);
+      const int64_t seen =
+          Present(args_.row_ends) ? IndexAt(args_.row_ends, t) : length - (tokens.end - 1 - t);
+      if (seen > given) Report(args_.status, {EXPERTD_INDEX_ROW_ENDS, t, seen});
+      Add(t, request, std::clamp<int64_t>(seen, 0, length) / args_.tokens_per_key);
     }
   }
 
@@ -54,17 +91,23 @@ class Selector {
     const int64_t k = args_.indices.shape[1];
     const std::span rows = std::span(batch_).first(count_);
     std::array<ScoredRow, kMaxScoredRows> scored;
-    const auto is_long = [k](const ScoredRow& row) { return row.keys.size() > k; };
+    const auto is_long = [&](const ScoredRow& row) {
+      return Candidates(args_, row.keys.size()) > k;
+    };
     Score(device_,
           {.q = args_.q,
            .weights = args_.weights,
            .keys = keys_,
            .format = args_.cache.format,
+           .raw = !IsFp8(args_.q.dtype),
            .ue8m0 = args_.ue8m0 != 0},
           {scored.begin(), std::ranges::copy_if(rows, scored.begin(), is_long).out});
     device_.pool.ForEachRow(count_, 4 * (args_.max_keys + k), [&](int64_t i) {
       const ScoredRow& row = rows[i];
-      Winners winners(device_.isa, std::span(row.logits, row.keys.size()), k);
+      const std::span scores(row.logits, row.keys.size());
+      if (is_long(row) && Present(args_.mask)) ApplyMask(device_.isa, args_.mask, row.row, scores);
+      if (is_long(row) && args_.sparse_block_size > 0) PoolScores(args_, scores);
+      Winners winners(device_.isa, scores.first(Candidates(args_, scores.size())), k);
       if (args_.translate) keys_.table().Translate(row.request, winners.places());
       winners.CopyTo(Row<int32_t>(args_.indices, row.row));
     });

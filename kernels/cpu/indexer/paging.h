@@ -41,7 +41,7 @@ struct BlockTable {
   ExpertdStatusRecord* status;
 };
 
-// Copies the values of a key and the scales of its groups.
+// Copies the values of an FP8 key and the scales of its groups.
 void ReadKey(const KeyCache& cache, const KeyPlace& key, uint8_t* values, float* scales);
 
 struct StartLimits {

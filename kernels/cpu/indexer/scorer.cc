@@ -8,6 +8,7 @@
 #include <cstring>
 #include <limits>
 
+#include "kernels/cpu/indexer/conversions.h"
 #include "kernels/cpu/runtime/tensor.h"
 
 namespace expertd::cpu {
@@ -18,12 +19,16 @@ constexpr int64_t kMaxTaskRows = 16;
 constexpr int64_t kTaskSteps = int64_t{kMaxHeads} * kMaxHeadSize;  // Enough for the largest query.
 
 struct QueryShape {
-  QueryShape(const Isa& isa, const ExpertdTensor& q)
-      : heads(q.shape[q.rank - 2]),
-        size(q.shape[q.rank - 1]),
+  QueryShape(const Isa& isa, const Scoring& scoring)
+      : operand(scoring.format == EXPERTD_F32 || scoring.format == EXPERTD_F16
+                    ? EXPERTD_F32
+                    : isa.bf16->plain.operand),
+        heads(scoring.q.shape[scoring.q.rank - 2]),
+        size(scoring.q.shape[scoring.q.rank - 1]),
         depth(RoundUp(size, 4)),
-        head_steps(depth * ElementBytes(isa.bf16->plain.operand) / 4) {}
+        head_steps(depth * ElementBytes(operand) / 4) {}
 
+  ExpertdDType operand;  // What is multiplied: f32, or bf16 where that holds the values exactly.
   int64_t heads;
   int64_t size;
   int64_t depth;
@@ -38,23 +43,29 @@ const char* Head(const ExpertdTensor& q, int64_t row, int64_t head) {
 
 void PrepareQuery(const Isa& isa, const Scoring& scoring, int64_t row, uint32_t* steps,
                   float* weights) {
-  const QueryShape shape(isa, scoring.q);
-  RowSum given;
-  given.Add(Row(scoring.weights, row), 1);
-  isa.sum_rows(given, scoring.weights.dtype, {weights, EXPERTD_F32, shape.heads});
+  const QueryShape shape(isa, scoring);
+  Convert(isa, {Row(scoring.weights, row), scoring.weights.dtype, shape.heads}, EXPERTD_F32,
+          weights);
   const auto size_factor = static_cast<float>(1 / std::sqrt(shape.size));
   const auto heads_factor = static_cast<float>(1 / std::sqrt(shape.heads));
   uint8_t bytes[kMaxHeadSize] = {};
   for (int64_t h = 0; h < shape.heads; ++h) {
-    const char* const head = Head(scoring.q, row, h);
-    if (scoring.q.dtype == scoring.format) {
-      std::memcpy(bytes, head, shape.size);
+    const FloatGroup head = {Head(scoring.q, row, h), scoring.q.dtype, shape.size};
+    uint32_t* const operands = steps + h * shape.head_steps;
+    float scale = 1;
+    if (IsFp8(scoring.format)) {
+      if (scoring.raw) {
+        scale = isa.quantise(head, {scoring.format, kQueryEpsilon, scoring.ue8m0}, bytes);
+      } else {
+        std::memcpy(bytes, head.data, shape.size);
+      }
+      isa.decode(std::span(bytes).first(shape.depth), scoring.format, operands);
+    } else if (scoring.raw && scoring.format == kMxfp4Keys) {
+      Mxfp4Group::Quantise(head.data, head.dtype).Widen(isa, shape.operand, operands);
     } else {
-      const float scale = isa.quantise({head, scoring.q.dtype, shape.size},
-                                       {scoring.format, kQueryEpsilon, scoring.ue8m0}, bytes);
-      weights[h] = weights[h] * scale * size_factor * heads_factor;
+      Convert(isa, head, shape.operand, operands);
     }
-    isa.decode(std::span(bytes).first(shape.depth), scoring.format, steps + h * shape.head_steps);
+    if (scoring.raw) weights[h] = weights[h] * scale * size_factor * heads_factor;
   }
 }
 
@@ -66,7 +77,7 @@ struct RowGroup {
 };
 
 void RunTask(const Isa& isa, const Scoring& scoring, const RowGroup& group, int64_t task) {
-  const QueryShape shape(isa, scoring.q);
+  const QueryShape shape(isa, scoring);
   const int64_t first_key = group.keys.begin + (task - group.first_task) * kTaskKeys;
   const Range keys = Overlap(group.keys, {first_key, first_key + kTaskKeys});
   uint32_t steps[kTaskSteps];
@@ -81,11 +92,13 @@ void RunTask(const Isa& isa, const Scoring& scoring, const RowGroup& group, int6
                       row.logits + row.column};
     ++count;
   }
-  KeyTile tile = {.format = scoring.format, .depth = shape.depth};
+  KeyTile tile = {.format = IsFp8(scoring.format) ? scoring.format : shape.operand,
+                  .depth = shape.depth};
+  const auto score = shape.operand == EXPERTD_F32 ? isa.score_f32 : isa.score;
   for (int64_t key = keys.begin; key < keys.end; key += kTileKeys) {
     tile.keys = Overlap(keys, {key, key + kTileKeys});
-    scoring.keys.Fill(group.rows.front().request, tile);
-    isa.score(tile, std::span(queries).first(count));
+    scoring.keys.Fill(isa, group.rows.front().request, tile);
+    score(tile, std::span(queries).first(count));
   }
 }
 
@@ -100,16 +113,25 @@ void Clean(ThreadPool& pool, std::span<const ScoredRow> rows, int64_t width) {
 
 }  // namespace
 
-void CachedKeys::Fill(int64_t request, KeyTile& tile) const {
+void CachedKeys::Fill(const Isa& isa, int64_t request, KeyTile& tile) const {
   table_.ForEachKey(request, tile.keys, [&](int64_t key, const KeyPlace& place) {
     const int64_t i = key - tile.keys.begin;
-    ReadKey(cache_, place, tile.values[i], &tile.scales[i]);
+    if (IsFp8(cache_.format)) return ReadKey(cache_, place, tile.values[i], &tile.scales[i]);
+    tile.scales[i] = 1;
+    if (IsUnquantised(cache_.format)) {
+      return Convert(isa, {cache_.Values(place), cache_.format, tile.depth}, tile.format,
+                     tile.values[i]);
+    }
+    Mxfp4Group group;
+    std::memcpy(group.values, cache_.Values(place), sizeof group.values);
+    std::memcpy(group.scales, cache_.Scale(place, 0), sizeof group.scales);
+    group.Widen(isa, tile.format, tile.values[i]);
   });
 }
 
 void Score(Device& device, const Scoring& scoring, std::span<const ScoredRow> rows) {
   if (scoring.clean_width > 0) Clean(device.pool, rows, scoring.clean_width);
-  const QueryShape shape(device.isa, scoring.q);
+  const QueryShape shape(device.isa, scoring);
   const size_t most_rows = std::min(kMaxTaskRows, kTaskSteps / (shape.heads * shape.head_steps));
   std::array<RowGroup, kMaxScoredRows> groups;
   auto end = groups.begin();

@@ -17,8 +17,8 @@ namespace expertd::cpu {
 
 class KeySource {
  public:
-  // Sets the values and scales of the request's tile.keys.
-  virtual void Fill(int64_t request, KeyTile& tile) const = 0;
+  // Sets the values and scales of the request's tile.keys, in tile.format.
+  virtual void Fill(const Isa& isa, int64_t request, KeyTile& tile) const = 0;
 
  protected:
   ~KeySource() = default;
@@ -31,7 +31,7 @@ class CachedKeys final : public KeySource {
       : cache_(cache), table_{block_table, cache_.block_size, cache_.blocks, status} {}
 
   const BlockTable& table() const { return table_; }
-  void Fill(int64_t request, KeyTile& tile) const override;
+  void Fill(const Isa& isa, int64_t request, KeyTile& tile) const override;
 
  private:
   KeyCache cache_;
@@ -50,8 +50,9 @@ struct Scoring {
   const ExpertdTensor& q;        // [rows, H, D], or [rows / n, n, H, D]
   const ExpertdTensor& weights;  // [rows, H]
   const KeySource& keys;
-  ExpertdDType format;      // The keys' dtype. Queries of another dtype are quantised to it.
-  bool ue8m0 = false;       // Whether that quantisation rounds scales to powers of two.
+  ExpertdDType format;  // The keys', as in a cache.
+  bool raw = false;     // Queries are to be quantised as the keys are, and their weights scaled.
+  bool ue8m0 = false;   // Whether that quantisation rounds FP8's scales to powers of two.
   int64_t clean_width = 0;  // A row's other columns below this become -inf.
 };
 

@@ -228,15 +228,16 @@ struct FloatGroup {
 
 // Consecutive keys, copied from wherever they lie. Unused rows may hold old keys.
 struct KeyTile {
-  alignas(64) uint8_t values[kTileKeys][kMaxHeadSize];
+  // The longest key is 128 floats: only FP8 ones have more values.
+  alignas(64) uint8_t values[kTileKeys][128 * sizeof(float)];
   float scales[kTileKeys];
-  ExpertdDType format;
-  int64_t depth;  // The head size, padded with zeros to a multiple of 4.
+  ExpertdDType format;  // FP8, or else the dtype of the scoring function's operands.
+  int64_t depth;        // The head size, padded with zeros to a multiple of 4.
   Range keys;
 };
 
 struct TileQuery {
-  const uint32_t* steps;           // Each head's `depth` values, from Isa::decode.
+  const uint32_t* steps;           // Each head's `depth` values, as operands.
   std::span<const float> weights;  // [H]
   Range keys;                      // Those that it scores.
   float* out;                      // For keys.begin.
@@ -267,6 +268,8 @@ struct Isa {
   // An even number of FP8 values become operands of the dtype bf16->plain.operand.
   void (*decode)(std::span<const uint8_t> bytes, ExpertdDType format, uint32_t* steps);
   void (*score)(const KeyTile& tile, std::span<const TileQuery> queries);
+  // The same with f32 operands, whatever those of `score` are.
+  void (*score_f32)(const KeyTile& tile, std::span<const TileQuery> queries);
   // The places of the best values, ascending. The window is longer than `winners`.
   void (*top_k)(std::span<const float> window, std::span<int32_t> winners);
 };

@@ -72,6 +72,7 @@ constexpr Isa MakeIsa(const char* name,
           .quantise = Quantise,
           .decode = Decode<typename Decoder::Product>,
           .score = ScoreTile<typename Decoder::Product>,
+          .score_f32 = ScoreTile<Widened>,
           .top_k = TopK};
 }
 

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "kernels/ops/indexer.h"
+#include "kernels/reference/indexer/mxfp4.h"
 
 namespace expertd::ops {
 namespace {
@@ -12,19 +13,44 @@ uint8_t* Block(const ExpertdIndexerCache& cache, int64_t slot) {
   return static_cast<uint8_t*>(Address(cache.blocks, {slot / cache.blocks.shape[1]}));
 }
 
+// Of one key, without its scales.
+int64_t ValueBytes(const ExpertdIndexerCache& cache) {
+  if (cache.format == kMxfp4Keys) return KeySize(cache) / 2;
+  return KeySize(cache) * ElementBytes(cache.format);
+}
+
+Key LoadKey(const ExpertdIndexerCache& cache, int64_t slot) {
+  const uint8_t* const values = ValueAddress(cache, slot, 0);
+  if (cache.format == kMxfp4Keys) {
+    return {DecodeMxfp4(values, ScalesAddress(cache, slot), EXPERTD_KEY_GROUP), 1};
+  }
+  if (IsUnquantised(cache.format)) {
+    float aligned[EXPERTD_KEY_GROUP];
+    std::memcpy(aligned, values, ValueBytes(cache));
+    return {LoadRow(DenseView(aligned, cache.format, {EXPERTD_KEY_GROUP})), 1};
+  }
+  Row row(EXPERTD_KEY_GROUP);
+  for (int64_t d = 0; d < EXPERTD_KEY_GROUP; ++d) {
+    row[d] = DecodeFp8(cache.format, *ValueAddress(cache, slot, d));
+  }
+  float scale = 0;
+  std::memcpy(&scale, ScalesAddress(cache, slot), sizeof scale);
+  return {row, scale};
+}
+
 }  // namespace
 
 uint8_t* ValueAddress(const ExpertdIndexerCache& cache, int64_t slot, int64_t d) {
   const int64_t o = slot % cache.blocks.shape[1];
-  const int64_t size = KeySize(cache);
+  const int64_t size = ValueBytes(cache);
   if (!cache.preshuffled) return Block(cache, slot) + o * size + d;
   return Block(cache, slot) + o / 16 * 16 * size + d / 16 * 256 + o % 16 * 16 + d % 16;
 }
 
 uint8_t* ScalesAddress(const ExpertdIndexerCache& cache, int64_t slot) {
   const int64_t block_size = cache.blocks.shape[1];
-  const int64_t size = KeySize(cache);
-  return Block(cache, slot) + block_size * size + slot % block_size * 4 * size / EXPERTD_KEY_GROUP;
+  const int64_t groups = KeySize(cache) / EXPERTD_KEY_GROUP;
+  return Block(cache, slot) + block_size * ValueBytes(cache) + slot % block_size * 4 * groups;
 }
 
 Paging Paging::Of(const ExpertdIndexerCache& cache, const ExpertdTensor& table,
@@ -43,14 +69,8 @@ std::vector<Key> LoadKeys(const ExpertdIndexerCache& cache, const Paging& paging
                           int64_t count) {
   std::vector<Key> keys(count, {Row(EXPERTD_KEY_GROUP), 0});
   for (int64_t j = 0; j < count; ++j) {
-    const std::optional<int64_t> slot = paging.Slot(request, j);
-    if (!slot) continue;
-    for (int64_t d = 0; d < EXPERTD_KEY_GROUP; ++d) {
-      keys[j].values[d] = DecodeFp8(cache.format, *ValueAddress(cache, *slot, d));
-    }
-    float scale = 0;
-    std::memcpy(&scale, ScalesAddress(cache, *slot), sizeof scale);
-    keys[j].scale = scale;
+    if (const std::optional<int64_t> slot = paging.Slot(request, j))
+      keys[j] = LoadKey(cache, *slot);
   }
   return keys;
 }

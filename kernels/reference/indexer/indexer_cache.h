@@ -12,6 +12,7 @@
 
 namespace expertd::ops {
 
+// Of byte d of a key's values.
 uint8_t* ValueAddress(const ExpertdIndexerCache& cache, int64_t slot, int64_t d);
 // Of a key's scales, which follow one another and may be unaligned.
 uint8_t* ScalesAddress(const ExpertdIndexerCache& cache, int64_t slot);

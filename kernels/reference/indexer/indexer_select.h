@@ -11,7 +11,8 @@ namespace expertd::ops {
 // Selects only for `tokens`.
 void Reference(const ExpertdIndexerSelectArgs& args, TokenSubset tokens);
 
-// Token t of a 16-bit q, as the logits ops take it: q is [H, 128] FP8, and weights [H] f32.
+// Token t of a q that is not FP8, as the logits ops take it: q is [H, 128] of the cache's
+// ScoringDType, and weights [H] f32.
 void QuantizeQuery(const ExpertdIndexerSelectArgs& args, int64_t t, const ExpertdTensor& q,
                    const ExpertdTensor& weights);
 

@@ -127,6 +127,11 @@ def test_a_bad_slot_spoils_no_other(indexer):
         ("indexer_select", {"tokens_per_key": 0}, "tokens_per_key is 0, but must be from 1"),
         ("indexer_select", {"max_keys": 99}, "seq_lens[0] is 100, but a request may have 99"),
         ("indexer_select", {"q": randn(2, 32, 64).to(FN)}, "q has shape [2,32,64], but needs"),
+        ("indexer_select", {"mask": randn(3, 100)}, "mask has shape [3,100], but needs [2,100]"),
+        ("indexer_select", {"row_ends": ints([101, 0])}, "row_ends[0] is 101, but it must not"),
+        ("indexer_select", {"local_blocks": 1}, "local_blocks need a sparse_block_size"),
+        ("indexer_select", {"sparse_block_size": -1}, "sparse_block_size is -1, but must be"),
+        ("indexer_select", {"sparse_block_size": 8, "translate": True}, "translate cannot go"),
     ],
 )
 def test_a_bad_argument(indexer, op, change, message):

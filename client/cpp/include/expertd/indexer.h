@@ -13,8 +13,8 @@ namespace expertd {
 inline namespace api {
 
 struct IndexerCache {
-  Tensor blocks;  // [blocks, P, D + 4 * D / 128] u8, in a region of the device that runs the call
-  DType format = DType::kF8E4m3fn;
+  Tensor blocks;  // [blocks, P, a key's bytes] u8, in a region of the device that runs the call
+  DType format = DType::kF8E4m3fn;  // Any float dtype, or kU8 for MXFP4.
   bool preshuffled = false;
 };
 
@@ -57,7 +57,7 @@ struct Fp8MqaLogitsArgs {
 };
 
 struct Fp8PagedMqaLogitsArgs {
-  Tensor q;  // [B, n, H, 128] in the cache's format
+  Tensor q;  // [B, n, H, 128] in the cache's format, or bf16 for MXFP4
   IndexerCache cache;
   Tensor weights;      // [B * n, H] f32
   Tensor seq_lens;     // [B] or [B, n] i32
@@ -98,7 +98,7 @@ struct TopKPerRowDecodeArgs {
 struct IndexerSelectArgs {
   Tensor k;             // [any, 128] f32, f16 or bf16, optional
   Tensor slot_mapping;  // i32 or i64, with k
-  Tensor q;             // [T, H, 128] f16, bf16 or the cache's format
+  Tensor q;             // [T, H, 128] the cache's format, or 16-bit if it is quantised
   Tensor weights;       // [T, H] f32, or a 16-bit q's dtype
   IndexerCache cache;
   Tensor block_table;  // [B, max blocks] i32
@@ -109,7 +109,12 @@ struct IndexerSelectArgs {
   bool ue8m0 = false;
   bool translate = false;  // Gives cache slots in place of positions.
   int64_t tokens_per_key = 1;
-  int64_t max_keys = 0;  // Of a request; by default max blocks * P.
+  int64_t max_keys = 0;  // Of a request; by default the width of `mask`, or max blocks * P.
+  Tensor row_ends;       // [T] i32, optional: how many of its request's tokens each token sees
+  Tensor mask;           // [T, max_keys], optional: bool, or floats to add to the scores
+  int64_t sparse_block_size = 0;  // If not 0, blocks of so many keys are selected.
+  int64_t init_blocks = 0;        // So many first blocks rank above the others,
+  int64_t local_blocks = 0;       // and so many last ones.
 };
 
 }  // namespace api

@@ -8,12 +8,13 @@ from expertd._core._arrays import Array, DType, adopt, empty_like, is_torch
 from expertd._core._types import CallOptions, Error
 from expertd._ops._calls import Caller, choose, count, within
 from expertd._ops._indexer_cache import (
+    FP8_FORMATS,
     KEY_GROUP,
     KEY_GROUP_BYTES,
     IndexerCache,
     RemoteBlocks,
     as_cache,
-    format_code,
+    format_of,
     unpack,
 )
 from expertd._torch._tracing import untraced
@@ -26,7 +27,7 @@ _MOST_KEYS = 1 << 21
 _MOST_GATHERED = 1 << 26
 _MOST_SLOTS = 1 << 31
 _LARGEST_BLOCK = 4096
-_KEY_BYTES = {groups * KEY_GROUP: groups * KEY_GROUP_BYTES for groups in range(1, 5)}
+_KEY_GROUPS = {groups * KEY_GROUP: groups for groups in range(1, 5)}
 
 
 def shape_of(name: str, array: Array, rank: int) -> tuple[int, ...]:
@@ -66,12 +67,14 @@ class IndexerOps(Caller):
     ) -> IndexerCache:
         """A zeroed cache that stays in the daemon, over TCP too. Calls with it run on its device.
 
+        `format` is an FP8 dtype or "mxfp4", or else the keys' own dtype, which keeps them exact.
         `device` is in the daemon's numbering, and by default its first.
         """
         block_size = within("block_size", block_size, 1, _LARGEST_BLOCK)
         num_blocks = within("num_blocks", num_blocks, 1, _MOST_SLOTS // block_size)
-        key_bytes = choose("key_size", _KEY_BYTES, key_size)
-        format_code("format", format)
+        key_bytes = (
+            choose("key_size", _KEY_GROUPS, key_size) * format_of("format", format).group_bytes
+        )
         if preshuffled and block_size % 16:
             why = f"block_size is {block_size}, but a preshuffled cache needs a multiple of 16"
             raise Error("INVALID_ARGUMENT", why)
@@ -114,7 +117,7 @@ class IndexerOps(Caller):
             like = adopt("x", x)
             if not is_torch(like):
                 raise TypeError("x must be a torch tensor, as NumPy has no FP8 for the values")
-            format_code("dtype", dtype)
+            format_of("dtype", dtype, FP8_FORMATS)
             tokens, columns = shape_of("x", like, 2)
             shape = (tokens, columns // max(group_size, 1))
             out = (
@@ -155,7 +158,7 @@ class IndexerOps(Caller):
         keep = out is not None
         if out is None:
             like, cache = adopt("block_table", block_table), as_cache(cache)
-            format_code("format", cache.format)
+            format_of("format", cache.format, FP8_FORMATS)
             groups = shape_of("cache", cache.blocks, 3)[2] // KEY_GROUP_BYTES
             rows = _gathered_rows(cu_seq_lens)
             dtype = cache.format if is_torch(like) else "uint8"
@@ -297,13 +300,19 @@ class IndexerOps(Caller):
         translate: bool = False,
         tokens_per_key: int = 1,
         max_keys: int = 0,
+        row_ends: Array | None = None,
+        mask: Array | None = None,
+        sparse_block_size: int = 0,
+        init_blocks: int = 0,
+        local_blocks: int = 0,
         out: Array | None = None,
         **options: Unpack[CallOptions],
     ) -> Array:
         """Stores the keys `k`, then selects for each token of q [T, H, 128]: int32 [T, top_k]."""
         if out is None:
             out = _new_indices("q", q, top_k)
-        inputs = (k, slot_mapping, q, weights, block_table, cu_seq_lens, seq_lens)
-        scalars = (top_k, ue8m0, translate, tokens_per_key, max_keys)
+        inputs = (k, slot_mapping, q, weights, block_table, cu_seq_lens, seq_lens, row_ends, mask)
+        blocks = (sparse_block_size, init_blocks, local_blocks)
+        scalars = (top_k, ue8m0, translate, tokens_per_key, max_keys, *blocks)
         self._run_on_cache("indexer_select", cache, inputs, (out,), options, *scalars)
         return out

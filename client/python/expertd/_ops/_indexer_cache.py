@@ -9,21 +9,38 @@ import numpy as np
 import numpy.typing as npt
 
 from expertd import _native
-from expertd._core._arrays import Array, DType, on_host
+from expertd._core._arrays import Array, DType, dtype_name, on_host
 from expertd._core._types import Error
 from expertd._ops._calls import choose, within
 from expertd._torch._tracing import untraced
 
 KEY_GROUP = 128
-"""Values that share a scale."""
+"""FP8 values that share a scale."""
 KEY_GROUP_BYTES = KEY_GROUP + 4
 
-_FORMATS = {"float8_e4m3fn": 9, "float8_e4m3fnuz": 10}  # As in expertd.v1.DType.
+
+class Format(NamedTuple):
+    code: int
+    """As in expertd.v1.DType."""
+    group_bytes: int
+    """Of KEY_GROUP values, with their scales."""
 
 
-def format_code(name: str, dtype: DType) -> int:
-    code: int = choose(name, _FORMATS, str(dtype).removeprefix("torch."))
-    return code
+FP8_FORMATS = {
+    "float8_e4m3fn": Format(9, KEY_GROUP_BYTES),
+    "float8_e4m3fnuz": Format(10, KEY_GROUP_BYTES),
+}
+FORMATS = FP8_FORMATS | {
+    "mxfp4": Format(7, KEY_GROUP // 2 + 4),
+    "bfloat16": Format(3, 2 * KEY_GROUP),
+    "float16": Format(2, 2 * KEY_GROUP),
+    "float32": Format(1, 4 * KEY_GROUP),
+}
+
+
+def format_of(name: str, dtype: DType, among: dict[str, Format] = FORMATS) -> Format:
+    found: Format = choose(name, among, dtype_name(dtype))
+    return found
 
 
 class RemoteBlocks:
@@ -66,8 +83,9 @@ class IndexerCache(NamedTuple):
     """A paged key cache. Its bare `blocks` stand for one with the defaults."""
 
     blocks: RemoteBlocks | Array
-    """uint8 [blocks, P, 132], from `Client.indexer_cache` or `Client.empty`."""
+    """uint8 [blocks, P, a key's bytes], from `Client.indexer_cache` or `Client.empty`."""
     format: DType = "float8_e4m3fn"
+    """A float dtype, or "mxfp4"."""
     preshuffled: bool = False
 
 
@@ -80,4 +98,4 @@ def unpack(cache: IndexerCache | Array) -> tuple[Array, int, bool]:
     blocks, dtype, preshuffled = as_cache(cache)
     if isinstance(blocks, RemoteBlocks):
         blocks = blocks._remote
-    return blocks, format_code("format", dtype), preshuffled
+    return blocks, format_of("format", dtype).code, preshuffled

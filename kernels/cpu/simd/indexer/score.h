@@ -21,12 +21,11 @@ struct KeyPanel {
   int64_t steps;
 };
 
-template <typename Format, ExpertdDType kFormat>
-void PackKeys(const KeyTile& tile, int first, KeyPanel<Format>& panel) {
-  // Transposing the bytes four at a time leaves a quarter of the shuffles.
-  alignas(F32) uint32_t words[kMaxHeadSize / 4][kPanelColumns];
+// Transposes the first `count` words of a panel's worth of keys, from key `first` on.
+inline void TransposeKeys(const KeyTile& tile, int first, int64_t count,
+                          uint32_t (*words)[kPanelColumns]) {
   for (int column = 0; column < kPanelColumns; column += kLanes) {
-    for (int64_t word = 0; word < tile.depth / 4; word += kLanes) {
+    for (int64_t word = 0; word < count; word += kLanes) {
       F32 square[kLanes];
 #pragma GCC unroll 16
       for (int i = 0; i < kLanes; ++i) {
@@ -37,8 +36,14 @@ void PackKeys(const KeyTile& tile, int first, KeyPanel<Format>& panel) {
       for (int i = 0; i < kLanes; ++i) Store(square[i], words[word + i], EXPERTD_F32, column);
     }
   }
+}
+
+template <typename Format, ExpertdDType kFormat>
+void PackKeys(const KeyTile& tile, int first, KeyPanel<Format>& panel) {
+  // Transposing the bytes four at a time leaves a quarter of the shuffles.
+  alignas(F32) uint32_t words[kMaxHeadSize / 4][kPanelColumns];
+  TransposeKeys(tile, first, tile.depth / 4, words);
   constexpr int kWordSteps = 4 / Format::kInputs;
-  panel.steps = tile.depth / Format::kInputs;
   for (int64_t step = 0; step < panel.steps; ++step) {
     const int shift = step % kWordSteps * Format::kInputs * 8;
 #pragma GCC unroll 1
@@ -91,11 +96,14 @@ template <typename Format>
 void ScoreTile(const KeyTile& tile, std::span<const TileQuery> queries) {
   static_assert(kTileKeys % kPanelColumns == 0);
   KeyPanel<Format> panel;
+  panel.steps = tile.depth / Format::kInputs;
   for (int first = 0; first < tile.keys.size(); first += kPanelColumns) {
     if (tile.format == EXPERTD_F8_E4M3FN) {
       PackKeys<Format, EXPERTD_F8_E4M3FN>(tile, first, panel);
-    } else {
+    } else if (tile.format == EXPERTD_F8_E4M3FNUZ) {
       PackKeys<Format, EXPERTD_F8_E4M3FNUZ>(tile, first, panel);
+    } else {
+      TransposeKeys(tile, first, panel.steps, panel.values);
     }
     const int64_t key = tile.keys.begin + first;
     for (const TileQuery& query : queries) {

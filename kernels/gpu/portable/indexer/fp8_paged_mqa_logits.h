@@ -70,7 +70,7 @@ struct Fp8PagedMqaLogitsWith {
   using Args = ExpertdFp8PagedMqaLogitsArgs;
 
   static ExpertdCode Supports(const Args& args, ExpertdError* reason) {
-    return Scorer::Supports(args.q.dtype, args.q.shape[2], args.q.shape[3], reason);
+    return Scorer::Supports(args.cache.format, args.q.shape[2], args.q.shape[3], reason);
   }
 
   static uint64_t ScratchBytes(const Args& args) {

@@ -12,6 +12,7 @@
 #include "kernels/abi/base/support.h"
 #include "kernels/abi/ops/indexer.h"
 #include "kernels/gpu/portable/base/fp8.h"
+#include "kernels/gpu/portable/base/mxfp4.h"
 #include "kernels/gpu/portable/base/wave.h"
 #include "kernels/gpu/portable/base/words.h"
 
@@ -46,12 +47,33 @@ struct KeyStore {
   template <typename Wave>
   EXPERTD_DEVICE void Store(const Wave& wave, const GroupLane& at, const FloatRun& values,
                             int64_t slot) const {
+    if (IsUnquantised(cache.format)) {
+      if (slot >= 0) CopyRun(at, cache.Place(slot));
+      return;
+    }
+    if (cache.format == kMxfp4Keys) {
+      const auto run = Mxfp4Run::Quantise(wave, values);
+      if (slot < 0) return;
+      const KeyPlace key = cache.Place(slot);
+      StoreWords(cache.Values(key) + at.run() * sizeof run.nibbles, run.nibbles);
+      if (at.lane % 2 == 0) cache.Scale(key, at.group)[at.lane / 2] = run.scale;
+      return;
+    }
     const QuantisedRun run =
         QuantiseGroup(wave, values, {args.cache.format, kKeyEpsilon, args.ue8m0 != 0});
     if (slot < 0) return;
     const KeyPlace key = cache.Place(slot);
     StoreWords(cache.Run(key, at.run()), run.values);
     if (at.lane == 0) StoreWords<1>(cache.Scale(key, at.group), {{FloatBits(run.scale)}});
+  }
+
+  EXPERTD_DEVICE void CopyRun(const GroupLane& at, const KeyPlace& key) const {
+    const int element = ElementBytes(cache.format), bytes = kKeyRun * element;
+    const auto* from =
+        static_cast<const uint8_t*>(args.k.data) + at.row * args.k.strides[0] * element;
+    for (int i = at.run() * bytes; i < (at.run() + 1) * bytes; i += 16) {
+      StoreWords(cache.Values(key) + i, LoadWords<4>(from + i));
+    }
   }
 };
 

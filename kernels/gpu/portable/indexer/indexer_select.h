@@ -10,15 +10,28 @@
 
 #include "kernels/abi/ops/indexer.h"
 #include "kernels/gpu/portable/base/fp8.h"
+#include "kernels/gpu/portable/base/mxfp4.h"
 #include "kernels/gpu/portable/indexer/cu_seq_lens.h"
 #include "kernels/gpu/portable/indexer/indexer_k_quant_and_cache.h"
 #include "kernels/gpu/portable/indexer/logits.h"
+#include "kernels/gpu/portable/indexer/select_options.h"
 #include "kernels/gpu/portable/indexer/top_k.h"
 
 namespace expertd::portable {
 
 inline bool HasRawQueries(const ExpertdIndexerSelectArgs& args) {
   return ElementBytes(args.q.dtype) > 1;
+}
+
+// The bytes of a token's quantised heads; 0 if they are scored as they are.
+inline int64_t QuantisedQueryBytes(const ExpertdIndexerSelectArgs& args) {
+  if (!HasRawQueries(args) || IsUnquantised(args.cache.format)) return 0;
+  return args.q.shape[1] * EXPERTD_KEY_GROUP * ElementBytes(ScoringDType(args.cache.format));
+}
+
+// The most that a token has; 0 if keys are selected.
+inline int64_t SparseBlocks(const ExpertdIndexerSelectArgs& args) {
+  return args.sparse_block_size > 0 ? CeilDiv(args.max_keys, args.sparse_block_size) : 0;
 }
 
 inline ExpertdIndexerKQuantAndCacheArgs KeyStoreOf(const ExpertdIndexerSelectArgs& args) {
@@ -35,20 +48,26 @@ struct SelectSpace {
       : table(args.block_table, args.cache, args.max_keys, scratch),
         starts(scratch.Take<int32_t>(args.cu_seq_lens.shape[0])),
         rows(scratch.Take<ScoredRow>(chunk_rows)),
-        q(scratch.Take<uint8_t>(
-            HasRawQueries(args) ? chunk_rows * args.q.shape[1] * EXPERTD_KEY_GROUP : 0)),
+        q(scratch.Take<uint8_t>(chunk_rows * QuantisedQueryBytes(args))),
         weights(scratch.Take<float>(HasRawQueries(args) ? chunk_rows * args.q.shape[1] : 0)),
         logits_stride(RoundUp(args.max_keys, 32)),
         logits(scratch.Take<float>(chunk_rows * logits_stride)),
-        top_k(chunk_rows, args.max_keys, args.indices.shape[1], scratch) {}
+        pooled_stride(RoundUp(SparseBlocks(args), 32)),
+        pooled(scratch.Take<float>(chunk_rows * pooled_stride)),
+        pooled_rows(scratch.Take<ScoredRow>(pooled_stride > 0 ? chunk_rows : 0)),
+        top_k(chunk_rows, pooled_stride > 0 ? SparseBlocks(args) : args.max_keys,
+              args.indices.shape[1], scratch) {}
 
   TableCheck table;
   int32_t* starts;  // [B + 1]
   ScoredRow* rows;
-  uint8_t* q;      // [rows, H, 128]
+  uint8_t* q;      // [rows, H, 128] of the cache's ScoringDType
   float* weights;  // [rows, H]
   int64_t logits_stride;
   float* logits;
+  int64_t pooled_stride;
+  float* pooled;  // The scores of sparse blocks.
+  ScoredRow* pooled_rows;
   TopKSpace top_k;
 };
 
@@ -90,15 +109,24 @@ struct PrepareSelectBody {
     const bool live = at.row < row_count;
     const int64_t first =
         token * args.q.strides[0] + at.group * args.q.strides[1] + at.lane * kKeyRun;
-    const QuantisedRun run =
-        QuantiseGroup(wave, live ? LoadRun<Wave>(args.q.data, args.q.dtype, first) : FloatRun{},
-                      {args.cache.format, kQueryEpsilon, args.ue8m0 != 0});
-    if (!live) return;
-    StoreWords(space.q + (at.row * heads * kGroupLanes + at.run()) * kKeyRun, run.values);
-    if (at.lane != 0) return;
+    const int64_t place = (at.row * heads * kGroupLanes + at.run()) * kKeyRun;
+    const bool quantises = live && !IsUnquantised(args.cache.format);
+    const FloatRun floats =
+        quantises ? LoadRun<Wave>(args.q.data, args.q.dtype, first) : FloatRun{};
+    float scale = 1;
+    if (IsFp8(args.cache.format)) {
+      const QuantisedRun run =
+          QuantiseGroup(wave, floats, {args.cache.format, kQueryEpsilon, args.ue8m0 != 0});
+      if (live) StoreWords(space.q + place, run.values);
+      scale = run.scale;
+    } else if (args.cache.format == kMxfp4Keys) {
+      const auto run = Mxfp4Run::Quantise(wave, floats);
+      if (live) StoreWords(space.q + place * sizeof(uint16_t), run.ToBf16());
+    }
+    if (!live || at.lane != 0) return;
     const float raw = LoadFloat<Wave>(args.weights.data, args.weights.dtype,
                                       token * args.weights.strides[0] + at.group);
-    space.weights[at.row * heads + at.group] = raw * run.scale * dim_factor * heads_factor;
+    space.weights[at.row * heads + at.group] = raw * scale * dim_factor * heads_factor;
   }
 
   // The request's length, or 0 if it is too long.
@@ -127,7 +155,15 @@ struct PrepareSelectBody {
     const int32_t request = RequestOfRow(starts, requests, token);
     const int64_t end = LoadIndex(starts, EXPERTD_I32, request + 1);
     if (token >= end) return {.request = -1};
-    const int64_t seen = CheckedLength(wave, request) - (end - 1 - token);
+    const int64_t length = CheckedLength(wave, request);
+    int64_t seen = length - (end - 1 - token);
+    if (Present(args.row_ends)) {
+      seen = LoadIndex(args.row_ends.data, EXPERTD_I32, token);
+      if (seen > 0 && seen > LoadIndex(args.seq_lens.data, EXPERTD_I32, request)) {
+        Report(wave, args.status, {EXPERTD_INDEX_ROW_ENDS, token, seen});
+      }
+      if (seen > length) seen = 0;
+    }
     return {0, static_cast<int32_t>(seen > 0 ? seen / args.tokens_per_key : 0), request};
   }
 
@@ -212,13 +248,13 @@ struct IndexerSelectWith {
                  prepare);
 
     const ExpertdTensor quantised{space.q,
-                                  args.cache.format,
+                                  ScoringDType(args.cache.format),
                                   3,
                                   {rows, heads, EXPERTD_KEY_GROUP},
                                   {heads * EXPERTD_KEY_GROUP, EXPERTD_KEY_GROUP, 1}};
     const ExpertdTensor folded{space.weights, EXPERTD_F32, 2, {rows, heads}, {heads, 1}};
     const LogitsJob job{
-        .q = OneTokenEach(raw ? quantised : RowsOf(args.q, first, rows)),
+        .q = OneTokenEach(QuantisedQueryBytes(args) > 0 ? quantised : RowsOf(args.q, first, rows)),
         .weights = raw ? folded : RowsOf(args.weights, first, rows),
         .logits = {space.logits, EXPERTD_F32, 2, {rows, args.max_keys}, {space.logits_stride, 1}},
         .keys = KeySource::Paged(args.cache, space.table.checked, space.table.width),
@@ -226,13 +262,36 @@ struct IndexerSelectWith {
         .max_window = args.max_keys,
     };
     Scorer::Launch(launcher, job);
+    SelectChunk(launcher, args, space, first, job.logits);
+  }
+
+  template <typename Launcher>
+  static void SelectChunk(Launcher& launcher, const Args& args, const SelectSpace& space,
+                          int32_t first, const ExpertdTensor& scores) {
+    const int64_t rows = scores.shape[0];
+    if (Present(args.mask)) {
+      RunOverRows(launcher, args.max_keys,
+                  MaskScoresBody{scores, RowsOf(args.mask, first, rows), space.rows});
+    }
     const TopKOutput output{
         .indices = RowsOf(args.indices, first, rows),
         .table = args.translate ? space.table.checked : nullptr,
         .table_stride = space.table.width,
         .block_size = static_cast<int32_t>(space.table.block_size),
     };
-    TopK(launcher, job.logits, space.rows, output, space.top_k);
+    if (args.sparse_block_size == 0) return TopK(launcher, scores, space.rows, output, space.top_k);
+    const PoolScoresBody pool{
+        .scores = scores,
+        .pooled =
+            {space.pooled, EXPERTD_F32, 2, {rows, SparseBlocks(args)}, {space.pooled_stride, 1}},
+        .rows = space.rows,
+        .pooled_rows = space.pooled_rows,
+        .size = static_cast<int32_t>(args.sparse_block_size),
+        .init_blocks = static_cast<int32_t>(args.init_blocks),
+        .local_blocks = static_cast<int32_t>(args.local_blocks),
+    };
+    RunOverRows(launcher, SparseBlocks(args) * PoolScoresBody::kLanes, pool);
+    TopK(launcher, pool.pooled, space.pooled_rows, output, space.top_k);
   }
 };
 

@@ -3,6 +3,7 @@
 // A *scorer* is the part of those ops that differs between GPUs:
 //
 //   static int GroupRows(int64_t heads);   // The most rows that it takes in a group.
+//   // `format` is that of the keys, as in a cache.
 //   static ExpertdCode Supports(ExpertdDType format, int64_t heads, int64_t dim, ExpertdError*);
 //   static void Launch(Launcher& launcher, const LogitsJob& job);
 
@@ -14,13 +15,15 @@
 #include <cstdint>
 
 #include "kernels/abi/base/fp8.h"
+#include "kernels/gpu/portable/base/mxfp4.h"
 #include "kernels/gpu/portable/base/wave.h"
 #include "kernels/gpu/portable/indexer/logits_job.h"
 
 namespace expertd::portable {
 
 // A thread scores one key for one row, with a few heads' queries at a time decoded
-// in local memory.
+// in local memory. FP8 keys have a body of their own, and the other formats share one.
+template <bool kFp8>
 struct LogitsBody {
   static constexpr int kThreads = 128;
   static constexpr int kHeads = 16, kMaxDim = 256;
@@ -45,11 +48,11 @@ struct LogitsBody {
         wave.Barrier();
         DecodeQueries(wave, row, head, local);
         wave.Barrier();
-        if (slot.block >= 0) score = AddHeads(score, row, head, slot, local);
+        if (slot.block >= 0) score = AddHeads<Wave>(score, row, head, slot, local);
       }
       if (slot.block < 0) continue;
-      job.Scores(row, window)[key] =
-          score * FloatOfBits(LoadWords<1>(job.keys.ScaleOf(slot)).values[0]);
+      if (kFp8) score *= FloatOfBits(LoadWords<1>(job.keys.ScaleOf(slot)).values[0]);
+      job.Scores(row, window)[key] = score;
     }
   }
 
@@ -57,10 +60,14 @@ struct LogitsBody {
   EXPERTD_DEVICE void DecodeQueries(const Wave& wave, int32_t row, int first_head,
                                     Local& local) const {
     const int head = first_head + wave.thread() % kHeads;
-    const uint8_t* query = job.Query(row, head);
+    const int64_t first = job.HeadAt(row, head);
     for (int d = wave.thread() / kHeads; d < RoundUp(job.dim(), kKeyRun); d += kThreads / kHeads) {
-      local.q[d][head - first_head] =
-          head < job.heads() && d < job.dim() ? Fp8ToFloat(query[d], job.q.dtype) : 0.0f;
+      float value = 0;
+      if (head < job.heads() && d < job.dim()) {
+        value = kFp8 ? Fp8ToFloat(static_cast<const uint8_t*>(job.q.data)[first + d], job.q.dtype)
+                     : LoadFloat<Wave>(job.q.data, job.q.dtype, first + d);
+      }
+      local.q[d][head - first_head] = value;
     }
   }
 
@@ -75,16 +82,37 @@ struct LogitsBody {
     return run;
   }
 
+  // The key's values from d on. An FP8 key's scale is left out.
+  template <typename Wave>
+  EXPERTD_DEVICE FloatRun DecodeKey(KeySource::Slot slot, int d) const {
+    const KeyCache& cache = job.keys.cache;
+    FloatRun floats;
+    if constexpr (kFp8) {
+      const KeyRun run = LoadRunOf(job.keys.RunOf(slot, d / kKeyRun), job.dim() - d);
+#pragma unroll
+      for (int i = 0; i < kKeyRun; ++i) {
+        floats.values[i] = Fp8ToFloat(run.values[i / 4] >> (i % 4 * 8) & 0xff, job.q.dtype);
+      }
+    } else if (cache.format == kMxfp4Keys) {
+      const auto run = Mxfp4Run::Load(cache, {slot.block, slot.offset}, d / kKeyRun);
+#pragma unroll
+      for (int i = 0; i < kKeyRun; ++i) floats.values[i] = run.Value(i);
+    } else {
+      floats = LoadRun<Wave>(cache.Values({slot.block, slot.offset}), cache.format, d);
+    }
+    return floats;
+  }
+
+  template <typename Wave>
   EXPERTD_DEVICE float AddHeads(float score, int32_t row, int first_head, KeySource::Slot slot,
                                 const Local& local) const {
     float dots[kHeads] = {};
     for (int d = 0; d < job.dim(); d += kKeyRun) {
-      const KeyRun run = LoadRunOf(job.keys.RunOf(slot, d / kKeyRun), job.dim() - d);
+      const FloatRun run = DecodeKey<Wave>(slot, d);
 #pragma unroll
       for (int i = 0; i < kKeyRun; ++i) {
-        const float value = Fp8ToFloat(run.values[i / 4] >> (i % 4 * 8) & 0xff, job.q.dtype);
 #pragma unroll
-        for (int h = 0; h < kHeads; ++h) dots[h] = fmaf(local.q[d + i][h], value, dots[h]);
+        for (int h = 0; h < kHeads; ++h) dots[h] = fmaf(local.q[d + i][h], run.values[i], dots[h]);
       }
     }
 #pragma unroll
@@ -114,8 +142,10 @@ struct PortableScorer {
   template <typename Launcher>
   static void Launch(Launcher& launcher, const LogitsJob& job) {
     const int32_t each =
-        BlocksPerRow(launcher, job.row_count(), job.max_window, LogitsBody::kThreads);
-    launcher.Run(int64_t{each} * job.row_count(), LogitsBody{job, each});
+        BlocksPerRow(launcher, job.row_count(), job.max_window, LogitsBody<true>::kThreads);
+    const int64_t blocks = int64_t{each} * job.row_count();
+    if (IsFp8(job.q.dtype)) return launcher.Run(blocks, LogitsBody<true>{job, each});
+    launcher.Run(blocks, LogitsBody<false>{job, each});
   }
 };
 

@@ -34,7 +34,7 @@ struct KeySource {
 
   static KeySource Dense(const ExpertdTensor& keys, const ExpertdTensor& scales) {
     const ExpertdTensor blocks{keys.data, EXPERTD_U8, 3, {keys.shape[0], 1}, {keys.strides[0]}};
-    return {.cache = KeyCache({blocks}),
+    return {.cache = KeyCache({blocks, keys.dtype}),
             .dense_scales = static_cast<const float*>(scales.data),
             .key_pitch = keys.strides[0],
             .regular = RowsAligned(keys, kKeyRun)};
@@ -74,12 +74,12 @@ struct KeySource {
   int64_t table_width;
   uint64_t block_size_inverse;  // 2^42 / block_size, rounded up.
   int64_t key_pitch;
-  // Runs are aligned, and those of 16 keys from a multiple of 16 on are `key_pitch` apart.
+  // FP8 runs are aligned, and those of 16 keys from a multiple of 16 on are `key_pitch` apart.
   bool regular;
 };
 
 struct LogitsJob {
-  ExpertdTensor q;        // [rows / n, n, H, D] FP8
+  ExpertdTensor q;        // [rows / n, n, H, D] of the keys' ScoringDType
   ExpertdTensor weights;  // [rows, H] f32
   ExpertdTensor logits;   // out [rows, any] f32, written within the windows
   KeySource keys;
@@ -91,10 +91,14 @@ struct LogitsJob {
   EXPERTD_HOST_DEVICE int32_t heads() const { return q.shape[2]; }
   EXPERTD_HOST_DEVICE int32_t dim() const { return q.shape[3]; }
 
-  EXPERTD_DEVICE const uint8_t* Query(uint32_t row, int head) const {
+  // The element of q at which a head starts.
+  EXPERTD_DEVICE int64_t HeadAt(uint32_t row, int head) const {
     const uint32_t n = q.shape[1];
-    return static_cast<const uint8_t*>(q.data) + row / n * q.strides[0] + row % n * q.strides[1] +
-           head * q.strides[2];
+    return row / n * q.strides[0] + row % n * q.strides[1] + head * q.strides[2];
+  }
+  // Of an FP8 q.
+  EXPERTD_DEVICE const uint8_t* Query(uint32_t row, int head) const {
+    return static_cast<const uint8_t*>(q.data) + HeadAt(row, head);
   }
   // The distance between the queries of one group.
   EXPERTD_DEVICE int64_t RowPitch() const { return q.strides[q.shape[1] == 1 ? 0 : 1]; }

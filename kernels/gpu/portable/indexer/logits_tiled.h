@@ -80,6 +80,11 @@ struct TiledLogitsBody {
 
 template <typename Product>
 struct TiledScorer : PortableScorer {
+  static ExpertdCode Supports(ExpertdDType format, int64_t /*heads*/, int64_t /*dim*/,
+                              ExpertdError* reason) {
+    return IsFp8(format) ? EXPERTD_OK : Fail(reason, EXPERTD_UNIMPLEMENTED, "it takes FP8 keys");
+  }
+
   template <typename Launcher>
   static void Launch(Launcher& launcher, const LogitsJob& job) {
     const int32_t each = BlocksPerRow(launcher, job.row_count(), job.max_window, kTileSide);
