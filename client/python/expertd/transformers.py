@@ -9,7 +9,7 @@ import json
 import os
 import re
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, get_args
 
 import transformers
 from transformers import PreTrainedConfig, PreTrainedModel
@@ -22,12 +22,15 @@ from transformers.utils.peft_utils import find_adapter_config_file
 from expertd._client import Client, connect
 from expertd._core._types import Error
 from expertd._hub import MODELOPT_FILE
+from expertd._ops._calls import choose
 from expertd.integrations import _checkpoint
 from expertd.integrations.transformers import _bypass as _transformers_bypass
 from expertd.integrations.transformers import _files, _quantised
 from expertd.integrations.transformers._blocks import ExpertdLayer, StandIn, replace_blocks
 from expertd.integrations.transformers._check import add_checks
+from expertd.integrations.transformers._indexers import serve_indexers
 from expertd.integrations.transformers._interface import experts_forward, set_client
+from expertd.integrations.transformers._selector import Mode
 
 __all__ = ["from_pretrained", "set_client"]
 
@@ -62,14 +65,20 @@ def from_pretrained(
     *,
     model_class: type[PreTrainedModel] | None = None,
     whole_layers: bool = True,
+    indexer: Mode = "auto",
     **kwargs: Any,
 ) -> Any:
     """Loads a folder or a Hub model, except for its experts, which the daemon must be serving.
 
     `client` defaults to `expertd.connect()`, and `model_class` to the class that config.json names.
     With `whole_layers=False`, routers and shared experts stay in this process, as
-    `output_router_logits` needs. Other keywords go to the class's own `from_pretrained`.
+    `output_router_logits` needs.
+
+    A sparse-attention indexer runs in the daemon with `indexer="exact"`, or on quantised keys with
+    "fp8" or "mxfp4". "auto" is "exact" where that pays, and "off" leaves it to transformers.
+    Other keywords go to the class's own `from_pretrained`.
     """
+    choose("indexer", dict.fromkeys(get_args(Mode)), indexer)
     if kwargs.get("experts_implementation") == "expertd":
         del kwargs["experts_implementation"]
     for keyword, reason in _REFUSED_KEYWORDS.items():
@@ -101,6 +110,7 @@ def from_pretrained(
         self._keys_to_ignore_on_load_unexpected |= {
             rf"(^|\.){re.escape(name)}\." for name in replace_blocks(self, layers, whole=whole)
         }
+        serve_indexers(self, daemon, indexer)
         _quantised.check_local_scales(self, checkpoint.weight_map)
 
     def set_submodule(self: Any, target: str, *args: Any, **options: Any) -> None:
