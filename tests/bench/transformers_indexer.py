@@ -32,6 +32,9 @@ FAMILIES = {
 }
 DECODE_STEPS = 8
 MIB = 1 << 20
+HEADINGS = (
+    "model          heads indexer pieces  prompt, ms   gain      MiB   share  decode, us  same keys"
+)
 
 
 class Layer:
@@ -154,9 +157,7 @@ def main():
     torch.set_default_device(options.device)
     card = "the CPU" if options.device == "cpu" else torch.cuda.get_device_name()
     print(f"One indexer, {options.tokens} tokens, {card}, transformers {transformers.__version__}")
-    print(
-        "model          heads indexer pieces  prompt, ms   gain      MiB   share  decode, us  same keys"
-    )
+    print(HEADINGS)
     for name in options.families:
         compare(name, options)
 

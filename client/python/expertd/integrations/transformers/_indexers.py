@@ -283,7 +283,8 @@ def serve_indexers(model: nn.Module, client: Client, mode: Mode) -> None:
     selector = Selector(client, mode)
     for indexer in indexers:
         if (obstacle := _obstacle(indexer)) is None:
-            indexer.__class__ = _served_class(type(indexer))
+            stock: type = type(indexer)
+            indexer.__class__ = _served_class(stock)
             indexer.selector = selector
         elif mode != "auto":
             why = f"indexer={mode!r} cannot serve {type(indexer).__name__}: {obstacle}"
