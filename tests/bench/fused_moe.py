@@ -15,8 +15,10 @@ from pathlib import Path
 
 import torch
 from experts import FORMATS, OAI_ALPHA, OAI_LIMIT, OP_FUSED_MOE, Args, Experts, Segment
-from harness import DEFAULT_MODULE_DIR, Device, time_in_graph, view
-from moe import report, vllm_kernels
+from gpu import vllm_kernels
+from gpu.ceilings import ceilings
+from harness import DEFAULT_MODULE_DIR, Device, summary, time_in_graph, view
+from moe import report
 from moe.cases import CASES, SHAPES, Call, Cell, cells
 from moe.peers import Matrices, all_peers
 
@@ -130,7 +132,6 @@ def run_case(device, case, options):
                 "expertd": measure(name, runs, calls[-1], weights, kernel.quantises_activations),
                 "floor": sum(call.floor(format_name) for call in calls) / count,
                 "peers": peers,
-                "baseline": cell.baseline,
                 "scratch_bytes": len(scratch),
             }
     expected.cache_clear()
@@ -163,7 +164,8 @@ def compile_peers(options, case, cell):
     torch.cuda.empty_cache()
 
 
-def main():
+def main(arguments=None):
+    """Returns the lines that sum it up."""
     parser = argparse.ArgumentParser(description=__doc__)
     cases = [
         f"{shape}:{name}"
@@ -182,16 +184,13 @@ def main():
     )
     parser.add_argument("--all-kernels", action="store_true", help="not only the daemon's choice")
     parser.add_argument("--module-dir", default=DEFAULT_MODULE_DIR)
-    parser.add_argument(
-        "--vllm", type=Path, help="the folder of vLLM's package, if not to be fetched"
-    )
+    vllm_kernels.add_option(parser)
     parser.add_argument("--out", type=Path, default=DEFAULT_MODULE_DIR.parents[1] / "bench")
-    options = parser.parse_args()
+    options = parser.parse_args(arguments)
     if not torch.cuda.is_available():
-        print("FusedMoe: skipped, as torch sees no CUDA device")
-        return
+        return ["FusedMoe: skipped, as torch sees no CUDA device"]
     if set(options.peers) - {"torch"}:
-        options.vllm = options.vllm or vllm_kernels.fetch()
+        options.vllm = vllm_kernels.find(options.vllm)
 
     work = [
         (case, cell)
@@ -207,6 +206,7 @@ def main():
     device = open_device(options.module_dir)
     title = f"FusedMoe, {torch.cuda.get_device_name()}, torch {torch.__version__}"
     print(f"{title}; microseconds, and scratch in MiB. torch always has bf16 weights and SiLU.")
+    print(ceilings())
     print(report.HEADING)
     rows = []
     for case in options.cases:
@@ -216,7 +216,13 @@ def main():
         torch.cuda.empty_cache()
     report.save(options.out, title, rows)
     print(f"The JSON and the plot are in {options.out}")
+    gains = [] if options.all_kernels else report.gains(rows)
+    return (
+        [summary(f"FusedMoe over the fastest of {', '.join(options.peers)}", gains)]
+        if gains
+        else []
+    )
 
 
 if __name__ == "__main__":
-    main()
+    print(*main(), sep="\n")

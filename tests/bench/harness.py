@@ -129,6 +129,11 @@ class Device:
         self._check(kernel.launch(self._stream, c.byref(args), scratch.data_ptr(), self._error))
 
 
+def summary(what, gains):
+    mean = statistics.geometric_mean(gains)
+    return f"{what}: {mean:.2f}x in geometric mean, from {min(gains):.2f} to {max(gains):.2f}"
+
+
 def time_in_graph(calls, replays=15, before_replay=lambda: None):
     """Microseconds a call: the median over replays of one CUDA graph that holds all `calls`.
 

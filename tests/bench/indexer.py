@@ -1,4 +1,4 @@
-"""Times the CUDA module's indexer ops beside the fastest peers' figures, torch and the floor.
+"""Times the CUDA module's indexer ops beside the floor, and its top-k beside vLLM's and torch's.
 
 docs/performance.md gives the method.
 """
@@ -7,21 +7,19 @@ import argparse
 import ctypes as c
 import functools
 import math
-import statistics
 import time
 
 import torch
-from harness import DEFAULT_MODULE_DIR, Device, Tensor, fields, time_in_graph, view
+from gpu import vllm_kernels
+from gpu.ceilings import ceilings
+from harness import DEFAULT_MODULE_DIR, Device, Tensor, fields, summary, time_in_graph, view
 
 OP_LOGITS, OP_PAGED_LOGITS, OP_TOP_K, OP_SELECT = 10, 11, 12, 13
 K, DIM, BLOCK = 2048, 128, 64
 FP8 = torch.float8_e4m3fn
-READ_BYTES_PER_US = 3.0e6  # An H100's.
-FP8_FLOPS_PER_US = 1500e6
-# The fastest peer on an H100, in microseconds, by rows and keys; the logits have 64 heads.
-TOP_K_BASELINES = {(1, 131072): 14.6, (64, 32768): 17.0, (64, 131072): 54.8, (4096, 16384): 207}
+# Rows and keys.
+TOP_K_SHAPES = ((1, 131072), (64, 32768), (64, 131072), (4096, 16384))
 PREFILL, DECODE = (4096, 16384), (64, 32768)
-LOGITS_BASELINES = {PREFILL: 970, DECODE: 103.8}
 STATUS = ("status", c.c_void_p)
 
 
@@ -81,10 +79,9 @@ def measure(device, op, all_args):
     )
 
 
-def report(name, shape, micros, floor, baseline, note=""):
+def report(name, shape, micros, floor, note=""):
     case = f"{shape[0]} x {shape[1]}"
-    figures = f"{micros:9.1f}{floor:8.1f}{baseline:10.1f}{baseline / micros:7.2f}"
-    print(f"{name:24}{case:>13}{figures}  {note}", flush=True)
+    print(f"{name:24}{case:>13}{micros:9.1f}{floor:8.1f}  {note}", flush=True)
 
 
 def time_top_k(device, inputs):
@@ -98,30 +95,58 @@ def time_top_k(device, inputs):
     return micros
 
 
-def run_top_k(device):
+def time_vllm_top_k(ops, inputs):
+    """The time and the name of the fastest of its kernels that vLLM would use for so many rows."""
+    rows, keys = inputs[0].shape
+    starts, ends, out = ints((rows,), 0), ints((rows,), keys), ints((rows, K), -2)
+    lengths, workspace = ends[:, None], torch.zeros(1 << 20, dtype=torch.uint8)
+    kernels = {
+        "prefill": lambda x: ops.top_k_per_row_prefill(x, starts, ends, out, rows, keys, 1, K),
+        "decode": lambda x: ops.top_k_per_row_decode(x, 1, lengths, out, rows, keys, 1, K),
+        "persistent": lambda x: ops.persistent_topk(x, lengths, out, workspace, K, keys),
+    }
+    if rows <= 64 and torch.cuda.get_device_capability()[0] in (9, 10):
+        kernels["cooperative"] = lambda x: ops.cooperative_topk(x, lengths, out, workspace, K, keys)
+    expected, times = inputs[-1].topk(K).values, []
+    for name, kernel in kernels.items():
+        out.fill_(0)
+        try:
+            kernel(inputs[-1])
+        except RuntimeError as error:
+            print(f"vLLM's {name} kernel is left out: {str(error).splitlines()[0]}")
+            continue
+        picked = inputs[-1].gather(1, out.long().clamp(0, keys - 1)).sort(descending=True).values
+        if not torch.equal(picked, expected):
+            print(f"vLLM's {name} kernel is left out: it is wrong for {rows} x {keys}")
+            continue
+        time.sleep(0.2)
+        times.append((time_in_graph([functools.partial(kernel, x) for x in inputs], 7), name))
+    if not times:
+        raise SystemExit("none of vLLM's top-k kernels works here; pass --no-vllm")
+    return min(times)
+
+
+def run_top_k(device, vllm):
+    """Returns the gains over the fastest peer."""
     gains = []
-    for shape, baseline in TOP_K_BASELINES.items():
+    for shape in TOP_K_SHAPES:
         copies = max(2, math.ceil(128e6 / (4 * math.prod(shape))))  # Past the L2 cache.
         inputs = torch.randn(copies, *shape)
         micros = time_top_k(device, inputs)
         peer = time_in_graph(
             [functools.partial(torch.topk, x, K, sorted=False) for x in inputs], replays=3
         )
+        note = f"torch {peer:.1f}"
+        if vllm is not None:
+            theirs, name = time_vllm_top_k(vllm, inputs)
+            peer, note = min(peer, theirs), f"{note}, vLLM {theirs:.1f} ({name})"
+        gains.append(peer / micros)
         equal = time_top_k(device, inputs.fill_(1))
         inputs.view(torch.int32).add_(torch.randint_like(inputs, 1024, dtype=torch.int32))
-        note = (
-            f"torch {peer:.1f}, all equal {equal:.1f}, clustered {time_top_k(device, inputs):.1f}"
-        )
-        report(
-            "TopKPerRow",
-            shape,
-            micros,
-            4 * shape[0] * (shape[1] + K) / READ_BYTES_PER_US,
-            baseline,
-            note,
-        )
-        gains.append(baseline / micros)
-    print(f"TopKPerRow, geometric mean of the gains: {statistics.geometric_mean(gains):.2f}")
+        note += f", gain {gains[-1]:.2f}; all equal {equal:.1f}"
+        note += f", clustered {time_top_k(device, inputs):.1f}"
+        report("TopKPerRow", shape, micros, ceilings().floor(4 * shape[0] * (shape[1] + K)), note)
+    return gains
 
 
 class Batch:
@@ -192,7 +217,7 @@ class Batch:
         """With `whole_step` it also quantises q and stores each token's key."""
         rows, keys = self.shape
         out = ints((rows, K), -2)
-        # A causal prefill would be less work than the peers' full windows. So it is made of
+        # A causal prefill would be less work than the logits' full windows. So it is made of
         # requests of a few tokens that share one row of the table.
         each = min(16, rows // self.requests)
         table = self.table.expand(rows // each, -1)
@@ -227,41 +252,51 @@ class Batch:
     def floor(self):
         flops = 2 * self.q.numel() * self.shape[1]
         moved = self.keys.numel() + 4 * (self.scales.numel() + math.prod(self.shape))
-        return max(flops / FP8_FLOPS_PER_US, moved / READ_BYTES_PER_US)
+        return ceilings().floor(moved, flops, fp8=True)
 
 
 def run_logits(device, heads):
+    """Returns the line that sums it up."""
+    ratios = []
     for name, shape, requests in (
         ("Fp8MqaLogits", PREFILL, 1),
         ("Fp8PagedMqaLogits", DECODE, DECODE[0]),
     ):
         batch = Batch(device, requests, shape, heads)
-        baseline = LOGITS_BASELINES[shape] if heads == 64 else math.nan
-        report(name, shape, batch.time_logits(device), batch.floor(), baseline, f"{heads} heads")
-        baseline += TOP_K_BASELINES[shape]
-        for label, whole_step in (("IndexerSelect, FP8 q", False), ("IndexerSelect, whole", True)):
-            report(label, shape, batch.time_select(device, whole_step), batch.floor(), baseline)
+        floor = batch.floor()
+        report(name, shape, batch.time_logits(device), floor, f"{heads} heads")
+        select = batch.time_select(device, whole_step=False)
+        report("IndexerSelect, FP8 q", shape, select, floor)
+        report("IndexerSelect, whole", shape, batch.time_select(device, whole_step=True), floor)
+        ratios.append(select / floor)
+    return (
+        f"IndexerSelect with {heads} heads over the floor of its scoring alone: "
+        f"{ratios[0]:.2f}x the time in prefill, {ratios[1]:.2f}x in decode"
+    )
 
 
-def main():
+def main(arguments=None):
+    """Returns the lines that sum it up."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--heads", nargs="*", type=int, default=[64, 32])
     parser.add_argument("--module-dir", default=DEFAULT_MODULE_DIR)
-    options = parser.parse_args()
+    vllm_kernels.add_option(parser)
+    parser.add_argument("--no-vllm", action="store_true")
+    options = parser.parse_args(arguments)
     if not torch.cuda.is_available():
-        print("Indexer: skipped, as torch sees no CUDA device")
-        return
+        return ["Indexer: skipped, as torch sees no CUDA device"]
     torch.manual_seed(0)
     torch.set_default_device("cuda")
     device = Device("cuda", options.module_dir)
     print(
         f"Indexer, K = {K}, {torch.cuda.get_device_name()}, torch {torch.__version__}; microseconds"
     )
-    print("op                        rows x keys  expertd   floor  baseline   gain")
-    run_top_k(device)
-    for heads in options.heads:
-        run_logits(device, heads)
+    print(ceilings())
+    print("op                        rows x keys  expertd   floor")
+    scoring = [run_logits(device, heads) for heads in options.heads]
+    vllm, rivals = vllm_kernels.peer(options, "_C")
+    return [summary(f"TopKPerRow over {rivals}", run_top_k(device, vllm)), *scoring]
 
 
 if __name__ == "__main__":
-    main()
+    print(*main(), sep="\n")

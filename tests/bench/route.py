@@ -1,4 +1,4 @@
-"""Times Route beside torch: on a GPU against the baselines and the floor, or on the CPU.
+"""Times Route beside torch, and on a GPU also beside vLLM's kernels and the floor.
 
 docs/performance.md gives the method.
 """
@@ -12,12 +12,13 @@ import time
 from typing import NamedTuple
 
 import torch
-from harness import DEFAULT_MODULE_DIR, Device, Tensor, fields, time_in_graph, view
+from gpu import vllm_kernels
+from gpu.ceilings import ceilings
+from harness import DEFAULT_MODULE_DIR, Device, Tensor, fields, summary, time_in_graph, view
 
 OP_ROUTE = 0
 SOFTMAX, SIGMOID = 0, 1
-READ_BYTES_PER_US = 3.0e6  # An H100's.
-FLUSH_BYTES = 256 << 20  # Five times its L2.
+FLUSH_BYTES = 256 << 20  # Five times an H100's L2.
 TOKENS = (1, 128, 4096, 65536)
 # Keys this close, relatively, may be ranked either way in f32.
 NEAR_TIE = 2e-6
@@ -36,15 +37,14 @@ class Shape(NamedTuple):
         return f"{self.experts}, {self.top_k}{grouping}"
 
 
-# The fastest peer on an H100, in microseconds, at each of TOKENS.
-BASELINES = {
-    Shape(8, 2): (2.2, 2.3, 2.4, 3.9),
-    Shape(60, 4): (6.1, 6.6, 24.4, 266),
-    Shape(128, 8): (4.2, 4.7, 9.6, 100),
-    Shape(256, 8): (4.4, 5.0, 11.4, 121),
-    Shape(512, 10): (5.7, 6.4, 17.8, 206),
-    Shape(256, 8, 8, 4): (3.0, 3.2, 12.4, 158),
-}
+SHAPES = (
+    Shape(8, 2),
+    Shape(60, 4),
+    Shape(128, 8),
+    Shape(256, 8),
+    Shape(512, 10),
+    Shape(256, 8, 8, 4),
+)
 
 
 class Args(c.Structure):
@@ -98,6 +98,16 @@ class Call:
         """It is spared gathering and renormalising the weights."""
         return self.score(torch.float32)[1].topk(self.shape.top_k)
 
+    def run_vllm(self, ops, places):
+        """Returns its ids. It also writes `places`, which is like them."""
+        _, top_k, groups, kept_groups = self.shape
+        if groups:
+            return ops.grouped_topk(
+                self.logits, groups, kept_groups, top_k, True, 1.0, self.bias, SIGMOID
+            )[1]
+        ops.topk_softmax(self.weights, self.ids, places, self.logits, True, None, None)
+        return self.ids
+
     def fault(self):
         """What is wrong with the outputs, if anything."""
         ids = self.ids.long()
@@ -132,8 +142,18 @@ def time_on_cpu(calls, finish=lambda: None):
     return statistics.median(times[len(calls) :]) * 1e6
 
 
-def measure(device, shape, tokens, dtype):
-    """Microseconds a call for the module and for torch, and the kernel's name."""
+def time_vllm(ops, calls):
+    """The last call has the module's ids, with which vLLM's must agree but for near ties."""
+    expected, places = calls[-1].ids.sort().values, torch.empty_like(calls[-1].ids)
+    calls[-1].ids.fill_(-1)
+    same = (calls[-1].run_vllm(ops, places).sort().values == expected).all(1).float().mean()
+    if same < 0.9:
+        raise SystemExit(f"for {calls[-1].shape}, vLLM agrees on only {same:.0%} of the tokens")
+    return time_on_gpu([functools.partial(call.run_vllm, ops, places) for call in calls])
+
+
+def measure(device, shape, tokens, dtype, vllm=None):
+    """Microseconds a call for the module and for each peer, and the kernel's name."""
     on_gpu = device.name == "cuda"
     count = (200 if tokens <= 4096 else 24) if on_gpu else (20 if tokens <= 4096 else 2)
     calls = [Call(device, shape, tokens, dtype) for _ in range(count)]
@@ -143,62 +163,68 @@ def measure(device, shape, tokens, dtype):
     ours = time_on_gpu(launches) if on_gpu else time_on_cpu(launches, device.synchronize)
     if fault := calls[-1].fault():
         raise SystemExit(f"{name} is wrong for {shape} at {tokens} tokens: {fault}")
-    peer = (time_on_gpu if on_gpu else time_on_cpu)([call.run_torch for call in calls[:24]])
-    return ours, peer, name
+    timer = time_on_gpu if on_gpu else time_on_cpu
+    peers = {"torch": timer([call.run_torch for call in calls[:24]])}
+    if vllm is not None:
+        peers["vLLM"] = time_vllm(vllm, calls)
+    return ours, peers, name
 
 
-def run_gpu(device, dtype):
-    print("E, K, groups  tokens  expertd   floor   ratio    torch  baseline   gain  kernel")
+def run_gpu(device, dtype, vllm):
+    print(ceilings())
+    print("E, K, groups  tokens  expertd   floor   ratio    torch     vLLM   gain  kernel")
     gains = []
-    for shape, baselines in BASELINES.items():
-        for tokens, baseline in zip(TOKENS, baselines, strict=True):
-            ours, peer, name = measure(device, shape, tokens, dtype)
-            floor = tokens * (shape.experts * dtype.itemsize + shape.top_k * 8) / READ_BYTES_PER_US
+    for shape in SHAPES:
+        for tokens in TOKENS:
+            ours, peers, name = measure(device, shape, tokens, dtype, vllm)
+            floor = ceilings().floor(tokens * (shape.experts * dtype.itemsize + shape.top_k * 8))
             # Under a microsecond, the floor is the launch and not the bytes.
             bound = f"{floor:8.1f}{ours / floor:8.2f}" if floor >= 1 else " " * 16
-            gains.append(baseline / ours)
+            gains.append(min(peers.values()) / ours)
             print(
-                f"{shape!s:13}{tokens:7}{ours:9.2f}{bound}{peer:9.1f}{baseline:10.1f}"
-                f"{gains[-1]:7.2f}  {name}",
+                f"{shape!s:13}{tokens:7}{ours:9.2f}{bound}{peers['torch']:9.1f}"
+                f"{peers.get('vLLM', math.nan):9.2f}{gains[-1]:7.2f}  {name}",
                 flush=True,
             )
-    summarize("the baselines (f32 logits)", gains)
+    return gains
 
 
 def run_cpu(device, dtype):
     print("E, K, groups  tokens   expertd     torch   gain  kernel")
     gains = []
-    for shape in BASELINES:
+    for shape in SHAPES:
         for tokens in TOKENS[1:]:
-            ours, peer, name = measure(device, shape, tokens, dtype)
+            ours, peers, name = measure(device, shape, tokens, dtype)
+            peer = peers["torch"]
             gains.append(peer / ours)
             print(f"{shape!s:13}{tokens:7}{ours:10.1f}{peer:10.1f}{gains[-1]:7.2f}  {name}")
-    summarize("torch", gains)
+    return gains
 
 
-def summarize(rival, gains):
-    mean = statistics.geometric_mean(gains)
-    print(f"Gain over {rival}: geometric mean {mean:.2f}, least {min(gains):.2f}")
-
-
-def main():
+def main(arguments=None):
+    """Returns the lines that sum it up."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], default="float32")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads(), help="on the CPU")
     parser.add_argument("--module-dir", default=DEFAULT_MODULE_DIR)
-    options = parser.parse_args()
+    vllm_kernels.add_option(parser)
+    parser.add_argument("--no-vllm", action="store_true")
+    options = parser.parse_args(arguments)
     on_gpu = options.device == "cuda"
     if on_gpu and not torch.cuda.is_available():
-        print("Route: skipped, as torch sees no CUDA device")
-        return
+        return ["Route: skipped, as torch sees no CUDA device"]
     torch.manual_seed(0)
     torch.set_num_threads(options.threads)
     device = Device(options.device, options.module_dir, options.threads)
     where = torch.cuda.get_device_name() if on_gpu else f"{options.threads} CPU threads"
     print(f"Route, {options.dtype} logits, {where}, torch {torch.__version__}; microseconds")
-    (run_gpu if on_gpu else run_cpu)(device, getattr(torch, options.dtype))
+    dtype = getattr(torch, options.dtype)
+    if not on_gpu:
+        return [summary("Route over torch", run_cpu(device, dtype))]
+    vllm, rivals = vllm_kernels.peer(options, "_moe_C")
+    return [summary(f"Route over {rivals}", run_gpu(device, dtype, vllm))]
 
 
 if __name__ == "__main__":
-    main()
+    print(*main(), sep="\n")

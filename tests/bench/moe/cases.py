@@ -4,9 +4,8 @@ from typing import NamedTuple
 
 import torch
 from experts import FORMATS
+from gpu.ceilings import ceilings
 
-READ_BYTES_PER_US = 3.0e6  # An H100's.
-FLOPS_PER_US = {"fp8": 1500e6, "16-bit": 800e6}
 # Hidden, intermediate, experts, top-k. No kernel was tuned on the last four.
 SHAPES = {
     "qwen3-30b": (2048, 768, 128, 8),
@@ -23,21 +22,20 @@ SHAPES = {
 class Cell(NamedTuple):
     tokens: int
     routing: str = "random"  # Or "balanced", or "skewed".
-    baseline: float | None = None  # In microseconds: see docs/performance.md.
 
 
-def cells(baselines=(None,) * 5, tokens=(1, 16, 128, 1024, 8192), routing="random"):
-    return [Cell(count, routing, micros) for count, micros in zip(tokens, baselines, strict=True)]
+def cells(tokens=(1, 16, 128, 1024, 8192), routing="random"):
+    return [Cell(count, routing) for count in tokens]
 
 
-_SKEWED = [Cell(tokens, "skewed") for tokens in (128, 1024, 8192)]
+_SKEWED = cells((128, 1024, 8192), "skewed")
 CASES = {
-    "qwen3-30b:bf16": cells((36.8, 266, 413, 494, 1394)) + _SKEWED,
-    "mixtral:bf16": cells((241, 893, 942, 1646, 8633)),
-    "deepseek-v3/8:bf16": cells((44.9, 380, 919, 1062, 2601)),
-    "qwen3-30b:fp8": cells((27.9, 148, 229, 319, 928)) + _SKEWED,
-    "deepseek-v3/8:fp8": cells((39.1, 211, 494, 697, 2061)),
-    "gpt-oss-120b:mxfp4": cells((63, 368, 701, 1510, 5825), (1, 16, 256, 4096, 16384), "balanced"),
+    "qwen3-30b:bf16": cells() + _SKEWED,
+    "mixtral:bf16": cells(),
+    "deepseek-v3/8:bf16": cells(),
+    "qwen3-30b:fp8": cells() + _SKEWED,
+    "deepseek-v3/8:fp8": cells(),
+    "gpt-oss-120b:mxfp4": cells((1, 16, 256, 4096, 16384), "balanced"),
     "qwen3-30b:int4": cells(),
     "qwen3-235b:bf16": cells(),
     "glm-4.5-air:bf16": cells(),
@@ -65,5 +63,4 @@ class Call:
     def floor(self, format_name):
         elements = 3 * self.x.shape[1] * self._width
         reading = FORMATS[format_name].bits / 8 * elements * len(self.ids.unique())
-        rate = FLOPS_PER_US["fp8" if format_name == "fp8" else "16-bit"]
-        return max(reading / READ_BYTES_PER_US, 2 * elements * self.ids.numel() / rate)
+        return ceilings().floor(reading, 2 * elements * self.ids.numel(), format_name == "fp8")

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 import torch
 import triton.language as tl
-from moe import glue, vllm_kernels
+from gpu import vllm_kernels
+from moe import glue
 
 
 class Matrices(NamedTuple):

@@ -9,7 +9,7 @@ PEERS = ("triton", "deepgemm", "torch")
 HEADING = (
     f"{'case':20}{'routing':9}{'tokens':>6}{'expertd':>9}{'floor':>9}{'over':>6}"
     + "".join(f"{name:>9}" for name in PEERS)
-    + f"{'gain':>6}{'baseline':>9}{'gain':>6}{'scratch':>8}  kernel"
+    + f"{'gain':>6}{'scratch':>8}  kernel"
 )
 
 
@@ -28,9 +28,17 @@ def line(row):
         + f"{ours / row['floor']:6.2f}"
         + "".join(map(time, peers))
         + gain(min(row["peers"].values(), default=None) if same_format else None)
-        + f"{time(row['baseline'])}{gain(row['baseline'])}"
         + f"{row['scratch_bytes'] / 2**20:8.0f}  {row['kernel']}"
     )
+
+
+def gains(rows):
+    """Over the fastest peer, in the cells in which one has run on the same format."""
+    return [
+        min(row["peers"].values()) / row["expertd"]
+        for row in rows
+        if row["peers"] and row["case"].endswith(("bf16", "fp8"))
+    ]
 
 
 def _plot(title, rows):

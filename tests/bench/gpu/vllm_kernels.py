@@ -1,8 +1,9 @@
-"""vLLM's Triton kernel and the DeepGEMM that it bundles, from its package's files.
+"""vLLM's compiled ops, its Triton kernel and its DeepGEMM, from its package's files.
 
 vLLM itself is not imported, so none of its dependencies is needed.
 """
 
+import argparse
 import ast
 import functools
 import importlib.util
@@ -23,8 +24,20 @@ _WANTED = {
 _IMPORTS = "import functools, torch, triton, triton.language as tl\nfrom typing import Any\n"
 
 
-def fetch():
-    """The package's folder, which pip fills the first time."""
+def add_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--vllm",
+        type=Path,
+        help=f"the folder of vLLM's package; by default the installed one, or else {VERSION}'s",
+    )
+
+
+def find(given: Path | None) -> Path:
+    """The package's folder. If none is given or installed, pip fills one the first time."""
+    if given is not None:
+        return given
+    if (installed := importlib.util.find_spec("vllm")) and installed.origin:
+        return Path(installed.origin).parent
     cache = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
     target = Path(os.environ.get("EXPERTD_TOOLS", cache / "expertd"), f"vllm-{VERSION}")
     if not target.exists():
@@ -38,6 +51,25 @@ def _load(name, path):
     sys.modules[name] = module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+def version(package: Path) -> str:
+    return str(_load("vllm_version", package / "_version.py").__version__)
+
+
+def peer(options: argparse.Namespace, name: str):
+    """The namespace "_C" or "_moe_C" of torch.ops, or None with --no-vllm; and all peers' names."""
+    if options.no_vllm:
+        return None, "torch"
+    package = find(options.vllm)
+    try:
+        torch.ops.load_library(str(package / f"{name}_stable_libtorch.abi3.so"))
+    except OSError as error:
+        raise SystemExit(
+            f"vLLM's kernels do not load: {error.__cause__ or error}. Give --vllm a CUDA build "
+            "that suits this torch, or pass --no-vllm"
+        ) from None
+    return getattr(torch.ops, name), f"the faster of torch and vLLM {version(package)}"
 
 
 def _functions(path, names):
