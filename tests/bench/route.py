@@ -53,9 +53,10 @@ class Args(c.Structure):
         *fields(Tensor, "topk_weights topk_ids token_expert_indices"),
         ("status", c.c_void_p),
         ("scoring", c.c_int32),
-        *fields(c.c_float, "softcap scale"),
+        *fields(c.c_float, "softcap scale epsilon"),
         *fields(c.c_int32, "n_group topk_group shared_slots"),
         *fields(c.c_uint8, "renormalize bias_on_logits rank_by_logits group_top2 defer_scale"),
+        ("propagate_nan", c.c_uint8),
     )
 
 
