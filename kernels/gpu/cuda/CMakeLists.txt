@@ -48,13 +48,13 @@ expertd_module(cuda
 if(90 IN_LIST architectures)
   set(hopper_kernels
       indexer/logits_wgmma.cu
-      moe/gemm/wgmma_fp8.cu
-      moe/gemm/wgmma_int4.cu
-      moe/gemm/wgmma_int8.cu
-      moe/gemm/wgmma_mxfp4.cu
-      moe/gemm/wgmma_mxfp8.cu
-      moe/gemm/wgmma_nvfp4.cu
-      moe/gemm/wgmma_plain.cu
+      moe/gemm/hopper/wgmma_fp8.cu
+      moe/gemm/hopper/wgmma_int4.cu
+      moe/gemm/hopper/wgmma_int8.cu
+      moe/gemm/hopper/wgmma_mxfp4.cu
+      moe/gemm/hopper/wgmma_mxfp8.cu
+      moe/gemm/hopper/wgmma_nvfp4.cu
+      moe/gemm/hopper/wgmma_plain.cu
       moe/sliced_moe.cu
       routing/router.cu)
   target_sources(expertd_cuda PRIVATE ${hopper_kernels})

@@ -1,7 +1,7 @@
 // Hopper's grouped GEMM for plain weights, with both operands in shared memory. At 256 x 192
 // a step moves one byte from L2 for every 110 operations, which lets it do without clusters.
 
-#include "kernels/gpu/cuda/moe/gemm/grouped_gemm_wgmma.cuh"
+#include "kernels/gpu/cuda/moe/gemm/hopper/grouped_gemm_wgmma.cuh"
 
 namespace expertd::cuda {
 namespace {

@@ -11,8 +11,8 @@
 //   void Multiply(const GroupedGemm&, const Work&, int group, Ring&);
 //   void Store(const GroupedGemm&, const Work&, int group);
 
-#ifndef EXPERTD_KERNELS_GPU_CUDA_MOE_GEMM_GROUPED_GEMM_WGMMA_CUH_
-#define EXPERTD_KERNELS_GPU_CUDA_MOE_GEMM_GROUPED_GEMM_WGMMA_CUH_
+#ifndef EXPERTD_KERNELS_GPU_CUDA_MOE_GEMM_HOPPER_GROUPED_GEMM_WGMMA_CUH_
+#define EXPERTD_KERNELS_GPU_CUDA_MOE_GEMM_HOPPER_GROUPED_GEMM_WGMMA_CUH_
 
 #include "kernels/gpu/cuda/moe/grouped_gemm.cuh"
 #include "kernels/gpu/cuda/ptx/ring.cuh"
@@ -205,4 +205,4 @@ void LaunchPersistent(Launcher& launcher, const GroupedGemm& gemm) {
 
 }  // namespace expertd::cuda
 
-#endif  // EXPERTD_KERNELS_GPU_CUDA_MOE_GEMM_GROUPED_GEMM_WGMMA_CUH_
+#endif  // EXPERTD_KERNELS_GPU_CUDA_MOE_GEMM_HOPPER_GROUPED_GEMM_WGMMA_CUH_

@@ -9,8 +9,8 @@
 // four scales and one FMA a sum. Four lanes have all of a token's next group of 128 columns, which
 // they quantise as they finish it.
 
-#include "kernels/gpu/cuda/moe/gemm/grouped_gemm_wgmma.cuh"
-#include "kernels/gpu/cuda/moe/gemm/grouped_gemm_widening.cuh"
+#include "kernels/gpu/cuda/moe/gemm/hopper/grouped_gemm_wgmma.cuh"
+#include "kernels/gpu/cuda/moe/gemm/hopper/grouped_gemm_widening.cuh"
 #include "kernels/gpu/cuda/moe/quantise_rows.cuh"
 
 namespace expertd::cuda {

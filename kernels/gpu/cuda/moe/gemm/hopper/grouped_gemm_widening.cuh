@@ -4,10 +4,10 @@
 // A tall tile has 176, and so widens each weight less often. It has registers for only half a
 // step's weights, and waits between the halves, which costs more than it saves in short tiles.
 
-#ifndef EXPERTD_KERNELS_GPU_CUDA_MOE_GEMM_GROUPED_GEMM_WIDENING_CUH_
-#define EXPERTD_KERNELS_GPU_CUDA_MOE_GEMM_GROUPED_GEMM_WIDENING_CUH_
+#ifndef EXPERTD_KERNELS_GPU_CUDA_MOE_GEMM_HOPPER_GROUPED_GEMM_WIDENING_CUH_
+#define EXPERTD_KERNELS_GPU_CUDA_MOE_GEMM_HOPPER_GROUPED_GEMM_WIDENING_CUH_
 
-#include "kernels/gpu/cuda/moe/gemm/grouped_gemm_wgmma.cuh"
+#include "kernels/gpu/cuda/moe/gemm/hopper/grouped_gemm_wgmma.cuh"
 
 namespace expertd::cuda {
 
@@ -67,4 +67,4 @@ void TallWgmma::Launch(Launcher& launcher, const GroupedGemm& gemm) {
 
 }  // namespace expertd::cuda
 
-#endif  // EXPERTD_KERNELS_GPU_CUDA_MOE_GEMM_GROUPED_GEMM_WIDENING_CUH_
+#endif  // EXPERTD_KERNELS_GPU_CUDA_MOE_GEMM_HOPPER_GROUPED_GEMM_WIDENING_CUH_

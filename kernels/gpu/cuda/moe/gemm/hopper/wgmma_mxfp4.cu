@@ -1,6 +1,6 @@
 // Hopper's GEMMs for MXFP4 weights.
 
-#include "kernels/gpu/cuda/moe/gemm/grouped_gemm_widening.cuh"
+#include "kernels/gpu/cuda/moe/gemm/hopper/grouped_gemm_widening.cuh"
 
 namespace expertd::cuda {
 
