@@ -22,10 +22,6 @@ int64_t TableKeys(const ExpertdTensor& table, const ExpertdIndexerCache& cache);
 // Checks a request's top_k, which kernels know only as the width of `indices`.
 void CheckTopK(int64_t top_k, const ExpertdTensor& indices, Checker& check);
 
-// The most keys that one of the step's queries may score or rank; 0 if it has no queries. The true
-// lengths lie in tensors, which the client may still change.
-int64_t KeysPerQuery(const Step& step);
-
 }  // namespace expertd::ops
 
 #endif  // EXPERTD_KERNELS_OPS_INDEXER_H_

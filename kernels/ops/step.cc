@@ -2,7 +2,6 @@
 
 #include "common/op_table.h"
 #include "kernels/abi/base/support.h"
-#include "kernels/ops/indexer.h"
 #include "kernels/ops/tensor.h"
 
 namespace expertd::ops {

@@ -106,6 +106,10 @@ class Step {
 
 absl::Status Check(const Step& step);
 
+// The most keys that one of the step's queries may score or rank; 0 if it has no queries. The true
+// lengths lie in tensors, which the client may still change.
+int64_t KeysPerQuery(const Step& step);
+
 absl::string_view OpName(ExpertdOp op);  // "FusedMoe"
 
 }  // namespace expertd::ops
