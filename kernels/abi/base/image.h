@@ -122,10 +122,12 @@ struct ImageMatrix {
   EXPERTD_HOST_DEVICE char* Panel(int image, int panel) const {
     return weights + image * image_bytes + int64_t{panel} * steps * StepBytes(layout);
   }
-  // The scales that serve a half of a step. `half` counts through all of the panel's steps.
+  // The group of scales that serves a half of a step. `half` counts through all of a panel's steps.
+  EXPERTD_HOST_DEVICE uint32_t GroupOf(uint32_t half) const {
+    return uint64_t{2 * half + 1} * group_inverse >> 32;
+  }
   EXPERTD_HOST_DEVICE char* Record(int image, int panel, uint32_t half) const {
-    const uint32_t group = uint64_t{2 * half + 1} * group_inverse >> 32;
-    return scales + image * image_bytes + (int64_t{panel} * groups + group) * record_bytes;
+    return scales + image * image_bytes + (int64_t{panel} * groups + GroupOf(half)) * record_bytes;
   }
   EXPERTD_HOST_DEVICE float* Bias(int image, int panel) const {
     return reinterpret_cast<float*>(bias + image * image_bytes) + panel * kPanelRows;

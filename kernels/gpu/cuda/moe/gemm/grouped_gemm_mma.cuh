@@ -9,21 +9,27 @@
 #ifndef EXPERTD_KERNELS_GPU_CUDA_MOE_GEMM_GROUPED_GEMM_MMA_CUH_
 #define EXPERTD_KERNELS_GPU_CUDA_MOE_GEMM_GROUPED_GEMM_MMA_CUH_
 
+#include <type_traits>
+
 #include "kernels/gpu/cuda/moe/grouped_gemm.cuh"
 
 namespace expertd::cuda {
 
 inline constexpr int kMmaThreads = 128;
 
-// Each warp takes kQuadGroups of the panel's four q, and that share of the tile's tokens.
-template <typename Format, int kRows, int kQuadGroups, int kRingStages, int kResident>
+// Each warp takes kQuadGroups of the panel's four q, and that share of the tile's tokens. A stage
+// of the ring holds kSpan steps: a step of 4-bit weights is too short to be worth a barrier.
+template <typename Format, int kRows, int kQuadGroups, int kRingStages, int kResident,
+          int kSpan = 1>
 struct MmaShape {
   using W = Format;
   static constexpr int kTileRows = kRows, kGroups = kQuadGroups, kStages = kRingStages;
   static constexpr int kResidentBlocks = kResident;
   static constexpr int kTileUnit = kRows < portable::kTileUnit ? kRows : portable::kTileUnit;
   static constexpr int kWarpTokens = kTileRows / kGroups;
-  static constexpr int kStageBytes = W::kStagedBytes + kTileRows * kRowBytes;
+  static constexpr int kStageSteps = kSpan;
+  static constexpr int kStepBytes = W::kStagedBytes + kTileRows * kRowBytes;
+  static constexpr int kStageBytes = kStageSteps * kStepBytes;
   static constexpr int kSharedBytes = kStages * kStageBytes;
   static_assert(kSharedBytes <= 99 << 10);
 };
@@ -72,6 +78,54 @@ EXPERTD_DEVICE void CountFinished(const GroupedGemm& gemm, const portable::TileR
   asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(gemm.finished + run.first_tile)
                : "memory");
 }
+
+// Copies a panel's weights and scales to the ring, as one of the block's threads. With 4-bit
+// weights the SM is short of instruction slots, so all that can be worked out once is.
+template <typename S>
+class PanelLoader {
+ public:
+  using W = typename S::W;
+
+  EXPERTD_DEVICE PanelLoader(const ImageMatrix& matrix, const portable::Work& work)
+      : matrix_(matrix),
+        weights_(matrix.Panel(work.expert, work.part) + threadIdx.x * 16),
+        records_(matrix.Record(work.expert, work.part, 0) + Wave{}.lane() * 16),
+        policy_(CachePolicy(work.alone)) {}
+
+  // The stage's steps from `first` on, as far as the panel has them.
+  EXPERTD_DEVICE void Load(int first, uint32_t stage) const {
+    const char* const from = weights_ + static_cast<uint32_t>(first * W::kStepBytes);
+    const uint32_t to = Indivisible(stage + threadIdx.x * 16);
+#pragma unroll
+    for (int i = 0; i < S::kStageSteps; ++i) {
+      if (i > 0 && first + i >= matrix_.steps) break;
+#pragma unroll
+      for (int at = 0; at < W::kStepBytes; at += kMmaThreads * 16)
+        CopyAsyncWithPolicy(to + i * S::kStepBytes + at, from + i * W::kStepBytes + at, policy_);
+    }
+    if constexpr (!W::kPlain) LoadRecords(first, stage);
+  }
+
+ private:
+  // The warps take the stage's halves in turn.
+  EXPERTD_DEVICE void LoadRecords(int first, uint32_t stage) const {
+    const int warp = threadIdx.x / Wave::kWidth, at = Wave{}.lane() * 16;
+    if (warp % 2 >= W::kRecords || at >= matrix_.record_bytes) return;
+    const uint32_t to = stage + W::kStepBytes + warp % 2 * kMaxRecordBytes + at;
+#pragma unroll
+    for (int base = 0; base < S::kStageSteps; base += 2) {
+      const int i = base + warp / 2;
+      if (i >= S::kStageSteps || first + i >= matrix_.steps) return;
+      const uint32_t group = matrix_.GroupOf(2 * (first + i) + warp % 2);
+      CopyAsync(to + i * S::kStepBytes, records_ + group * matrix_.record_bytes, 16);
+    }
+  }
+
+  const ImageMatrix& matrix_;
+  const char* weights_;
+  const char* records_;
+  uint64_t policy_;
+};
 
 // A warp's part of the product.
 template <typename S>
@@ -127,9 +181,6 @@ __global__ __launch_bounds__(kMmaThreads, S::kResidentBlocks) void GroupedGemmMm
   using W = typename S::W;
   extern __shared__ __align__(128) char ring[];
   const int thread = threadIdx.x, warp = thread / Wave::kWidth, steps = gemm.matrix.steps;
-  const auto stage = [&](int step) {
-    return SharedAddress(ring) + step % S::kStages * S::kStageBytes;
-  };
 
   // The last block always waits for the whole grid before, which keeps the order transitive.
   if (gemm.first || blockIdx.x == gridDim.x - 1) AwaitPredecessorAlone();
@@ -140,37 +191,48 @@ __global__ __launch_bounds__(kMmaThreads, S::kResidentBlocks) void GroupedGemmMm
   if (tile >= TileCount(gemm)) return;
   const portable::Work work =
       portable::WorkOf<S::kTileUnit>(run, blockIdx.x, gemm.matrix.panels, S::kTileRows);
-  const char* const panel = gemm.matrix.Panel(work.expert, work.part) + thread * 16;
-  const uint64_t policy = CachePolicy(work.alone);
-  const auto load_weights = [&](int step) {
-    const uint32_t to = Indivisible(stage(step) + thread * 16);
-#pragma unroll
-    for (int at = 0; at < W::kStepBytes; at += kMmaThreads * 16) {
-      CopyAsyncWithPolicy(to + at, panel + int64_t{step} * W::kStepBytes + at, policy);
-    }
-    W::StageScales(gemm.matrix, work.expert, work.part, step, stage(step), thread);
-  };
+  const PanelLoader<S> weights(gemm.matrix, work);
+  const uint32_t ring_start = SharedAddress(ring);
+  constexpr int kAhead = (S::kStages - 1) * S::kStageSteps;
 
   // The second GEMM's weights are on their way while the first one finishes.
-  for (int step = 0; step < min(S::kStages - 1, steps); ++step) load_weights(step);
+#pragma unroll 1
+  for (int step = 0; step < min(kAhead, steps); step += S::kStageSteps)
+    weights.Load(step, ring_start + step * S::kStepBytes);
   if (!gemm.first) AwaitRun(gemm, run, S::kTileRows);
   const TokenLoader<S::kTileRows> tokens(gemm, work, thread);
-  for (int step = 0; step < S::kStages - 1; ++step) {
-    if (step < steps) tokens.Load(step, stage(step) + W::kStagedBytes);
+  const auto load_tokens = [&](int first, uint32_t stage) {
+#pragma unroll
+    for (int i = 0; i < S::kStageSteps; ++i) {
+      if (i == 0 || first + i < steps)
+        tokens.Load(first + i, stage + i * S::kStepBytes + W::kStagedBytes);
+    }
+  };
+  for (int step = 0; step < kAhead; step += S::kStageSteps) {
+    if (step < steps) load_tokens(step, ring_start + step * S::kStepBytes);
     CommitCopies();
   }
 
   MmaWarp<S> mine{warp / S::kGroups * S::kGroups, warp % S::kGroups * S::kWarpTokens};
-  for (int step = 0; step < steps; ++step) {
+  const uint32_t last_stage = ring_start + (S::kStages - 1) * S::kStageBytes;
+  uint32_t stage = ring_start, spent = last_stage;
+#pragma unroll 1
+  for (int step = 0; step < steps; step += S::kStageSteps) {
     AwaitCopies<S::kStages - 2>();
     __syncthreads();
-    if (const int next = step + S::kStages - 1; next < steps) {
-      load_weights(next);
-      tokens.Load(next, stage(next) + W::kStagedBytes);
+    if (step + kAhead < steps) {
+      weights.Load(step + kAhead, spent);
+      load_tokens(step + kAhead, spent);
     }
     CommitCopies();
-    if (mine.first_token < work.rows)
-      mine.MultiplyStep(gemm.matrix, stage(step), step, work.rows - mine.first_token);
+#pragma unroll
+    for (int i = 0; i < S::kStageSteps; ++i) {
+      if ((i > 0 && step + i >= steps) || (S::kGroups > 1 && mine.first_token >= work.rows)) break;
+      mine.MultiplyStep(gemm.matrix, stage + i * S::kStepBytes, step + i,
+                        work.rows - mine.first_token);
+    }
+    spent = stage;
+    stage = stage == last_stage ? ring_start : stage + S::kStageBytes;
   }
   mine.Store(gemm, work);
   if (gemm.first) CountFinished(gemm, run);
@@ -187,8 +249,9 @@ void LaunchMma(Launcher& launcher, const GroupedGemm& gemm) {
 template <ExpertdWeightFormat kFormat>
 void ThinMma::Launch(Launcher& launcher, const GroupedGemm& gemm) {
   WithWeights<kFormat>(gemm.dtype, [&]<typename W>(W) {
-    constexpr bool kNibbles = W::kTraits.bits == 4;
-    LaunchMma<MmaShape<W, kTileRows, 1, kNibbles ? 3 : 4, kNibbles ? 8 : 5>>(launcher, gemm);
+    using Shape = std::conditional_t<W::kTraits.bits == 4, MmaShape<W, kTileRows, 1, 2, 7, 2>,
+                                     MmaShape<W, kTileRows, 1, 4, 5>>;
+    LaunchMma<Shape>(launcher, gemm);
   });
 }
 
@@ -197,8 +260,9 @@ void ThinMma::Launch(Launcher& launcher, const GroupedGemm& gemm) {
 template <ExpertdWeightFormat kFormat>
 void NarrowMma::Launch(Launcher& launcher, const GroupedGemm& gemm) {
   WithWeights<kFormat>(gemm.dtype, [&]<typename W>(W) {
-    LaunchMma<MmaShape<W, kTileRows, 1, W::kTraits.bits == 4 ? 5 : 4, W::kPlain ? 2 : 4>>(launcher,
-                                                                                          gemm);
+    using Shape = std::conditional_t<W::kTraits.bits == 4, MmaShape<W, kTileRows, 1, 2, 6, 2>,
+                                     MmaShape<W, kTileRows, 1, 4, W::kPlain ? 2 : 4>>;
+    LaunchMma<Shape>(launcher, gemm);
   });
 }
 
