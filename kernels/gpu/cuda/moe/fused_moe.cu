@@ -10,6 +10,7 @@
 
 #include <algorithm>
 
+#include "kernels/gpu/cuda/gatherer.cuh"
 #include "kernels/gpu/cuda/kernels.h"
 #include "kernels/gpu/cuda/moe/gemv_moe.cuh"
 #include "kernels/gpu/cuda/moe/grouped_gemm.cuh"
@@ -96,19 +97,21 @@ void RunBatch(Launcher& launcher, const Batch& batch, int tile_rows, LaunchGemm 
 
   // Most of a larger y has been written back already.
   const bool cached = int64_t{scratch.shape.slots} * gemm.out_stride * 2 <= launcher.l2_bytes();
+  Gatherer sums(launcher, Gatherer::Blocks::kIndependent);
   batch.ForEachPiece([&](const Piece& piece) {
-    portable::WeightedSumOf<uint16_t>(launcher, {
-                                                    .rows = scratch.y,
-                                                    .dtype = experts.spec.dtype,
-                                                    .rows_aligned = true,
-                                                    .terms = scratch.terms + piece.in_batch * k,
-                                                    .k = k,
-                                                    .scale = 1,
-                                                    .addend = piece.RowsOf(piece.segment.addend),
-                                                    .out = piece.RowsOf(piece.segment.out),
-                                                    .spent = cached,
-                                                });
+    portable::WeightedSumOf<uint16_t>(sums, {
+                                                .rows = scratch.y,
+                                                .dtype = experts.spec.dtype,
+                                                .rows_aligned = true,
+                                                .terms = scratch.terms + piece.in_batch * k,
+                                                .k = k,
+                                                .scale = 1,
+                                                .addend = piece.RowsOf(piece.segment.addend),
+                                                .out = piece.RowsOf(piece.segment.out),
+                                                .spent = cached,
+                                            });
   });
+  sums.Flush();
 }
 
 int64_t Slots(const Args& args) { return Tokens(args) * TopK(args); }

@@ -7,8 +7,8 @@
 #include <cooperative_groups.h>
 
 #include <algorithm>
-#include <cstring>
 
+#include "kernels/gpu/cuda/gatherer.cuh"
 #include "kernels/gpu/cuda/kernels.h"
 #include "kernels/gpu/cuda/routing/project.cuh"
 #include "kernels/gpu/portable/routing/route_serial.h"
@@ -41,61 +41,6 @@ struct RouterBody {
   }
 };
 
-constexpr size_t kParameterBytes = 4096;  // The most that every driver takes.
-
-// As many calls' bodies as fit a launch's parameters.
-template <typename Body>
-struct SideBySide {
-  static constexpr int kThreads = Body::kThreads, kResidentBlocks = Body::kResidentBlocks;
-  using Local = typename Body::Local;
-
-  alignas(Body) char bodies[kParameterBytes / sizeof(Body)][sizeof(Body)];
-
-  EXPERTD_DEVICE void operator()(const Wave& wave, Local& local) const {
-    (*reinterpret_cast<const Body*>(bodies[blockIdx.y]))(wave, local);
-  }
-};
-
-// Gathers consecutive calls whose bodies have one type, and launches them together.
-class Gatherer {
- public:
-  explicit Gatherer(Launcher& launcher) : launcher_(launcher) {}
-
-  Launcher& launcher() const { return launcher_; }
-
-  template <typename Body>
-  void Add(const Body& body, unsigned blocks) {
-    if (launch_ != &Gatherer::Launch<Body> || (count_ + 1) * sizeof body > sizeof bodies_) Flush();
-    launch_ = &Gatherer::Launch<Body>;
-    std::memcpy(bodies_ + count_++ * sizeof body, &body, sizeof body);
-    blocks_ = std::max(blocks_, blocks);  // A body ignores the blocks that it has no work for.
-  }
-
-  void Flush() {
-    if (count_ > 0) (this->*launch_)();
-    count_ = blocks_ = 0;
-  }
-
- private:
-  template <typename Body>
-  void Launch() {
-    const Grid grid = {
-        .blocks = blocks_, .threads = Body::kThreads, .cluster_blocks = blocks_, .copies = count_};
-    if (count_ == 1) {
-      launcher_.Launch<RunBody<Body>>(grid, *reinterpret_cast<const Body*>(bodies_));
-    } else {
-      using Several = SideBySide<Body>;
-      launcher_.Launch<RunBody<Several>>(grid, *reinterpret_cast<const Several*>(bodies_));
-    }
-  }
-
-  Launcher& launcher_;
-  void (Gatherer::*launch_)() = nullptr;
-  unsigned count_ = 0;
-  unsigned blocks_ = 0;
-  alignas(16) char bodies_[kParameterBytes];
-};
-
 // Stands in for the launcher of a Route kernel.
 template <ExpertdDType kDType>
 struct AfterProject {
@@ -106,8 +51,8 @@ struct AfterProject {
       LaunchProject(gatherer.launcher(), args);
       return gatherer.launcher().Run(route_blocks, route);
     }
-    gatherer.Add(Body{{args}, route, static_cast<int32_t>(route_blocks)},
-                 std::max(CeilDiv(args.out.shape[1], Body::Project::kOutputs), route_blocks));
+    gatherer.Run(std::max(CeilDiv(args.out.shape[1], Body::Project::kOutputs), route_blocks),
+                 Body{{args}, route, static_cast<int32_t>(route_blocks)});
   }
 
   Gatherer& gatherer;
@@ -139,7 +84,7 @@ struct RouterKernel : HopperOnly {
   }
 
   static void Launch(Launcher& launcher, const Args& args, void* /*scratch*/) {
-    Gatherer gatherer(launcher);
+    Gatherer gatherer(launcher, Gatherer::Blocks::kClustered);
     for (const Args* call = &args; call != nullptr; call = call->next) {
       if (call->project->x.dtype == EXPERTD_BF16) {
         AddAs<EXPERTD_BF16>(gatherer, *call);

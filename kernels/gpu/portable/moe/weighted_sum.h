@@ -51,7 +51,7 @@ struct WeightedSumBody {
   EXPERTD_DEVICE void operator()(const Wave& wave, Local& /*local*/) const {
     const int64_t token = wave.block() / blocks_per_token;
     const int64_t column = (wave.block() % blocks_per_token * kThreads + wave.thread()) * kColumns;
-    if (column >= args.out.shape[1]) return;
+    if (token >= args.out.shape[0] || column >= args.out.shape[1]) return;
 
     Run<float> sum = {};
     for (int k = 0; k < args.k; k += kBatch) AddBatch<Wave>(token, column, k, sum);
