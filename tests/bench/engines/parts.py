@@ -18,6 +18,11 @@ CACHED_RESTART_TOKENS = 24
 MIB = 1 << 20
 
 
+def _prefill_rounds(tokens):
+    """A short prefill waits for the host, whose speed varies by a tenth between rounds."""
+    return 45 if tokens <= 512 else 9
+
+
 def _distance(samples, rescored):
     """The mean difference between the log-probabilities of the same tokens."""
     return statistics.fmean(
@@ -101,7 +106,7 @@ class Parts:
         """The engines alternate, so that a host whose speed drifts favours neither."""
         for format, part, size, engines in self._timed():
             runs = collections.defaultdict(list)
-            for seed in range(ROUNDS if part == "decode" else 3 * ROUNDS):
+            for seed in range(ROUNDS if part == "decode" else _prefill_rounds(size)):
                 for _, role, engine in engines:
                     if engine.alive:
                         with self._report.attempt(part):
