@@ -135,12 +135,12 @@ class Benchmark:
         for form in layers:
             resident, times = contenders[OURS, form], rounds[OURS, form]
             seconds, size = statistics.median(times), touched * resident.bytes
-            line = f"{name:12}{form:9}{tokens:6}{seconds * 1e3:9.3f}{errors[OURS, form]:8.1e}"
+            line = f"{name:17}{form:9}{tokens:6}{seconds * 1e3:9.3f}{errors[OURS, form]:8.1e}"
             for ceiling, work in {"read": size, "dense": flops}.items():
                 if ceiling in rounds:
                     share = median_ratio([work / rate for rate in rounds[ceiling]], times)
                     line += f"{work / seconds / 1e9:9.1f}{share:6.0%}"
-            line = line.ljust(74)
+            line = line.ljust(79)
             peers = [key for key in contenders if key[0] != OURS and key[1] == form]
             for key in peers:
                 line += f"  {key[0]} {statistics.median(rounds[key]) * 1e3:.2f} ({errors[key]:.1e})"
@@ -187,7 +187,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         benchmark = Benchmark(options, Path(folder))
         print(f"FusedMoe on {options.threads} threads, beside {options.busy} busy processes")
-        print("shape       form     tokens       ms   error     GB/s  read  GFLOP/s dense")
+        print("shape            form     tokens       ms   error     GB/s  read  GFLOP/s dense")
         for name in options.shapes:
             benchmark.run_shape(name)
     for form, gains in benchmark.gains.items():
