@@ -24,21 +24,22 @@ namespace expertd::cpu {
 namespace {
 
 constexpr int64_t kPieceSteps = 4;
-// A run is the pieces that a thread claims at once: this part of its share of what remains.
-constexpr int64_t kRunsPerShare = 2;
-constexpr int64_t kLeastRunBytes = 32 << 10;
+// A run is the pieces that a thread claims at once: this part of its share of what remains, so that
+// a core several times slower than the rest holds nobody up.
+constexpr int64_t kRunsPerShare = 4;
+constexpr int64_t kLeastRunBytes = 64 << 10;
 constexpr int64_t kMostRunPieces = 256;  // So that a long call can pause between runs.
 constexpr int64_t kLeastWorkerPieces = 4;
-constexpr int64_t kPrefetchDistance = 8192;
 constexpr int64_t kMostAheadBytes = 384 << 10;  // Fits any core's second-level cache.
 
 // Up to kMaxGemvRows consecutive rows of one expert.
-struct alignas(64) GemvBlock {
+struct GemvBlock {
   int32_t image;
   int32_t first_row;
   int32_t rows;
-  int32_t unfinished_panels;  // Of gate and up.
-  int32_t unprepared;         // 0 once its rows of h are ready.
+  // 0 once its rows of h are ready. Threads poll it, so the count below has its own cache line.
+  int32_t unprepared;
+  alignas(64) int32_t unfinished_panels;  // Of gate and up.
 };
 
 // One of the two products.
@@ -118,8 +119,11 @@ class GemvMoe {
     for (int32_t expert = 0; expert < spec_.experts; ++expert) {
       const int32_t end = batch_.sort().first_row[expert + 1];
       for (int32_t row = batch_.sort().first_row[expert]; row < end; row += kMaxGemvRows) {
-        blocks_[block_count_++] = {batch_.ImageOf(expert), row, std::min(kMaxGemvRows, end - row),
-                                   gate_up_.matrix.panels, 1};
+        blocks_[block_count_++] = {.image = batch_.ImageOf(expert),
+                                   .first_row = row,
+                                   .rows = std::min(kMaxGemvRows, end - row),
+                                   .unprepared = 1,
+                                   .unfinished_panels = gate_up_.matrix.panels};
       }
     }
     std::ranges::sort(blocks_, blocks_ + block_count_, std::greater(), &GemvBlock::rows);
@@ -168,8 +172,8 @@ class GemvMoe {
       Prefetch(record, record + kGemvRecordsAhead);
     }
     do {
-      Prefetch(next, std::min(end, next + kPrefetchDistance));
-      next += kPrefetchDistance;
+      Prefetch(next, std::min(end, next + kGemvAhead));
+      next += kGemvAhead;
     } while (next < end && missing != 0);
     // A long wait is for a thread that has lost its core, so this one gives up its own.
     while (!SpinUntil([&] { return missing == 0; })) std::this_thread::sleep_for(kSpinTime);
@@ -185,7 +189,6 @@ class GemvMoe {
                            .matrix = stage.matrix,
                            .image = block.image,
                            .dtype = spec_.dtype,
-                           .prefetch_distance = kPrefetchDistance,
                            .prefetch_end = stage.Weights(block.image, pieces.end)};
     AwaitInputs(stage, block, pieces);
     for (product.panel = pieces.begin / stage.panel_pieces;
@@ -222,7 +225,7 @@ class GemvMoe {
     }
     const std::atomic_ref finished(
         stage.finished_pieces[(&block - blocks_) * stage.matrix.panels + product.panel]);
-    if ((finished += own.size()) < stage.panel_pieces) return;
+    if (finished.fetch_add(own.size()) + own.size() < stage.panel_pieces) return;
     std::memcpy(totals, stage.PieceSums(block, first), bytes);
     for (int64_t piece = 1; piece < stage.panel_pieces; ++piece)
       AddRows(stage.PieceSums(block, first + piece), block.rows, totals);
@@ -258,7 +261,7 @@ class GemvMoe {
   int64_t block_count_ = 0;
   alignas(64) std::atomic<int64_t> next_piece_ = 0;
   alignas(64) std::atomic<int64_t> next_input_ = 0;
-  int32_t unread_inputs_ = 0;
+  alignas(64) int32_t unread_inputs_ = 0;
 };
 
 }  // namespace

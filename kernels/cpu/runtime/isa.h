@@ -186,7 +186,10 @@ struct ImageResults {
 };
 
 inline constexpr int32_t kMaxGemvRows = 16;
-inline constexpr int64_t kGemvRecordsAhead = 1024;  // How many bytes ahead scales are prefetched.
+// How many bytes ahead a GEMV kernel prefetches weights and scales. Its caller prefetches the
+// first.
+inline constexpr int64_t kGemvAhead = 4096;
+inline constexpr int64_t kGemvRecordsAhead = 1024;
 
 // A few rows times one panel of an expert's image: see simd/gemv.
 struct GemvProduct {
@@ -194,11 +197,8 @@ struct GemvProduct {
   const ImageMatrix& matrix;
   int32_t image;
   int32_t panel;
-  ExpertdDType dtype;  // The experts'.
-  // Weights are to be prefetched so many bytes ahead, as far as the caller goes on to multiply
-  // them.
-  int64_t prefetch_distance;
-  const char* prefetch_end;
+  ExpertdDType dtype;        // The experts'.
+  const char* prefetch_end;  // The caller goes on to multiply the weights up to here.
 };
 
 struct GemvKernel {

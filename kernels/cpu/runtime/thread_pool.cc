@@ -70,12 +70,14 @@ void ThreadPool::Run(const Loop& loop) {
 }
 
 void ThreadPool::RunTasks(int thread) {
-  int64_t left = unclaimed_--;
+  // Cores take turns to write a cache line, but can all read it at once.
+  const auto claim = [this] { return unclaimed_ > 0 ? unclaimed_-- : 0; };
+  int64_t left = claim();
   // Each thread that joins wakes two more, so that none pays for waking all.
   if (left > 1) idle_workers_.WakeOne();
   if (left > 2) idle_workers_.WakeOne();
   int64_t finished = 0;
-  for (; left > 0; left = unclaimed_--, ++finished) {
+  for (; left > 0; left = claim(), ++finished) {
     loop_.call(loop_.body, loop_.tasks - left, thread);
   }
   if (finished > 0 && unfinished_.fetch_sub(finished) == finished) caller_.WakeOne();

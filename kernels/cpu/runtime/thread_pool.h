@@ -67,13 +67,14 @@ class ThreadPool {
   void Drain(int64_t workers, const Step& step) {
     const ExpertdPacer* const pacer = pacer_;
     const auto due = [pacer] { return pacer != nullptr && pacer->due(pacer->context) != 0; };
-    for (std::atomic<bool> drained = workers == 0; !drained;) {
+    alignas(64) std::atomic<bool> drained = workers == 0;
+    while (!drained) {
       if (due() && pacer->pause(pacer->context) != 0) throw std::runtime_error("it was stopped");
       Share(workers, [&](int64_t /*task*/, int thread) {
         while (step(thread)) {
           if (due()) return;
         }
-        drained.store(true, std::memory_order_relaxed);
+        if (!drained) drained.store(true, std::memory_order_relaxed);
       });
     }
   }
@@ -140,7 +141,7 @@ class ThreadPool {
   alignas(64) std::atomic<int64_t> unclaimed_ = 0;  // Late claims take it below 0.
   std::atomic<bool> stopping_ = false;
   alignas(64) std::atomic<int64_t> unfinished_ = 0;
-  Waiters idle_workers_;
+  alignas(64) Waiters idle_workers_;
   Waiters caller_;
   std::vector<std::thread> workers_;
 };

@@ -1,8 +1,9 @@
 // GEMV on bf16 and f16 images, in f32.
 //
 // A vector's lanes are columns of one row of weights, which one shuffle unswizzles. A tile is four
-// rows of weights by a few rows of activations, for one step, so that the image is read as one
-// sequential stream. That is faster than the several streams of a tile that goes through the steps.
+// rows of weights by a few rows of activations, and goes through all the given steps before its
+// lanes are added up. So each step is read as a sequential stream of its own. One stream, a step at
+// a time, is no faster for one row, and a third slower for eight.
 
 #ifndef EXPERTD_KERNELS_CPU_SIMD_GEMV_PLAIN_H_
 #define EXPERTD_KERNELS_CPU_SIMD_GEMV_PLAIN_H_
@@ -37,80 +38,62 @@ template <int kRow, int... kLane>
   return __builtin_shufflevector(v, v, (kLane ^ 4 * kRow % kLanes)...);
 }
 
-// Lane i of each unit of the result is the sum of that unit of v[i].
-[[gnu::always_inline]] inline F32 SumWithinUnits(F32 (&v)[4]) {
+// Lane i of the result is the sum of the lanes of v[i], for i < 4.
+[[gnu::always_inline]] inline F32 SumLanesOfFour(F32 (&v)[4]) {
   SwapRuns<1>(v[0], v[1], Lanes());
   SwapRuns<1>(v[2], v[3], Lanes());
-  F32 first = v[0] + v[1], second = v[2] + v[3];
-  SwapRuns<2>(first, second, Lanes());
-  return first + second;
-}
-
-// Each unit of the result is the sum of all units.
-[[gnu::always_inline]] inline F32 SumUnits(F32 v) {
-  F32 other;
-  if constexpr (kLanes > 4) SwapRuns<4>(v, other = v, Lanes()), v += other;
-  if constexpr (kLanes > 8) SwapRuns<8>(v, other = v, Lanes()), v += other;
-  return v;
-}
-
-// Of one row of activations: a vector for each four rows of weights.
-using TileSums = F32[kPanelRows / 4];
-
-template <typename Words, int kRows>
-[[gnu::always_inline]] inline void AddPlainStep(const GemvProduct& product, int64_t step, int first,
-                                                TileSums* sums) {
-  const char* weights =
-      product.matrix.Panel(product.image, product.panel) + step * StepBytes(StepLayout::kSwizzled);
-  const float* rows[kRows];
-  for (int r = 0; r < kRows; ++r) rows[r] = product.rows[first + r] + step * kStepColumns;
-  for (int row = 0; row < kPanelRows; row += 4, weights += 4 * kRowBytes) {
-    if (first == 0) PrefetchBytes<4 * kRowBytes>(Ahead(product, weights));
-    F32 tile[kRows][4] = {};
-#pragma GCC unroll 8
-    for (int v = 0; v < kStepColumns / (2 * kLanes); ++v) {
-      const auto add = [&]<int kRow>() __attribute__((always_inline)) {
-        const U32 words = Unswizzled<kRow>(weights, v, row % 8 * 16, Lanes());
-#pragma GCC unroll 4
-        for (int r = 0; r < kRows; ++r) {
-          const float* const x = rows[r] + 2 * kLanes * v;
-          tile[r][kRow] = Fma(Words::Second(words), LoadBits<F32>(x + kLanes),
-                              Fma(Words::First(words), LoadBits<F32>(x), tile[r][kRow]));
-        }
-      };
-      add.template operator()<0>();
-      add.template operator()<1>();
-      add.template operator()<2>();
-      add.template operator()<3>();
-    }
-#pragma GCC unroll 4
-    for (int r = 0; r < kRows; ++r) sums[first + r][row / 4] += SumWithinUnits(tile[r]);
-  }
+  F32 sums = v[0] + v[1], other = v[2] + v[3];
+  SwapRuns<2>(sums, other, Lanes());
+  sums += other;
+  if constexpr (kLanes > 4) SwapRuns<4>(sums, other = sums, Lanes()), sums += other;
+  if constexpr (kLanes > 8) SwapRuns<8>(sums, other = sums, Lanes()), sums += other;
+  return sums;
 }
 
 template <typename Words>
 void MultiplyPlainSteps(const GemvProduct& product, Range steps, ImageSums* sums) {
-  const int count = product.rows.size();
-  TileSums tiles[kMaxGemvRows];
-  std::memset(tiles, 0, count * sizeof *tiles);
-  for (int64_t step = steps.begin; step < steps.end; ++step) {
-    ForEachTile<kPanelVectors>(count, [&]<int kRows>(int first) {
-      AddPlainStep<Words, kRows>(product, step, first, tiles);
+  constexpr int kBytes = StepBytes(StepLayout::kSwizzled), kTileBytes = 4 * kRowBytes;
+  constexpr int kAhead = 2048;  // In each stream.
+  const char* const first_step =
+      product.matrix.Panel(product.image, product.panel) + steps.begin * kBytes;
+  const char* const end = first_step + steps.size() * kBytes;
+  for (int row = 0; row < kPanelRows; row += 4) {
+    const int offset = row * kRowBytes, swizzle = row % 8 * 16;
+    // Each stream goes on in the steps that the caller takes next.
+    const char* const ahead = offset + kAhead < kBytes     ? first_step + offset + kAhead
+                              : end < product.prefetch_end ? end + offset + kAhead - kBytes
+                                                           : first_step + offset;
+    // The inverse of QuadRow. The tile's other rows are in the next quads.
+    const int place = 4 * (row % 64 / 16 * 8 + row % 8) + row / 8 % 2 + row / 64 * 2;
+    ForEachTile<kPanelVectors>(product.rows.size(), [&]<int kRows>(int first) {
+      F32 tile[kRows][4] = {};
+      for (int64_t step = 0; step < steps.size(); ++step) {
+        if (first == 0) PrefetchBytes<kTileBytes>(ahead + step * kBytes);
+        const char* const weights = first_step + step * kBytes + offset;
+#pragma GCC unroll 8
+        for (int v = 0; v < kStepColumns / (2 * kLanes); ++v) {
+          const int64_t input = (steps.begin + step) * kStepColumns + 2 * kLanes * v;
+          const auto add = [&]<int kRow>() __attribute__((always_inline)) {
+            const U32 words = Unswizzled<kRow>(weights, v, swizzle, Lanes());
+#pragma GCC unroll 4
+            for (int r = 0; r < kRows; ++r) {
+              const float* const x = product.rows[first + r] + input;
+              tile[r][kRow] = Fma(Words::Second(words), LoadBits<F32>(x + kLanes),
+                                  Fma(Words::First(words), LoadBits<F32>(x), tile[r][kRow]));
+            }
+          };
+          add.template operator()<0>();
+          add.template operator()<1>();
+          add.template operator()<2>();
+          add.template operator()<3>();
+        }
+      }
+#pragma GCC unroll 4
+      for (int r = 0; r < kRows; ++r) {
+        const F32 four = SumLanesOfFour(tile[r]);
+        for (int i = 0; i < 4; ++i) sums[first + r][place + 4 * i] = four[i];
+      }
     });
-  }
-  // Four rows of weights are the same member of four quads.
-  for (int r = 0; r < count; ++r) {
-    for (int quad = 0; quad < kPanelRows / 4; quad += 4) {
-      Unit members[4];
-      for (int m = 0; m < 4; ++m) {
-        const F32 four = SumUnits(tiles[r][QuadRow(quad, m) / 4]);
-        members[m] = LoadBits<Unit>(&four);
-      }
-      for (int i = 0; i < 4; ++i) {
-        const Unit places = {members[0][i], members[1][i], members[2][i], members[3][i]};
-        std::memcpy(&sums[r][4 * (quad + i)], &places, sizeof places);
-      }
-    }
   }
 }
 

@@ -28,12 +28,6 @@ template <int kBytes>
   for (int i = 0; i < kBytes; i += 64) __builtin_prefetch(from + i, /*rw=*/0, /*locality=*/2);
 }
 
-// What to prefetch while reading `weights`.
-inline const char* Ahead(const GemvProduct& product, const char* weights) {
-  const int64_t distance = product.prefetch_distance;
-  return product.prefetch_end - weights > distance ? weights + distance : weights;
-}
-
 // Half a step of quantised weights. Making one prefetches later scales.
 struct HalfStep {
   // `half` counts through all of the panel's steps.
@@ -41,7 +35,7 @@ struct HalfStep {
       : weights(product.matrix.Panel(product.image, product.panel) +
                 half * StepBytes(product.matrix.layout) / 2),
         record(product.matrix.Record(product.image, product.panel, half)),
-        ahead(Ahead(product, weights)) {
+        ahead(product.prefetch_end - weights > kGemvAhead ? weights + kGemvAhead : weights) {
     for (int i = 0; i < product.matrix.record_bytes; i += 64)
       PrefetchBytes<64>(record + kGemvRecordsAhead + i);
   }

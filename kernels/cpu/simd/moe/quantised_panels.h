@@ -146,31 +146,12 @@ void MultiplyOnce(const PanelProduct& product) {
   const Range rows = {0, std::ssize(product.rows)};
   const int64_t bytes = Codec::kBlock.Bytes(product.depth, product.block_depth, kPanelColumns);
   BlockSlice slice = {product.panels, {0, product.depth}, product.block_depth, product.dtype};
-  const int64_t stride = PrefetchStride<Codec>(slice, 1, bytes);
-  const int64_t unit = Codec::kBlock.Bytes(kMaxBlockDepth, product.block_depth, kPanelColumns);
-  // Runs may be short, and what follows one is another thread's. So the prefetches start with the
-  // first weights, and end with the last.
-  int64_t unfetched = product.panel_count * bytes - kFarPrefetch;
-  for (int64_t at = 0; at < std::min(kFarPrefetch, product.panel_count * bytes); at += 64)
-    __builtin_prefetch(product.panels + at, /*rw=*/0, /*locality=*/2);
+  slice.prefetch_stride = PrefetchStride<Codec>(slice, 1, bytes);
   PanelRow sums[kByHeight.size()];
-  for (int64_t panel = 0; panel < product.panel_count; ++panel, unfetched -= bytes) {
-    const char* const blocks = product.panels + panel * bytes;
-    const int64_t units = CeilDiv(std::max<int64_t>(unfetched, 0), unit);
-    const int64_t fetching = std::min(product.depth, units * kMaxBlockDepth);
+  for (int64_t panel = 0; panel < product.panel_count; ++panel, slice.blocks += bytes) {
+    slice.prefetch = slice.blocks + kFarPrefetch;
     Start(product, panel, rows, sums);
-    slice = {blocks,        {0, fetching},         product.block_depth,
-             product.dtype, blocks + kFarPrefetch, stride};
     kByHeight[rows.size() - 1](slice, product.rows.data(), sums);
-    if (fetching < product.depth) {
-      slice = {blocks + units * unit,
-               {fetching, product.depth},
-               product.block_depth,
-               product.dtype,
-               blocks,
-               0};
-      kByHeight[rows.size() - 1](slice, product.rows.data(), sums);
-    }
     Finish<Codec::kOperand>(product, panel, rows, sums);
   }
 }
