@@ -6,17 +6,17 @@
 namespace expertd::ops {
 namespace {
 
-constexpr int kGroup = 32, kSign = 8, kBias = 127;
-constexpr double kMagnitudes[kSign] = {0, 0.5, 1, 1.5, 2, 3, 4, 6};
+constexpr int kGroup = 32, kE2m1Sign = 8, kBias = 127;
+constexpr double kMagnitudes[kE2m1Sign] = {0, 0.5, 1, 1.5, 2, 3, 4, 6};
 
 int EncodeE2m1(double value) {
-  if (std::isnan(value)) return kSign - 1;
+  if (std::isnan(value)) return kE2m1Sign - 1;
   int code = 0;
-  for (; code < kSign - 1; ++code) {
+  for (; code < kE2m1Sign - 1; ++code) {
     const double middle = (kMagnitudes[code] + kMagnitudes[code + 1]) / 2;
     if (std::abs(value) < middle || (std::abs(value) == middle && code % 2 == 0)) break;
   }
-  return std::signbit(value) ? code + kSign : code;
+  return std::signbit(value) ? code + kE2m1Sign : code;
 }
 
 }  // namespace
@@ -40,8 +40,9 @@ Row DecodeMxfp4(const uint8_t* values, const uint8_t* scales, int64_t count) {
   for (int64_t i = 0; i < count; ++i) {
     const int code = i % 2 == 0 ? values[i / 2] % 16 : values[i / 2] / 16;
     const int scale = scales[i / kGroup];
-    const double size = scale == 255 ? NAN : std::ldexp(kMagnitudes[code % kSign], scale - kBias);
-    row[i] = code < kSign ? size : -size;
+    const double size =
+        scale == 255 ? NAN : std::ldexp(kMagnitudes[code % kE2m1Sign], scale - kBias);
+    row[i] = code < kE2m1Sign ? size : -size;
   }
   return row;
 }

@@ -263,6 +263,7 @@ def test_quantised_keys_select_mostly_the_same(mode, least, models):
     assert least <= (exact * quantised).sum() / exact.sum() < 1
 
 
+@pytest.mark.slow
 def test_a_compiled_step_between_others(models, sent):
     stock, model = models("glm-5")
     compiled = torch.compile(model, backend="eager", fullgraph=True)
