@@ -37,6 +37,7 @@ class Cached : public Mapped {
     x.resize(kMostTokens * kHidden);
     Draw();
     reference_modules.MockCuda();
+    for (const Modules* each : {&modules, &reference_modules}) each->Set("gemv");
     setenv("EXPERTD_MOCK_FOLDER", reference_modules.path().c_str(), 1);
     reference = Must(Daemon::Launch({.devices = "cuda:0",
                                      .model = root / "m",

@@ -12,6 +12,8 @@
 // `willing` for the rest, in another merge class. With `quantising` its first kernel has that name,
 // and claims to quantise activations.
 //
+// With `gemv` it rounds experts' results as the CPU does for a few of a cache's misses.
+//
 // With the switch as_cuda it takes the CUDA module's name, and has signals and graphs. It then also
 // appends [launch graph] and [destroy graph]. A signal with N completion flags appends [N flags],
 // then [early] once it has given the early signal, and [done] once it has set the flags; hold_early
@@ -37,6 +39,7 @@
 #include <functional>
 #include <map>
 #include <mutex>
+#include <string_view>
 #include <thread>
 #include <utility>
 #include <vector>
@@ -156,9 +159,13 @@ ExpertdCode Copy(ExpertdStream* stream, const ExpertdCopy* copy, ExpertdError* e
 template <ExpertdOp kOp>
 const ExpertdKernel& CpuKernel(const ExpertdDevice* device, const void* args) {
   ExpertdError reason;
-  const ExpertdKernel* const* kernel = Cpu().kernels(kOp);
-  while ((*kernel)->supports(device, args, &reason) != EXPERTD_OK) ++kernel;
-  return **kernel;
+  const ExpertdKernel* first = nullptr;
+  for (const ExpertdKernel* const* next = Cpu().kernels(kOp); *next != nullptr; ++next) {
+    if ((*next)->supports(device, args, &reason) != EXPERTD_OK) continue;
+    if (std::string_view((*next)->name) == "cpu.fused_moe.gemv" && On("gemv")) return **next;
+    if (first == nullptr) first = *next;
+  }
+  return *first;
 }
 
 ExpertdCode Signal(ExpertdStream* stream, const ExpertdSignal* signal, ExpertdError* error) {

@@ -48,7 +48,9 @@ def used_mib(client):
     return {each.name: (each.total_bytes - each.free_bytes) / MIB for each in client.devices()}
 
 
-def test_a_call_is_the_same_wherever_its_layer_is(large, mock_modules):
+def test_a_call_is_the_same_wherever_its_layer_is(large, mock_modules, tmp_path):
+    (tmp_path / "gemv").touch()
+
     def launch(devices, *flags):
         flags = [mock_modules, "--reserve_tokens=64", *flags]
         return expertd.launch(devices=devices, model=large, flags=flags)
