@@ -307,6 +307,9 @@ void Dispatcher::StartShare(Caller& caller) {
   share->ends_call = caller.summed ? caller.call : 0;
   cpu_.Add(share);
 
+  const auto has_share = [](const Caller& each) { return each.share != nullptr; };
+  caller.share_began.reset();
+  if (std::ranges::count_if(callers_, has_share) == 1) caller.share_began = Clock::now();
   caller.share_tokens = TokensOf(caller.for_cpu);
   caller.share_due = Clock::now() + std::chrono::duration_cast<Clock::duration>(
                                         Seconds(split_.CpuSeconds(caller.share_tokens)));
@@ -318,7 +321,10 @@ bool Dispatcher::EndShare(Caller& caller) {
   if (caller.share == nullptr || !caller.share->done) return false;
   const std::shared_ptr<CpuShare> share = std::exchange(caller.share, nullptr);
   if (share->status.ok()) {
-    split_.NoteCpu(caller.share_tokens, share->seconds);
+    // On busy cores, the worker and this thread may also have waited for their turns.
+    const bool alone = caller.share_began && !caller.bulk;
+    split_.NoteCpu(caller.share_tokens,
+                   alone ? Seconds(Clock::now() - *caller.share_began).count() : share->seconds);
   } else {
     spdlog::error("the CPU's share of a call failed: {}", std::string(share->status.message()));
     caller.mailbox->Close();

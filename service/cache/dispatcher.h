@@ -100,6 +100,7 @@ class Dispatcher {
     std::shared_ptr<CpuShare> share;
     std::vector<int32_t> share_tokens;  // Of its experts.
     Clock::time_point share_due;
+    std::optional<Clock::time_point> share_began;  // Unless it had another's to wait for.
     bool has_sums = false;
     bool summed = false;
   };

@@ -10,8 +10,9 @@ constexpr double kFirstBytesPerSecond = 25e9, kFirstTokensPerRead = 24;
 // What starting and joining the CPU's threads takes, however little they do.
 constexpr double kCpuOverheadSeconds = 8e-6;
 // An estimate is the mean of about so many measurements, stalls included. But one stall counts for
-// no more than kLongestStall times the estimate, so that only frequent ones change the split.
-constexpr double kRemembered = 64, kLongestStall = 16;
+// no more than kLongestStall times the estimate, or else for the time slice that a worker loses on
+// a busy core. So only frequent ones change the split.
+constexpr double kRemembered = 64, kLongestStall = 16, kTimeSliceSeconds = 4e-3;
 // Rare but long stalls, such as a CPU quota's, thus escape the estimate. So the CPU has an account:
 // it earns the time that it saves, up to kMostCredit seconds, and pays for being late, at most half
 // of that at once. In debt it gets no work. It also earns kAllowance of the link's time, which is
@@ -26,7 +27,8 @@ bool IsLone(std::span<const int32_t> tokens) { return tokens.size() == 1 && toke
 
 void Split::Estimate::Correct(double measured_over_predicted, double share) {
   samples = std::min(samples + share, kRemembered);
-  const double ratio = std::min(measured_over_predicted, kLongestStall);
+  const double ratio =
+      std::min(measured_over_predicted, std::max(kLongestStall, kTimeSliceSeconds / seconds));
   seconds *= 1 + share / std::max(samples, 1.0) * (ratio - 1);
 }
 

@@ -126,6 +126,17 @@ TEST(Split, IsNeverMuchWorseThanItsBetterHalfWhenTheCpuStalls) {
   }
 }
 
+// One stream of small experts: a time slice is as long as dozens of calls.
+TEST(Split, SoonLeavesBusyCoresToTheirOtherWork) {
+  const Rates machine = {.fetch_seconds = 50e-6, .cpu_seconds = 30e-6, .cpu_stall = [](int call) {
+                           return call % 25 == 0 ? 3.5e-3 : 0;
+                         }};
+  Split split(kSplitImageBytes);
+  Simulate(split, {.fetch_seconds = 50e-6, .cpu_seconds = 30e-6}, 200, {1, 1});
+  const Totals totals = Simulate(split, machine, 3000, {1, 1});
+  EXPECT_LE(totals.split, 1.2 * totals.better_half());
+}
+
 TEST(Split, OneStallDoesNotEndTheCpusShare) {
   Split split(kSplitImageBytes);
   Simulate(split, {}, 200);
