@@ -151,8 +151,7 @@ def test_other_keys_would_give_other_logits(name, models, monkeypatch):
 def test_a_step_sends_only_its_new_keys(name, models, sent):
     stock, model = models(name)
     ends = (PROMPT, 78, 79, 80)
-    with torch.inference_mode():
-        assert_near(in_steps(model, ends), in_steps(stock, ends), TOLERANCE)
+    assert_near(in_steps(model, ends), in_steps(stock, ends), TOLERANCE)
     new = [19, 0, 0, 1] if name == "deepseek-v4" else [PROMPT, 1, 1, 1]
     assert sent == [len(TOKENS) * count for count in new for _ in range(3)]
 
@@ -187,6 +186,19 @@ def test_a_changed_cache(change, keys_sent, models, sent):
     expected, actual = map(continued, models("glm-5"))
     assert_near(actual, expected, TOLERANCE)
     assert sent[0] == len(TOKENS) * keys_sent
+
+
+@pytest.mark.parametrize("prompt_mode", [torch.inference_mode, torch.no_grad])
+def test_a_cache_that_is_written_in_inference_mode(prompt_mode, models):
+    def continued(model):
+        with prompt_mode():
+            cache = model(TOKENS[:, :PROMPT]).past_key_values
+        with torch.inference_mode():
+            write_in_place(cache)
+            return model(TOKENS[:, -4:], past_key_values=cache).logits
+
+    expected, actual = map(continued, models("glm-5"))
+    assert_near(actual, expected, TOLERANCE)
 
 
 @pytest.mark.parametrize(

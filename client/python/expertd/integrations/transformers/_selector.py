@@ -80,10 +80,6 @@ class Ranking(NamedTuple):
     local_blocks: int = 0
 
 
-def _version(tensor: torch.Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
-
-
 def _widened(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """Rows of KEY_GROUP values, for [B, S, ..., D]. Zeros change no dot product."""
     values = values.flatten(0, 1).to(dtype)
@@ -121,15 +117,17 @@ class _Pages:
         """How many keys of each sequence are here already."""
         source, earlier, self._source = self._source, keys.earlier, None
         if source is None or earlier is None or not isinstance(keys.owner, DynamicLayer):
-            return 0  # A static cache is written in place, which inference mode would hide.
-        continues = (earlier.data_ptr(), earlier.stride()) == (
-            source.data_ptr(),
-            source.stride(),
-        ) and _version(earlier) == self._version
+            return 0  # A static cache is written in place at every step.
+        same_memory = (
+            earlier.data_ptr() == source.data_ptr() and earlier.stride() == source.stride()
+        )
+        continues = same_memory and source._version == self._version
         return min(earlier.shape[1], source.shape[1]) if continues else 0
 
     def end_update(self, keys: Keys) -> None:
-        self._source, self._version = keys.values.detach(), _version(keys.values)
+        # torch does not count writes to a tensor of inference mode, so the copy could go stale.
+        if not keys.values.is_inference():
+            self._source, self._version = keys.values.detach(), keys.values._version
 
 
 class Selector:
