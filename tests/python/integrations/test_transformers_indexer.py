@@ -188,6 +188,22 @@ def test_a_changed_cache(change, keys_sent, models, sent):
     assert sent[0] == len(TOKENS) * keys_sent
 
 
+def test_keys_of_a_step_that_failed_its_check_are_sent_again(models, sent, monkeypatch):
+    def fail(client):
+        raise expertd.Error("UNAVAILABLE", "a call has failed")
+
+    model = models("glm-5")[1]
+    with torch.no_grad():
+        cache = model(TOKENS[:, :PROMPT]).past_key_values
+        with monkeypatch.context() as patch, pytest.raises(expertd.Error, match="has failed"):
+            patch.setattr(expertd.Client, "check", fail)
+            model(TOKENS[:, PROMPT : PROMPT + 1], past_key_values=cache)
+        cache.crop(-1)
+        sent.clear()
+        model(TOKENS[:, PROMPT : PROMPT + 1], past_key_values=cache)
+    assert sent[0] == len(TOKENS) * (PROMPT + 1)
+
+
 @pytest.mark.parametrize("prompt_mode", [torch.inference_mode, torch.no_grad])
 def test_a_cache_that_is_written_in_inference_mode(prompt_mode, models):
     def continued(model):

@@ -129,8 +129,11 @@ _capturable_experts = _register("fused_moe_capturable", _fused_moe)
 
 def _check(key: int, result: torch.Tensor) -> None:
     remote = _remotes[key]
+    step = _steps.take_unchecked()
     if _steps.wait_for(result, interruptibly=remote.capturable):
         remote.client.check()
+        if step is not None:
+            step.passed = True
 
 
 # It claims to write `result`, so that a compiler neither drops it nor moves it past a reader.

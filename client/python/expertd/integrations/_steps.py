@@ -12,8 +12,14 @@ import torch
 from expertd import _native
 
 
+class Step:
+    passed = False
+    """Whether its check has found that none of its calls failed."""
+
+
 class _State(threading.local):
     frame: FrameType | None = None
+    unchecked: Step | None = None
 
 
 _state = _State()
@@ -30,7 +36,17 @@ def within() -> bool:
 
 def begin(frame: FrameType) -> None:
     """Whoever calls this checks the client before the step's tokens leave."""
-    _state.frame = frame
+    _state.frame, _state.unchecked = frame, Step()
+
+
+def current() -> Step | None:
+    return _state.unchecked if within() else None
+
+
+def take_unchecked() -> Step | None:
+    """This thread's latest step, once, for whoever checks it."""
+    step, _state.unchecked = _state.unchecked, None
+    return step
 
 
 def end() -> None:

@@ -104,6 +104,7 @@ class _Pages:
         # The tensor of which they are a copy. While it is held, no other can have its address.
         self._source: torch.Tensor | None = None
         self._version = 0
+        self._step: _steps.Step | None = None  # That which stored the last keys, without waiting.
 
     def can_hold(self, keys: torch.Tensor, format: DType) -> bool:
         layout = (len(self.table), self.table.device, self.cache.format)
@@ -118,6 +119,8 @@ class _Pages:
         source, earlier, self._source = self._source, keys.earlier, None
         if source is None or earlier is None or not isinstance(keys.owner, DynamicLayer):
             return 0  # A static cache is written in place at every step.
+        if self._step is not None and not self._step.passed:
+            return 0
         same_memory = (
             earlier.data_ptr() == source.data_ptr() and earlier.stride() == source.stride()
         )
@@ -125,6 +128,7 @@ class _Pages:
         return min(earlier.shape[1], source.shape[1]) if continues else 0
 
     def end_update(self, keys: Keys) -> None:
+        self._step = _steps.current()
         # torch does not count writes to a tensor of inference mode, so the copy could go stale.
         if not keys.values.is_inference():
             self._source, self._version = keys.values.detach(), keys.values._version
