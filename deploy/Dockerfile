@@ -7,7 +7,9 @@ FROM ${BUILD_IMAGE} AS build
 # Such as -DEXPERTD_CUDA=ON, so that a missing toolchain fails the build.
 ARG CMAKE_ARGS=""
 COPY . /src
-RUN EXPERTD_CMAKE_ARGS="-DEXPERTD_TESTS=OFF ${CMAKE_ARGS}" /src/dev build \
+# An image is for any card, whichever the machine that builds it has.
+RUN EXPERTD_CMAKE_ARGS="-DEXPERTD_TESTS=OFF -DEXPERTD_CUDA_ARCHITECTURES=all \
+    -DEXPERTD_HIP_ARCHITECTURES=all ${CMAKE_ARGS}" /src/dev build \
     && /src/deploy/install /src/build /opt/expertd
 
 FROM ${RUNTIME_IMAGE}

@@ -2,22 +2,7 @@
 # machine code for every architecture asked for, and PTX for the newest so that later
 # GPUs run it too. Only a file that uses an "a" target's instructions is built for it.
 
-execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --list-gpu-code OUTPUT_VARIABLE known)
-set(architectures "")
-foreach(architecture IN LISTS EXPERTD_CUDA_ARCHITECTURES)
-  if(NOT architecture MATCHES "^[0-9]+$" OR architecture LESS 80)
-    message(FATAL_ERROR "EXPERTD_CUDA_ARCHITECTURES has '${architecture}', but it takes "
-                        "plain numbers from 80 up, such as 80;90;100")
-  elseif(known MATCHES "sm_${architecture}\n")
-    list(APPEND architectures ${architecture})
-  else()
-    message(STATUS "This nvcc does not know sm_${architecture}, which is left out")
-  endif()
-endforeach()
-if(NOT architectures)
-  message(FATAL_ERROR "This nvcc knows none of EXPERTD_CUDA_ARCHITECTURES")
-endif()
-list(SORT architectures COMPARE NATURAL)
+set(architectures ${EXPERTD_CUDA_ARCHITECTURES})
 list(GET architectures -1 newest)
 list(TRANSFORM architectures REPLACE "(.+)" "-gencode=arch=compute_\\1,code=sm_\\1"
      OUTPUT_VARIABLE plain_targets)
@@ -61,4 +46,7 @@ if(90 IN_LIST architectures)
   set_source_files_properties(${hopper_kernels} PROPERTIES
     COMPILE_OPTIONS -gencode=arch=compute_90a,code=sm_90a)
   target_compile_definitions(expertd_cuda PRIVATE EXPERTD_HAS_SM90A)
+else()
+  # Hopper's kernels are then declared and never used, which nvcc warns of.
+  target_compile_options(expertd_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--diag-suppress=177>)
 endif()

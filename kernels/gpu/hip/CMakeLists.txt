@@ -8,16 +8,10 @@ endif()
 
 set(as_cuda ${CMAKE_CURRENT_SOURCE_DIR}/as_cuda)
 
-cmake_path(GET EXPERTD_HIP_INCLUDE_DIR PARENT_PATH hip_root)
-list(TRANSFORM EXPERTD_HIP_TARGETS PREPEND --offload-arch= OUTPUT_VARIABLE options)
-if(EXPERTD_HIP_DEVICE_LIBS)
-  list(APPEND options --rocm-device-lib-path=${EXPERTD_HIP_DEVICE_LIBS})
-endif()
 add_library(expertd_hip_device_headers INTERFACE)
 target_link_libraries(expertd_hip_device_headers INTERFACE expertd_hip_headers expertd_gpu_runtime)
 expertd_foreign_objects(kernels SOURCES module.hip HEADERS expertd_hip_device_headers
-  COMMAND ${EXPERTD_HIP_COMPILER} ${EXPERTD_FOREIGN_TOOLCHAIN} --rocm-path=${hip_root} ${options}
-          -O2 -I${as_cuda} -include kernels/gpu/hip/prelude.h -x hip)
+  COMMAND ${EXPERTD_HIP_COMPILE} -O2 -I${as_cuda} -include kernels/gpu/hip/prelude.h -x hip)
 
 expertd_module(hip SOURCES device.cc ${kernels}
                PRIVATE expertd_gpu expertd_gpu_runtime ${EXPERTD_HIP_LIBRARY})
