@@ -1,5 +1,6 @@
 # `network` is a Deployment behind a Service. `node` is a DaemonSet with a socket on each node.
 # `sharded` is a StatefulSet with a headless Service, whose pods each hold a share of the experts.
+# `vllm` is a Deployment of vLLM with the daemon beside it, behind a Service for OpenAI's API.
 mode: network
 shards: 2 # In `sharded` mode.
 replicas: 1 # Of each shard, in that mode.
@@ -13,6 +14,9 @@ image:
 gpu:
   vendor: none # Or nvidia, amd or intel.
   count: 1
+  # The device plugin's resource, if it is not the vendor's usual one. Such as
+  # nvidia.com/mig-3g.40gb, nvidia.com/gpu.shared or gpu.intel.com/i915.
+  resource: ""
   # A DRA ResourceClaim in this namespace, in place of the device plugin's resource. Frontends can
   # name the same claim to share the card.
   claim: ""
@@ -66,6 +70,12 @@ network:
   insecure: false # Serves plaintext, if there is no secret.
   maxUnavailable: 1
 
+vllm:
+  image: "" # With vLLM and expertd's Python package. `image` gives only its pull settings.
+  port: 8000
+  engines: 1 # In each pod, on one copy of the experts.
+  args: [] # Of `vllm serve`, such as --max-model-len=16384.
+
 networkPolicy:
   enabled: true
   # NetworkPolicy peers. By default, this namespace's pods that have the label expertd/client=true.
@@ -76,11 +86,27 @@ networkPolicy:
   # Who may read the metrics. By default, any pod of the cluster.
   monitors:
     - namespaceSelector: {}
+  # NetworkPolicy egress rules. The daemon needs none, but an init container that downloads does.
+  egress: []
 
 healthPort: 7071
 metricsPort: 7072
 
+serviceMonitor: # For Prometheus's operator, whose CRD must be installed.
+  enabled: false
+  interval: "" # By default Prometheus's.
+  labels: {} # Those that your Prometheus selects ServiceMonitors by.
+
+serviceAccount:
+  create: false
+  name: "" # By default the release's if it is created, else the namespace's default account.
+  annotations: {}
+
+env: [] # As in a pod's spec.
+# They may mount the volume `models`, writable. One without a securityContext gets the daemon's.
+initContainers: []
 resources: {}
+podLabels: {}
 podAnnotations: {}
 nodeSelector: {}
 tolerations: []

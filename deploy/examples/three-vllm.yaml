@@ -1,4 +1,6 @@
 # Three vLLM servers on one 80 GB card and one copy of Qwen3-30B-A3B's experts.
+# NVIDIA's DRA driver must be installed with featureGates.MPSSupport=true. Without that gate, delete
+# the claim's `config`, and the servers take turns on the card.
 # docs/kubernetes.md explains each choice.
 apiVersion: resource.k8s.io/v1
 kind: ResourceClaimTemplate

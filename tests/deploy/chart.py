@@ -11,12 +11,15 @@ CHART = DEPLOY / "chart"
 
 
 def render(values):
-    """The chart's objects by kind."""
+    """The chart's objects by kind. The Service for metrics is "Metrics"."""
     command = ["helm", "template", CHART, "--values=-"]
     done = subprocess.run(command, input=json.dumps(values), capture_output=True, text=True)
     if done.returncode != 0:
         raise ValueError(done.stderr)
-    return {each["kind"]: each for each in yaml.safe_load_all(done.stdout)}
+    return {
+        "Metrics" if each["metadata"]["name"].endswith("-metrics") else each["kind"]: each
+        for each in yaml.safe_load_all(done.stdout)
+    }
 
 
 def container(objects):

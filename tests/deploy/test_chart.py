@@ -14,10 +14,39 @@ import pytest
 import reference
 import yaml
 from chart import CHART, DEPLOY, container, render
+from daemons import eventually
 
 import expertd
+from expertd.serve import _command
 
 VARIANTS = sorted(CHART.glob("ci/*-values.yaml"))
+# It stands in for the operator's, and has only the fields that the chart may set.
+SERVICE_MONITOR = """
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata: {name: servicemonitors.monitoring.coreos.com}
+spec:
+  group: monitoring.coreos.com
+  scope: Namespaced
+  names: {kind: ServiceMonitor, plural: servicemonitors}
+  versions:
+    - name: v1
+      served: true
+      storage: true
+      schema:
+        openAPIV3Schema:
+          type: object
+          properties:
+            spec:
+              type: object
+              properties:
+                selector: {type: object, x-kubernetes-preserve-unknown-fields: true}
+                endpoints:
+                  type: array
+                  items:
+                    type: object
+                    properties: {port: {type: string}, interval: {type: string}}
+"""
 
 if not shutil.which("kube-apiserver") and not os.environ.get("CI"):
     pytest.skip("no kube-apiserver; ./dev setup installs one", allow_module_level=True)
@@ -86,6 +115,8 @@ def cluster(tmp_path_factory):
                 "metadata": {"name": level, "labels": labels},
             }
             assert run("kubectl", "create", "-f-", stdin=json.dumps(namespace)).returncode == 0
+        assert run("kubectl", "create", "-f-", stdin=SERVICE_MONITOR).returncode == 0
+        eventually(lambda: run("kubectl", "get", "servicemonitors").returncode == 0)
         yield run
 
 
@@ -137,6 +168,71 @@ def test_vendor_gives_its_resource_and_devices(vendor, resource, devices):
     assert f"--devices={devices}" in daemon["args"]
 
 
+def variant(name):
+    return yaml.safe_load((CHART / f"ci/{name}-values.yaml").read_text())
+
+
+def test_any_resource_can_name_the_gpu():
+    gpu = {"vendor": "intel", "resource": "gpu.intel.com/i915"}
+    daemon = container(render({"mode": "node", "gpu": gpu}))
+    assert daemon["resources"] == {"limits": {"gpu.intel.com/i915": 1}}
+    assert "--devices=xpu:0" in daemon["args"]
+
+
+def test_pod_takes_the_users_additions():
+    values = variant("download") | {"mode": "node", "env": [{"name": "A", "value": "b: c"}]}
+    values["podLabels"]["app.kubernetes.io/name"] = "other"
+    values["initContainers"].append({"name": "own", "securityContext": {"runAsUser": 7}})
+    objects = render(values)
+    workload, daemon = objects["DaemonSet"]["spec"], container(objects)
+    pod = workload["template"]["spec"]
+    labels = workload["selector"]["matchLabels"] | {"team": "inference"}
+    assert workload["template"]["metadata"]["labels"] == labels
+    assert daemon["env"] == values["env"]
+    assert [each["name"] for each in pod["initContainers"]] == ["socket-dir", "download", "own"]
+    contexts = [each["securityContext"] for each in pod["initContainers"][1:]]
+    assert contexts == [daemon["securityContext"], {"runAsUser": 7}]
+    account = objects["ServiceAccount"]["metadata"]
+    assert pod["serviceAccountName"] == account["name"]
+    assert account["annotations"] == values["serviceAccount"]["annotations"]
+    assert objects["NetworkPolicy"]["spec"]["egress"] == values["networkPolicy"]["egress"]
+
+
+def test_existing_service_account_is_not_made_again():
+    objects = render({"mode": "node", "serviceAccount": {"name": "mine"}})
+    assert objects["DaemonSet"]["spec"]["template"]["spec"]["serviceAccountName"] == "mine"
+    assert set(objects) == {"DaemonSet", "NetworkPolicy"}
+
+
+def test_service_monitor_finds_the_metrics_alone():
+    objects = render(variant("download"))
+    monitor = objects["ServiceMonitor"]
+    wanted = monitor["spec"]["selector"]["matchLabels"].items()
+    found = [kind for kind, each in objects.items() if wanted <= each["metadata"]["labels"].items()]
+    assert found == ["Metrics"] and monitor["metadata"]["labels"]["release"] == "prometheus"
+    [port] = objects["Metrics"]["spec"]["ports"]
+    assert monitor["spec"]["endpoints"] == [{"port": port["name"], "interval": "15s"}]
+    assert port["targetPort"] in [each["name"] for each in container(objects)["ports"]]
+
+
+def test_vllm_mode_gives_expertd_serve_arguments_that_it_takes():
+    awkward = "--model_name=it's a \\ name"
+    values = variant("vllm") | {"flags": [awkward], "env": [{"name": "HOME", "value": "/h"}]}
+    objects = render(values)
+    server = container(objects)
+    options = _command.parse(server["args"])
+    assert (server["command"], options.model) == (["expertd-serve"], "/models/Qwen3-30B-A3B")
+    assert options.vllm_arguments == [
+        "--port=8000",
+        "--served-model-name=Qwen3-30B-A3B",
+        "--max-model-len=16384",
+    ]
+    assert {"--devices=cuda:0,cpu", awkward} <= set(options.daemon_flags)
+    assert [each["value"] for each in server["env"] if each["name"] == "HOME"] == ["/h"]
+    assert objects["Service"]["spec"]["ports"][0]["targetPort"] == "http"
+    assert objects["NetworkPolicy"]["spec"]["ingress"][0]["ports"] == [{"port": "http"}]
+
+
 def test_host_memory_is_listed_only_for_spilling():
     values = {"mode": "node", "gpu": {"vendor": "nvidia"}, "model": {"spill": True}}
     assert "--devices=cuda:0,cpu" in container(render(values))["args"]
@@ -144,19 +240,21 @@ def test_host_memory_is_listed_only_for_spilling():
 
 
 def test_cache_takes_a_card_that_no_frontend_shares():
-    def budgets(spill=True, claim="", flags=()):
+    def budgets(spill=True, claim="", resource="", flags=()):
         model = {"spill": spill, "volume": {"emptyDir": {}}}
-        gpu = {"vendor": "nvidia", "claim": claim}
+        gpu = {"vendor": "nvidia", "claim": claim, "resource": resource}
         daemon = container(render({"mode": "node", "gpu": gpu, "model": model, "flags": flags}))
         return [each for each in daemon["args"] if "budget" in each]
 
     assert budgets() == ["--budget_mib=1048576"]
     assert budgets(flags=["--budget-mib=9"]) == ["--budget-mib=9"]
     assert budgets(claim="card") == budgets(spill=False) == []
+    assert budgets(resource="nvidia.com/mig-1g.10gb") == ["--budget_mib=1048576"]
+    assert budgets(resource="nvidia.com/gpu.shared") == []
 
 
 def test_shards_are_a_stateful_set_behind_a_headless_service():
-    objects = render(yaml.safe_load((CHART / "ci/sharded-values.yaml").read_text()))
+    objects = render(variant("sharded"))
     service, pods, daemon = objects["Service"], objects["StatefulSet"]["spec"], container(objects)
     assert service["spec"]["clusterIP"] == "None"
     assert (pods["replicas"], pods["serviceName"]) == (32, service["metadata"]["name"])
@@ -165,7 +263,7 @@ def test_shards_are_a_stateful_set_behind_a_headless_service():
 
 
 def test_shard_serves_on_until_clients_have_found_its_replica():
-    values = yaml.safe_load((CHART / "ci/sharded-values.yaml").read_text())
+    values = variant("sharded")
     objects = render(values)
     pods = objects["StatefulSet"]["spec"]
     wait = pods["minReadySeconds"]
@@ -235,6 +333,10 @@ def test_policy_without_peers_admits_nobody():
         ("{mode: node, model: {loadable: true}}", "model.loadable need model.volume"),
         ("{mode: node, model: {admins: [a]}}", "model.admins needs"),
         ("{mode: node, gpu: {claim: a}}", "gpu.claim needs gpu.vendor"),
+        ("{mode: node, gpu: {resource: a/b}}", "gpu.resource needs gpu.vendor"),
+        ("{mode: node, gpu: {vendor: amd, resource: a/b, claim: c}}", "not both"),
+        ("{mode: vllm}", "needs vllm.image"),
+        ("{mode: vllm, vllm: {image: a}}", "needs model.volume and model.path"),
     ],
 )
 def test_bad_values_name_their_cause(values, cause):

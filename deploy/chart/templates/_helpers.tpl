@@ -22,6 +22,31 @@ image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .
 imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- end }}
 
+{{- define "expertd.serviceAccount" -}}
+{{ .Values.serviceAccount.name | default (.Values.serviceAccount.create | ternary (include "expertd.name" .) "") }}
+{{- end }}
+
+{{- define "expertd.confined" -}}
+allowPrivilegeEscalation: false
+readOnlyRootFilesystem: true
+capabilities: {drop: [ALL]}
+{{- end }}
+
+{{- /* Named, so that a missing driver fails the start and does not leave the work to the CPU. */}}
+{{- define "expertd.devices" -}}
+{{- $v := .Values }}
+{{- $devices := list }}
+{{- with get (dict "nvidia" "cuda" "amd" "hip" "intel" "xpu") $v.gpu.vendor }}
+  {{- $module := . }}
+  {{- range until (int $v.gpu.count) }}{{ $devices = append $devices (printf "%s:%d" $module .) }}{{ end }}
+{{- else }}
+  {{- if $v.gpu.claim }}{{ fail "gpu.claim needs gpu.vendor" }}{{ end }}
+  {{- if $v.gpu.resource }}{{ fail "gpu.resource needs gpu.vendor" }}{{ end }}
+{{- end }}
+{{- if or $v.model.spill (not $devices) }}{{ $devices = append $devices "cpu" }}{{ end }}
+{{- print "--devices=" (join "," $devices) }}
+{{- end }}
+
 {{- define "expertd.args" -}}
 {{- $v := .Values }}
 {{- $args := list "--log_format=json" (printf "--stop_seconds=%d" (int $v.stopSeconds)) }}
@@ -42,16 +67,7 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
   {{- $args = append $args (print "--map_weights=" ($v.node.mapWeights | default "off")) }}
 {{- end }}
 
-{{- /* Named, so that a missing driver fails the start and does not leave the work to the CPU. */}}
-{{- $devices := list }}
-{{- with get (dict "nvidia" "cuda" "amd" "hip" "intel" "xpu") $v.gpu.vendor }}
-  {{- $module := . }}
-  {{- range until (int $v.gpu.count) }}{{ $devices = append $devices (printf "%s:%d" $module .) }}{{ end }}
-{{- else }}
-  {{- if $v.gpu.claim }}{{ fail "gpu.claim needs gpu.vendor" }}{{ end }}
-{{- end }}
-{{- if or $v.model.spill (not $devices) }}{{ $devices = append $devices "cpu" }}{{ end }}
-{{- $args = concat $args (list $listen (print "--devices=" (join "," $devices))) }}
+{{- $args = concat $args (list $listen (include "expertd.devices" .)) }}
 
 {{- if $v.model.volume }}
   {{- $models := $v.model.others }}
@@ -61,8 +77,8 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
     {{- if or .name (gt (len $models) 1) }}{{ $args = append $args (print "--model_name=" (.name | default "")) }}{{ end }}
   {{- end }}
   {{- if $v.model.loadable }}{{ $args = append $args "--model_root=/models" }}{{ end }}
-  {{- /* Without a budget, a cache leaves room for a frontend. Only a claim lets one share the card. */}}
-  {{- $alone := and (ne $v.gpu.vendor "none") (not $v.gpu.claim) }}
+  {{- /* Without a budget, a cache leaves room for a frontend. A claim or a shared resource may bring one. */}}
+  {{- $alone := and (ne $v.gpu.vendor "none") (not $v.gpu.claim) (not (hasSuffix ".shared" $v.gpu.resource)) }}
   {{- if and $v.model.spill $alone (not (regexMatch "budget[-_]mib" (join " " $v.flags))) }}
     {{- $args = append $args "--budget_mib=1048576" }}
   {{- end }}

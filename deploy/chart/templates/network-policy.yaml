@@ -13,12 +13,16 @@ spec:
   {{- /* A rule without peers would admit everyone. */}}
   {{- $rules := list }}
   {{- if and .clients (ne $.Values.mode "node") }}
-    {{- $rules = append $rules (dict "from" .clients "ports" (list (dict "port" "grpc"))) }}
+    {{- $port := eq $.Values.mode "vllm" | ternary "http" "grpc" }}
+    {{- $rules = append $rules (dict "from" .clients "ports" (list (dict "port" $port))) }}
   {{- end }}
   {{- if .monitors }}
     {{- $rules = append $rules (dict "from" .monitors "ports" (list (dict "port" "metrics"))) }}
   {{- end }}
   ingress:
     {{- toYaml $rules | nindent 4 }}
+  {{- with .egress }}
+  egress: {{ toJson . }}
+  {{- end }}
 {{- end }}
 {{- end }}

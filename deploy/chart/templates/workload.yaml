@@ -1,17 +1,28 @@
 {{- $v := .Values }}
 {{- $node := eq $v.mode "node" }}
 {{- $sharded := eq $v.mode "sharded" }}
+{{- $vllm := eq $v.mode "vllm" }}
 {{- $linger := and $sharded (gt (int $v.replicas) 1) | ternary 45 0 }}
-{{- $tls := and (not $node) $v.network.tls.secret }}
+{{- $tls := and (not $node) (not $vllm) $v.network.tls.secret }}
 {{- $resources := deepCopy $v.resources }}
 {{- if and (ne $v.gpu.vendor "none") (not $v.gpu.claim) }}
-  {{- $name := get (dict "nvidia" "nvidia.com/gpu" "amd" "amd.com/gpu" "intel" "gpu.intel.com/xe") $v.gpu.vendor }}
+  {{- $name := $v.gpu.resource | default (get (dict "nvidia" "nvidia.com/gpu" "amd" "amd.com/gpu" "intel" "gpu.intel.com/xe") $v.gpu.vendor) }}
   {{- $resources = merge $resources (dict "limits" (dict $name $v.gpu.count)) }}
 {{- else if $v.gpu.claim }}
+  {{- if $v.gpu.resource }}{{ fail "set gpu.claim or gpu.resource, not both" }}{{ end }}
   {{- $resources = merge $resources (dict "claims" (list (dict "name" "gpu"))) }}
 {{- end }}
+{{- $env := list }}
+{{- if $sharded }}
+  {{- $index := dict "fieldRef" (dict "fieldPath" "metadata.labels['apps.kubernetes.io/pod-index']") }}
+  {{- $env = append $env (dict "name" "POD_INDEX" "valueFrom" $index) }}
+{{- else if $vllm }}
+  {{- $defaults := include "expertd.vllmVariables" . | fromYaml }}
+  {{- range $v.env }}{{ $defaults = omit $defaults .name }}{{ end }}
+  {{- range $name, $value := $defaults }}{{ $env = append $env (dict "name" $name "value" $value) }}{{ end }}
+{{- end }}
 apiVersion: apps/v1
-kind: {{ get (dict "network" "Deployment" "node" "DaemonSet" "sharded" "StatefulSet") $v.mode }}
+kind: {{ get (dict "network" "Deployment" "vllm" "Deployment" "node" "DaemonSet" "sharded" "StatefulSet") $v.mode }}
 metadata:
   {{- include "expertd.metadata" . | nindent 2 }}
 spec:
@@ -37,15 +48,18 @@ spec:
   template:
     metadata:
       labels:
-        {{- include "expertd.selector" . | nindent 8 }}
+        {{- merge (include "expertd.selector" . | fromYaml) $v.podLabels | toYaml | nindent 8 }}
       annotations:
         {{- merge (deepCopy $v.podAnnotations) (dict "prometheus.io/scrape" "true" "prometheus.io/port" (toString (int $v.metricsPort))) | toYaml | nindent 8 }}
     spec:
+      {{- with include "expertd.serviceAccount" . }}
+      serviceAccountName: {{ quote . }}
+      {{- end }}
       automountServiceAccountToken: false
       # A Service named expertd would set variables that begin with EXPERTD_.
       enableServiceLinks: false
-      # By then a daemon that is stuck has ended itself.
-      terminationGracePeriodSeconds: {{ add $linger (mul 2 $v.stopSeconds) 10 }}
+      # By then a daemon that is stuck has ended itself. vLLM gets 30 seconds before it.
+      terminationGracePeriodSeconds: {{ add $linger (mul 2 $v.stopSeconds) 10 ($vllm | ternary 30 0) }}
       securityContext:
         runAsNonRoot: true
         runAsUser: {{ int $v.user }}
@@ -54,8 +68,9 @@ spec:
         supplementalGroups: {{ toJson . }}
         {{- end }}
         seccompProfile: {type: RuntimeDefault}
-      {{- if $node }}
+      {{- if or $node $v.initContainers }}
       initContainers:
+        {{- if $node }}
         # The kubelet makes a hostPath for root, and fsGroup does not apply to one.
         - name: socket-dir
           {{- include "expertd.image" . | nindent 10 }}
@@ -68,17 +83,20 @@ spec:
             capabilities: {drop: [ALL], add: [CHOWN]}
           volumeMounts:
             - {name: socket, mountPath: /run/expertd}
+        {{- end }}
+        {{- range $v.initContainers }}
+        {{- $confined := include "expertd.confined" $ | fromYaml }}
+        - {{ set (deepCopy .) "securityContext" (.securityContext | default $confined) | toJson }}
+        {{- end }}
       {{- end }}
       containers:
         - name: expertd
+          {{- if $vllm }}
+          {{- include "expertd.vllmContainer" . | nindent 10 }}
+          {{- else }}
           {{- include "expertd.image" . | nindent 10 }}
           args:
             {{- include "expertd.args" . | nindent 12 }}
-          {{- if $sharded }}
-          env:
-            - name: POD_INDEX
-              valueFrom: {fieldRef: {fieldPath: "metadata.labels['apps.kubernetes.io/pod-index']"}}
-          {{- end }}
           {{- if $linger }}
           # Older controllers ignore minReadySeconds under Parallel, so a pod that goes also serves
           # on for that long.
@@ -103,12 +121,14 @@ spec:
             grpc: {port: {{ int $v.healthPort }}, service: readiness}
             periodSeconds: 5
             timeoutSeconds: 5
+          {{- end }}
+          {{- with concat $env $v.env }}
+          env: {{ toJson . }}
+          {{- end }}
           resources:
             {{- toYaml $resources | nindent 12 }}
           securityContext:
-            allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
-            capabilities: {drop: [ALL]}
+            {{- include "expertd.confined" . | nindent 12 }}
           terminationMessagePolicy: FallbackToLogsOnError
           volumeMounts:
             - {name: socket, mountPath: /run/expertd}
@@ -117,6 +137,10 @@ spec:
             {{- end }}
             {{- if $tls }}
             - {name: tls, mountPath: /tls, readOnly: true}
+            {{- end }}
+            {{- if $vllm }}
+            - {name: scratch, mountPath: /tmp}
+            - {name: shm, mountPath: /dev/shm}
             {{- end }}
       volumes:
         - name: socket
@@ -132,6 +156,11 @@ spec:
         {{- if $tls }}
         - name: tls
           secret: {secretName: {{ quote $v.network.tls.secret }}}
+        {{- end }}
+        {{- if $vllm }}
+        - {name: scratch, emptyDir: {}}
+        # A pod's own has only 64 MiB.
+        - {name: shm, emptyDir: {medium: Memory}}
         {{- end }}
       {{- with $v.gpu.claim }}
       resourceClaims:
