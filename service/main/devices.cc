@@ -1,27 +1,72 @@
 #include "service/main/devices.h"
 
 #include <algorithm>
+#include <map>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "kernels/layer/module.h"
 #include "service/base/status.h"
 #include "service/cache/expert_cache.h"
+#include "service/main/gpu_presence.h"
 #include "service/main/stated_gpu.h"
 #include "spdlog/spdlog.h"
 
 namespace expertd::service {
 namespace {
 
-std::vector<std::string> PresentDevices(const std::string& module_directory) {
-  std::vector<std::string> names;
-  for (const char* const kind : {"cuda", "hip", "xpu"}) {
-    const absl::StatusOr<const ExpertdModule*> module = LoadModule(module_directory, kind);
-    const absl::StatusOr<int> count = module.ok() ? CountDevices(**module) : module.status();
-    if (!count.ok()) spdlog::info("no {} devices: {}", kind, std::string(count.status().message()));
-    for (int i = 0; i < count.value_or(0); ++i) names.push_back(absl::StrCat(kind, ":", i));
+using OpenedDevices = std::vector<std::unique_ptr<Device>>;
+
+absl::StatusOr<std::unique_ptr<Device>> OpenNamed(const DeviceFlags& flags,
+                                                  const std::string& name) {
+  absl::StatusOr<std::unique_ptr<Device>> device = Device::Open(
+      flags.module_directory, name, name.starts_with("cuda:") ? flags.cuda : flags.cpu);
+  if (!device.ok()) {
+    return absl::Status(device.status().code(),
+                        absl::StrCat("cannot open ", name, ": ", device.status().message()));
   }
-  names.emplace_back("cpu");
-  return names;
+  const ExpertdDeviceInfo& info = (*device)->info();
+  spdlog::info("{}: {}, {}, {} MiB", (*device)->name(), info.description, info.isa,
+               info.total_bytes >> 20);
+  return device;
+}
+
+// Every GPU that opens. It fails if there are GPUs and none does: the CPU would serve in their
+// place, many times more slowly.
+absl::StatusOr<OpenedDevices> OpenAllGpus(const DeviceFlags& flags) {
+  OpenedDevices gpus;
+  std::vector<std::string> faults;
+  std::map<std::string, std::string> absences;  // Why a kind has no devices.
+  for (const std::string kind : {"cuda", "hip", "xpu"}) {
+    const absl::StatusOr<const ExpertdModule*> module = LoadModule(flags.module_directory, kind);
+    const absl::StatusOr<int> count = module.ok() ? CountDevices(**module) : module.status();
+    if (const std::string cause(count.status().message()); !count.ok()) {
+      if (kind == "cuda" && NvidiaDriverHasGpu()) {
+        faults.push_back(absl::StrCat("cannot use NVIDIA's GPUs: ", cause));
+      } else {
+        spdlog::info("no {} devices: {}", kind, cause);
+        absences[kind] = cause;
+      }
+    }
+    for (int i = 0; i < count.value_or(0); ++i) {
+      absl::StatusOr<std::unique_ptr<Device>> gpu = OpenNamed(flags, absl::StrCat(kind, ":", i));
+      if (absl::IsInvalidArgument(gpu.status())) return gpu.status();  // A bad flag.
+      if (gpu.ok()) {
+        gpus.push_back(*std::move(gpu));
+      } else {
+        faults.emplace_back(gpu.status().message());  // Too old, say, or another process's.
+      }
+    }
+  }
+  if (gpus.empty() && !faults.empty()) {
+    return absl::FailedPreconditionError(absl::StrCat(
+        absl::StrJoin(faults, "; "), ". To serve on the CPU alone, pass --devices=cpu"));
+  }
+  for (const std::string& fault : faults) spdlog::warn("{}", fault);
+  if (!gpus.empty()) return gpus;
+  for (const std::string& kind : GpuKindsOnBus())
+    spdlog::warn("the CPU serves, though the PCI bus has a GPU for {}: {}", kind, absences[kind]);
+  return gpus;
 }
 
 absl::Status CheckNamedOnce(absl::Span<const std::unique_ptr<Device>> earlier,
@@ -54,27 +99,16 @@ absl::StatusOr<std::vector<std::unique_ptr<Device>>> OpenStatedDevices(
 
 absl::StatusOr<std::vector<std::unique_ptr<Device>>> OpenDevices(const DeviceFlags& flags) {
   if (flags.names.empty()) return absl::InvalidArgumentError("--devices names no device");
-  const bool automatic = flags.names == std::vector<std::string>{"auto"};
-  std::vector<std::unique_ptr<Device>> devices;
-  for (const std::string& name : automatic ? PresentDevices(flags.module_directory) : flags.names) {
-    const bool cuda = name.starts_with("cuda:");
-    absl::StatusOr<std::unique_ptr<Device>> device =
-        Device::Open(flags.module_directory, name, cuda ? flags.cuda : flags.cpu);
-    if (!device.ok()) {
-      const std::string message =
-          absl::StrCat("cannot open ", name, ": ", device.status().message());
-      // A GPU may be too old, or taken by another process; a bad flag is never passed over.
-      if (!automatic || name == "cpu" || absl::IsInvalidArgument(device.status())) {
-        return absl::Status(device.status().code(), message);
-      }
-      spdlog::warn("{}", message);
-      continue;
-    }
-    const Device& opened = **device;
-    EXPERTD_RETURN_IF_ERROR(CheckNamedOnce(devices, opened));
-    spdlog::info("{}: {}, {}, {} MiB", opened.name(), opened.info().description, opened.info().isa,
-                 opened.info().total_bytes >> 20);
-    devices.push_back(*std::move(device));
+  OpenedDevices devices;
+  if (flags.names == std::vector<std::string>{"auto"}) {
+    EXPERTD_ASSIGN_OR_RETURN(devices, OpenAllGpus(flags));
+    EXPERTD_ASSIGN_OR_RETURN(devices.emplace_back(), OpenNamed(flags, "cpu"));
+    return devices;
+  }
+  for (const std::string& name : flags.names) {
+    EXPERTD_ASSIGN_OR_RETURN(std::unique_ptr<Device> device, OpenNamed(flags, name));
+    EXPERTD_RETURN_IF_ERROR(CheckNamedOnce(devices, *device));
+    devices.push_back(std::move(device));
   }
   return devices;
 }

@@ -22,7 +22,8 @@ struct DeviceFlags {
   DeviceOptions cuda;
 };
 
-// At least one, in order. A device that is named and absent is an error.
+// At least one, in order. A device that is named and absent is an error, and so with "auto" is a
+// machine that has GPUs of which none opens.
 absl::StatusOr<std::vector<std::unique_ptr<Device>>> OpenDevices(const DeviceFlags& flags);
 
 // For ModelOptions::cache_cpu. It is empty if the CPU is not among the devices.

@@ -20,3 +20,6 @@ add_test(NAME demo_without_tmpdir COMMAND expertd_demo)
 set_tests_properties(demo_without_tmpdir PROPERTIES
   ENVIRONMENT TMPDIR=${CMAKE_CURRENT_BINARY_DIR}/absent
   PASS_REGULAR_EXPRESSION "TMPDIR names a folder")
+if(NOT TARGET expertd_cuda)  # The daemon would refuse to pass over a GPU that it can see.
+  set_tests_properties(demo PROPERTIES ENVIRONMENT CUDA_VISIBLE_DEVICES=)
+endif()

@@ -10,6 +10,7 @@
 #include <mutex>
 #include <set>
 #include <span>
+#include <string>
 #include <thread>
 #include <utility>
 #include <vector>
@@ -116,7 +117,6 @@ extern "C" {
 // NOLINTBEGIN(bugprone-macro-parentheses,readability-identifier-naming)
 #define EXPERTD_SUCCEEDS(name) \
   int name() { return 0; }
-EXPERTD_SUCCEEDS(cuInit)
 EXPERTD_SUCCEEDS(cuGetErrorString)
 EXPERTD_SUCCEEDS(cuDeviceGet)
 EXPERTD_SUCCEEDS(cuDeviceGetUuid_v2)
@@ -133,6 +133,10 @@ EXPERTD_SUCCEEDS(cuModuleUnload)
 EXPERTD_SUCCEEDS(cuThreadExchangeStreamCaptureMode)
 #undef EXPERTD_SUCCEEDS
 
+int cuInit() {
+  const char* const result = std::getenv("EXPERTD_MOCK_INIT_RESULT");
+  return result == nullptr ? 0 : std::stoi(result);
+}
 int cuDeviceGetCount(int* count) { return *count = 1, 0; }
 int cuOccupancyMaxPotentialClusterSize(int* blocks) { return *blocks = Driver().cluster_blocks, 0; }
 int cuMemHostGetDevicePointer_v2(void** address, void* data) { return *address = data, 0; }

@@ -17,11 +17,13 @@ pytest.register_assert_rewrite("sharing")
 @pytest.fixture(scope="session")
 def cuda():
     """Skips the test without a GPU, or fails it if EXPERTD_REQUIRE_DEVICES lists cuda:0."""
-    with expertd.launch(devices="auto") as probe:
-        if "cuda:0" in [device.name for device in probe.devices()]:
+    try:
+        with expertd.launch(devices="cuda:0"):
             return "cuda:0"
+    except expertd.Error as error:
+        cause = error.message
     if "cuda:0" in os.environ.get("EXPERTD_REQUIRE_DEVICES", "").split(","):
-        pytest.fail("cuda:0 is required, but the daemon has no such device")
+        pytest.fail(f"cuda:0 is required, but {cause}")
     pytest.skip("no cuda:0")
 
 

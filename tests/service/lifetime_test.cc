@@ -65,15 +65,10 @@ TEST(Start, DescribeNeedsNoDevice) {
   EXPECT_EQ(WaitFor(Spawn(words)), 0);
 }
 
-TEST(Start, MissingDriverIsALogLineUnlessItsDeviceIsNamed) {
+TEST(Start, NamedDeviceNeedsItsDriver) {
   const Modules modules;
   modules.Set("no_driver");
   fs::rename(modules.path() / "libexpertd_mock.so", modules.path() / "libexpertd_cuda.so");
-  const Daemon daemon =
-      Must(Daemon::Launch({.flags = {modules.flag()}, .log_file = modules.path() / "log"}));
-  EXPECT_EQ(Must(Must(Client::Connect({daemon.address()})).ListDevices()).devices.at(0).name,
-            "cpu");
-  EXPECT_THAT(ReadFile(modules.path() / "log"), HasSubstr("the driver is missing"));
   EXPECT_THAT(Launch({.devices = "cuda:0", .flags = {modules.flag()}}),
               FailsToStart("the driver is missing"));
 }

@@ -22,7 +22,7 @@
 //
 // With `sharing`, frontends can map its weights: see mock_sharing.cc. With `small` a device has
 // 6 MiB, with `medium` 10 and with `large` 2048. With `crowded` another process has taken 4 of
-// them.
+// them. With old_card0 or old_card1, that device does not open.
 
 #include "tests/service/mock_gpu.h"
 
@@ -349,8 +349,10 @@ ExpertdModule MakeModule() {
   ExpertdModule module = Cpu();
   module.name = "mock";
   module.count_devices = CountDevices;
-  module.open_device = [](int32_t, const ExpertdDeviceOptions* options, ExpertdDevice** device,
-                          ExpertdError* error) {
+  module.open_device = [](int32_t index, const ExpertdDeviceOptions* options,
+                          ExpertdDevice** device, ExpertdError* error) {
+    if (On(("old_card" + std::to_string(index)).c_str()))
+      return Fail(error, EXPERTD_UNAVAILABLE, "the card is too old");
     const ExpertdDeviceOptions uncapped = {.threads = options->threads};
     return Cpu().open_device(0, &uncapped, device, error);
   };

@@ -1,9 +1,10 @@
 // Finding, opening and describing GPUs.
 
+#include <dlfcn.h>
+
 #include <algorithm>
 #include <charconv>
 #include <cstdio>
-#include <cstring>
 #include <memory>
 #include <string_view>
 #include <vector>
@@ -29,6 +30,16 @@ ExpertdCode CountDevices(int32_t* count, ExpertdError* error) {
   int driver = 0;
   if (cudaDriverGetVersion(&driver) == cudaSuccess && driver == 0) {
     return Fail(error, EXPERTD_UNAVAILABLE, "no NVIDIA driver is installed");
+  }
+  if (result == cudaErrorInsufficientDriver) {
+    // A runtime works with any driver of its major release.
+    constexpr int kMajor = CUDART_VERSION / 1000;
+    return Fail(error, EXPERTD_UNAVAILABLE,
+                "the NVIDIA driver is for CUDA %d.%d, but this build needs one for CUDA %d%s",
+                driver / 1000, driver % 1000 / 10, kMajor,
+                kMajor == 12   ? ", which is release 525 or later"
+                : kMajor == 13 ? ", which is release 580 or later"
+                               : "");
   }
   return Fail(error, EXPERTD_UNAVAILABLE, "%s", cudaGetErrorString(result));
 }
@@ -86,7 +97,8 @@ ExpertdCode OpenDevice(int32_t index, const ExpertdDeviceOptions* options, Exper
                 device->properties.name, device->capability, kOldestCapability);
   }
   if (!device->properties.canUseHostPointerForRegisteredMem) {
-    return Fail(error, EXPERTD_UNAVAILABLE, "%.100s cannot use pinned memory at its host address",
+    return Fail(error, EXPERTD_UNAVAILABLE,
+                "%.100s cannot use pinned memory at its host address, as under WSL2",
                 device->properties.name);
   }
   if (const ExpertdCode code = ApplyCap(options->max_isa, *device, error)) return code;
@@ -103,12 +115,24 @@ bool IsTimeSliced(int index) {
   return cudaDeviceGetAttribute(&shared, kMpsEnabled, index) == cudaSuccess && shared == 0;
 }
 
+// By the calls that clients make, which give a MIG instance its own UUID. cudaDeviceProp's may be
+// that of the whole card.
+ExpertdCode ReadUuid(int index, uint8_t* uuid, ExpertdError* error) {
+  static void* const driver = dlopen("libcuda.so.1", RTLD_NOW);
+  static const auto get = reinterpret_cast<int (*)(int*, int)>(dlsym(driver, "cuDeviceGet"));
+  static const auto get_uuid =
+      reinterpret_cast<int (*)(uint8_t*, int)>(dlsym(driver, "cuDeviceGetUuid_v2"));
+  int handle = 0;
+  if (get && get_uuid && get(&handle, index) == 0 && get_uuid(uuid, handle) == 0) return EXPERTD_OK;
+  return Fail(error, EXPERTD_INTERNAL, "the driver gives no UUID for GPU %d", index);
+}
+
 ExpertdCode DescribeDevice(ExpertdDevice* device, ExpertdDeviceInfo* info, ExpertdError* error) {
   EXPERTD_CUDA_TRY(cudaSetDevice(device->index));
   EXPERTD_CUDA_TRY(cudaMemGetInfo(&info->free_bytes, &info->total_bytes));
   std::snprintf(info->description, sizeof info->description, "%.127s", device->properties.name);
   std::snprintf(info->isa, sizeof info->isa, "sm_%d", device->capability);
-  std::memcpy(info->uuid, device->properties.uuid.bytes, sizeof info->uuid);
+  if (const ExpertdCode code = ReadUuid(device->index, info->uuid, error)) return code;
   info->compute_units = device->properties.multiProcessorCount;
   info->host_memory = false;
   info->can_export = device->can_export;

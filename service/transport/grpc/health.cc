@@ -1,11 +1,10 @@
 #include "service/transport/grpc/health.h"
 
-#include <google/protobuf/wrappers.pb.h>
-
 #include <algorithm>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "grpc/health/v1/health.pb.h"
 #include "grpcpp/ext/health_check_service_server_builder_option.h"
 #include "grpcpp/generic/async_generic_service.h"
 #include "grpcpp/grpcpp.h"
@@ -19,6 +18,8 @@
 namespace expertd::service {
 namespace {
 
+using HealthReply = grpc::health::v1::HealthCheckResponse;
+
 constexpr size_t kMaxHealthRequestBytes = 4096;
 
 absl::StatusOr<std::string> ServiceNamedIn(grpc::ByteBuffer& request) {
@@ -30,8 +31,8 @@ absl::StatusOr<std::string> ServiceNamedIn(grpc::ByteBuffer& request) {
   }
   grpc::Slice bytes;
   request.DumpToSingleSlice(&bytes);
-  google::protobuf::StringValue name;  // It has the same one field as a HealthCheckRequest.
-  if (name.ParseFromArray(bytes.begin(), static_cast<int>(bytes.size()))) return name.value();
+  grpc::health::v1::HealthCheckRequest parsed;
+  if (parsed.ParseFromArray(bytes.begin(), static_cast<int>(bytes.size()))) return parsed.service();
   return absl::InvalidArgumentError("the request is not a HealthCheckRequest");
 }
 
@@ -53,9 +54,13 @@ class Health::Reactor final : public grpc::ServerGenericBidiReactor {
   void Update() {
     const std::optional<bool> serving = health_.IsServing(service_);
     if (!serving && !watching_) return End({grpc::NOT_FOUND, "service name unknown"});
-    const ServingStatus status = !serving ? kServiceUnknown : *serving ? kServing : kNotServing;
+    const HealthReply::ServingStatus status = !serving   ? HealthReply::SERVICE_UNKNOWN
+                                              : *serving ? HealthReply::SERVING
+                                                         : HealthReply::NOT_SERVING;
     if (ended_ || writing_ || std::exchange(sent_, status) == status) return;
-    const grpc::Slice bytes(std::string{'\x08', status});  // Field 1, as a varint.
+    HealthReply reply;
+    reply.set_status(status);
+    const grpc::Slice bytes(reply.SerializeAsString());
     reply_ = grpc::ByteBuffer(&bytes, 1);
     writing_ = true;
     ended_ = !watching_;
@@ -63,9 +68,6 @@ class Health::Reactor final : public grpc::ServerGenericBidiReactor {
   }
 
  private:
-  // HealthCheckResponse.ServingStatus.
-  enum ServingStatus : char { kUnsent, kServing, kNotServing, kServiceUnknown };
-
   void OnReadDone(bool ok) override {
     const absl::StatusOr<std::string> service =
         ok ? ServiceNamedIn(request_) : absl::InvalidArgumentError("the call has no request");
@@ -105,7 +107,7 @@ class Health::Reactor final : public grpc::ServerGenericBidiReactor {
   grpc::ByteBuffer request_;
   grpc::ByteBuffer reply_;
   std::string service_;
-  ServingStatus sent_ = kUnsent;
+  HealthReply::ServingStatus sent_ = HealthReply::UNKNOWN;
   bool writing_ = false;
   bool ended_ = false;
 };
