@@ -1,10 +1,12 @@
 expertd_library(expertd_npy SOURCES npy.cc PUBLIC expertd_client PRIVATE absl::strings)
 
-add_executable(expertctl bench.cc experts.cc main.cc measure.cc output.cc print.cc
-               print_experts.cc route.cc selftest.cc snapshot.cc top.cc workloads.cc)
+add_executable(expertctl bench.cc experts.cc help.cc main.cc measure.cc print.cc
+               print_experts.cc route.cc selftest.cc snapshot.cc top.cc workloads.cc
+               base/output.cc
+               doctor/doctor.cc doctor/frontends.cc doctor/machine.cc doctor/reach.cc)
 expertd_expose_headers(expertctl PRIVATE)
 expertd_unity(expertctl)
-target_link_libraries(expertctl PRIVATE expertd_client expertd_common expertd_npy absl::flags
+target_link_libraries(expertctl PRIVATE expertd_client expertd_common expertd_npy absl::cleanup absl::flags
                       absl::flags_parse absl::flags_usage
                       absl::str_format absl::strings absl::synchronization
                       nlohmann_json::nlohmann_json)

@@ -13,18 +13,17 @@
 #include "client/cpp/base/macros.h"
 
 ABSL_FLAG(std::vector<std::string>, ops, {},
-          "bench: some of empty, topk_softmax, moe_layer and walk; by default the first three");
+          "Some of empty, topk_softmax, moe_layer and walk; by default the first three");
 ABSL_FLAG(std::vector<std::string>, tokens, std::vector<std::string>({"1", "16", "128"}),
-          "bench: the token counts");
-ABSL_FLAG(std::vector<std::string>, clients, {"1"},
-          "bench: the counts of clients that call at once");
+          "The token counts");
+ABSL_FLAG(std::vector<std::string>, clients, {"1"}, "The counts of clients that call at once");
 ABSL_FLAG(std::vector<std::string>, doors, {},
-          "bench: some of unary, stream, ring and auto; by default each that the address has");
-ABSL_FLAG(bool, merge, true, "bench: let the clients' calls run in one batch");
-ABSL_FLAG(absl::Duration, gap, absl::ZeroDuration(), "bench: a client's pause after each call");
-ABSL_FLAG(int64_t, experts, 128, "bench: the number of experts for topk_softmax");
-ABSL_FLAG(int64_t, calls, 2000, "bench: the most calls of a client to time in each row");
-ABSL_FLAG(absl::Duration, duration, absl::Seconds(2), "bench: the longest time for each row");
+          "Some of unary, stream, ring and auto; by default each that the address has");
+ABSL_FLAG(bool, merge, true, "Let the clients' calls run in one batch");
+ABSL_FLAG(absl::Duration, gap, absl::ZeroDuration(), "A client's pause after each call");
+ABSL_FLAG(int64_t, experts, 128, "The number of experts for topk_softmax");
+ABSL_FLAG(int64_t, calls, 2000, "The most calls of a client to time in each row");
+ABSL_FLAG(absl::Duration, duration, absl::Seconds(2), "The longest time for each row");
 
 namespace expertd::cli {
 namespace {

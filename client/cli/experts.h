@@ -10,7 +10,7 @@
 #include <utility>
 
 #include "absl/status/statusor.h"
-#include "client/cli/output.h"
+#include "client/cli/base/output.h"
 #include "expertd/client.h"
 
 namespace expertd::cli {

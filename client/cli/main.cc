@@ -2,6 +2,7 @@
 
 #include <cerrno>
 #include <cstdio>
+#include <cstdlib>
 #include <optional>
 
 #include "absl/flags/flag.h"
@@ -12,7 +13,9 @@
 #include "absl/strings/str_format.h"
 #include "absl/synchronization/mutex.h"
 #include "client/cli/commands.h"
+#include "client/cli/doctor/doctor.h"
 #include "client/cli/experts.h"
+#include "client/cli/help.h"
 #include "client/cli/print.h"
 #include "client/cli/selftest.h"
 #include "common/flag_names.h"
@@ -25,22 +28,19 @@ ABSL_FLAG(std::string, tls_cert, "", "This client's PEM certificate");
 ABSL_FLAG(std::string, tls_key, "", "Its PEM key");
 ABSL_FLAG(bool, json, false, "Print one JSON document");
 ABSL_FLAG(std::optional<absl::Duration>, timeout, std::nullopt,
-          "The limit of each call; by default 60s, and none for load and unload");
-ABSL_FLAG(int64_t, k, 8, "route and bench: experts per token");
-ABSL_FLAG(std::string, device, "", "route, bench and selftest: where to run, such as cuda:0");
-ABSL_FLAG(std::string, model, "",
-          "experts: the one model to show; bench: the model for moe_layer and walk, if there are "
-          "several");
+          "The limit of each call; by default 60s, 5s for doctor, and none for load and unload");
+ABSL_FLAG(int64_t, k, 8, "Experts per token");
+ABSL_FLAG(std::string, device, "", "Where to run, such as cuda:0");
+ABSL_FLAG(std::string, model, "", "Which model, if the daemon has several");
 ABSL_FLAG(std::optional<int64_t>, layer, std::nullopt,
-          "experts: the layer whose experts are listed; bench: the layer for moe_layer, by default "
-          "the model's first");
+          "One layer: experts lists its experts, and bench times it in place of the first");
+// The command that pip installs sets the variable to its own interpreter.
+ABSL_FLAG(std::string, python,
+          std::getenv("EXPERTCTL_PYTHON") ? std::getenv("EXPERTCTL_PYTHON") : "python3",
+          "The interpreter that frontends run in");
 
 namespace expertd::cli {
 namespace {
-
-constexpr char kUsage[] =
-    "expertctl [FLAGS] health | devices | models | load NAME | unload NAME | "
-    "route LOGITS.npy | top | experts | bench | selftest [CASES]";
 
 template <typename T>
 absl::Status Show(Format format, const absl::StatusOr<T>& result) {
@@ -61,27 +61,22 @@ absl::Status ChangeModels(const Client& client, Format format, const std::string
 }
 
 absl::Status Run(const std::vector<std::string>& words) {
+  if (absl::Status usage = CheckUsage(words); !usage.ok()) return usage;
+  const std::string& command = words[0];
   const Format format = absl::GetFlag(FLAGS_json) ? Format::kJson : Format::kText;
   const std::optional<absl::Duration> stated = absl::GetFlag(FLAGS_timeout);
-  const absl::Duration timeout = stated.value_or(absl::Seconds(60));
+  const absl::Duration timeout = stated.value_or(absl::Seconds(command == "doctor" ? 5 : 60));
   ClientOptions options = {.address = absl::GetFlag(FLAGS_address),
                            .timeout = timeout,
                            .connect_timeout = timeout,
                            .tls = {absl::GetFlag(FLAGS_tls_ca), absl::GetFlag(FLAGS_tls_cert),
                                    absl::GetFlag(FLAGS_tls_key)},
                            .alone = true};
-  if (words.size() == 2 && words[0] == "route") return Show(format, RouteFile(options, words[1]));
-  if (!words.empty() && words.size() <= 2 && words[0] == "selftest") {
-    return SelfTest(options, format, words.size() == 2 ? words[1] : "");
-  }
+  if (command == "route") return Show(format, RouteFile(options, words[1]));
+  if (command == "selftest") return SelfTest(options, format, words.size() == 2 ? words[1] : "");
 
-  const bool changes = words.size() == 2 && (words[0] == "load" || words[0] == "unload");
-  const std::string command = words.size() == 1 || changes ? words[0] : "";
-  if (!changes && command != "health" && command != "devices" && command != "models" &&
-      command != "top" && command != "experts" && command != "bench") {
-    return absl::InvalidArgumentError(absl::StrFormat("usage: %s; --help lists the flags", kUsage));
-  }
   options.lease = false;
+  if (command == "doctor") return Doctor(options, absl::GetFlag(FLAGS_python), format);
   const absl::StatusOr<Client> client = Client::Connect(options);
   if (command == "health") {
     absl::Status health = client.ok() ? client->CheckHealth() : client.status();
@@ -92,7 +87,7 @@ absl::Status Run(const std::vector<std::string>& words) {
   if (command == "devices") return Show(format, client->ListDevices());
   if (command == "models") return Show(format, client->ListModels());
   if (command == "experts") return Show(format, ReadExpertUse(*client));
-  if (changes) {
+  if (command == "load" || command == "unload") {
     return ChangeModels(*client, format, command, words[1],
                         stated.value_or(absl::InfiniteDuration()));
   }
@@ -114,18 +109,20 @@ absl::Status Run(const std::vector<std::string>& words) {
 int main(int argc, char** argv) {
   // Debian's Abseil otherwise updates a global graph on each of gRPC's locks.
   absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
-  absl::SetProgramUsageMessage(expertd::cli::kUsage);
+  absl::SetProgramUsageMessage("expertctl COMMAND [FLAGS]");
   absl::SetFlagsUsageConfig(
       {.contains_help_flags =
            [](absl::string_view file) { return absl::StrContains(file, "cli/"); },
        .version_string = [] { return "expertctl " EXPERTD_VERSION "\n"; }});
+  const bool help = expertd::cli::TakeHelpFlag(argc, argv);
   const std::set<std::string> repeated = expertd::NormaliseFlagNames(argc, argv);
-  const std::vector<char*> words = absl::ParseCommandLine(argc, argv);
+  const std::vector<char*> rest = absl::ParseCommandLine(argc, argv);
+  const std::vector<std::string> words(rest.begin() + 1, rest.end());
   for (const std::string& name : repeated) {
     absl::FPrintF(stderr, "expertctl: --%s is given more than once, and only the last counts\n",
                   name);
   }
-  absl::Status status = expertd::cli::Run({words.begin() + 1, words.end()});
+  absl::Status status = help ? expertd::cli::PrintHelp(words) : expertd::cli::Run(words);
   if (std::fflush(stdout) != 0 || std::ferror(stdout)) {
     status.Update(absl::ErrnoToStatus(errno, "cannot write the output"));
   }

@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "client/cli/base/output.h"
 #include "client/cli/commands.h"
-#include "client/cli/output.h"
 
 namespace expertd::cli {
 

@@ -13,22 +13,22 @@
 #include "client/cli/npy.h"
 #include "client/cpp/base/macros.h"
 
-ABSL_FLAG(bool, renormalize, false, "route: divide the weights by their sum");
-ABSL_FLAG(std::string, scoring, "softmax", "route: softmax, sigmoid, sqrt_softplus or none");
-ABSL_FLAG(std::string, bias, "", "route: a .npy file of [E] floats");
-ABSL_FLAG(std::string, bias_mode, "selection", "route: selection, or logits to change weights too");
-ABSL_FLAG(float, softcap, 0, "route: logits become softcap * tanh(logits / softcap)");
-ABSL_FLAG(bool, rank_by_logits, false, "route: rank by logit, so saturated scores do not tie");
-ABSL_FLAG(int64_t, n_group, 0, "route: the number of equal groups of experts");
-ABSL_FLAG(int64_t, topk_group, 0, "route: how many groups are kept");
-ABSL_FLAG(std::string, group_scoring, "auto", "route: auto, max or top2_sum");
-ABSL_FLAG(float, scale, 1, "route: multiplies the weights");
-ABSL_FLAG(bool, defer_scale, false, "route: --scale only divides the weight of shared slots");
-ABSL_FLAG(std::string, expert_scale, "", "route: a .npy file of [E] factors for the weights");
-ABSL_FLAG(std::string, is_padding, "", "route: a .npy file of [T] bools; such rows get ids -1");
-ABSL_FLAG(int64_t, shared_slots, 0, "route: how many of the k slots go to shared experts");
-ABSL_FLAG(std::string, input_ids, "", "route: a .npy file of [T] token ids, for --tid2eid");
-ABSL_FLAG(std::string, tid2eid, "", "route: a .npy file of each token id's experts");
+ABSL_FLAG(bool, renormalize, false, "Divide the weights by their sum");
+ABSL_FLAG(std::string, scoring, "softmax", "One of softmax, sigmoid, sqrt_softplus or none");
+ABSL_FLAG(std::string, bias, "", "A .npy file of [E] floats");
+ABSL_FLAG(std::string, bias_mode, "selection", "Either selection, or logits to change weights too");
+ABSL_FLAG(float, softcap, 0, "Logits become softcap * tanh(logits / softcap)");
+ABSL_FLAG(bool, rank_by_logits, false, "Rank by logit, so saturated scores do not tie");
+ABSL_FLAG(int64_t, n_group, 0, "The number of equal groups of experts");
+ABSL_FLAG(int64_t, topk_group, 0, "How many groups are kept");
+ABSL_FLAG(std::string, group_scoring, "auto", "One of auto, max or top2_sum");
+ABSL_FLAG(float, scale, 1, "Multiplies the weights");
+ABSL_FLAG(bool, defer_scale, false, "--scale only divides the weight of shared slots");
+ABSL_FLAG(std::string, expert_scale, "", "A .npy file of [E] factors for the weights");
+ABSL_FLAG(std::string, is_padding, "", "A .npy file of [T] bools; such rows get ids -1");
+ABSL_FLAG(int64_t, shared_slots, 0, "How many of the k slots go to shared experts");
+ABSL_FLAG(std::string, input_ids, "", "A .npy file of [T] token ids, for --tid2eid");
+ABSL_FLAG(std::string, tid2eid, "", "A .npy file of each token id's experts");
 
 namespace expertd::cli {
 namespace {

@@ -6,8 +6,7 @@
 #include "absl/time/clock.h"
 
 ABSL_FLAG(std::optional<absl::Duration>, interval, std::nullopt,
-          "top: the time between two updates, by default 1s; experts: count for so long, and not "
-          "since the load");
+          "The time to count over. By default top takes 1s, and experts all since the load");
 
 namespace expertd::cli {
 

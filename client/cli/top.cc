@@ -11,7 +11,7 @@
 #include "client/cli/commands.h"
 #include "client/cli/snapshot.h"
 
-ABSL_FLAG(uint32_t, count, 0, "top: how many updates to print; 0 for no end");
+ABSL_FLAG(uint32_t, count, 0, "How many updates to print; 0 for no end");
 
 namespace expertd::cli {
 namespace {

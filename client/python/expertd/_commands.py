@@ -43,4 +43,5 @@ def expertd() -> NoReturn:
 
 
 def expertctl() -> NoReturn:
+    os.environ.setdefault("EXPERTCTL_PYTHON", sys.executable)  # For `doctor`.
     _become("expertctl")

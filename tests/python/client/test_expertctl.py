@@ -3,6 +3,7 @@
 import io
 import itertools
 import json
+import re
 import subprocess
 
 import numpy as np
@@ -190,6 +191,8 @@ def test_a_bad_file_is_named_with_its_fault(ctl, tmp_path, cause):
         ([], "usage"),
         (["route"], "usage"),
         (["health", "now"], "usage"),
+        (["heal"], "no command 'heal'"),
+        (["heal", "--help"], "no command 'heal'"),
         (["route", "absent.npy"], "absent.npy cannot be opened"),
         (["route", "."], "directory"),
         (["route", "/dev/stdin", "--k=13"], "logits has 12"),
@@ -206,3 +209,26 @@ def test_a_bad_file_is_named_with_its_fault(ctl, tmp_path, cause):
 )
 def test_bad_arguments(ctl, arguments, cause):
     assert cause in ctl(*arguments, status=1, stdin=saved(LOGITS))
+
+
+def flags_in(text):
+    return set(re.findall(r"^ +--(\w+)", text, re.MULTILINE))
+
+
+def test_help_shows_a_commands_own_flags(ctl):
+    assert flags_in(ctl("top", "--help")) == {"interval", "count"}
+    assert flags_in(ctl("-h", "--device", "top", "selftest")) == {"device"}
+    assert flags_in(ctl("load", "--help")) == set()
+    assert "--k=8\n" in ctl("route", "--help")
+    assert "--help cannot be opened" in ctl("route", "--", "--help", status=1)
+
+
+def test_every_flag_is_in_some_help(ctl):
+    overview = ctl("--help")
+    commands = re.findall(r"^  (\w+)", overview, re.MULTILINE)
+    listed = flags_in(overview).union(*(flags_in(ctl(each, "--help")) for each in commands))
+    # Abseil's own list, which ends with status 1.
+    everything = subprocess.run([_programs.path("expertctl"), "--helpfull"], capture_output=True)
+    files = everything.stdout.decode().split("Flags from ")
+    ours = "".join(each for each in files if "client/cli/" in each.partition("\n")[0])
+    assert listed == set(re.findall(r"^    --(\w+) \(", ours, re.MULTILINE))

@@ -1,7 +1,7 @@
 // The two forms of output: tables for people, and JSON.
 
-#ifndef EXPERTD_CLIENT_CLI_OUTPUT_H_
-#define EXPERTD_CLIENT_CLI_OUTPUT_H_
+#ifndef EXPERTD_CLIENT_CLI_BASE_OUTPUT_H_
+#define EXPERTD_CLIENT_CLI_BASE_OUTPUT_H_
 
 #include <cstdint>
 #include <nlohmann/json.hpp>
@@ -24,4 +24,4 @@ std::string GiB(uint64_t bytes);
 
 }  // namespace expertd::cli
 
-#endif  // EXPERTD_CLIENT_CLI_OUTPUT_H_
+#endif  // EXPERTD_CLIENT_CLI_BASE_OUTPUT_H_

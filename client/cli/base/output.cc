@@ -1,4 +1,4 @@
-#include "client/cli/output.h"
+#include "client/cli/base/output.h"
 
 #include <algorithm>
 #include <cstdio>
