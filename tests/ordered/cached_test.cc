@@ -316,6 +316,16 @@ TEST_F(Cached, KilledDaemonFailsTheCallAndTheNextOneAdopts) {
   EXPECT_EQ(Driver().launches, 0);
 }
 
+TEST_F(Cached, NextDaemonWithOtherRoundsIsRefusedByName) {
+  Start();
+  ExpectGoodCall(0, kRows);
+  const int mappings = Mappings(getpid(), "memfd:mock");
+  Kill();
+  ASSERT_TRUE(Eventually([&] { return Mappings(getpid(), "memfd:mock") == mappings - 1; }));
+  StartCache("auto", {"--batch_invariant"});
+  EXPECT_THAT(Enqueue(0, kRows), StatusIs(Code::kFailedPrecondition, HasSubstr("batch_invariant")));
+}
+
 TEST_F(Cached, StoppedDaemonTimesTheCallOutAndThenServesAgain) {
   Start();
   ExpectGoodCall(0, kRows);

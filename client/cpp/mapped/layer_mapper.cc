@@ -38,12 +38,14 @@ absl::Duration LifeOf(const absl::Status& refusal) {
 }
 
 // A fingerprint is a checkpoint's, of which a daemon may hold any shard, in any dtype, and
-// quantised while it was loaded or not.
+// quantised while it was loaded or not. A cache and its callers must also agree on batch
+// invariance, which sets the rounds of a call.
 bool IsSameShare(const ops::Layer& a, const ops::Layer& b) {
   const auto share = [](const ops::Layer& layer) {
     const ExpertdExpertsSpec& spec = layer.routed.spec;
     return std::tuple(layer.first_expert, spec.experts, spec.dtype, spec.format,
-                      layer.routed.cached);
+                      layer.routed.cached,
+                      layer.routed.cached && layer.routed.rounding.batch_invariant);
   };
   return share(a) == share(b);
 }
@@ -197,7 +199,8 @@ absl::StatusOr<std::shared_ptr<CacheLink>> LayerMapper::OpenCache(const LayerRef
   const ops::Layer& view = layer.view();
   if (!IsSameShare(view, response.description())) {
     return absl::FailedPreconditionError(
-        "the daemon's experts are no longer those of the mapped layer");
+        "the daemon's experts are no longer those of the mapped layer: their shard, dtype, format, "
+        "placement or --batch_invariant has changed; restart the frontend");
   }
   CacheLink::Source source = {.fingerprint = layer.source().fingerprint,
                               .layers = {response.layers().begin(), response.layers().end()},
