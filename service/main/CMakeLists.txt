@@ -1,5 +1,5 @@
 add_executable(expertd devices.cc flags.cc gpu_presence.cc heap.cc lifetime.cc main.cc
-               metrics_port.cc stated_gpu.cc watchdog.cc)
+               stated_gpu.cc watchdog.cc)
 expertd_expose_headers(expertd PRIVATE)
 expertd_unity(expertd)
 target_link_libraries(expertd PRIVATE expertd_common expertd_grpc_transport absl::flags

@@ -1,9 +1,9 @@
 #include "service/observe/metrics.h"
 
 #include <prometheus/counter.h>
+#include <prometheus/exposer.h>
 #include <prometheus/histogram.h>
 #include <prometheus/registry.h>
-#include <prometheus/text_serializer.h>
 
 #include <mutex>
 
@@ -234,8 +234,16 @@ std::vector<Sample> Metrics::Collect() const {
   return samples;
 }
 
-std::string Metrics::Page() const {
-  return prometheus::TextSerializer().Serialize(state_->Collect());
+absl::StatusOr<std::shared_ptr<void>> Metrics::Serve(const std::string& address, int& port) {
+  try {
+    auto exposer = std::make_shared<prometheus::Exposer>(address);
+    exposer->RegisterCollectable(state_);
+    port = exposer->GetListeningPorts().at(0);
+    return exposer;
+  } catch (const std::exception&) {
+    return absl::UnavailableError(absl::StrCat("cannot serve metrics on ", address,
+                                               ": the address is in use or not this machine's"));
+  }
 }
 
 }  // namespace expertd::service

@@ -60,8 +60,9 @@ class Metrics {
   // A histogram is two samples, NAME_sum and NAME_count.
   std::vector<Sample> Collect() const;
 
-  // All of them, with the histograms' buckets, in Prometheus's text format.
-  std::string Page() const;
+  static constexpr int kServerThreads = 3;  // One accepts, and two answer.
+  // Serves /metrics at HOST:PORT for as long as the result lives, and says which port was bound.
+  absl::StatusOr<std::shared_ptr<void>> Serve(const std::string& address, int& port);
 
  private:
   struct State;

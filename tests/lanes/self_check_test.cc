@@ -31,12 +31,15 @@ class SelfCheck : public testing::Test {
     device_ = *std::move(device);
   }
 
-  // Of each op that has matrix kernels. None of those refuses any arguments.
+  // Of each op that has matrix kernels. Those take any arguments with FP8 keys.
   std::vector<std::string> FirstChoices() {
+    constexpr ExpertdIndexerCache kCache = {.format = EXPERTD_F8_E4M3FN};
+    constexpr ExpertdTensor kQueries = {.dtype = EXPERTD_F8_E4M3FN};
     return {FirstChoice(EXPERTD_OP_FUSED_MOE, ExpertdFusedMoeArgs{}),
-            FirstChoice(EXPERTD_OP_FP8_MQA_LOGITS, ExpertdFp8MqaLogitsArgs{}),
-            FirstChoice(EXPERTD_OP_FP8_PAGED_MQA_LOGITS, ExpertdFp8PagedMqaLogitsArgs{}),
-            FirstChoice(EXPERTD_OP_INDEXER_SELECT, ExpertdIndexerSelectArgs{})};
+            FirstChoice(EXPERTD_OP_FP8_MQA_LOGITS, ExpertdFp8MqaLogitsArgs{.q = kQueries}),
+            FirstChoice(EXPERTD_OP_FP8_PAGED_MQA_LOGITS,
+                        ExpertdFp8PagedMqaLogitsArgs{.q = kQueries, .cache = kCache}),
+            FirstChoice(EXPERTD_OP_INDEXER_SELECT, ExpertdIndexerSelectArgs{.cache = kCache})};
   }
 
   std::string log() const { return log_.str(); }

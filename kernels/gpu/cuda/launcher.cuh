@@ -3,7 +3,7 @@
 //
 // From sm_90 on, every grid is launched as a programmatic dependent of the one
 // before: it is set up while that one runs, and AwaitPredecessor holds it until
-// that one has finished. Every block must call it, so that the order is transitive.
+// that one has finished. At least one block must call it, so that the order is transitive.
 
 #ifndef EXPERTD_KERNELS_GPU_CUDA_LAUNCHER_CUH_
 #define EXPERTD_KERNELS_GPU_CUDA_LAUNCHER_CUH_

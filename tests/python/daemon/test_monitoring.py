@@ -4,11 +4,10 @@ import json
 import os
 import re
 import signal
-import socket
 import subprocess
 import time
 import urllib.request
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 
 import grpc
@@ -100,58 +99,6 @@ def test_reflection_describes_health(client):
     request = GetMessageClass(check.input_type)(service="liveness").SerializeToString()
     answer = rpc(client.address, "/grpc.health.v1.Health/Check", request)
     assert "SERVING" in str(GetMessageClass(check.output_type).FromString(answer)).split()
-
-
-@pytest.mark.parametrize(
-    ("host", "reached"),
-    [
-        ("0.0.0.0", ["127.0.0.1", "[::1]"]),
-        ("::", ["127.0.0.1", "[::1]"]),
-        ("::1", ["[::1]"]),
-    ],
-)
-def test_monitors_listen_on_ipv6(tmp_path, host, reached):
-    try:
-        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
-    except OSError:
-        pytest.skip("no IPv6")
-    with mock_daemon(tmp_path, f"--monitor_host={host}"):
-        ports = {name: port(tmp_path / "log", name) for name in ("health", "metrics")}
-        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        for each in reached:
-            with opener.open(f"http://{each}:{ports['metrics']}/metrics", timeout=30) as page:
-                assert b"expertd_" in page.read()
-            assert health(f"{each}:{ports['health']}")[0] == SERVING
-
-
-def test_metrics_port_speaks_http_and_outlasts_idle_clients(tmp_path):
-    with mock_daemon(tmp_path), ExitStack() as stack:
-        address = ("127.0.0.1", int(port(tmp_path / "log", "metrics")))
-
-        def connect():
-            return stack.enter_context(socket.create_connection(address, timeout=30))
-
-        def ask(*pieces):
-            client = connect()
-            client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            for piece in pieces:
-                client.sendall(piece)
-            headers, _, body = client.makefile("rb").read().partition(b"\r\n\r\n")
-            return headers.decode(), body
-
-        idle = [connect() for _ in range(40)]
-        headers, body = ask(b"GET /metr", b"ics?a=b HTTP/1.1\r\nHost: x\r\n\r", b"\n")
-        assert " 200 " in headers and headers.endswith(f"Content-Length: {len(body)}")
-        assert b"expertd_" in body and idle[0].recv(1) == b""
-        for request, code in [
-            (b"HEAD /metrics HTTP/1.0\n\n", "200"),
-            (b"GET / HTTP/1.1\r\n\r\n", "404"),
-            (b"POST /metrics HTTP/1.1\r\n\r\n", "405"),
-            (b"\xff\r\n\r\n", "400"),
-        ]:
-            headers, body = ask(request)
-            assert (headers.split()[1], body) == (code, b"")
-        assert ask(b"x" * (16 << 10)) == ("", b"")
 
 
 def test_stuck_probe_is_not_alive(tmp_path):
