@@ -1,4 +1,4 @@
-"""Routes one token with grpcio alone. docs/stock-clients.md says how to generate the stubs."""
+"""Routes one token with grpcio alone. docs/protocol.md says how to generate the stubs."""
 
 import struct
 import sys

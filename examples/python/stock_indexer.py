@@ -1,6 +1,6 @@
 """Runs the indexer with grpcio and NumPy alone: a prefill, and then decode steps.
 
-The key cache stays in the daemon, so a step sends only its new tokens. docs/stock-clients.md says
+The key cache stays in the daemon, so a step sends only its new tokens. docs/protocol.md says
 how to generate the stubs.
 """
 

@@ -1,6 +1,6 @@
 """Times one indexer of a transformers model, as it is and in the daemon, and compares memory.
 
-docs/transformers.md gives the method.
+docs/performance.md gives the method.
 """
 
 import argparse

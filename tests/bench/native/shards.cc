@@ -1,5 +1,5 @@
 // A sharded call beside its slowest shard's own, and inline tensors beside a raw gRPC echo, all
-// over TCP on loopback. docs/sizing.md gives the method.
+// over TCP on loopback. docs/performance.md gives the method.
 //
 // usage: bench_shards [SHARDS[xCORES]...] [--rounds=N] [--mib=N,...] [--tokens=N,...]
 

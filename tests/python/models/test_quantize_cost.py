@@ -1,4 +1,4 @@
-"""What --quantize costs in a published model's logits, for the table in docs/models.md."""
+"""What --quantize costs in a published model's logits, for the table in docs/performance.md."""
 
 from pydoc_data.topics import topics
 
