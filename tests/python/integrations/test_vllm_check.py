@@ -13,8 +13,8 @@ import pytest
 import torch
 
 import expertd
-from expertd.integrations import _steps
-from expertd.integrations.vllm import _daemon
+from expertd.integrations import _daemon, _steps
+from expertd.integrations.vllm import _connection
 
 
 class AsyncOutput:
@@ -58,10 +58,10 @@ def hooked(monkeypatch: pytest.MonkeyPatch) -> Iterator[tuple[Any, Failing]]:
     monkeypatch.setitem(sys.modules, "vllm.v1.outputs", outputs)
     monkeypatch.setitem(sys.modules, "vllm.v1.worker.gpu_worker", SimpleNamespace(Worker=Worker))
     client = Failing()
-    monkeypatch.setattr(_daemon, "connect", lambda: client)
+    monkeypatch.setattr(_connection, "connect", lambda: client)
     importlib.import_module("expertd.integrations.vllm._check").install()
     worker = Worker()
-    worker.daemon = _daemon.Daemon.connect(worker.vllm_config)
+    worker.daemon = _connection.Daemon.connect(worker.vllm_config)
     yield worker, client
     del sys.modules["expertd.integrations.vllm._check"]
 

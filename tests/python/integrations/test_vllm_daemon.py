@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import expertd
-from expertd.integrations.vllm._daemon import Daemon, DaemonLayer
+from expertd.integrations._daemon import Daemon, DaemonLayer
 
 
 def layer_of(client, *, mapped, cached):

@@ -12,7 +12,7 @@ from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
 
 from expertd._core._types import Error
 from expertd.integrations import _steps
-from expertd.integrations.vllm._daemon import Daemon
+from expertd.integrations.vllm._connection import Daemon
 
 # The daemon has died, hangs, or is back without the model.
 _OUTAGES = ("UNAVAILABLE", "DEADLINE_EXCEEDED", "NOT_FOUND")

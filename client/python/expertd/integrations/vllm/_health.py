@@ -9,7 +9,8 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError
 from vllm.v1.worker.worker_base import WorkerBase
 
-from expertd.integrations.vllm._daemon import Daemon, why_absent
+from expertd.integrations._daemon import why_absent
+from expertd.integrations.vllm._connection import Daemon
 
 _logger = init_logger("vllm.plugins.expertd")
 

@@ -27,7 +27,7 @@ from vllm.utils.torch_utils import (
 )
 
 from expertd._core._types import Error
-from expertd.integrations.vllm._daemon import DaemonLayer
+from expertd.integrations._daemon import DaemonLayer
 from expertd.integrations.vllm._settings import LOAD_FORMATS
 
 SPLITTING_OP = "vllm::expertd_splitting_layer"

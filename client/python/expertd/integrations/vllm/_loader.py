@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from vllm import envs
 from vllm.logger import init_logger
 from vllm.model_executor.layers.fused_moe import MoERunner
 from vllm.model_executor.model_loader import (
@@ -21,10 +22,12 @@ from vllm.model_executor.model_loader import (
 from vllm.model_executor.model_loader.weight_utils import _natural_sort_key
 
 from expertd._core._types import Error, Model
+from expertd.integrations import _files
 from expertd.integrations._checkpoint import Checkpoint
+from expertd.integrations._daemon import DaemonLayer
 from expertd.integrations._safetensors import is_of_routed_experts
-from expertd.integrations.vllm import _check, _files, _layers, _lora
-from expertd.integrations.vllm._daemon import Daemon, DaemonLayer
+from expertd.integrations.vllm import _check, _layers, _lora
+from expertd.integrations.vllm._connection import Daemon
 from expertd.integrations.vllm._graphs import fit_graphs
 from expertd.integrations.vllm._memory import memory_taken
 from expertd.integrations.vllm._settings import LOAD_FORMATS, check_settings
@@ -199,7 +202,8 @@ class ExpertdLoader(DefaultModelLoader):
         def prepare(path: str) -> Any:
             return stock(path, subfolder, revision, *args, **kwargs)
 
-        if model != self._spared or subfolder is not None:
+        on_modelscope = envs.VLLM_USE_MODELSCOPE and not Path(model).is_dir()
+        if model != self._spared or subfolder is not None or on_modelscope:
             return prepare(model)
         cache = self.load_config.download_dir
         return _files.prepare_without_experts(prepare, model, revision=revision, cache_dir=cache)

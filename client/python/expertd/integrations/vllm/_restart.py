@@ -25,8 +25,9 @@ from vllm.v1.worker.worker_base import WorkerBase
 
 from expertd._core._types import Error
 from expertd.integrations import _steps
+from expertd.integrations._daemon import why_absent
 from expertd.integrations.vllm._check import DiscardedStep
-from expertd.integrations.vllm._daemon import Daemon, why_absent
+from expertd.integrations.vllm._connection import Daemon
 from expertd.integrations.vllm._graphs import recapture
 
 _logger = init_logger("vllm.plugins.expertd")

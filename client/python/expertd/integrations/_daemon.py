@@ -1,10 +1,9 @@
-"""A vLLM worker's calls to the daemon."""
+"""A serving engine's calls to the daemon."""
 
 from __future__ import annotations
 
 import contextlib
 import threading
-import weakref
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -16,16 +15,12 @@ from expertd.integrations import _drain, _steps
 
 _PROBE_SECONDS = 5.0
 
-# A process may hold several engines. Each has one CompilationConfig, which its draft model shares.
-_daemons: weakref.WeakValueDictionary[int, Daemon] = weakref.WeakValueDictionary()
-
 
 class Daemon:
     """The connection of a worker, which its model and its draft model share."""
 
     def __init__(self, client: Client) -> None:
         self.client = client
-        self._key: object = None  # Held, so that no other object gets its id.
         self.needed_for: set[str] = set()
         """The fingerprints of the models of which some layer cannot run without the daemon."""
         self.in_piecewise_graphs = False
@@ -35,19 +30,6 @@ class Daemon:
         self.failure: tuple[str, str] | None = None
         self._checking = threading.Lock()  # Outputs are fetched on another thread.
         _drain.install()
-
-    @staticmethod
-    def of(vllm_config: Any) -> Daemon | None:
-        """That of the worker with this `VllmConfig`, if it has built any of the daemon's layers."""
-        return _daemons.get(id(vllm_config.compilation_config))
-
-    @staticmethod
-    def connect(vllm_config: Any) -> Daemon:
-        """`of`, or a new connection, which lasts as long as the layers that use it."""
-        daemon = Daemon.of(vllm_config) or Daemon(connect())
-        daemon._key = vllm_config.compilation_config
-        _daemons[id(daemon._key)] = daemon
-        return daemon
 
     def check(self) -> None:
         """Raises if a call has failed. Call it once a step's results have reached the host."""
@@ -129,14 +111,14 @@ class DaemonLayer:
         _drain.note(x)
         if not _steps.within():
             # No check follows, so a served call waits. But only a stream-ordered call is mapped,
-            # and vLLM's profiling run must see a mapped call's scratch.
+            # and an engine's profiling run must see a mapped call's scratch.
             op(x, self.ref, *args, out=out, stream_ordered=self.mapped, **options)
             # A mapped call on a cached layer can fail, and a pipeline would hand its NaN on.
             if self.mapped and self.cached and _steps.wait_for(out, interruptibly=True):
                 self.daemon.check()
             return
         # A step runs to its end even after a failure, which its check reports: an exception from
-        # the middle of the model would leave vLLM's model runner unable to go on.
+        # the middle of the model would leave the engine's model runner unable to go on.
         if self.daemon.failure is None:
             try:
                 op(x, self.ref, *args, out=out, stream_ordered=True, **options)
