@@ -158,6 +158,22 @@ typedef struct ExpertdSharing {
                             ExpertdError* error);
 } ExpertdSharing;
 
+// For one call that runs on several of the module's devices at once.
+typedef struct ExpertdPeers {
+  // Before `device` sends to `peer`. `direct` receives whether it can write the peer's memory
+  // itself. Otherwise its copies pass through the host.
+  ExpertdCode (*connect)(ExpertdDevice* device, ExpertdDevice* peer, int32_t* direct,
+                         ExpertdError* error);
+  // The others only enqueue, and can be captured in a graph.
+  // Copies from the stream's device to memory of its peers' that was not exported. No copy is
+  // empty. `direct` says that `connect` gave that for all those peers.
+  ExpertdCode (*send)(ExpertdStream* stream, const ExpertdCopy* copies, int32_t count,
+                      int32_t direct, ExpertdError* error);
+  // The stream's later work waits for what `other`, of any device, has been given so far. If
+  // `other` is capturing a graph, the stream's work goes there too, until `other` has followed it.
+  ExpertdCode (*follow)(ExpertdStream* stream, ExpertdStream* other, ExpertdError* error);
+} ExpertdPeers;
+
 typedef struct ExpertdModule {
   uint64_t abi_hash;  // EXPERTD_ABI_HASH, derived from this folder and kernels/layer.
   const char* name;   // "cpu", "cuda"
@@ -216,6 +232,7 @@ typedef struct ExpertdModule {
   const ExpertdKernel* const* (*kernels)(ExpertdOp op);
 
   const ExpertdSharing* sharing;  // Optional.
+  const ExpertdPeers* peers;      // Optional.
 
   // The rest is optional, all or none.
   // Only enqueues. A device that has failed never signals: `wait` tells of that.

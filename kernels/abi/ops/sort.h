@@ -75,7 +75,7 @@ typedef struct ExpertdMoeSumArgs {
   ExpertdTensor x;           // [T, K, H] f32, f16 or bf16
   ExpertdTensor topk_ids;    // [T, K] i32, u32 (all ones is -1) or i64, optional
   ExpertdTensor expert_map;  // [E] i32, optional, with topk_ids
-  ExpertdTensor out;         // out [T, H] x's dtype
+  ExpertdTensor out;         // out [T, H] x's dtype; kernels also round f32 to f16 or bf16
   ExpertdStatusRecord* status;
   float scale;
 } ExpertdMoeSumArgs;

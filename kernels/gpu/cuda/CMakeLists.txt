@@ -21,6 +21,7 @@ set(kernels
     moe/gemm/mma_nvfp4.cu
     moe/gemm/mma_plain.cu
     moe/gemv_moe.cu
+    peers.cu
     portable.cu
     replay.cu
     routing/project.cu)

@@ -55,6 +55,7 @@ ExpertdModule MakeModule() {
   AddMemoryFunctions(module);
   AddStreamFunctions(module);
   AddReplayFunctions(module);
+  AddPeerFunctions(module);
   gpu::AddExpertsFunctions(module);
   return module;
 }

@@ -25,6 +25,7 @@ struct ExpertdStream {
   uint64_t finished = 0;            // The newest token known to be done.
   std::deque<cudaEvent_t> pending;  // Of the tokens after it, in order.
   std::vector<cudaEvent_t> spare;
+  cudaEvent_t followed = nullptr;  // What other streams wait for; made by the first that does.
   ExpertdPacer pacer = {};
   ExpertdGraph* capture = nullptr;  // Between begin_graph and end_graph.
 };
@@ -56,6 +57,7 @@ void AddDeviceFunctions(ExpertdModule& module);
 void AddMemoryFunctions(ExpertdModule& module);
 void AddStreamFunctions(ExpertdModule& module);
 void AddReplayFunctions(ExpertdModule& table);
+void AddPeerFunctions(ExpertdModule& table);
 void AddMemoryFunctions(ExpertdSharing& sharing);
 void AddMappedCallFunctions(ExpertdSharing& sharing);
 void AddCachedCallFunctions(ExpertdSharing& sharing);

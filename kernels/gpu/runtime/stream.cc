@@ -23,6 +23,7 @@ void DestroyStream(ExpertdStream* stream) {
   cudaStreamSynchronize(stream->handle);
   for (cudaEvent_t event : stream->pending) cudaEventDestroy(event);
   for (cudaEvent_t event : stream->spare) cudaEventDestroy(event);
+  if (stream->followed != nullptr) cudaEventDestroy(stream->followed);
   cudaStreamDestroy(stream->handle);
   delete stream;
 }
