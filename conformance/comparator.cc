@@ -24,11 +24,13 @@ std::vector<ExpertdExpertSource> Sources(const std::optional<Weights>& weights) 
   return sources;
 }
 
-void RunReference(const ops::Step& step, const Problem& problem, bool quantise = false) {
+void RunReference(const ops::Step& step, const Problem& problem,
+                  ExpertdQuantising quantising = EXPERTD_QUANTISES_NOTHING) {
   std::visit(
       [&](const auto& args) {
         if constexpr (requires { args.segment; }) {
-          ops::Reference(args.args, {args.spec, Sources(problem.routed), quantise}, problem.tokens);
+          ops::Reference(args.args, {args.spec, Sources(problem.routed), quantising},
+                         problem.tokens);
         } else if constexpr (requires { args.scratch_budget; }) {
           ops::Reference(args, problem.tokens);
         } else {
@@ -76,10 +78,6 @@ Comparator::Rule Comparator::RuleFor(ExpertdOp op, absl::string_view output) con
   return chained && output == "indices" ? Rule::kTwins : Rule::kExact;
 }
 
-bool Comparator::HasFp8Experts() const {
-  return problem_.routed && problem_.routed->spec.format == EXPERTD_WEIGHTS_FP8;
-}
-
 bool Comparator::IsOutput(const ExpertdTensor& tensor) const {
   return std::ranges::any_of(calls_, [&](const Call& call) {
     return std::ranges::any_of(
@@ -109,14 +107,6 @@ absl::Status Comparator::SolveStep(ops::Step step) {
   step.set_status(&record);
   RunReference(step, problem_);
   call.status = ops::ToStatus(record, step);
-  if (HasFp8Experts()) {
-    Output& out = call.outputs[0];
-    out.quantised = problem_.host.Blank(EXPERTD_F32, ops::Shape(out.expected));
-    for (const ops::Operand& operand : step.operands()) {
-      if (operand.output) *operand.tensor = out.quantised;
-    }
-    RunReference(step, problem_, /*quantise=*/true);
-  }
   return absl::OkStatus();
 }
 
@@ -132,13 +122,32 @@ absl::Status Comparator::SolveLayer() {
   }
   if (Present(args.out)) outputs.push_back(Expect("out", args.out, Rule::kExperts));
   ops::Reference({layer, Sources(problem_.routed), Sources(problem_.shared)}, args);
-  if (HasFp8Experts() && Present(args.out)) {
-    args.out = outputs.back().quantised = problem_.host.Blank(EXPERTD_F32, ops::Shape(args.out));
-    ops::Reference(
-        {layer, Sources(problem_.routed), Sources(problem_.shared), /*quantises_activations=*/true},
-        args);
-  }
   return absl::OkStatus();
+}
+
+ExpertdTensor Comparator::SolveQuantised(size_t index, ops::Dims shape,
+                                         ExpertdQuantising quantising) const {
+  const auto [entry, is_new] = quantised_.try_emplace({index, quantising}, shape[0] * shape[1]);
+  const ExpertdTensor out = ops::DenseView(entry->second.data(), EXPERTD_F32, shape);
+  if (!is_new) return out;
+  if (problem_.layer) {
+    ops::MoeLayerArgs args = problem_.layer->args;
+    args.out = out;
+    args.topk_ids = args.topk_weights = {};
+    ops::Reference(
+        {problem_.layer->layer, Sources(problem_.routed), Sources(problem_.shared), quantising},
+        args);
+    return out;
+  }
+  ops::Step step = problem_.steps[index];
+  for (const ops::Operand& operand : step.operands()) {
+    if (operand.output) *operand.tensor = out;
+  }
+  ExpertdStatusRecord record;
+  ops::ResetStatus(record);
+  step.set_status(&record);
+  RunReference(step, problem_, quantising);
+  return out;
 }
 
 absl::Status Comparator::Try(const Attempt& attempt) const {
@@ -184,7 +193,7 @@ absl::Status Comparator::CompareCall(size_t index, const Outcome& outcome) const
     RunReference(*step, problem_);
   }
   for (const Output& output : call.outputs) {
-    if (absl::Status status = CompareOutput(output, outcome); !status.ok()) {
+    if (absl::Status status = CompareOutput(index, output, outcome); !status.ok()) {
       return About(output.name, status);
     }
   }
@@ -198,7 +207,8 @@ absl::Status Comparator::CompareCall(size_t index, const Outcome& outcome) const
   return SameRouting(actual, expected);
 }
 
-absl::Status Comparator::CompareOutput(const Output& output, const Outcome& outcome) const {
+absl::Status Comparator::CompareOutput(size_t index, const Output& output,
+                                       const Outcome& outcome) const {
   const ExpertdTensor actual = problem_.memory.Rebase(output.actual, outcome.image.data());
   switch (output.rule) {
     case Rule::kExact:
@@ -206,8 +216,9 @@ absl::Status Comparator::CompareOutput(const Output& output, const Outcome& outc
     case Rule::kRoundedOnce:
       return RoundedOnce(actual, output.expected, problem_.tokens);
     case Rule::kExperts:
-      if (outcome.quantised_activations && Present(output.quantised)) {
-        return Near(actual, output.quantised, kQuantisingTolerance, problem_.tokens);
+      if (outcome.quantising != EXPERTD_QUANTISES_NOTHING && !calls_[index].deferred) {
+        return Near(actual, SolveQuantised(index, ops::Shape(actual), outcome.quantising),
+                    kQuantisingTolerance, problem_.tokens);
       }
       return Near(
           actual, output.expected,

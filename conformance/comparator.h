@@ -4,6 +4,7 @@
 #define EXPERTD_CONFORMANCE_COMPARATOR_H_
 
 #include <functional>
+#include <map>
 #include <optional>
 #include <utility>
 #include <vector>
@@ -17,7 +18,8 @@ namespace expertd::conformance {
 struct Outcome {
   Image image;                         // The problem's memory afterwards.
   std::vector<absl::Status> statuses;  // One for each step, or one for the layer.
-  bool quantised_activations = false;  // The kernel that ran the routed experts says so.
+  // What the kernel that ran the routed experts says of itself.
+  ExpertdQuantising quantising = EXPERTD_QUANTISES_NOTHING;
 };
 
 // Runs the problem on a fresh image. `run` counts from 0.
@@ -53,7 +55,6 @@ class Comparator {
     ExpertdTensor actual;    // In the problem's memory.
     ExpertdTensor expected;  // Floats are f32.
     Rule rule;
-    ExpertdTensor quantised = {};  // With FP8 experts: expected if they quantise activations.
   };
 
   struct Call {
@@ -68,17 +69,20 @@ class Comparator {
   // Points `tensor` at a place for the reference to write.
   Output Expect(absl::string_view name, ExpertdTensor& tensor, Rule rule);
   Rule RuleFor(ExpertdOp op, absl::string_view output) const;
-  bool HasFp8Experts() const;
   bool IsOutput(const ExpertdTensor& tensor) const;
   absl::Status SolveStep(ops::Step step);
   absl::Status SolveLayer();
+  // A call's `out` if its experts quantise activations. Few kernels do, so it is computed on
+  // demand.
+  ExpertdTensor SolveQuantised(size_t index, ops::Dims shape, ExpertdQuantising quantising) const;
 
   absl::Status CompareCall(size_t index, const Outcome& outcome) const;
-  absl::Status CompareOutput(const Output& output, const Outcome& outcome) const;
+  absl::Status CompareOutput(size_t index, const Output& output, const Outcome& outcome) const;
   absl::Status CompareRest(Image image) const;
 
   Problem problem_;
   std::vector<Call> calls_;
+  mutable std::map<std::pair<size_t, ExpertdQuantising>, std::vector<float>> quantised_;
 };
 
 }  // namespace expertd::conformance

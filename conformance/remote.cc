@@ -385,7 +385,7 @@ absl::StatusOr<Outcome> Remote::Execute(const Problem& problem, const Experts& e
     outcome.statuses.push_back(result.status());
     const CallReport report = result.value_or(CallReport());
     for (const std::string& kernel : report.kernels) {
-      outcome.quantised_activations |= quantises_(kernel);
+      outcome.quantising = std::max(outcome.quantising, quantises_(kernel));
       kernels_.insert(kernel);
     }
     // The next step may send this one's output.

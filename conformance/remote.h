@@ -15,8 +15,8 @@ namespace expertd::conformance {
 
 class Remote : public Backend {
  public:
-  // Whether the kernel of this name quantises activations.
-  using Quantises = std::function<bool(const std::string& kernel)>;
+  // To what the kernel of this name quantises activations.
+  using Quantises = std::function<ExpertdQuantising(const std::string& kernel)>;
 
   // For a problem with a layer, the daemon must have its checkpoint.
   Remote(Client client, std::string device, Transport transport, Quantises quantises)

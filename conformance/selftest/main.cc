@@ -54,6 +54,12 @@ absl::Status RunCase(const Case& entry, conformance::Remote& remote) {
   return remote.Run(comparator);
 }
 
+// A daemon tells only its kernels' names.
+ExpertdQuantising QuantisingOf(const std::string& kernel) {
+  if (kernel.ends_with("_fp8")) return EXPERTD_QUANTISES_TO_FP8;
+  return kernel.ends_with("_int8") ? EXPERTD_QUANTISES_TO_INT8 : EXPERTD_QUANTISES_NOTHING;
+}
+
 absl::StatusOr<Report> Run() {
   const std::string prefix = absl::GetFlag(FLAGS_cases);
   std::vector<Case> cases = conformance::WholeTable().cases();
@@ -71,7 +77,7 @@ absl::StatusOr<Report> Run() {
   EXPERTD_ASSIGN_OR_RETURN(Report report, Describe(client, absl::GetFlag(FLAGS_device)));
   // No RPC tells which kernels quantise activations, but their names do.
   conformance::Remote remote(std::move(client), report.device.name, conformance::Transport::kInline,
-                             [](const std::string& kernel) { return kernel.ends_with("_fp8"); });
+                             QuantisingOf);
   bool in_region = true;
   for (const Case& entry : cases) {
     in_region = !in_region && remote.client().local();

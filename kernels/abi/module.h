@@ -102,6 +102,14 @@ typedef struct ExpertdPacer {
   int (*pause)(void* context);
 } ExpertdPacer;
 
+// To what a FusedMoe kernel quantises x, and h once that is rounded to x's dtype. docs/ops.md
+// defines each.
+typedef enum ExpertdQuantising {
+  EXPERTD_QUANTISES_NOTHING = 0,
+  EXPERTD_QUANTISES_TO_FP8 = 1,
+  EXPERTD_QUANTISES_TO_INT8 = 2,
+} ExpertdQuantising;
+
 // One way to run an op. `args` has passed the op's check in kernels/ops and has
 // at least one token. `supports` and `scratch_bytes` read no tensor, and their
 // answers hold for any data pointers, which may still be null.
@@ -119,9 +127,7 @@ typedef struct ExpertdKernel {
   // bytes that may hold anything; the stream's next launch may be given it too.
   ExpertdCode (*launch)(ExpertdStream* stream, const void* args, void* scratch,
                         ExpertdError* error);
-  // FusedMoe on FP8 weights: x, and h once rounded to x's dtype, are quantised to
-  // e4m3fn in groups of 128 columns, each with the scale max(amax, 1e-10) / 448.
-  uint8_t quantises_activations;
+  uint8_t quantises_activations;  // An ExpertdQuantising.
   // FusedMoe. Kernels of one class give a token the same bits, whichever of them runs it and
   // whatever else is in the launch. So calls whose own kernels have the same class may be merged
   // into a launch of any kernel of that class. 0 for a kernel whose calls are never merged.

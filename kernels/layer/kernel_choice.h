@@ -35,7 +35,9 @@ const ExpertdKernel* PickKernel(const ExpertdKernel* const* kernels, const Exper
                                 const void* args, ops::Rounding rounding,
                                 const Supports& supports) {
   const auto allowed = [&](const ExpertdKernel& kernel) {
-    return !(rounding.exact_activations && kernel.quantises_activations) && supports(kernel);
+    return (kernel.quantises_activations == EXPERTD_QUANTISES_NOTHING ||
+            kernel.quantises_activations == rounding.quantising) &&
+           supports(kernel);
   };
   if (!rounding.batch_invariant) return PickKernel(kernels, device, args, allowed);
   uint8_t merge_class = 0;

@@ -10,6 +10,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "kernels/abi/base/experts.h"
+#include "kernels/abi/module.h"
 
 namespace expertd::ops {
 
@@ -93,8 +94,9 @@ class ExpertSlice {
 
 // Which kernels may run a call on some experts, by how they round.
 struct Rounding {
-  bool exact_activations = false;  // None that quantises the activations.
-  bool batch_invariant = false;    // Only those that give a token the same bits in any call.
+  // Kernels that quantise activations in this way may run, beside those that quantise nothing.
+  ExpertdQuantising quantising = EXPERTD_QUANTISES_NOTHING;
+  bool batch_invariant = false;  // Only those that give a token the same bits in any call.
 };
 
 // Weights that a module holds, borrowed.

@@ -64,11 +64,28 @@ void Quantise(ExpertdDType dtype, ExpertdDType fp8, Row& row) {
   }
 }
 
-std::vector<Row> Multiply(const ExpertdExpertsSpec& spec, const ExpertdMatrixSource& matrix,
+// Likewise, to signed bytes.
+void QuantiseToInt8(ExpertdDType dtype, Row& row) {
+  for (double& value : row) value = RoundTo(dtype, value);
+  for (size_t first = 0; first < row.size(); first += kInt8Group) {
+    const auto group = absl::MakeSpan(row).subspan(first, kInt8Group);
+    double largest = 0;
+    for (const double value : group) largest = std::max(largest, std::abs(value));
+    if (largest == 0) continue;
+    for (double& value : group) value = std::nearbyint(value * 127 / largest) * largest / 127;
+  }
+}
+
+bool UsesInt8(const HostExperts& experts) {
+  return experts.quantising == EXPERTD_QUANTISES_TO_INT8 && Int8Gain(experts.spec) != 0;
+}
+
+std::vector<Row> Multiply(const HostExperts& experts, const ExpertdMatrixSource& matrix,
                           const std::vector<Row>& rows) {
+  const auto load = UsesInt8(experts) ? LoadWeightsAsInt8 : LoadWeights;
   std::vector<Row> out(rows.size(), Row(matrix.values.shape[0]));
   for (int64_t n = 0; n < matrix.values.shape[0]; ++n) {
-    const Row weights = LoadWeights(spec, matrix, n);
+    const Row weights = load(experts.spec, matrix, n);
     const double offset = Present(matrix.bias) ? LoadFloat(matrix.bias, {n}) : 0;
     for (size_t i = 0; i < rows.size(); ++i) out[i][n] = Dot(weights, rows[i]) + offset;
   }
@@ -80,8 +97,11 @@ std::vector<Row> RunExpert(const HostExperts& experts, int64_t expert, std::vect
   const ExpertdExpertSource& s = experts.sources[expert];
   const auto quantise = [&](std::vector<Row>& rows) {
     const ExpertdDType fp8 = FormatTraitsOf(spec.format).quantised_activations;
-    if (!experts.quantises_activations || fp8 == EXPERTD_ABSENT) return;
-    for (Row& row : rows) Quantise(spec.dtype, fp8, row);
+    for (Row& row : rows) {
+      if (UsesInt8(experts)) QuantiseToInt8(spec.dtype, row);
+      if (experts.quantising == EXPERTD_QUANTISES_TO_FP8 && fp8 != EXPERTD_ABSENT)
+        Quantise(spec.dtype, fp8, row);
+    }
   };
   if (spec.act_order) {
     for (Row& row : x) {
@@ -90,8 +110,8 @@ std::vector<Row> RunExpert(const HostExperts& experts, int64_t expert, std::vect
     }
   }
   quantise(x);
-  std::vector<Row> h = Multiply(spec, s.up, x);
-  const std::vector<Row> gate = Multiply(spec, s.gate, x);
+  std::vector<Row> h = Multiply(experts, s.up, x);
+  const std::vector<Row> gate = Multiply(experts, s.gate, x);
   for (size_t row = 0; row < x.size(); ++row) {
     for (int64_t i = 0; i < spec.intermediate; ++i) {
       h[row][i] = spec.gated ? Gated(spec.activation, gate[row][i], h[row][i])
@@ -99,7 +119,7 @@ std::vector<Row> RunExpert(const HostExperts& experts, int64_t expert, std::vect
     }
   }
   quantise(h);
-  return Multiply(spec, s.down, h);
+  return Multiply(experts, s.down, h);
 }
 
 // The stored expert of slot (t, k), or -1.

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "kernels/abi/module.h"
 #include "kernels/abi/ops/fused_moe.h"
 #include "kernels/reference/rows.h"
 
@@ -15,8 +16,8 @@ struct HostExperts {
   ExpertdExpertsSpec spec;
   // One for each stored expert. Those that no computed token uses are not read.
   std::vector<ExpertdExpertSource> sources;
-  // As an ExpertdKernel that says so. It changes nothing unless the weights are FP8.
-  bool quantises_activations = false;
+  // As an ExpertdKernel that says so. It changes nothing if no such kernel takes the weights.
+  ExpertdQuantising quantising = EXPERTD_QUANTISES_NOTHING;
 };
 
 // `experts` takes the place of args.experts. Only the rows of `tokens`, in each

@@ -54,7 +54,7 @@ std::vector<Row> RunShared(const HostLayer& host, const std::vector<Row>& x) {
                      gate[row].empty() ? LoadFloat(host.layer.shared_weight, {0})
                                        : 1 / (1 + std::exp(-gate[row][0]))});
   }
-  return MixExperts({host.layer.shared.spec, host.shared, host.quantises_activations}, x, slots,
+  return MixExperts({host.layer.shared.spec, host.shared, host.quantising}, x, slots,
                     /*weight_on_input=*/false);
 }
 
@@ -75,7 +75,7 @@ void Reference(const HostLayer& host, const MoeLayerArgs& args, TokenSubset toke
   const bool latent = Present(layer.latent_in);
   const std::vector<Row> x = LoadRows(args.x, listed);
   std::vector<Row> out =
-      MixExperts({layer.routed.spec, host.routed, host.quantises_activations},
+      MixExperts({layer.routed.spec, host.routed, host.quantising},
                  latent ? Linear(layer.latent_in, {}, x) : x, slots, layer.weight_on_input);
   if (layer.latent_epsilon > 0) {
     for (Row& row : out) DivideByRms(row, layer.latent_epsilon);

@@ -13,8 +13,8 @@ namespace expertd::ops {
 struct HostLayer {
   Layer layer;  // Its tensors lie in host memory; its handles and constants are not read.
   std::vector<ExpertdExpertSource> routed;
-  std::vector<ExpertdExpertSource> shared;  // One or none.
-  bool quantises_activations = false;       // As in HostExperts.
+  std::vector<ExpertdExpertSource> shared;                   // One or none.
+  ExpertdQuantising quantising = EXPERTD_QUANTISES_NOTHING;  // As in HostExperts.
 };
 
 // Only the rows of `tokens` are read and written.

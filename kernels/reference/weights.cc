@@ -81,4 +81,42 @@ Row LoadWeights(const ExpertdExpertsSpec& spec, const ExpertdMatrixSource& matri
   return row;
 }
 
+int Int8Gain(const ExpertdExpertsSpec& spec) {
+  const FormatTraits& format = FormatTraitsOf(spec.format);
+  switch (format.values) {
+    case ValueEncoding::kActivation:
+    case ValueEncoding::kE4m3:
+      break;
+    case ValueEncoding::kE2m1:
+      return format.scales == ScaleEncoding::kE8m0 ? 16 : 20;
+    case ValueEncoding::kUint4:
+      return spec.zero_points ? 8 : 15;
+    case ValueEncoding::kInt8:
+      return 1;
+  }
+  return 0;
+}
+
+Row LoadWeightsAsInt8(const ExpertdExpertsSpec& spec, const ExpertdMatrixSource& matrix,
+                      int64_t n) {
+  const FormatTraits& format = FormatTraitsOf(spec.format);
+  Row row = LoadWeights(spec, matrix, n);
+  const int64_t columns = std::ssize(row);
+  const int64_t group = spec.group_columns == 0 ? columns : spec.group_columns;
+  for (int64_t first = 0; first < columns; first += kInt8Group) {
+    const int64_t end = std::min(first + kInt8Group, columns);
+    double largest = 0;
+    for (int64_t g = first / group; g * group < end; ++g) {
+      const double scale = LoadScale(format.scales, matrix.scales, {n / spec.group_rows, g});
+      if (std::abs(scale) > std::abs(largest)) largest = scale;
+    }
+    if (format.global_scale) largest *= matrix.global_scale;
+    if (largest == 0) continue;
+    const int gain = Int8Gain(spec);
+    for (int64_t i = first; i < end; ++i)
+      row[i] = std::min(std::floor(row[i] * gain / largest + 0.5), 127.0) * largest / gain;
+  }
+  return row;
+}
+
 }  // namespace expertd::ops

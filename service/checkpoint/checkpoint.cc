@@ -227,10 +227,15 @@ ExpertdExpertsSpec Checkpoint::Spec(absl::Span<const StoredExpert> experts) cons
                       first.served);
 }
 
-bool Checkpoint::DeclaresFp8Activations() const {
-  return !settings_.schemes.fp8_weights_only && std::ranges::any_of(layers_, [](const auto& entry) {
-    return entry.second.routed.front().up.encoding.format == EXPERTD_WEIGHTS_FP8;
-  });
+ExpertdQuantising Checkpoint::DeclaredActivations() const {
+  const auto stores = [&](ExpertdWeightFormat format) {
+    return std::ranges::any_of(layers_, [&](const auto& entry) {
+      return entry.second.routed.front().up.encoding.format == format;
+    });
+  };
+  const Schemes& schemes = settings_.schemes;
+  if (stores(EXPERTD_WEIGHTS_FP8) && !schemes.fp8_weights_only) return EXPERTD_QUANTISES_TO_FP8;
+  return schemes.int8_activations ? EXPERTD_QUANTISES_TO_INT8 : EXPERTD_QUANTISES_NOTHING;
 }
 
 // A router is never rounded: that would change which experts it picks.

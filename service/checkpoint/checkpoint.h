@@ -54,8 +54,8 @@ class Checkpoint {
   // Of a layer's `routed` or `shared`, or some of them.
   ExpertdExpertsSpec Spec(absl::Span<const StoredExpert> experts) const;
 
-  // Whether its experts are stored as FP8, and its settings give those FP8 activations.
-  bool DeclaresFp8Activations() const;
+  // To what its settings quantise the experts' activations.
+  ExpertdQuantising DeclaredActivations() const;
   // What ReadLayer gives the experts.
   void set_rounding(ops::Rounding rounding) { rounding_ = rounding; }
 

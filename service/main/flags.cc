@@ -91,8 +91,8 @@ ABSL_FLAG(std::string, quantize, "off",
           "fp8 or int4 rounds the routed experts to that format as they are loaded");
 ABSL_FLAG(
     std::string, activations, "auto",
-    "fp8 lets a kernel quantise the activations of FP8 experts, and exact does not; auto lets "
-    "it where the checkpoint declares that");
+    "fp8 or int8 lets a kernel quantise the activations of quantised experts to that, and exact "
+    "does not; auto follows what the checkpoint declares");
 ABSL_FLAG(bool, batch_invariant, false,
           "Give a token the same bits in a call of any size; the expert cache then fetches every "
           "miss");

@@ -88,7 +88,8 @@ absl::Status Serve(const Flags& flags, Lifetime& lifetime) {
   for (const Endpoint& endpoint : endpoints) {
     if (endpoint.local()) daemon.holder_folders.push_back(endpoint.path() + kHoldersSuffix);
   }
-  daemon.rounding_of_handles = flags.models.each.RoundingFor(/*declared=*/false);
+  daemon.rounding_of_handles =
+      flags.models.each.RoundingFor(/*declared=*/EXPERTD_QUANTISES_NOTHING);
   daemon.max_request_bytes = flags.max_request_bytes;
   daemon.indexer_scratch_bytes = flags.indexer_scratch_bytes;
   for (Workers* workers : {&daemon.housekeeping, &daemon.loading, &daemon.watching})

@@ -115,7 +115,7 @@ absl::StatusOr<std::vector<OpenedModel>> OpenModels(absl::Span<const ModelSource
     EXPERTD_ASSIGN_OR_RETURN(Checkpoint checkpoint,
                              Checkpoint::Open(source.dir, options.dtype, options.shard, source.root,
                                               options.quantize, source.mtp));
-    checkpoint.set_rounding(options.RoundingFor(checkpoint.DeclaresFp8Activations()));
+    checkpoint.set_rounding(options.RoundingFor(checkpoint.DeclaredActivations()));
     std::string name = ValidUtf8(source.name.empty() ? checkpoint.name() : source.name);
     if (const auto twin = std::ranges::find(models, name, &OpenedModel::name);
         twin != models.end()) {

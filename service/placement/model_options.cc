@@ -39,11 +39,12 @@ absl::StatusOr<ExpertdWeightFormat> ParseQuantize(const std::string& text) {
   return BadItem("--quantize", text, "but must be off, fp8 or int4");
 }
 
-absl::StatusOr<Activations> ParseActivations(const std::string& text) {
-  if (text == "auto") return Activations::kAuto;
-  if (text == "exact") return Activations::kExact;
-  if (text == "fp8") return Activations::kFp8;
-  return BadItem("--activations", text, "but must be auto, exact or fp8");
+absl::StatusOr<std::optional<ExpertdQuantising>> ParseActivations(const std::string& text) {
+  if (text == "auto") return std::nullopt;
+  if (text == "exact") return EXPERTD_QUANTISES_NOTHING;
+  if (text == "fp8") return EXPERTD_QUANTISES_TO_FP8;
+  if (text == "int8") return EXPERTD_QUANTISES_TO_INT8;
+  return BadItem("--activations", text, "but must be auto, exact, fp8 or int8");
 }
 
 absl::StatusOr<Shard> ParseShard(const std::string& text) {

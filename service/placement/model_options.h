@@ -38,23 +38,19 @@ struct Pin {
   std::string device;
 };
 
-// When a kernel may quantise activations. kAuto is where the checkpoint declares that.
-enum class Activations { kAuto, kExact, kFp8 };
-
 // The same for all of a daemon's models, which share the budgets.
 struct ModelOptions {
-  // For experts whose checkpoint has or has not `declared` quantised activations.
-  ops::Rounding RoundingFor(bool declared) const {
-    const bool quantised =
-        activations == Activations::kAuto ? declared : activations == Activations::kFp8;
-    return {.exact_activations = !quantised, .batch_invariant = batch_invariant};
+  // For experts whose checkpoint has `declared` such activations.
+  ops::Rounding RoundingFor(ExpertdQuantising declared) const {
+    return {.quantising = activations.value_or(declared), .batch_invariant = batch_invariant};
   }
 
   // bf16, f16, or on a CPU f32. By default f16 checkpoints stay f16, and others become bf16.
   ExpertdDType dtype = EXPERTD_ABSENT;
   // FP8 or INT4, to which routed experts of more bits are rounded as they are read.
   ExpertdWeightFormat quantize = EXPERTD_WEIGHTS_PLAIN;
-  Activations activations = Activations::kAuto;
+  // How a kernel may quantise activations. By default each checkpoint decides.
+  std::optional<ExpertdQuantising> activations;
   bool batch_invariant = false;
   Shard shard;
   Budgets budgets;
@@ -76,7 +72,7 @@ struct ModelOptions {
 
 absl::StatusOr<ExpertdDType> ParseModelDType(const std::string& text);
 absl::StatusOr<ExpertdWeightFormat> ParseQuantize(const std::string& text);
-absl::StatusOr<Activations> ParseActivations(const std::string& text);
+absl::StatusOr<std::optional<ExpertdQuantising>> ParseActivations(const std::string& text);
 absl::StatusOr<Shard> ParseShard(const std::string& text);
 absl::StatusOr<Budgets> ParseBudgets(const std::vector<std::string>& items);
 absl::StatusOr<std::vector<Pin>> ParsePins(const std::vector<std::string>& items);

@@ -86,6 +86,10 @@ struct Fp8Kernel {
   bool first_scale_only = false;  // Of each of the down projection's rows.
 };
 
+ExpertdQuantising ToFp8If(bool quantises) {
+  return quantises ? EXPERTD_QUANTISES_TO_FP8 : EXPERTD_QUANTISES_NOTHING;
+}
+
 // The verdict on the reference, made to behave as `kernel`.
 std::string Fp8Verdict(const Fp8Kernel& kernel) {
   Problem problem("comparator");
@@ -99,8 +103,9 @@ std::string Fp8Verdict(const Fp8Kernel& kernel) {
                      .w13_scale = w13.scales,
                      .w2_scale = w2.scales};
   weights.spec = ops::MakeSpec(weights.stacked, ops::MakeActivation({}).value()).value();
-  ops::HostExperts experts = {
-      weights.spec, {weights.experts.emplace_back(weights.stacked, 0).source()}, kernel.quantises};
+  ops::HostExperts experts = {weights.spec,
+                              {weights.experts.emplace_back(weights.stacked, 0).source()},
+                              ToFp8If(kernel.quantises)};
   if (kernel.first_scale_only) experts.sources[0].down.scales.strides[1] = 0;
   Arena& arena = problem.memory;
   ops::Step step(
@@ -113,7 +118,7 @@ std::string Fp8Verdict(const Fp8Kernel& kernel) {
   const Comparator comparator = Comparator::Create(std::move(problem)).value();
   const auto attempt = [&](int) {
     const Arena& memory = comparator.problem().memory;
-    Outcome outcome = {memory.Snapshot(), {absl::OkStatus()}, kernel.declares};
+    Outcome outcome = {memory.Snapshot(), {absl::OkStatus()}, ToFp8If(kernel.declares)};
     for (const ops::Operand& operand : step.operands()) {
       *operand.tensor = memory.Rebase(*operand.tensor, outcome.image.data());
     }

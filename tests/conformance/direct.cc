@@ -392,7 +392,8 @@ class Direct : public Backend {
     EXPERTD_RETURN_IF_ERROR(status);
     for (const Launch& launch : placement.launches) {
       EXPERTD_ASSIGN_OR_RETURN(const service::KernelChoice choice, Choose(launch, kernel));
-      outcome.quantised_activations |= choice.kernel->quantises_activations != 0;
+      outcome.quantising = std::max(
+          outcome.quantising, static_cast<ExpertdQuantising>(choice.kernel->quantises_activations));
     }
     outcome.statuses.resize(problem.layer ? 1 : placement.steps.size());
     for (size_t i = 0; i < placement.steps.size(); ++i) {

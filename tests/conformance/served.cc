@@ -2,7 +2,6 @@
 
 #include <map>
 #include <optional>
-#include <set>
 #include <utility>
 
 #include "conformance/backend.h"
@@ -21,7 +20,7 @@ class Served : public Backend {
   Served(std::string device, Transport transport, Door door, const ExpertdModule& module)
       : device_(std::move(device)), transport_(transport), door_(door) {
     for (auto* next = module.kernels(EXPERTD_OP_FUSED_MOE); *next != nullptr; ++next) {
-      if ((*next)->quantises_activations) quantising_.emplace((*next)->name);
+      quantising_[(*next)->name] = static_cast<ExpertdQuantising>((*next)->quantises_activations);
     }
   }
 
@@ -46,7 +45,7 @@ class Served : public Backend {
     EXPERTD_ASSIGN_OR_RETURN(Client client,
                              Client::Connect({.address = daemon_.address(), .door = door_}));
     remote_.emplace(std::move(client), device_, transport_,
-                    [this](const std::string& kernel) { return quantising_.contains(kernel); });
+                    [this](const std::string& kernel) { return quantising_[kernel]; });
     config_ = config;
     return absl::OkStatus();
   }
@@ -54,7 +53,7 @@ class Served : public Backend {
   const std::string device_;
   const Transport transport_;
   const Door door_;
-  std::set<std::string> quantising_;  // The kernels that quantise activations.
+  std::map<std::string, ExpertdQuantising> quantising_;  // By the name of a kernel.
   const test::TempDir folder_;
   std::optional<std::map<std::string, std::string>> config_;  // Of the running daemon's model.
   Daemon daemon_;

@@ -25,7 +25,7 @@ struct Call {
   ExpertdWeightFormat format = EXPERTD_WEIGHTS_PLAIN;
   ExpertdDType dtype = EXPERTD_BF16;
   int64_t intermediate = 768;
-  ops::Rounding rounding = {};
+  ops::Rounding rounding = {EXPERTD_QUANTISES_TO_FP8};
 };
 
 class CudaChoice : public testing::Test {
@@ -130,19 +130,18 @@ TEST_F(CudaChoice, OnHopper) {
 }
 
 TEST_F(CudaChoice, ExactActivationsAreNeverQuantised) {
-  EXPECT_THAT(Ladder({.format = EXPERTD_WEIGHTS_FP8, .rounding = {.exact_activations = true}}),
+  EXPECT_THAT(Ladder({.format = EXPERTD_WEIGHTS_FP8, .rounding = {}}),
               ElementsAre("1 sliced", "3 mma_thin", "129 mma_narrow", "257 wgmma_widening"));
 }
 
 TEST_F(CudaChoice, BatchInvariantCallsKeepToOneClass) {
-  constexpr ops::Rounding kInvariant = {.batch_invariant = true};
+  constexpr ops::Rounding kInvariant = {EXPERTD_QUANTISES_TO_FP8, /*batch_invariant=*/true};
   EXPECT_THAT(Ladder({.rounding = kInvariant}), ElementsAre("1 mma_narrow", "257 wgmma"));
   EXPECT_THAT(Ladder({.format = EXPERTD_WEIGHTS_MXFP4, .rounding = kInvariant}),
               ElementsAre("1 mma_thin", "129 mma_narrow", "257 wgmma_widening", "2049 wgmma_tall"));
   EXPECT_THAT(Ladder({.format = EXPERTD_WEIGHTS_FP8, .rounding = kInvariant}),
               ElementsAre("1 wgmma_fp8"));
-  EXPECT_THAT(Ladder({.format = EXPERTD_WEIGHTS_FP8,
-                      .rounding = {.exact_activations = true, .batch_invariant = true}}),
+  EXPECT_THAT(Ladder({.format = EXPERTD_WEIGHTS_FP8, .rounding = {.batch_invariant = true}}),
               ElementsAre("1 mma_thin", "129 mma_narrow", "257 wgmma_widening"));
   h100_->handle()->capability = 80;
   EXPECT_THAT(Ladder({.format = EXPERTD_WEIGHTS_FP8, .rounding = kInvariant}),

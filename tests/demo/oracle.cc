@@ -49,7 +49,7 @@ Error LayerError(const service::Checkpoint& checkpoint, int64_t number, const Ex
   const double error = ops::RelativeError(out, expected, checked);
   if (host.layer.routed.spec.format != EXPERTD_WEIGHTS_FP8) return {.relative = error};
 
-  host.quantises_activations = true;
+  host.quantising = EXPERTD_QUANTISES_TO_FP8;
   ops::Reference(host, {.x = x, .out = expected}, checked);
   const double w8a8 = ops::RelativeError(out, expected, checked);
   return w8a8 < error ? Error{.relative = w8a8, .w8a8 = true} : Error{.relative = error};

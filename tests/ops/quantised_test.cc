@@ -240,8 +240,19 @@ TEST_F(Quantised, TheReferenceQuantisesActivationsOnRequest) {
   Row x(130);
   x[0] = -448, x[1] = 448, x[2] = 17, x[129] = 17;
   EXPECT_EQ(MixExperts(experts, {x}, {{0, 0, 1}}, false)[0][0], 34 * 34);
-  experts.quantises_activations = true;
+  experts.quantising = EXPERTD_QUANTISES_TO_FP8;
   EXPECT_NEAR(MixExperts(experts, {x}, {{0, 0, 1}}, false)[0][0], 1088, 1e-3);  // 33^2 in bf16
+}
+
+TEST_F(Quantised, Int8ActivationsFoldAGroupsScalesIntoItsWeights) {
+  StackedExperts stacked = Int4();
+  StoreInt(stacked.w13, {0, 1, 0}, 0xf9876210);
+  StoreInt(stacked.w13, {0, 1, 4}, 0xf9876210);
+  const ExpertSlice slice(stacked, 0);
+  const Row row = LoadWeightsAsInt8(Spec(stacked).value(), slice.source().gate, 1);
+  // The scales are 3 and 4, so a byte counts in steps of 4 / 15.
+  EXPECT_EQ((Row{row[0], row[1], row[7]}), (Row{-24, -79 * 4.0 / 15, 79 * 4.0 / 15}));
+  EXPECT_EQ((Row{row[32], row[33], row[39]}), (Row{-32, -28, 28}));
 }
 
 TEST_F(Quantised, Fp8Refusals) {

@@ -290,7 +290,7 @@ constexpr ExpertdKernel kCoarse = ForTokens<20, INT64_MAX>("coarse", 2);
 
 constexpr ExpertdKernel kQuantising = [] {
   ExpertdKernel kernel = ForTokens<1, INT64_MAX>("quantising", 2);
-  kernel.quantises_activations = 1;
+  kernel.quantises_activations = EXPERTD_QUANTISES_TO_FP8;
   return kernel;
 }();
 

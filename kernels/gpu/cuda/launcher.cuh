@@ -131,9 +131,11 @@ inline bool RunsHopperKernels([[maybe_unused]] const ExpertdDevice& device) {
 }
 
 template <typename Kernel>
-constexpr bool QuantisesActivations() {
-  if constexpr (requires { Kernel::kQuantisesActivations; }) return Kernel::kQuantisesActivations;
-  return false;
+constexpr ExpertdQuantising QuantisesActivations() {
+  if constexpr (requires { Kernel::kQuantisesActivations; }) {
+    if (Kernel::kQuantisesActivations) return EXPERTD_QUANTISES_TO_FP8;
+  }
+  return EXPERTD_QUANTISES_NOTHING;
 }
 
 template <typename Kernel>

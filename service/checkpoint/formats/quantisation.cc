@@ -158,6 +158,7 @@ Scheme IntegerScheme(Config& weights, const std::string& storage) {
 
 void ReadCompressedTensors(const Config& settings, Schemes& schemes) {
   const Config groups = settings.Section("config_groups");
+  std::optional<bool> all_int8;
   for (const std::string& name : groups.Keys()) {
     Config group = groups.Section(name.c_str()).Apart();
     if (!group.Has("weights")) continue;  // It quantises only activations.
@@ -169,12 +170,15 @@ void ReadCompressedTensors(const Config& settings, Schemes& schemes) {
     Config weights = group.Section("weights");
     const bool integer = weights.Choice("type", {"int", "float"}) == "int";
     const Scheme scheme = integer ? IntegerScheme(weights, storage) : FloatScheme(weights);
-    if (scheme.encoding.format == EXPERTD_WEIGHTS_FP8) {
-      Config inputs = group.Apart().Section("input_activations");
-      schemes.fp8_weights_only |= inputs.Text("type", "") != "float";
-    }
+    Config inputs = group.Apart().Section("input_activations");
+    const std::string input_type = inputs.Text("type", "");
+    if (scheme.encoding.format == EXPERTD_WEIGHTS_FP8)
+      schemes.fp8_weights_only |= input_type != "float";
+    all_int8 =
+        all_int8.value_or(true) && input_type == "int" && inputs.Integer("num_bits", 8, 1, 32) <= 8;
     Add(owner.status().ok() ? group : owner, {scheme}, schemes);
   }
+  schemes.int8_activations = all_int8.value_or(false);
   settings.Section("sparsity_config").Choice("format", {"dense"});
   Add(settings, {}, schemes);
 }

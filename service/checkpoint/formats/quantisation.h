@@ -36,6 +36,7 @@ struct Schemes {
   // so it counts only if a tensor is then refused.
   absl::Status unsupported;
   bool fp8_weights_only = false;  // Some FP8 weights are declared without FP8 activations.
+  bool int8_activations = false;  // All quantised weights are declared with INT8 activations.
 };
 
 // From a quantization_config, or from all of ModelOpt's hf_quant_config.json. It fails `settings`

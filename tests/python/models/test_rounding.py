@@ -29,6 +29,7 @@ def save(name, folder):
         ("compressed-fp8-channel", {}, "--activations=auto", False),
         ("compressed-fp8-channel", W8A8, "--activations=auto", True),
         ("compressed-fp8-channel", {}, "--activations=fp8", True),
+        ("compressed-fp8-channel", W8A8, "--activations=int8", False),
         ("fp8-modelopt-blocks", {}, "--activations=auto", False),
         ("qwen3", {}, "--quantize=fp8", False),
     ],
@@ -59,7 +60,7 @@ def test_activations_are_quantised_if_declared_or_asked_for(
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--activations=fp4"], "must be auto, exact or fp8"),
+        (["--activations=fp4"], "must be auto, exact, fp8 or int8"),
         (["--batch_invariant", "--stream_tokens=off"], "--batch_invariant fetches every miss"),
     ],
 )
