@@ -28,7 +28,7 @@ set(kernels
 set_source_files_properties(${kernels} PROPERTIES COMPILE_OPTIONS "${plain_targets}")
 
 expertd_module(cuda
-  SOURCES device.cc module.cc ${kernels}
+  SOURCES device.cc device_pointers.cc module.cc ${kernels}
   PRIVATE expertd_gpu expertd_gpu_runtime CUDA::cudart_static ${CMAKE_DL_LIBS})
 
 if(90 IN_LIST architectures)

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "kernels/abi/base/support.h"
+#include "kernels/gpu/cuda/device_pointers.h"
 #include "kernels/gpu/runtime/runtime.h"
 
 namespace expertd::cuda {
@@ -96,9 +97,10 @@ ExpertdCode OpenDevice(int32_t index, const ExpertdDeviceOptions* options, Exper
     return Fail(error, EXPERTD_UNAVAILABLE, "%.100s is sm_%d, but the oldest supported is sm_%d",
                 device->properties.name, device->capability, kOldestCapability);
   }
-  if (!device->properties.canUseHostPointerForRegisteredMem) {
+  if (!device->properties.canUseHostPointerForRegisteredMem && !UsesDevicePointers()) {
     return Fail(error, EXPERTD_UNAVAILABLE,
-                "%.100s cannot use pinned memory at its host address, as under WSL2",
+                "%.100s cannot use pinned memory at its host address; set "
+                "EXPERTD_CUDA_DEVICE_POINTERS=1",
                 device->properties.name);
   }
   if (const ExpertdCode code = ApplyCap(options->max_isa, *device, error)) return code;

@@ -3,8 +3,13 @@
 #include "kernels/abi/module.h"
 #include "expertd_abi_hash.h"
 
+#include <unistd.h>
+
+#include <cstdlib>
+
 #include "kernels/gpu/common/device.h"
 #include "kernels/gpu/common/experts.h"
+#include "kernels/gpu/cuda/device_pointers.h"
 #include "kernels/gpu/cuda/kernels.h"
 #include "kernels/gpu/runtime/runtime.h"
 
@@ -43,6 +48,16 @@ ExpertdSharing MakeSharing() {
   return sharing;
 }
 
+// Null stays null, and device memory keeps its address.
+void* DevicePointerOf(void* address) {
+  cudaPointerAttributes attributes;
+  if (cudaPointerGetAttributes(&attributes, address) == cudaSuccess &&
+      attributes.type == cudaMemoryTypeHost) {
+    return attributes.devicePointer;
+  }
+  return address;
+}
+
 ExpertdModule MakeModule() {
   static const ExpertdSharing sharing = MakeSharing();
   ExpertdModule module{
@@ -57,10 +72,18 @@ ExpertdModule MakeModule() {
   AddReplayFunctions(module);
   AddPeerFunctions(module);
   gpu::AddExpertsFunctions(module);
-  return module;
+  return UsesDevicePointers() ? WithDevicePointers(module, DevicePointerOf) : module;
 }
 
 }  // namespace
+
+// The table is made before CUDA starts, so WSL2 is known by its GPUs' device file.
+bool UsesDevicePointers() {
+  static const bool uses =
+      access("/dev/dxg", F_OK) == 0 || std::getenv("EXPERTD_CUDA_DEVICE_POINTERS") != nullptr;
+  return uses;
+}
+
 }  // namespace expertd::cuda
 
 const ExpertdModule& expertd::gpu::ThisModule() {
