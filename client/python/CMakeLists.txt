@@ -7,12 +7,6 @@ if(NOT EXPERTD_PYTHON)
 endif()
 
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
-# nanobind uses the stable ABI on Python 3.12 and later if this target exists. CMake defines it
-# only from 3.26 on, and on Linux it holds nothing that Python::Module lacks.
-if(NOT TARGET Python::SABIModule)
-  add_library(Python::SABIModule INTERFACE IMPORTED)
-  set(Python_SOSABI abi3)
-endif()
 if(NOT nanobind_ROOT)
   execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir OUTPUT_VARIABLE nanobind_ROOT
                   OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
@@ -20,14 +14,18 @@ endif()
 find_package(nanobind CONFIG REQUIRED)
 
 set(package ${PROJECT_BINARY_DIR}/python/expertd)
-nanobind_add_module(expertd_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN expertd
+# A wheel leaves nanobind's runtime to the package nanobind-backend, and so suits every Python from
+# 3.10 on. In build/python the runtime is linked in, so that tests can use it from any environment.
+if(SKBUILD)
+  set(runtime BACKEND_MODULE nanobind_backend)
+else()
+  set(runtime NB_STATIC)
+endif()
+nanobind_add_module(expertd_native ${runtime} NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN expertd
   native/call.cc native/dlpack.cc native/module.cc native/ops.cc native/session.cc
   native/signals.cc)
 expertd_expose_headers(expertd_native PRIVATE)
 expertd_unity(expertd_native)
-get_target_property(nanobind_library expertd_native LINK_LIBRARIES)
-list(FILTER nanobind_library INCLUDE REGEX ^nanobind-static)
-expertd_unity(${nanobind_library})
 target_link_libraries(expertd_native PRIVATE expertd_abi expertd_client expertd_common
                       absl::function_ref absl::strings)
 target_compile_definitions(expertd_native PRIVATE EXPERTD_VERSION="${PROJECT_VERSION}")
@@ -37,8 +35,10 @@ set_target_properties(expertd_native PROPERTIES OUTPUT_NAME _native
                       LIBRARY_OUTPUT_DIRECTORY ${package})
 if(SKBUILD)
   install(TARGETS expertd_native LIBRARY DESTINATION . COMPONENT runtime)
+  return()
 endif()
 
+expertd_unity(nanobind-static)
 file(MAKE_DIRECTORY ${package}/bin ${package}/lib)
 file(GLOB links ${package}/*.py)
 foreach(link IN LISTS links)
