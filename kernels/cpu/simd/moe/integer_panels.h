@@ -175,34 +175,34 @@ template <typename Codec, int kRows>
   asm("" ::: "memory");
 }
 
+// This is one loop over the chunks. On a core that two threads share, the instructions of another
+// over the blocks would add a sixth to the time where blocks are short.
 template <typename Codec, int kRows>
 void MultiplyChunks(BlockSlice& slice, const void* const* rows, PanelRow* sums) {
   using Terms = typename Codec::Terms;
   BlockSlice given = slice;
-  const char* words = given.blocks;
+  const char *block = nullptr, *words = given.blocks;
   const Terms* terms[kRows];
   for (int r = 0; r < kRows; ++r)
     terms[r] = static_cast<const Terms*>(rows[r]) + given.inputs.begin / Codec::kChunk;
-  for (int64_t input = given.inputs.begin; input < given.inputs.end;) {
-    const int64_t end = std::min(given.inputs.end, input + given.block_depth);
-    const char* const block = words;
-    words += Codec::kHeaderBytes;
-    Prefetch<Codec::kHeaderBytes>(given.prefetch, given.prefetch_stride);
-    do {
+  const int64_t depth = given.inputs.size(), within_block = given.block_depth - 1;
+  for (int64_t input = 0; input < depth; input += Codec::kChunk) {
+    if (Codec::kGroups > 1 || (input & within_block) == 0) {
+      block = std::exchange(words, words + Codec::kHeaderBytes);
+      Prefetch<Codec::kHeaderBytes>(given.prefetch, given.prefetch_stride);
+    }
 #pragma GCC unroll 2
-      for (int g = 0; g < Codec::kGroups; ++g) {
-        if (g > 0) Prefetch<Codec::kHeaderBytes>(given.prefetch, given.prefetch_stride);
-        AddGroup<Codec>(terms, g, block + g * Codec::kGroupBytes, words + g * Codec::kGroupBytes,
-                        given, sums);
-      }
+    for (int g = 0; g < Codec::kGroups; ++g) {
+      if (g > 0) Prefetch<Codec::kHeaderBytes>(given.prefetch, given.prefetch_stride);
+      AddGroup<Codec>(terms, g, block + g * Codec::kGroupBytes, words + g * Codec::kGroupBytes,
+                      given, sums);
+    }
 #pragma GCC unroll 3
-      for (int r = 0; r < kRows; ++terms[r++]) {
-        if (terms[r]->has_extra()) [[unlikely]]
-          AddExtraTerm<Codec>(*terms[r], block, words, given.dtype, sums[r]);
-      }
-      words += Codec::kGroups * Codec::kGroupBytes - (Codec::kGroups > 1 ? Codec::kHeaderBytes : 0);
-      input += Codec::kChunk;
-    } while (Codec::kGroups == 1 && input < end);
+    for (int r = 0; r < kRows; ++terms[r++]) {
+      if (terms[r]->has_extra()) [[unlikely]]
+        AddExtraTerm<Codec>(*terms[r], block, words, given.dtype, sums[r]);
+    }
+    words += Codec::kGroups * Codec::kGroupBytes - (Codec::kGroups > 1 ? Codec::kHeaderBytes : 0);
   }
   slice.prefetch = given.prefetch;
 }
