@@ -12,7 +12,7 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_split.h"
+#include "service/base/cgroups.h"
 #include "service/base/size_text.h"
 #include "service/base/spare_buffers.h"
 #include "service/base/status.h"
@@ -27,17 +27,14 @@ constexpr uint64_t kUnlimited = std::numeric_limits<uint64_t>::max();
 constexpr uint64_t kKeptBack = uint64_t{64} << 20;
 
 struct CgroupFiles {
-  const char* mount;
   const char* limit;
   const char* usage;
   const char* active_cache;
   const char* inactive_cache;
 };
-constexpr CgroupFiles kCgroupV1 = {"sys/fs/cgroup/memory", "memory.limit_in_bytes",
-                                   "memory.usage_in_bytes", "total_active_file",
-                                   "total_inactive_file"};
-constexpr CgroupFiles kCgroupV2 = {"sys/fs/cgroup", "memory.max", "memory.current", "active_file",
-                                   "inactive_file"};
+constexpr CgroupFiles kCgroupV1 = {"memory.limit_in_bytes", "memory.usage_in_bytes",
+                                   "total_active_file", "total_inactive_file"};
+constexpr CgroupFiles kCgroupV2 = {"memory.max", "memory.current", "active_file", "inactive_file"};
 
 uint64_t Less(uint64_t amount, uint64_t part) { return amount - std::min(amount, part); }
 
@@ -62,20 +59,8 @@ uint64_t Headroom(const fs::path& folder, const CgroupFiles& files) {
 uint64_t AvailableHostBytes(const fs::path& root) {
   const std::optional<uint64_t> kib = ReadNumber(root / "proc/meminfo", "MemAvailable:");
   uint64_t available = kib ? *kib * 1024 : kUnlimited;
-  std::ifstream memberships(root / "proc/self/cgroup");
-  for (std::string line; std::getline(memberships, line);) {
-    const std::vector<std::string> fields = absl::StrSplit(line, absl::MaxSplits(':', 2));
-    if (fields.size() != 3 || (!fields[1].empty() && fields[1] != "memory")) continue;
-    const CgroupFiles& files = fields[1].empty() ? kCgroupV2 : kCgroupV1;
-    // Check each cgroup from the mount down to the process's own. In a container the mount itself
-    // may be the process's group.
-    fs::path folder = root / files.mount;
-    available = std::min(available, Headroom(folder, files));
-    for (const fs::path& part : fs::path(fields[2]).relative_path()) {
-      folder /= part;
-      available = std::min(available, Headroom(folder, files));
-    }
-  }
+  for (const Cgroup& cgroup : EnclosingCgroups("memory", root))
+    available = std::min(available, Headroom(cgroup.folder, cgroup.v1 ? kCgroupV1 : kCgroupV2));
   return available;
 }
 

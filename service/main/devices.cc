@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "kernels/layer/module.h"
+#include "service/base/cpus.h"
 #include "service/base/status.h"
 #include "service/cache/expert_cache.h"
 #include "service/main/gpu_presence.h"
@@ -17,10 +18,16 @@ namespace {
 
 using OpenedDevices = std::vector<std::unique_ptr<Device>>;
 
+DeviceOptions CpuOptions(const DeviceFlags& flags, int spinners = 0) {
+  DeviceOptions options = flags.cpu;
+  if (options.threads == 0) options.threads = DefaultThreads(spinners);
+  return options;
+}
+
 absl::StatusOr<std::unique_ptr<Device>> OpenNamed(const DeviceFlags& flags,
                                                   const std::string& name) {
   absl::StatusOr<std::unique_ptr<Device>> device = Device::Open(
-      flags.module_directory, name, name.starts_with("cuda:") ? flags.cuda : flags.cpu);
+      flags.module_directory, name, name.starts_with("cuda:") ? flags.cuda : CpuOptions(flags));
   if (!device.ok()) {
     return absl::Status(device.status().code(),
                         absl::StrCat("cannot open ", name, ": ", device.status().message()));
@@ -81,8 +88,9 @@ absl::StatusOr<std::vector<std::unique_ptr<Device>>> OpenStatedDevices(
   std::vector<std::unique_ptr<Device>> devices;
   for (const std::string& name : flags.names) {
     EXPERTD_ASSIGN_OR_RETURN(std::unique_ptr<Device> device,
-                             name == "cpu" ? Device::Open(flags.module_directory, name, flags.cpu)
-                                           : OpenStatedGpu(name));
+                             name == "cpu"
+                                 ? Device::Open(flags.module_directory, name, CpuOptions(flags))
+                                 : OpenStatedGpu(name));
     EXPERTD_RETURN_IF_ERROR(CheckNamedOnce(devices, *device));
     if (!device->is_host() && !BudgetOf(budgets, *device)) {
       return absl::NotFoundError(absl::StrCat(absence.message(),
@@ -117,10 +125,9 @@ std::function<absl::StatusOr<std::shared_ptr<Device>>()> CacheCpuOpener(
     const DeviceFlags& flags, absl::Span<const std::unique_ptr<Device>> devices) {
   const auto* const host = std::ranges::find_if(devices, &Device::is_host);
   if (host == devices.end()) return nullptr;
-  DeviceOptions options = flags.cpu;
   // The cache's own thread and the frontend's both spin while the CPU works. If either took a
-  // worker's core, the whole layer would wait for that worker.
-  if (options.threads == 0) options.threads = std::max((*host)->info().compute_units - 2, 1);
+  // worker's CPU, the whole layer would wait for that worker.
+  DeviceOptions options = CpuOptions(flags, /*spinners=*/2);
   options.spin = ExpertCache::kSpin;
   // Loads take turns, so no lock is needed.
   return

@@ -120,8 +120,8 @@ ABSL_FLAG(bool, routers_only, false,
 ABSL_FLAG(std::string, module_dir, expertd::DefaultModuleDirectory(),
           "The folder of the kernel modules");
 ABSL_FLAG(uint16_t, cpu_threads, 0,
-          "Threads of the CPU device and of the expert caches' pool; 0 for all that the process "
-          "may use, and two fewer for the caches");
+          "Threads of the CPU device and of the expert caches' pool; 0 for one on each core, of "
+          "which the caches leave two CPUs free");
 ABSL_FLAG(std::string, cpu_isa, "", "The newest CPU instruction set to use, such as avx2");
 ABSL_FLAG(std::string, cuda_isa, "", "The newest CUDA instruction set to use, such as sm_80");
 ABSL_FLAG(uint32_t, indexer_scratch_mib, 256, "MiB of scratch that an IndexerSelect call works in");

@@ -5,9 +5,6 @@
 #include <fstream>
 #include <string_view>
 #include <thread>
-#include <vector>
-
-#include "kernels/abi/base/support.h"
 
 namespace expertd::cpu {
 namespace {
@@ -22,18 +19,8 @@ std::string LineAfter(const std::string& path, std::string_view prefix) {
 }
 
 // The number on that line, or 0 if there is none.
-int64_t NumberAfter(const std::string& path, std::string_view prefix = "") {
+int64_t NumberAfter(const std::string& path, std::string_view prefix) {
   return std::strtoll(LineAfter(path, prefix).c_str(), nullptr, 10);
-}
-
-// The process's cgroup and its ancestors, since a limit on any of them applies.
-std::vector<std::string> CgroupFolders() {
-  std::vector<std::string> folders;
-  const std::string path = LineAfter("/proc/self/cgroup", "0::") + "/";
-  for (size_t end = path.find('/'); end != std::string::npos; end = path.find('/', end + 1)) {
-    folders.push_back("/sys/fs/cgroup" + path.substr(0, end + 1));
-  }
-  return folders;
 }
 
 }  // namespace
@@ -46,21 +33,8 @@ cpu_set_t AllowedCpus() {
 
 int UsableCpus() {
   const cpu_set_t allowed = AllowedCpus();
-  int64_t cpus = CPU_COUNT(&allowed);
-  if (cpus == 0) cpus = std::max<int>(1, std::thread::hardware_concurrency());
-  const auto apply_quota = [&cpus](int64_t quota, int64_t period) {
-    if (quota > 0 && period > 0) cpus = std::min(cpus, CeilDiv(quota, period));
-  };
-  for (const std::string& folder : CgroupFolders()) {
-    int64_t quota = 0;
-    int64_t period = 0;
-    std::ifstream(folder + "cpu.max") >> quota >> period;
-    apply_quota(quota, period);
-  }
-  // The quota of cgroup v1, as a container sees it.
-  apply_quota(NumberAfter("/sys/fs/cgroup/cpu/cpu.cfs_quota_us"),
-              NumberAfter("/sys/fs/cgroup/cpu/cpu.cfs_period_us"));
-  return cpus;
+  const int cpus = CPU_COUNT(&allowed);
+  return cpus > 0 ? cpus : std::max<int>(1, std::thread::hardware_concurrency());
 }
 
 HostMemory ReadHostMemory() {

@@ -18,7 +18,7 @@ struct HostMemory {
 // The affinity mask, or no CPU if it cannot be read.
 cpu_set_t AllowedCpus();
 
-// How many CPUs the affinity mask and the cgroup quota allow.
+// How many CPUs the affinity mask allows.
 int UsableCpus();
 
 HostMemory ReadHostMemory();
