@@ -3,8 +3,8 @@ find_package(Threads REQUIRED)
 # No file takes -m flags: see simd/base/baseline.h.
 set(isa_sources simd/portable.cc)
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
-  list(APPEND isa_sources runtime/amx_support.cc simd/amx.cc simd/avx2.cc simd/avx512.cc
-       simd/avx512_bf16.cc simd/avx512_vnni.cc simd/avx_vnni.cc)
+  list(APPEND isa_sources runtime/amx_support.cc simd/amx.cc simd/amx_int8.cc simd/avx2.cc
+       simd/avx512.cc simd/avx512_bf16.cc simd/avx512_vnni.cc simd/avx_vnni.cc)
 elseif(CMAKE_SYSTEM_PROCESSOR STREQUAL "aarch64")
   list(APPEND isa_sources simd/neon.cc simd/neon_bf16.cc simd/neon_dot.cc)
 endif()

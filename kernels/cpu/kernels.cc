@@ -63,16 +63,17 @@ Args Own(const Args& args, const Isa& /*isa*/) {
 }
 FusedMoeCall Own(const ExpertdFusedMoeArgs& args, const Isa& isa) { return {args, isa}; }
 
+const ExpertdFusedMoeArgs& FusedMoeArgs(const void* args) {
+  return *static_cast<const ExpertdFusedMoeArgs*>(args);
+}
+
 struct Gemv {
-  static const ExpertdFusedMoeArgs& Args(const void* args) {
-    return *static_cast<const ExpertdFusedMoeArgs*>(args);
-  }
   static FusedMoeCall Call(const void* args) {
-    return {Args(args), Unwrap(Args(args).experts).isa()};
+    return {FusedMoeArgs(args), Unwrap(FusedMoeArgs(args).experts).isa()};
   }
 
   static ExpertdCode Supports(const ExpertdDevice*, const void* args, ExpertdError* reason) {
-    const Experts& experts = Unwrap(Args(args).experts);
+    const Experts& experts = Unwrap(FusedMoeArgs(args).experts);
     if (experts.gemv() != nullptr) return EXPERTD_OK;
     return Fail(reason, EXPERTD_UNAVAILABLE,
                 experts.images() ? "%s has no dot products of bytes" : "they are packed for %s",
@@ -96,6 +97,63 @@ constexpr ExpertdKernel kGemv = {.name = "cpu.fused_moe.gemv",
                                  .scratch_bytes = Gemv::Scratch,
                                  .launch = Gemv::Launch,
                                  .merge_class = kIsas.size() + 1};
+
+#if defined(__x86_64__)
+template <const Isa& kIsa, ExpertdQuantising kQuantising>
+struct ByteTiles {
+  static constexpr bool kQuantises = kQuantising != EXPERTD_QUANTISES_NOTHING;
+
+  static FusedMoeCall Call(const void* args) { return {FusedMoeArgs(args), kIsa}; }
+
+  static ExpertdCode Supports(const ExpertdDevice* device, const void* args, ExpertdError* reason) {
+    const Experts& experts = Unwrap(FusedMoeArgs(args).experts);
+    if (const std::string& refusal = Unwrap(device).choice.Refusal(kAmx); !refusal.empty())
+      return Fail(reason, EXPERTD_UNAVAILABLE, "%s", refusal.c_str());
+    if (experts.images()) return Fail(reason, EXPERTD_UNAVAILABLE, "it takes no cached experts");
+    const bool has_kernel = FindKernel(kIsa, experts.spec()) != nullptr;
+    if (has_kernel && (kQuantises || experts.down().block_depth == kMaxBlockDepth))
+      return EXPERTD_OK;
+    return Fail(reason, EXPERTD_UNIMPLEMENTED, "it takes %s, with 16-bit activations",
+                kQuantises ? "4-bit and INT8 weights" : "INT4 and INT8 in groups of 128 or more");
+  }
+  static uint64_t Scratch(const ExpertdDevice* device, const void* args) {
+    return ScratchBytes(Unwrap(device), Call(args));
+  }
+  static ExpertdCode Launch(ExpertdStream* stream, const void* args, void* scratch,
+                            ExpertdError* error) {
+    const auto job = [&device = Unwrap(stream).device, call = Call(args), scratch] {
+      Run(device, call, scratch);
+    };
+    return Enqueue(stream, job, error);
+  }
+  // AVX-512 multiplies a few rows as fast as memory gives the weights. Two terms take as many tile
+  // products as bf16 does, so they gain on it only while widening the weights is much of the work.
+  static int Preferred(const ExpertdDevice*, const void* untyped) {
+    constexpr int kLeastBf16MeanRows = 64;
+    const ExpertdFusedMoeArgs& args = FusedMoeArgs(untyped);
+    if (HasFewerRows(args, kLeastBufferedMeanRows)) return false;
+    return kQuantises || &Unwrap(args.experts).isa() != &kAmx ||
+           HasFewerRows(args, kLeastBf16MeanRows);
+  }
+
+  static constexpr ExpertdKernel Kernel(const char* name) {
+    return {.name = name,
+            .supports = Supports,
+            .scratch_bytes = Scratch,
+            .launch = Launch,
+            .quantises_activations = kQuantising,
+            .merge_class = kIsas.size() + (kQuantises ? 2 : 3),
+            .preferred = Preferred};
+  }
+};
+
+// They come first.
+constexpr std::array kByteTiles = {
+    ByteTiles<kAmxInt8, EXPERTD_QUANTISES_TO_INT8>::Kernel("cpu.fused_moe.amx_int8"),
+    ByteTiles<kAmxTerms, EXPERTD_QUANTISES_NOTHING>::Kernel("cpu.fused_moe.amx_terms")};
+#else
+constexpr std::array<ExpertdKernel, 0> kByteTiles = {};
+#endif
 
 template <typename Args>
 struct Op {
@@ -137,8 +195,11 @@ struct Op {
     static const auto kernels = [op]<size_t... kRank>(std::index_sequence<kRank...>) {
       const std::array all = {For<kRank>(op)...};
       constexpr bool kExperts = std::is_same_v<Args, ExpertdFusedMoeArgs>;
-      std::array<const ExpertdKernel*, kIsas.size() + 2> offered = {};
+      std::array<const ExpertdKernel*, kByteTiles.size() + kIsas.size() + 2> offered = {};
       size_t count = 0;
+      for (const ExpertdKernel& kernel : kByteTiles) {
+        if (kExperts) offered[count++] = &kernel;
+      }
       for (size_t rank = 0; rank < all.size(); ++rank) {
         if (kExperts || !kIsas[rank]->only_experts) offered[count++] = all[rank];
       }

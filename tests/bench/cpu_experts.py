@@ -20,7 +20,7 @@ from typing import Any
 import torch
 from cpu import kt_kernel, llama_cpp
 from cpu.ceilings import Bandwidth, DenseRate
-from cpu.layers import SHAPES, Layer, Resident, Served, make_calls
+from cpu.layers import ACTIVATIONS, SHAPES, Layer, Resident, Served, make_calls
 from cpu.peers import Peer
 from experts import FORMATS
 from harness import DEFAULT_MODULE_DIR, Device
@@ -35,8 +35,6 @@ PEERS = {
     "kt-kernel": kt_kernel.CLASSES,
 }  # And their formats.
 OURS = "expertd"
-TOLERANCE, PEER_TOLERANCE = 1e-2, 3e-2  # The peers round more often, or to 8 bits.
-ROW_TOLERANCE = 5e-2  # With int4_row, a peer's 8-bit activations have one scale for a whole token.
 FEW_TOKENS = 16  # Up to here, only memory is a limit.
 MIN_ROUNDS = 5
 CACHE_SPIN_US = 1000  # A cache's threads are still polling when its next miss comes.
@@ -47,6 +45,13 @@ def usable_peers() -> tuple[str, ...]:
         return tuple(PEERS)
     print("zentorch is left out: without AVX-512 BF16 its bf16 results are wrong")
     return ("vllm", "llama.cpp", "kt-kernel")
+
+
+def tolerance(who: str, form: str, kernel: str) -> float:
+    """The peers round more often, or to 8 bits. Some 8-bit activations share a scale among many."""
+    if who == OURS:
+        return 5e-2 if kernel.endswith("_int8") else 1e-2
+    return 6e-2 if form == "int4_row" else 3e-2
 
 
 def mean_time(contender: Contender) -> float:
@@ -100,7 +105,9 @@ class Benchmark:
     def _load(self, layer: Layer, stack: contextlib.ExitStack) -> Resident | Served:
         options = self._options
         if not options.daemon:
-            return Resident(self._device, layer, images=options.images)
+            return Resident(
+                self._device, layer, images=options.images, activations=options.activations
+            )
         flags = [f"--cpu_threads={options.threads}"]
         if options.isa:
             flags.append(f"--cpu_isa={options.isa}")
@@ -120,8 +127,7 @@ class Benchmark:
             contender.prepare(calls)
             contender.time()
             errors[who, form] = error = layers[form].error(calls[-1], contender.last_output())
-            peer_tolerance = ROW_TOLERANCE if form == "int4_row" else PEER_TOLERANCE
-            if not error < (TOLERANCE if who == OURS else peer_tolerance):
+            if not error < tolerance(who, form, contender.name):
                 raise SystemExit(f"{who} is wrong in {form}: the relative error is {error:.3g}")
 
         touched = statistics.mean(len(call["ids"].unique()) for call in calls) / shape.experts
@@ -170,6 +176,9 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument(
         "--isa", help="as the daemon's --cpu_isa; it caps llama.cpp and kt-kernel too"
+    )
+    parser.add_argument(
+        "--activations", choices=ACTIVATIONS, default="exact", help="as the daemon's flag"
     )
     parser.add_argument("--top-k", type=int, help="experts for each token, if not the shape's")
     where = parser.add_mutually_exclusive_group()

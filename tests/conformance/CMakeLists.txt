@@ -31,16 +31,18 @@ if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   foreach(isa avx512_vnni avx_vnni)
     expertd_conformance_test(cpu_${isa} ${integers} EXPERTD_TEST_ISA=${isa})
   endforeach()
-  # AMX on the model in tests/cpu, without the cases that it would be slow at or not take.
-  add_test(NAME conformance_cpu_amx_model
-    COMMAND expertd_conformance --gtest_brief=1
-            --gtest_filter=cpu.FusedMoe/*:cpu.MoeLayer/*:cpu_cached.*-*/heavy_*:*f16*:*/f32_*:*_f32_t*)
-  set_tests_properties(conformance_cpu_amx_model PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 900
-    ENVIRONMENT "EXPERTD_TEST_ISA=amx;EXPERTD_TEST_MODULE_DIR=$<TARGET_FILE_DIR:expertd_cpu_amx_model>")
-  # A thread's tiles are allocated in the handler of its first tile instruction. TSan would object,
-  # but that signal never interrupts malloc.
-  set_property(TEST conformance_cpu_amx_model APPEND PROPERTY
-    ENVIRONMENT TSAN_OPTIONS=report_signal_unsafe=0)
+  # AMX on the model in tests/cpu, without the cases that it would be slow at or not take. Of f16
+  # experts it takes only those whose codes are integers.
+  function(expertd_amx_model_test name filter)
+    expertd_conformance_test(${name} ${filter} EXPERTD_TEST_ISA=amx
+      EXPERTD_TEST_MODULE_DIR=$<TARGET_FILE_DIR:expertd_cpu_amx_model>
+      # A thread's tiles are allocated in the handler of its first tile instruction. TSan would
+      # object, but that signal never interrupts malloc.
+      TSAN_OPTIONS=report_signal_unsafe=0)
+  endfunction()
+  expertd_amx_model_test(cpu_amx_model
+    cpu.FusedMoe/*:cpu.MoeLayer/*:cpu_cached.*-*/heavy_*:*f16*:*/f32_*:*_f32_t*:*_h384_t401)
+  expertd_amx_model_test(cpu_amx_model_f16 cpu.FusedMoe/*_int*_f16_t2:cpu.FusedMoe/*fp4_f16_t16)
 elseif(CMAKE_SYSTEM_PROCESSOR STREQUAL "aarch64")
   expertd_conformance_test(cpu_neon cpu.FusedMoe/* EXPERTD_TEST_ISA=neon)
 endif()

@@ -93,7 +93,7 @@ __attribute__((target("avx512f"))) void Accumulate(int sums, int rows, int weigh
   Require(sums != rows && sums != weights && rows != weights && weights < 8, "bad tile numbers");
   constexpr unsigned kFlushSubnormals = 0x9fc0;
   _mm_setcsr(kFlushSubnormals);  // Until the handler returns.
-  const int pairs = amx_model_is_faulty ? 15 : 16;
+  const int pairs = amx_model_fault == AmxFault::kBf16 ? 15 : 16;
   for (int row = 0; row < 16; ++row) {
     Floats even = {};
     Floats odd = {};
@@ -104,6 +104,20 @@ __attribute__((target("avx512f"))) void Accumulate(int sums, int rows, int weigh
       odd += Floats(x & 0xffff0000) * Floats(w & 0xffff0000);
     }
     *reinterpret_cast<Floats*>(tiles.words[sums][row]) += even + odd;
+  }
+}
+
+__attribute__((target("avx512f"))) void AccumulateBytes(int sums, int rows, int weights) {
+  using Ints = int32_t __attribute__((vector_size(64), aligned(4), may_alias));
+  Require(sums != rows && sums != weights && rows != weights && weights < 8, "bad tile numbers");
+  const int quads = amx_model_fault == AmxFault::kBytes ? 15 : 16;
+  for (int input = 0; input < 4 * quads; ++input) {
+    const int shift = 24 - input % 4 * 8;
+    const Ints w = *reinterpret_cast<const Ints*>(tiles.words[weights][input / 4]) << shift >> 24;
+    for (int row = 0; row < 16; ++row) {
+      const int32_t x = static_cast<int32_t>(tiles.words[rows][row][input / 4] << shift) >> 24;
+      *reinterpret_cast<Ints*>(tiles.words[sums][row]) += x * w;
+    }
   }
 }
 
@@ -128,6 +142,9 @@ void Execute(const Instruction& instruction) {
       break;
     case 0x5c02:  // tdpbf16ps
       Accumulate(instruction.reg, instruction.rm, instruction.vvvv);
+      break;
+    case 0x5e03:  // tdpbssd
+      AccumulateBytes(instruction.reg, instruction.rm, instruction.vvvv);
       break;
     default:
       Require(false, "this instruction is not modelled");

@@ -10,8 +10,9 @@
 
 namespace expertd::test {
 
-// While this is set, the model's products lack their last term.
-inline std::atomic<bool> amx_model_is_faulty = false;
+// Which of the model's products lack their last term.
+enum class AmxFault { kNone, kBf16, kBytes };
+inline std::atomic<AmxFault> amx_model_fault = AmxFault::kNone;
 
 }  // namespace expertd::test
 

@@ -319,12 +319,14 @@ TEST(IsaChoice, AmxTakesBf16ExpertsUnlessItsProductsAreWrong) {
   EXPECT_EQ(&sound.ForExperts({.dtype = EXPERTD_F16}), &kAvx512);
   EXPECT_EQ(&sound.ForOtherOps(), &kAvx512Bf16);
 
-  test::amx_model_is_faulty = true;
-  const IsaChoice faulty(nullptr);
-  test::amx_model_is_faulty = false;
-  EXPECT_EQ(faulty.fault(), "error: AMX failed its self-test");
-  EXPECT_EQ(faulty.Refusal(kAmx), faulty.fault());
-  EXPECT_EQ(&faulty.ForExperts({.dtype = EXPERTD_BF16}), &kAvx512Bf16);
+  for (const test::AmxFault fault : {test::AmxFault::kBf16, test::AmxFault::kBytes}) {
+    test::amx_model_fault = fault;
+    const IsaChoice faulty(nullptr);
+    test::amx_model_fault = test::AmxFault::kNone;
+    EXPECT_EQ(faulty.fault(), "error: AMX failed its self-test");
+    EXPECT_EQ(faulty.Refusal(kAmx), faulty.fault());
+    EXPECT_EQ(&faulty.ForExperts({.dtype = EXPERTD_BF16}), &kAvx512Bf16);
+  }
 }
 #endif
 

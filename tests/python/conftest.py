@@ -55,6 +55,18 @@ def mock_modules(tmp_path):
     return f"--module_dir={tmp_path}"
 
 
+@pytest.fixture
+def amx_flags():
+    """For a daemon whose CPU has AMX: the processor's own, or else the model in tests/cpu."""
+    features = set(Path("/proc/cpuinfo").read_text().split())
+    if "amx_int8" in features:
+        return []
+    model = _programs.path("expertd").resolve().parents[1] / "lib/expertd-amx-model"
+    if not {"avx512_bf16", "avx512vbmi"} <= features or not model.exists():
+        pytest.skip("no AMX, and no model of it")
+    return [f"--module_dir={model}"]
+
+
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     folder = tmp_path_factory.mktemp("model") / "tiny"

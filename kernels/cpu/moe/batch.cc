@@ -42,10 +42,11 @@ Batch::Batch(BumpAllocator& allocator, const Device& device, const FusedMoeCall&
       spec_(experts_.spec()),
       top_k_(call.segments[0].topk_ids.shape[1]),
       operand_(needs.operand),
+      result_(needs.result),
       inputs_by_row_(needs.input_for_each_row || spec_.act_order),
       token_inputs_(inputs_by_row_ ? top_k_ : 1),
       x_(experts_.gate_up().depth, operand_),
-      y_(experts_.down().padded_outputs(), EXPERTD_F32),
+      y_(experts_.down().padded_outputs(), result_),
       max_tokens_(
           MaxTokens(segments_, token_inputs_ * x_.pitch + top_k_ * (needs.row_bytes + y_.pitch))),
       sort_(allocator, max_rows(), spec_.experts),
@@ -138,7 +139,7 @@ void Batch::Sum(int64_t token) const {
     if (row >= 0) sum.Add(y_.Row(row), args_.weight_on_input ? 1 : weights[k]);
   }
   isa_.sum_rows(
-      sum, EXPERTD_F32,
+      sum, result_,
       {.data = Row(segment->out, index),
        .dtype = segment->out.dtype,
        .width = spec_.hidden,

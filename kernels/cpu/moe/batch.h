@@ -34,6 +34,7 @@ class Batch {
     bool input_for_each_row;  // Otherwise a token's rows share one, unless the experts have
                               // activation order.
     int64_t row_bytes;        // Of its own scratch, which bounds a chunk.
+    ExpertdDType result = EXPERTD_F32;  // Of y.
   };
 
   Batch(BumpAllocator& allocator, const Device& device, const FusedMoeCall& call, Needs needs);
@@ -45,7 +46,7 @@ class Batch {
 
   // The rest is about the current chunk.
   const SlotSort& sort() const { return sort_; }
-  const RowBuffer& y() const { return y_; }  // [rows, H] f32
+  const RowBuffer& y() const { return y_; }  // [rows, H]
   int64_t input_count() const { return token_count_ * token_inputs_; }
   int64_t input_pitch() const { return x_.pitch; }
   const char* InputOf(int64_t row) const {
@@ -76,6 +77,7 @@ class Batch {
   const ExpertdExpertsSpec& spec_;
   const int64_t top_k_;
   const ExpertdDType operand_;
+  const ExpertdDType result_;
   const bool inputs_by_row_;
   const int64_t token_inputs_;
   RowBuffer x_;  // [tokens or rows, H] operands

@@ -144,9 +144,8 @@ bool HasFewerRows(const ExpertdFusedMoeArgs& args, int64_t rows) {
 // AMX needs quantised weights widened in memory, and panel kernels need images rearranged, which a
 // few rows do not repay. The other kernels round differently, so a whole launch takes one of them.
 const Isa* PreferredIsa(const ExpertdFusedMoeArgs& args) {
-  constexpr int kLeastMeanRows = 6;
   const Experts& experts = Unwrap(args.experts);
-  if (!HasFewerRows(args, kLeastMeanRows)) return &experts.isa();
+  if (!HasFewerRows(args, kLeastBufferedMeanRows)) return &experts.isa();
   if (experts.gemv() != nullptr) return nullptr;
   return experts.isa_for_few_rows() != nullptr ? experts.isa_for_few_rows() : &experts.isa();
 }

@@ -68,6 +68,10 @@ inline const Experts& Unwrap(const ExpertdExperts* experts) {
   return *reinterpret_cast<const Experts*>(experts);
 }
 
+// From so many picks for each expert on, kernels that first rewrite weights in a buffer are
+// fastest.
+inline constexpr int kLeastBufferedMeanRows = 6;
+
 // Whether the call has under `rows` picks for each of the layer's experts.
 bool HasFewerRows(const ExpertdFusedMoeArgs& args, int64_t rows);
 

@@ -29,11 +29,13 @@ class PanelMoe {
         spec_(experts_.spec()),
         kernel_(*call.kernel),
         h_(experts_.gate_up().padded_outputs(), kernel_.operand),
-        batch_(scratch, device, call, {kernel_.operand, kernel_.evenly_spaced_rows, h_.pitch}),
-        queue_(scratch, device.pool, spec_.experts, batch_.max_rows()) {
+        batch_(scratch, device, call,
+               {kernel_.operand, kernel_.evenly_spaced_rows, h_.pitch, kernel_.result}),
+        queue_(scratch, device.pool, spec_.experts, batch_.max_rows()),
+        workspace_bytes_(WorkspaceBytes()) {
     h_.Take(scratch, batch_.max_rows() + kRowSlack);
+    workspaces_ = scratch.Take<char>(device.pool.threads() * workspace_bytes_);
     if (!experts_.images()) return;
-    workspaces_ = scratch.Take<char>(device.pool.threads() * ImageProduct::kWorkspaceBytes);
     const FormatTraits& format = FormatTraitsOf(spec_.format);
     if (format.quantised()) order_ = InputOrderFor(format, kernel_.layout);
   }
@@ -53,6 +55,12 @@ class PanelMoe {
   }
 
  private:
+  int64_t WorkspaceBytes() const {
+    if (experts_.images()) return ImageProduct::kWorkspaceBytes;
+    if (kernel_.workspace_bytes == nullptr) return 0;
+    return kernel_.workspace_bytes(std::max(experts_.gate_up().depth, experts_.down().depth));
+  }
+
   // Splitting a row takes about as long as moving eight times its bytes.
   int64_t RowCost(int64_t bytes) const { return kernel_.split == nullptr ? bytes : 8 * bytes; }
 
@@ -79,6 +87,7 @@ class PanelMoe {
   void Multiply(ThreadPool& pool, const PackedMatrix& matrix, const ImageMatrix Images::* in_images,
                 void (PanelMoe::*describe)(const Block&, int64_t, Rows&, PanelProduct&) const) {
     queue_.ForEachRun(pool, matrix, [&](const Block& block, Range panels, int thread) {
+      char* const workspace = workspaces_ + thread * workspace_bytes_;
       Rows rows;
       PanelProduct product = {.rows = std::span(rows, block.rows),
                               .panel_count = panels.size(),
@@ -90,11 +99,12 @@ class PanelMoe {
         return isa_.multiply_image(
             {product, kernel_, experts_.isa().panel_columns, FormatTraitsOf(spec_.format),
              *images.*in_images, batch_.ImageOf(block.expert), static_cast<int32_t>(panels.begin),
-             order_ ? &*order_ : nullptr, workspaces_ + thread * ImageProduct::kWorkspaceBytes});
+             order_ ? &*order_ : nullptr, workspace});
       }
       product.panels = matrix.Panel(block.expert, panels.begin);
       product.bias = matrix.Bias(block.expert, panels.begin);
       product.global_scales = matrix.GlobalScales(block.expert, panels.begin);
+      product.workspace = workspace;
       kernel_.multiply(product);
     });
   }
@@ -111,7 +121,7 @@ class PanelMoe {
   void Down(const Block& block, int64_t first_output, Rows& rows, PanelProduct& product) const {
     for (int i = 0; i < block.rows; ++i) rows[i] = h_.Row(block.first_row + i);
     product.row_pitch = h_.pitch;
-    product.out = batch_.y().Row(block.first_row) + first_output * sizeof(float);
+    product.out = batch_.y().Row(block.first_row) + first_output * ElementBytes(kernel_.result);
     product.out_pitch = batch_.y().pitch;
   }
 
@@ -122,9 +132,9 @@ class PanelMoe {
   RowBuffer h_;  // [rows, I] operands
   Batch batch_;
   PanelQueue queue_;
-  // For images.
-  char* workspaces_ = nullptr;  // One for each thread.
-  std::optional<InputOrder> order_;
+  const int64_t workspace_bytes_;
+  char* workspaces_ = nullptr;       // One for each thread.
+  std::optional<InputOrder> order_;  // For images.
 };
 
 }  // namespace

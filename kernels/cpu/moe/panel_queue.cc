@@ -11,7 +11,7 @@ constexpr int64_t kFetchCost = 8;
 constexpr int64_t kMinWorkerCost = kFetchCost << 17;
 constexpr int64_t kMinRunCost = kFetchCost << 15;
 // A few milliseconds, so that a long call can pause between runs.
-constexpr int64_t kMaxRunCost = int64_t{1} << 28;
+constexpr int64_t kMaxRunCost = int64_t{1} << 29;
 // A run takes this part of a thread's share of what remains, so a thread that proves
 // several times slower than the rest still holds nobody up.
 constexpr int64_t kRunsPerShare = 4;

@@ -12,12 +12,12 @@
 namespace expertd::cpu {
 
 std::string RequestAmx() {
-  constexpr unsigned kBf16AndTiles = 1U << 22 | 1U << 24;
+  constexpr unsigned kBf16TilesAndInt8 = 1U << 22 | 1U << 24 | 1U << 25;
   unsigned unused = 0;
   unsigned features = 0;
   if (__get_cpuid_count(7, 0, &unused, &unused, &unused, &features) == 0 ||
-      (features & kBf16AndTiles) != kBf16AndTiles) {
-    return "this processor lacks AMX BF16";
+      (features & kBf16TilesAndInt8) != kBf16TilesAndInt8) {
+    return "this processor lacks AMX";
   }
   // ARCH_REQ_XCOMP_PERM and XFEATURE_XTILEDATA, which headers before Linux 5.16 lack.
   constexpr int kRequestPermission = 0x1023;

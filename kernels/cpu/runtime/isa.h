@@ -78,12 +78,13 @@ struct PanelProduct {
   int64_t block_depth;  // Of quantised weights.
   ExpertdDType dtype;   // The experts'.
   // With an activation the results are operands, and if `gated` there are half as
-  // many. Without one they are f32.
+  // many. Without one they have the kernel's `result` dtype.
   const ExpertdActivation* activation;
   bool gated;
   char* out;
   int64_t out_pitch;  // In bytes.
   bool continues;     // The sums start from the f32 results in `out`.
+  void* workspace;    // The calling thread's, if the kernel asks for one.
 };
 
 // The order of a panel's plain weights. Of 4-bit weights it is the order within a word:
@@ -138,6 +139,9 @@ struct PanelKernel {
   // which returns its new size. After a header of ones, it is read as it was packed.
   int64_t (*header_bytes)(int64_t depth) = nullptr;
   int64_t (*compact)(char* panel, int64_t depth) = nullptr;
+  ExpertdDType result = EXPERTD_F32;  // Of a product without an activation.
+  // Optional. Its result is a multiple of 64, as the workspace's address is.
+  int64_t (*workspace_bytes)(int64_t depth) = nullptr;
 };
 
 // Where, among the words that have one input of each of a panel's columns, that of `column` lies.
@@ -291,6 +295,12 @@ extern const Isa kNeonBf16;
 extern const Isa kNeonDot;
 extern const Isa kNeon;
 extern const Isa kPortable;
+
+// Not sets of their own, but kAmx's products of bytes. They read the panels of the set that packed
+// the experts. The first quantises activations. The second does not, and needs blocks of
+// kMaxBlockDepth.
+extern const Isa kAmxInt8;
+extern const Isa kAmxTerms;
 
 // Those that are built, best first.
 inline constexpr std::array kIsas = {

@@ -97,7 +97,8 @@ IsaChoice::IsaChoice(const char* max_isa) {
                            : Shortcoming(*kIsas[i]);
   }
 #if defined(__x86_64__)
-  if (Refusal(kAmx).empty() && !MultiplyAlike(kAmx, kAvx512Bf16)) {
+  if (Refusal(kAmx).empty() &&
+      !(MultiplyAlike(kAmx, kAvx512Bf16) && MultiplyAlikeInInt8(kAmxInt8, kAvx512Bf16))) {
     refusals_[Rank(kAmx.name)] = fault_ = "error: AMX failed its self-test";
   }
 #endif

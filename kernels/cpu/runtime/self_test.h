@@ -10,6 +10,8 @@ namespace expertd::cpu {
 // Whether both give the same bits on small integers, whose sums are exact in any order. They
 // must pack bf16 and INT4 weights alike, and take bf16 operands.
 bool MultiplyAlike(const Isa& tested, const Isa& trusted);
+// The same where `tested` quantises activations to INT8.
+bool MultiplyAlikeInInt8(const Isa& tested, const Isa& trusted);
 
 }  // namespace expertd::cpu
 

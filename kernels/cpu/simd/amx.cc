@@ -10,6 +10,8 @@
 
 #include <immintrin.h>
 
+#include <concepts>
+
 #include "kernels/cpu/simd/base/baseline.h"
 
 EXPERTD_BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vbmi,avx512bf16")
@@ -29,25 +31,10 @@ constexpr int64_t kAmxStepBytes = kAmxRows * kPitch;
 static_assert(kMaxPanelRows % kGroupRows == 0 && kRowSlack >= kAmxRows - 1);
 static_assert(kHalfVectors == 2);
 
-// Spreads the prefetches of some bytes evenly over the steps that multiply a slice.
-class Prefetcher {
- public:
-  Prefetcher(const char* from, int64_t bytes, const PanelProduct& product, Range inputs)
-      : next_(from),
-        end_(from + bytes),
-        step_bytes_(CeilDiv(
-            bytes, 2 * CeilDiv(product.rows.size(), kGroupRows) * inputs.size() / kAmxDepth)) {}
-
-  void Step() {
-    const char* const stop = next_ + std::min(step_bytes_, end_ - next_);
-    for (; next_ < stop; next_ += 64) __builtin_prefetch(next_, /*rw=*/0, /*locality=*/2);
-  }
-
- private:
-  const char* next_;
-  const char* const end_;
-  const int64_t step_bytes_;
-};
+// How many steps multiply a slice.
+int64_t Steps(const PanelProduct& product, Range inputs) {
+  return 2 * CeilDiv(product.rows.size(), kGroupRows) * inputs.size() / kAmxDepth;
+}
 
 // Up to kGroupRows rows times half a panel. Tiles 0 to 3 are its sums, 4 and 5 its rows, and 6
 // and 7 its weights. Rows past the last are multiplied too, and their sums never read.
@@ -135,7 +122,7 @@ void MultiplyPlain(const PanelProduct& product) {
       const Range inputs = {input, std::min(product.depth, input + slice_depth)};
       const char* const next = weights + inputs.size() / kAmxDepth * kAmxStepBytes;
       Prefetcher prefetcher(next, std::min(slice_depth / kAmxDepth * kAmxStepBytes, end - next),
-                            product, inputs);
+                            Steps(product, inputs));
       ForEachGroup(product, panel, inputs, sums, [&](Range rows, int half) {
         const Group group(product, rows, half);
         group.Load(sums + rows.begin);
@@ -150,7 +137,7 @@ void MultiplyPlain(const PanelProduct& product) {
 // A SliceStep, for widened blocks.
 void MultiplyWidened(const PanelProduct& product, int64_t panel, BlockSlice slice,
                      int64_t prefetch_bytes, PanelRow* sums) {
-  Prefetcher prefetcher(slice.prefetch, prefetch_bytes, product, slice.inputs);
+  Prefetcher prefetcher(slice.prefetch, prefetch_bytes, Steps(product, slice.inputs));
   PanelRow unscaled[kGroupRows];
   ForEachGroup(product, panel, slice.inputs, sums, [&](Range rows, int half) {
     const Group group(product, rows, half);
@@ -191,12 +178,10 @@ struct QuantisedTiles {
   static constexpr PanelKernel kKernel = Kernel(MultiplyQuantised<Codec>, Codec::kBlock);
 };
 
-// NVFP4 has a scale for every 16 inputs, but a tile sums 32 at once. A value times its scale is
-// exact in bf16, so a slice is widened with its scales, into one block whose own scales are 1.
-template <>
-struct QuantisedTiles<Nvfp4Codec<Bf16PairDecoder>> {
-  using Codec = Nvfp4Codec<Bf16PairDecoder>;
-
+// FP4's blocks have at most as many inputs as a tile sums at once. A value times its scale is exact
+// in bf16, so a slice is widened with its scales, into one block whose own scales are 1.
+template <std::derived_from<Mxfp4Codec<Bf16PairDecoder>> Codec>
+struct QuantisedTiles<Codec> {
   static void Widen(BlockSlice slice, F32* wide) {
     for (int v = 0; v < kPanelVectors; ++v) *wide++ = Splat(1);
     const char* block = slice.blocks;

@@ -22,6 +22,7 @@ from harness import DTYPES, Device, view
 
 import expertd
 
+ACTIVATIONS = {"exact": 0, "int8": 2}  # As an ExpertdQuantising.
 SWIGLUOAI = {"activation": 4, "limit": 7, "alpha": 1.702, "beta": 1}
 
 
@@ -138,8 +139,9 @@ def make_calls(shape: Shape, tokens: int) -> list[Tensors]:
 class Resident:
     """A layer in the module, with the methods of a Peer. `images` are what a GPU's cache has."""
 
-    def __init__(self, device: Device, layer: Layer, *, images: bool = False) -> None:
+    def __init__(self, device: Device, layer: Layer, *, images: bool, activations: str) -> None:
         self._device, self._shape = device, layer.shape
+        self._allowed = ACTIVATIONS["exact"], ACTIVATIONS[activations]
         hidden, width, experts, *_ = layer.shape
         spec = Spec(
             experts=experts,
@@ -188,7 +190,9 @@ class Resident:
                 )
             )
         kernels = self._device.kernels(OP_FUSED_MOE, self._args[0])
-        self.name, self._kernel = next(iter(kernels.items()))
+        self.name, self._kernel = next(
+            item for item in kernels.items() if item[1].quantises_activations in self._allowed
+        )
         self._scratch = self._device.scratch(self._kernel, self._args[0])
 
     def _run(self, args: Args) -> None:

@@ -62,7 +62,8 @@ class Peer:
         if name == "kt-kernel":
             library = kt_kernel.install(TOOLS, isa)
             command = [sys.executable, "-m", "cpu.peers", name, folder, library]
-            settings["OMP_PROC_BIND"] = "false"  # It binds its own threads.
+            # It binds threads of its own, and torch's must not spin on their cores.
+            settings |= {"OMP_PROC_BIND": "false", "OMP_WAIT_POLICY": "passive"}
         elif name == "llama.cpp":
             command = [sys.executable, "-m", "cpu.peers", name, folder, llama_cpp.build(TOOLS, isa)]
         else:

@@ -11,13 +11,19 @@ from reference import assert_near, randn
 import expertd
 
 W8A8 = {"input_activations": {"type": "float", "num_bits": 8, "dynamic": True}}
+INT8_INPUTS = {"input_activations": {"type": "int", "num_bits": 8, "dynamic": True}}
 
 
-def save(name, folder):
+def save(name, folder, group=None):
+    """`group` has more settings for a compressed-tensors config."""
     if name in FORMATS:
         FORMATS[name].save(folder)
     else:
         make_model(sized(name)).save_pretrained(folder)
+    if group:
+        config = json.loads((folder / "config.json").read_text())
+        config["quantization_config"]["config_groups"]["group_0"] |= group
+        (folder / "config.json").write_text(json.dumps(config))
     return folder
 
 
@@ -37,11 +43,7 @@ def save(name, folder):
 def test_activations_are_quantised_if_declared_or_asked_for(
     name, group, flag, quantised, mock_modules, tmp_path
 ):
-    folder = save(name, tmp_path / "m")
-    if group:
-        config = json.loads((folder / "config.json").read_text())
-        config["quantization_config"]["config_groups"]["group_0"] |= group
-        (folder / "config.json").write_text(json.dumps(config))
+    folder = save(name, tmp_path / "m", group)
     (tmp_path / "quantising").touch()
     flags = [mock_modules, flag, "--reserve_tokens=8"]
     with expertd.launch(devices="mock:0", model=folder, flags=flags) as client:
@@ -55,6 +57,24 @@ def test_activations_are_quantised_if_declared_or_asked_for(
         picks = torch.ones(2, 1), torch.zeros(2, 1, dtype=torch.int32)
         client.fused_moe(x, client.load_experts(w13, w2), *picks, report=report)
         assert ("quantising" in report.kernels) == (flag == "--activations=fp8")
+
+
+@pytest.mark.parametrize(
+    ("group", "flag", "kernel"),
+    [
+        ({}, "--activations=auto", "amx_terms"),
+        ({}, "--activations=int8", "amx_int8"),
+        (INT8_INPUTS, "--activations=auto", "amx_int8"),
+        (INT8_INPUTS, "--activations=exact", "amx_terms"),
+    ],
+)
+def test_int8_activations_need_a_declaration_or_the_flag(group, flag, kernel, amx_flags, tmp_path):
+    folder = save("int8", tmp_path / "m", group)
+    with expertd.launch(devices="cpu", model=folder, flags=[*amx_flags, flag]) as client:
+        layer, report = client.models()[0].layers[-1], expertd.Report()
+        x = randn(40, layer.hidden, dtype=torch.bfloat16, seed=1)
+        client.moe_layer(x, layer.layer, report=report)
+        assert f"cpu.fused_moe.{kernel}" in report.kernels
 
 
 @pytest.mark.parametrize(

@@ -43,6 +43,7 @@ def test_each_layer_gets_the_best_instruction_set_for_its_dtype(tmp_path: Path) 
             assert run_experts(client, torch.float16, 1e-2) == "avx512"
     skipped = re.findall(r"passing over cpu\.fused_moe\.(\w+: [\w ,]+)", log.read_text())
     assert skipped == [
+        "amx_terms: the instruction set is capped at avx512_bf16",
         "amx: the instruction set is capped at avx512_bf16",
         "avx512_bf16: it takes no f16 activations",
         "avx512_vnni: it takes no plain weights",

@@ -41,16 +41,32 @@ def to_int4(matrix):
     return nibbles[..., ::2] | nibbles[..., 1::2] << 4, scales[..., 0], (codes * scales).flatten(-2)
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="it asks for AVX2")
-def test_every_token_is_well_within_the_bound(calls):
-    with expertd.launch(devices="cpu", flags=["--cpu_isa=avx2"]) as client:
+def worst_error(calls, flags, kernel):
+    """Of any token in INT4 experts, against f32 on the same weights."""
+    errors = []
+    with expertd.launch(devices="cpu", flags=flags) as client:
         for module, (x, ids, weights) in calls:
-            w13, w13_scale, module.gate_up_proj.data = to_int4(module.gate_up_proj)
-            w2, w2_scale, module.down_proj.data = to_int4(module.down_proj)
+            w13, w13_scale, gate_up = to_int4(module.gate_up_proj)
+            w2, w2_scale, down = to_int4(module.down_proj)
             experts = client.load_experts(
                 w13, w2, format="int4", w13_scale=w13_scale, w2_scale=w2_scale
             )
-            out = client.fused_moe(x, experts, weights.float(), ids, out=torch.empty(x.shape))
-            expected = module(x.float(), ids, weights.float()).detach()
-            error = ((out - expected).norm(dim=1) / expected.norm(dim=1)).max()
-            assert error < 1e-3
+            out, report = torch.empty(x.shape), expertd.Report()
+            client.fused_moe(x, experts, weights.float(), ids, out=out, report=report)
+            assert list(report.kernels) == [f"cpu.fused_moe.{kernel}"]
+            rounded = {"gate_up_proj": gate_up, "down_proj": down}
+            inputs = x.float(), ids, weights.float()
+            expected = torch.func.functional_call(module, rounded, inputs)
+            errors.append(((out - expected).norm(dim=1) / expected.norm(dim=1)).max().item())
+    return max(errors)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="it asks for AVX2")
+def test_every_token_is_well_within_the_bound(calls):
+    assert worst_error(calls, ["--cpu_isa=avx2"], "avx2") < 1e-3
+
+
+@pytest.mark.slow
+def test_on_amx_only_int8_activations_exceed_the_bound(calls, amx_flags):
+    assert worst_error(calls, amx_flags, "amx_terms") < 5e-3
+    assert worst_error(calls, [*amx_flags, "--activations=int8"], "amx_int8") > 1e-2

@@ -51,6 +51,28 @@ struct Tile {
   static void Accumulate() {
     asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(kTile), "i"(kRows), "i"(kWeights));
   }
+  // This [16, 16] i32 += kRows [16, 64] i8 times kWeights [64 / 4, 16, 4] i8.
+  template <int kRows, int kWeights>
+  static void AccumulateBytes() {
+    asm volatile("tdpbssd %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(kTile), "i"(kRows), "i"(kWeights));
+  }
+};
+
+// Spreads the prefetches of some bytes evenly over the steps of a loop.
+class Prefetcher {
+ public:
+  Prefetcher(const char* from, int64_t bytes, int64_t steps)
+      : next_(from), end_(from + bytes), step_bytes_(CeilDiv(bytes, steps)) {}
+
+  void Step() {
+    const char* const stop = next_ + std::min(step_bytes_, end_ - next_);
+    for (; next_ < stop; next_ += 64) __builtin_prefetch(next_, /*rw=*/0, /*locality=*/2);
+  }
+
+ private:
+  const char* next_;
+  const char* const end_;
+  const int64_t step_bytes_;
 };
 
 }  // namespace

@@ -140,7 +140,7 @@ inline void Start(const PanelProduct& product, int64_t panel, Range rows, PanelR
 }
 
 // Writes one row's results for one panel.
-template <ExpertdDType kOperand>
+template <ExpertdDType kOperand, ExpertdDType kResult>
 void FinishRow(const PanelProduct& product, const PanelRow& sums, int64_t panel, char* out) {
   if (product.gated) {
     for (int v = 0; v < kHalfVectors; ++v) {
@@ -154,12 +154,12 @@ void FinishRow(const PanelProduct& product, const PanelRow& sums, int64_t panel,
     if (product.activation != nullptr) {
       Store(Activate(product.activation->kind, sums[v]), out, kOperand, column);
     } else {
-      Store(sums[v], out, EXPERTD_F32, column);
+      Store(sums[v], out, kResult, column);
     }
   }
 }
 
-template <ExpertdDType kOperand>
+template <ExpertdDType kOperand, ExpertdDType kResult = EXPERTD_F32>
 void Finish(const PanelProduct& product, int64_t panel, Range rows, PanelRow* sums) {
   for (int v = 0; product.global_scales != nullptr && v < kPanelVectors; ++v) {
     const F32 scales = OfColumns(product.global_scales, panel, v);
@@ -167,7 +167,7 @@ void Finish(const PanelProduct& product, int64_t panel, Range rows, PanelRow* su
     for (int64_t r = rows.begin; r < rows.end; ++r) sums[r][v] = Fma(sums[r][v], scales, bias);
   }
   for (int64_t r = rows.begin; r < rows.end; ++r) {
-    FinishRow<kOperand>(product, sums[r], panel, product.out + r * product.out_pitch);
+    FinishRow<kOperand, kResult>(product, sums[r], panel, product.out + r * product.out_pitch);
   }
 }
 
