@@ -33,6 +33,13 @@ void JoinTerms(float* row, int64_t depth) {
   }
 }
 
+// GCC 14 cannot compile this table as a local variable of the class.
+template <typename Blocks>
+constexpr std::array kWordTiles = {
+    Blocks::template MultiplyTile<1>, Blocks::template MultiplyTile<2>,
+    Blocks::template MultiplyTile<3>, Blocks::template MultiplyTile<4>,
+    Blocks::template MultiplyTile<5>, Blocks::template MultiplyTile<6>};
+
 // Decoded blocks, which all formats with the same chunks share.
 template <typename Dots, typename Terms>
 struct WordBlocks {
@@ -119,11 +126,9 @@ struct WordBlocks {
 
   static void MultiplyByTiles(const PanelProduct& product, int64_t panel, BlockSlice slice,
                               int64_t prefetch_bytes, PanelRow* sums) {
-    static constexpr std::array kByHeight = {MultiplyTile<1>, MultiplyTile<2>, MultiplyTile<3>,
-                                             MultiplyTile<4>, MultiplyTile<5>, MultiplyTile<6>};
-    const int64_t tiles = CeilDiv(product.rows.size(), kByHeight.size());
+    const int64_t tiles = CeilDiv(product.rows.size(), kWordTiles<WordBlocks>.size());
     slice.prefetch_stride = CeilDiv(prefetch_bytes, tiles * slice.inputs.size() / 16);
-    MultiplySlice<kOperand>(product, panel, kByHeight, slice, sums);
+    MultiplySlice<kOperand>(product, panel, kWordTiles<WordBlocks>, slice, sums);
   }
 };
 
