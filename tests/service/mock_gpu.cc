@@ -162,7 +162,10 @@ const ExpertdKernel& CpuKernel(const ExpertdDevice* device, const void* args) {
   const ExpertdKernel* first = nullptr;
   for (const ExpertdKernel* const* next = Cpu().kernels(kOp); *next != nullptr; ++next) {
     if ((*next)->supports(device, args, &reason) != EXPERTD_OK) continue;
-    if (std::string_view((*next)->name) == "cpu.fused_moe.gemv" && On("gemv")) return **next;
+    const std::string_view name = (*next)->name;
+    // These round in their own ways, and only resident experts would get them.
+    if (name.starts_with("cpu.fused_moe.amx_")) continue;
+    if (name == "cpu.fused_moe.gemv" && On("gemv")) return **next;
     if (first == nullptr) first = *next;
   }
   return *first;

@@ -30,7 +30,6 @@ namespace {
 
 constexpr int kSliceDepth = kBlockSliceDepth;
 constexpr int kSliceSteps = kSliceDepth / kAmxRowBytes;
-constexpr int kTileBytes = kAmxRows * kAmxRowBytes;
 constexpr int kGroupRows = 2 * kAmxRows;
 
 using Bytes = int8_t __attribute__((vector_size(sizeof(F32))));
