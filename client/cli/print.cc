@@ -24,6 +24,13 @@ std::string CacheText(const LayerInfo& layer, uint64_t experts_bytes) {
   return absl::StrCat(host, "misses are fetched from ", layer.stream_tokens, " tokens");
 }
 
+std::string DevicesText(const LayerInfo& layer) {
+  if (layer.shares.empty()) return layer.experts.device;
+  return absl::StrJoin(layer.shares, "+", [](std::string* text, const LayerShare& share) {
+    absl::StrAppend(text, share.device, "[", share.experts, "]");
+  });
+}
+
 // A row for each run of layers that lie alike.
 Table Placement(const ModelInfo& model) {
   Table table = {{"LAYERS", "DEVICE", "GiB", "CACHED"}};
@@ -32,17 +39,29 @@ Table Placement(const ModelInfo& model) {
     while (next != model.layers.end() && next->experts.device == first->experts.device &&
            next->stream_device == first->stream_device) {
       experts_bytes += next->experts.bytes;
+      for (const LayerShare& share : next->shares) {
+        if (!share.cached)
+          experts_bytes -= next->experts.bytes / next->experts.experts * share.experts;
+      }
       bytes += next++->bytes;
     }
     table.push_back({next - first == 1 ? absl::StrCat(first->layer)
                                        : absl::StrCat(first->layer, "-", next[-1].layer),
-                     first->experts.device, GiB(bytes), CacheText(*first, experts_bytes)});
+                     DevicesText(*first), GiB(bytes), CacheText(*first, experts_bytes)});
   }
   return table;
 }
 
 Json ToJson(const LayerInfo& layer) {
   const ExpertsInfo& info = layer.experts;
+  Json shares = Json::array();
+  for (const LayerShare& share : layer.shares) {
+    shares.push_back({{"device", share.device},
+                      {"first_expert", share.first_expert},
+                      {"experts", share.experts},
+                      {"bytes", share.bytes},
+                      {"cached", share.cached}});
+  }
   return {{"layer", layer.layer},
           {"hidden", layer.hidden},
           {"top_k", layer.top_k},
@@ -51,6 +70,7 @@ Json ToJson(const LayerInfo& layer) {
           {"cached", !layer.stream_device.empty()},
           {"stream_device", layer.stream_device},
           {"stream_tokens", layer.stream_tokens},
+          {"shares", shares},
           {"experts",
            {{"device", info.device},
             {"dtype", DTypeName(info.dtype)},

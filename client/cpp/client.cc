@@ -46,6 +46,10 @@ ModelInfo DecodeModel(const v1::Model& model) {
                            .stream_tokens = layer.stream_tokens(),
                            .routing = static_cast<LayerRouting>(layer.routing()),
                            .routed_scale = layer.routed_scale()});
+    for (const v1::LayerShare& share : layer.shares()) {
+      info.layers.back().shares.push_back(
+          {share.device(), share.first_expert(), share.experts(), share.bytes(), share.cached()});
+    }
   }
   return info;
 }

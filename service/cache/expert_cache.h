@@ -27,6 +27,7 @@ class ExpertCache {
   struct Options {
     ExpertdExpertsSpec spec;
     layer::CacheShape shape;
+    int64_t first_expert = 0;              // Of each layer's, which it has shape.experts of.
     std::vector<int64_t> layers;           // Ascending.
     std::optional<int64_t> stream_tokens;  // See Dispatcher.
     bool batch_invariant = false;          // Likewise.

@@ -5,6 +5,7 @@
 #define EXPERTD_SERVICE_CACHE_SERVED_CALL_H_
 
 #include <cstdint>
+#include <functional>
 
 #include "service/cache/expert_cache.h"
 #include "service/engine/stage.h"
@@ -21,13 +22,34 @@ class CachedStages final : public StagePolicy {
     bool cpu_only = false;  // The CPU takes all the routed experts.
   };
 
+  // One call to the cache, with its scratch in device memory.
+  struct Call {
+    ExpertCache* cache;
+    ExpertdCachedCall slab;
+    float* cpu_sums;  // Like the slab's `sums`, and after them.
+  };
+
   explicit CachedStages(const Options& options) : options_(options) {}
 
+  Call TakeScratch(const ops::FusedMoeCall& whole, BumpAllocator& memory) const;
   void Append(const ops::Step& step, BumpAllocator& temporaries, Stages& stages) const override;
 
  private:
   Options options_;
 };
+
+struct CachedLaunch {
+  const CachedStages::Call& call;
+  const ops::FusedMoeCall& whole;
+  Stream& stream;
+  const ExpertdKernel& kernel;
+  void* scratch;
+};
+
+// Runs calls on different caches at the same time, and returns when all their work is done. `pause`
+// is as in KernelLaunch.
+absl::Status RunCached(absl::Span<const CachedLaunch> launches,
+                       const std::function<absl::Status()>& pause);
 
 }  // namespace expertd::service
 

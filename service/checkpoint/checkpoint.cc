@@ -243,18 +243,13 @@ ExpertdDType Checkpoint::ExactDType(const StoredMatrix& router) const {
   return router.values.dtype == dtype_ ? dtype_ : EXPERTD_F32;
 }
 
-absl::Span<const StoredExpert> Checkpoint::Routed(const StoredLayer& layer) const {
-  const int64_t begin = shard_.Begin(settings_.experts);
-  return absl::MakeSpan(layer.routed).subspan(begin, shard_.End(settings_.experts) - begin);
-}
-
 uint64_t Checkpoint::Bytes() const {
   uint64_t bytes = 0;
-  for (const auto& [number, layer] : layers_) bytes += LayerBytes(layer);
+  for (const auto& [number, layer] : layers_) bytes += LayerBytes(layer, held());
   return bytes;
 }
 
-uint64_t Checkpoint::LayerBytes(const StoredLayer& layer) const {
+uint64_t Checkpoint::LayerBytes(const StoredLayer& layer, ExpertRange experts) const {
   uint64_t bytes = 0;
   const auto add = [&](ExpertdDType dtype, std::initializer_list<ExpertdTensor> tensors) {
     for (const ExpertdTensor& tensor : tensors) bytes += BytesAs(tensor, dtype);
@@ -270,7 +265,8 @@ uint64_t Checkpoint::LayerBytes(const StoredLayer& layer) const {
   add_matrix(dtype_, layer.latent_out);
   add(EXPERTD_F32, {layer.router_bias, layer.selection_bias, layer.expert_scale});
   add_matrix(ExactDType(layer.shared_gate), layer.shared_gate);
-  return bytes + ops::ExpertsBytes(Spec(Routed(layer))) + ops::ExpertsBytes(Spec(layer.shared));
+  return bytes + ops::ExpertsBytes(Spec(Routed(layer, experts))) +
+         ops::ExpertsBytes(Spec(layer.shared));
 }
 
 ExpertdTensor Checkpoint::ReadRouter(const StoredLayer& layer, Converter& converter) const {
@@ -288,8 +284,8 @@ ops::Layer Checkpoint::ReadLayer(const StoredLayer& layer, Converter& converter)
       .rms_epsilon = settings_.rms_epsilon,
       .routing = settings_.routing,
       .top_k = settings_.top_k,
-      .routed = {.spec = Spec(Routed(layer)), .rounding = rounding_},
-      .first_expert = shard_.Begin(settings_.experts),
+      .routed = {.spec = Spec(Routed(layer, held())), .rounding = rounding_},
+      .first_expert = held().first,
       .weight_on_input = settings_.family->router.weight_on_input,
       .shared = {.spec = Spec(layer.shared), .rounding = rounding_},
       .shared_gate = Dequantise(layer.shared_gate, ExactDType(layer.shared_gate), converter),

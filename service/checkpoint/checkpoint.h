@@ -44,11 +44,16 @@ class Checkpoint {
   // For the log: where quantised weights cannot stay so.
   const std::vector<std::string>& warnings() const { return warnings_; }
 
-  // The shard's part of a layer's `routed`.
-  absl::Span<const StoredExpert> Routed(const StoredLayer& layer) const;
-  // What the shard's layers, or one, take on a device, before a module pads them.
+  // The shard's experts.
+  ExpertRange held() const { return shard_.Of(settings_.experts); }
+  // Some of a layer's `routed`.
+  static absl::Span<const StoredExpert> Routed(const StoredLayer& layer, ExpertRange experts) {
+    return absl::MakeSpan(layer.routed).subspan(experts.first, experts.count);
+  }
+  // What the shard's layers, or one with those experts, take on a device, before a module pads
+  // them.
   uint64_t Bytes() const;
-  uint64_t LayerBytes(const StoredLayer& layer) const;
+  uint64_t LayerBytes(const StoredLayer& layer, ExpertRange experts) const;
   // What a frontend holds: about the bytes of all tensors but the routed experts.
   uint64_t dense_bytes() const { return dense_bytes_; }
   // Of a layer's `routed` or `shared`, or some of them.

@@ -7,12 +7,24 @@
 
 namespace expertd::service {
 
+// Experts first, first + 1, ... of a layer's.
+struct ExpertRange {
+  int64_t first = 0;
+  int64_t count = 0;
+
+  bool operator==(const ExpertRange&) const = default;
+};
+
 struct Shard {
   int64_t index = 0;
   int64_t count = 1;
 
-  int64_t Begin(int64_t experts) const { return experts * index / count; }
-  int64_t End(int64_t experts) const { return experts * (index + 1) / count; }
+  ExpertRange Of(int64_t experts) const {
+    const int64_t first = experts * index / count;
+    return {first, experts * (index + 1) / count - first};
+  }
+  // One of so many even parts of it. Together they have just its experts.
+  Shard Part(int64_t part, int64_t parts) const { return {index * parts + part, count * parts}; }
 };
 
 }  // namespace expertd::service

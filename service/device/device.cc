@@ -1,6 +1,7 @@
 #include "service/device/device.h"
 
 #include <algorithm>
+#include <vector>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
@@ -37,6 +38,15 @@ absl::Status Stream::Copy(void* to, const void* from, uint64_t bytes) {
 absl::Status Stream::Fill(void* data, uint8_t value, uint64_t bytes) {
   if (bytes == 0) return absl::OkStatus();
   return CallModule(module_->fill, handle(), data, value, bytes);
+}
+
+absl::Status Stream::Send(absl::Span<const ExpertdCopy> copies, bool direct) {
+  return CallModule(module_->peers->send, handle(), copies.data(),
+                    static_cast<int32_t>(copies.size()), int32_t{direct});
+}
+
+absl::Status Stream::Follow(Stream& other) {
+  return CallModule(module_->peers->follow, handle(), other.handle());
 }
 
 absl::Status Stream::Signal(ExpertdSignal signal) {
@@ -112,10 +122,13 @@ absl::StatusOr<std::unique_ptr<Device>> Device::Open(const std::string& module_d
                                                      const std::string& name,
                                                      const DeviceOptions& options) {
   const std::pair<std::string, std::string> parts = absl::StrSplit(name, absl::MaxSplits(':', 1));
-  const auto& [kind, number] = parts;
+  const std::string& kind = parts.first;
+  const std::vector<std::string> numbers = absl::StrSplit(parts.second, absl::MaxSplits('.', 1));
   int index = 0;
+  uint32_t further = 0;
   const bool numbered = kind != "cpu" && std::ranges::all_of(kind, absl::ascii_isalnum) &&
-                        absl::SimpleAtoi(number, &index) && index >= 0;
+                        absl::SimpleAtoi(numbers[0], &index) && index >= 0 &&
+                        (numbers.size() == 1 || absl::SimpleAtoi(numbers[1], &further));
   if (name != "cpu" && !numbered) {
     return absl::InvalidArgumentError(
         absl::StrCat("\"", name, "\" is not a device name such as cpu or cuda:0"));
@@ -128,7 +141,16 @@ absl::StatusOr<std::unique_ptr<Device>> Device::Open(const std::string& module_d
     return absl::NotFoundError(
         absl::StrCat("there is no ", name, ": this machine has ", *count, " ", kind, " devices"));
   }
-  return Open(**module, index, options);
+  EXPERTD_ASSIGN_OR_RETURN(std::unique_ptr<Device> device, Open(**module, index, options));
+  if (further != 0) absl::StrAppend(&device->name_, ".", further);
+  return device;
+}
+
+absl::StatusOr<bool> Device::Join(Device& other) {
+  int32_t there = 0, back = 0;
+  EXPERTD_RETURN_IF_ERROR(CallModule(module_->peers->connect, handle(), other.handle(), &there));
+  EXPERTD_RETURN_IF_ERROR(CallModule(module_->peers->connect, other.handle(), handle(), &back));
+  return there != 0 && back != 0;
 }
 
 std::string Device::module_build() const { return BuildIdOf(*module_); }

@@ -16,6 +16,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
+#include "absl/types/span.h"
 #include "kernels/abi/module.h"
 #include "kernels/ops/step.h"
 #include "service/base/file_descriptor.h"
@@ -53,6 +54,10 @@ class Stream {
   absl::Status Copy(ExpertdCopy copy);
   absl::Status Copy(void* to, const void* from, uint64_t bytes);
   absl::Status Fill(void* data, uint8_t value, uint64_t bytes);
+
+  // These two are for devices that can Join each other. See ExpertdPeers.
+  absl::Status Send(absl::Span<const ExpertdCopy> copies, bool direct);
+  absl::Status Follow(Stream& other);
 
   // These three are for a device that replays().
   absl::Status Signal(ExpertdSignal signal);
@@ -126,7 +131,8 @@ class Device {
  public:
   static absl::StatusOr<std::unique_ptr<Device>> Open(const ExpertdModule& module, int index,
                                                       const DeviceOptions& options = {});
-  // By name: "cpu" or "cuda:0". An error says why the device is absent.
+  // By name: "cpu" or "cuda:0". "cuda:0.1" is a further device on that card. An error says why the
+  // device is absent.
   static absl::StatusOr<std::unique_ptr<Device>> Open(const std::string& module_directory,
                                                       const std::string& name,
                                                       const DeviceOptions& options = {});
@@ -139,6 +145,12 @@ class Device {
   bool replays() const { return module_->signal != nullptr; }
   // Whether frontends can map weights on it.
   bool shares() const { return module_->sharing != nullptr && info_.can_export != 0; }
+  // Whether one call can run on both at once.
+  bool CanJoin(const Device& other) const {
+    return module_->peers != nullptr && module_ == other.module_;
+  }
+  // Before such a call. Tells whether each can write the other's memory itself.
+  absl::StatusOr<bool> Join(Device& other);
   absl::string_view uuid() const {
     return {reinterpret_cast<const char*>(info_.uuid), sizeof info_.uuid};
   }

@@ -75,6 +75,7 @@ absl::Status Batch::Pin() {
   EXPERTD_ASSIGN_OR_RETURN(pages_, AllocateHostPages("status records", kBytes));
   EXPERTD_ASSIGN_OR_RETURN(pinning_, device_.Pin(pages_.get(), kBytes));
   pinned_ = reinterpret_cast<Pinned*>(pages_.get());
+  ops::ResetStatus(pinned_->unread);
   return absl::OkStatus();
 }
 
@@ -239,6 +240,37 @@ absl::StatusOr<uint64_t> Batch::LayOut(char* workspace) {
   return allocator.bytes();
 }
 
+absl::Status Batch::FitPeers(Workspaces& workspaces) {
+  for (auto& [gpu, peer] : peers_) peer.used = false;
+  for (const Member& member : members_) {
+    for (const Stage& stage : member.stages) {
+      for (const auto [gpu, bytes] : stage.peers) {
+        if (!peers_.contains(gpu)) {
+          EXPERTD_ASSIGN_OR_RETURN(Stream stream, gpu->CreateStream());
+          peers_.emplace(gpu, Peer{std::move(stream)});
+        }
+        Workspace& workspace = workspaces.On(*gpu);
+        EXPERTD_RETURN_IF_ERROR(workspace.Fit(bytes));
+        Peer& peer = peers_.at(gpu);
+        peer.used = true;
+        peer.memory = workspace.data();
+      }
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Batch::CheckPeers() {
+  for (auto& [gpu, peer] : peers_) {
+    if (!peer.used) continue;
+    const absl::StatusOr<uint64_t> token = peer.stream.Record();
+    const absl::Status status = token.ok() ? peer.stream.Wait(*token, {}).status() : token.status();
+    if (!status.ok())
+      return {status.code(), absl::StrCat("its peer ", gpu->name(), ": ", status.message())};
+  }
+  return absl::OkStatus();
+}
+
 size_t Batch::stage_count() const {
   size_t count = 0;
   for (const Member& member : members_) count += member.stages.size();
@@ -250,8 +282,15 @@ absl::Status Batch::Enqueue(Stream& stream, const Instruction& instruction,
   Stage& stage = StageOf(instruction.shares[0]);
   if (instruction.kernel == nullptr)
     return std::visit([&](auto& work) { return EnqueueWork(stream, work); }, stage.work);
-  if (stage.launch)
-    return stage.launch({stream, *instruction.kernel, scratch_, pause}, *stage.step());
+  if (stage.launch) {
+    std::vector<KernelLaunch::Peer> peers;
+    for (const Stage::Peer& used : stage.peers) {
+      Peer& peer = peers_.at(used.gpu);
+      peers.push_back({&peer.stream, peer.memory});
+    }
+    return stage.launch({stream, *instruction.kernel, scratch_, pause, peers, &pinned_->unread},
+                        *stage.step());
+  }
   return WithArguments(instruction, [&](ExpertdOp, const void* args) {
     return stream.Launch(*instruction.kernel, args, scratch_);
   });

@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <span>
 #include <vector>
 
@@ -15,6 +16,7 @@
 #include "service/device/device.h"
 #include "service/engine/id_sampler.h"
 #include "service/engine/stage.h"
+#include "service/engine/workspace.h"
 #include "service/scheduler/job.h"
 
 namespace expertd::service {
@@ -37,6 +39,8 @@ class Batch {
   // Places the jobs in `workspace`, and chooses kernels. Returns the size that this takes; if the
   // workspace is smaller, lay out again in a larger one.
   absl::StatusOr<uint64_t> LayOut(char* workspace);
+  // After the last LayOut: takes what the stages need of other GPUs. Errors are Workspace::Fit's.
+  absl::Status FitPeers(Workspaces& workspaces);
 
   // Enqueues the stages. With a `sample_weight`, the number of batches that this one stands for,
   // each job gets an ExpertSample.
@@ -52,6 +56,10 @@ class Batch {
   // Before such a graph, of a lone job with so many stages, is launched in place of Launch.
   void ResetRecords(size_t stages);
 
+  // Whether the other GPUs that the batch used still work. If one has failed, the batch's own
+  // stream may have gone on without its results.
+  absl::Status CheckPeers();
+
   // Once the streams have passed the batch. Unless `failure` is OK, it is every job's status.
   void Complete(const absl::Status& failure, Clock::time_point began, Clock::time_point ended);
 
@@ -65,8 +73,15 @@ class Batch {
 
   struct Pinned {
     ExpertdStatusRecord records[kMaxStages];
+    ExpertdStatusRecord unread;
     alignas(64) uint32_t done;
     alignas(64) char samples[1 << 20];
+  };
+
+  struct Peer {
+    Stream stream;
+    bool used = false;  // By this batch.
+    char* memory = nullptr;
   };
 
   // A job's share of the batch.
@@ -117,6 +132,7 @@ class Batch {
   Jobs jobs_;
   std::vector<Member> members_;  // One for each job.
   std::vector<Instruction> program_;
+  std::map<Device*, Peer> peers_;  // Of this batch and of earlier ones.
   char* scratch_ = nullptr;
   double sample_weight_ = 0;
 };

@@ -99,6 +99,7 @@ void LongRun::Serve() {
   while (turn_ == Turn::kRun) {
     batch_.Launch(kernels_, sample_weight_, [this] { return Pause(); });
     device_status_.Update(KeepUpWithDevice(0));
+    device_status_.Update(batch_.CheckPeers());
     finished_ = true;
     PassTurn(Turn::kQueue);
   }

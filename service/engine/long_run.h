@@ -15,6 +15,7 @@
 #include "absl/status/statusor.h"
 #include "service/device/device.h"
 #include "service/engine/batch.h"
+#include "service/engine/workspace.h"
 #include "service/scheduler/job.h"
 
 namespace expertd::service {
@@ -48,7 +49,7 @@ class LongRun final : public Job {
   void CompleteJobs(const absl::Status& lost);
 
   // The memory that the batch was laid out in, while it is paused.
-  Buffer workspace;
+  Workspaces::Loan workspace;
 
   const JobCost& cost() const override { return cost_; }
   absl::Span<const Part* const> parts() const override { return {}; }

@@ -60,12 +60,12 @@ DeviceQueue::DeviceQueue(Device& device, Stream stream, QueueOptions options)
       options_(std::move(options)),
       signals_(device.replays()),
       scheduler_(options_.merge),
-      workspace_(device,
-                 [this] {
-                   DrainTo(0);
-                   replays_.Clear();
-                   return lost_;
-                 }),
+      workspaces_([this] {
+        DrainTo(0);
+        replays_.Clear();
+        return lost_;
+      }),
+      workspace_(workspaces_.On(device)),
       in_flight_{BatchInFlight{Batch(device)}, BatchInFlight{Batch(device)}},
       stream_(std::move(stream)),
       random_(std::random_device()()) {}
@@ -77,10 +77,10 @@ DeviceQueue::~DeviceQueue() {
   thread_.join();
 }
 
-absl::Status DeviceQueue::Reserve(uint64_t bytes, uint64_t limit) {
+absl::Status DeviceQueue::Reserve(const std::map<Device*, Reservation>& reservations) {
   std::unique_lock lock(mutex_);
   std::future<absl::Status> result =
-      reserves_.emplace_back([=, this] { return workspace_.Reserve(bytes, limit); }).get_future();
+      reserves_.emplace_back([&, this] { return workspaces_.Reserve(reservations); }).get_future();
   any_reserves_ = true;
   lock.unlock();
   Wake();
@@ -120,7 +120,7 @@ bool DeviceQueue::RunHere(std::shared_ptr<Job>& job) {
   // Calls this close together would find the thread spinning, which serves them sooner still.
   if (!device_.is_host() && now - last_completion_ < options_.spin) return false;
   const Clock::time_point shrink =
-      workspace_.shrinks_at();  // The sleeping thread knows only this one.
+      workspaces_.shrinks_at();  // The sleeping thread knows only this one.
   driven = this;
   last_poll_ = now;
   Submit(std::move(job));
@@ -128,7 +128,7 @@ bool DeviceQueue::RunHere(std::shared_ptr<Job>& job) {
   if (launched_ != completed_) CompleteOldest(kTinyJob);
   driven = nullptr;
   const bool more =
-      launched_ != completed_ || !scheduler_.empty() || workspace_.shrinks_at() != shrink;
+      launched_ != completed_ || !scheduler_.empty() || workspaces_.shrinks_at() != shrink;
   driving.unlock();
   if (more) Wake();
   return true;
@@ -146,7 +146,7 @@ void DeviceQueue::Run() {
   while (true) {
     const bool collected = Collect();
     if (any_reserves_) RunReserves();
-    workspace_.ShrinkIfDue(last_poll_);
+    workspaces_.ShrinkIfDue(last_poll_);
     if (Advance() || collected) {
       restart();
     } else if (launched_ != completed_) {
@@ -202,8 +202,8 @@ bool DeviceQueue::Sleep() {
     constexpr Clock::duration kForEver = Clock::duration::max();
     Clock::duration most = source == nullptr ? kForEver : source->Nap().value_or(kForEver);
     if (!scheduler_.empty()) most = std::clamp(scheduler_.stands_until() - Clock::now(), {}, most);
-    if (workspace_.shrinks_at() != Clock::time_point::max())
-      most = std::clamp(workspace_.shrinks_at() - Clock::now(), {}, most);
+    if (workspaces_.shrinks_at() != Clock::time_point::max())
+      most = std::clamp(workspaces_.shrinks_at() - Clock::now(), {}, most);
     const timespec timeout = absl::ToTimespec(absl::FromChrono(most));
     pollfd causes[] = {{bell_.get(), POLLIN}, {source == nullptr ? -1 : source->fd(), POLLIN}};
     driver_.unlock();
@@ -277,6 +277,7 @@ bool DeviceQueue::Replay(BatchInFlight& current) {
   current.signalled = true;
   // Only its completion needs this, which has succeeded before with the same arguments.
   workspace_.Fit(current.batch.LayOut(workspace_.data()).value_or(0)).IgnoreError();
+  current.batch.FitPeers(workspaces_).IgnoreError();
   return true;
 }
 
@@ -362,7 +363,7 @@ void DeviceQueue::RunPiece(std::shared_ptr<LongRun> run, const Jobs& turn) {
   if (finished) {
     if (resumed) {
       spdlog::debug("{}: a long call ends", device_.name());
-      workspace_.TakeBack(std::exchange(run->workspace, {}));
+      workspaces_.TakeBack(std::exchange(run->workspace, {}));
     }
     std::erase(paused_, run);
     run->CompleteJobs(lost_);
@@ -371,7 +372,7 @@ void DeviceQueue::RunPiece(std::shared_ptr<LongRun> run, const Jobs& turn) {
   }
   if (!resumed) {
     spdlog::debug("{}: a long call pauses", device_.name());
-    run->workspace = workspace_.Lend();
+    run->workspace = workspaces_.Lend();
     paused_.push_back(run);
   }
   Collect();  // What arrived during the piece comes before the next.
@@ -384,7 +385,8 @@ bool DeviceQueue::Prepare(Batch& batch, Jobs& jobs) {
     EXPERTD_ASSIGN_OR_RETURN(const uint64_t bytes, batch.LayOut(workspace_.data()));
     const bool fits = bytes <= workspace_.bytes();
     EXPERTD_RETURN_IF_ERROR(workspace_.Fit(bytes));
-    return fits ? absl::OkStatus() : batch.LayOut(workspace_.data()).status();
+    if (!fits) EXPERTD_RETURN_IF_ERROR(batch.LayOut(workspace_.data()).status());
+    return batch.FitPeers(workspaces_);
   }();
   if (status.ok()) return true;
   batch.Reset({});
@@ -432,7 +434,8 @@ bool DeviceQueue::CompleteOldest(std::chrono::nanoseconds timeout) {
   if (lost_.ok()) {
     const absl::StatusOr<bool> done = Await(current, timeout);
     if (done.ok() && !*done) return false;
-    if (!done.ok()) Lose(done.status());
+    const absl::Status status = done.ok() ? current.batch.CheckPeers() : done.status();
+    if (!status.ok()) Lose(status);
   }
   const Clock::time_point began = std::max(current.launched, last_completion_);
   last_completion_ = Clock::now();

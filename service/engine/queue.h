@@ -9,6 +9,7 @@
 #include <cstdint>
 #include <functional>
 #include <future>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -66,9 +67,9 @@ class DeviceQueue {
   // If the queue sleeps, a lone tiny job runs on the calling thread: waking another costs more.
   void Submit(std::shared_ptr<Job> job);
 
-  // Keeps a workspace of `bytes`, which may grow up to `limit`. The queue's thread does that
-  // between two batches, and the caller waits.
-  absl::Status Reserve(uint64_t bytes, uint64_t limit);
+  // Keeps a workspace on each of these devices: its own, and the GPUs that its calls also use. The
+  // queue's thread does that between two batches, and the caller waits.
+  absl::Status Reserve(const std::map<Device*, Reservation>& reservations);
 
   Device& device() const { return device_; }
   // When the device last made progress with the work that it has; the end of time if it has none.
@@ -130,7 +131,8 @@ class DeviceQueue {
 
   std::mutex driver_;  // Guards this group. The thread holds it unless it sleeps.
   Scheduler scheduler_;
-  Workspace workspace_;
+  Workspaces workspaces_;
+  Workspace& workspace_;                               // The one on `device_`.
   std::array<BatchInFlight, kMaxInFlight> in_flight_;  // In turn.
   Replays replays_;                                    // Their graphs report to in_flight_[0].
   Stream stream_;

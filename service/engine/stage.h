@@ -36,20 +36,34 @@ struct CopyOut {
 
 // What a step is to be launched with.
 struct KernelLaunch {
+  // Another GPU that the stage uses. Its memory is scratch: the next stage may be given it too.
+  struct Peer {
+    Stream* stream;
+    char* memory;
+  };
+
   Stream& stream;
   const ExpertdKernel& kernel;
   void* scratch;
   // Set in a long call. Whatever waits calls it now and then, and gives up if it fails.
   const std::function<absl::Status()>& pause;
+  absl::Span<const Peer> peers;        // As in Stage::peers. `stream` must end up following them.
+  ExpertdStatusRecord* unread_status;  // For their kernels.
 };
 
 // A call's stages run in order, on one stream.
 struct Stage {
+  struct Peer {
+    Device* gpu;
+    uint64_t bytes;
+  };
+
   std::variant<ops::Step, CopyIn, CopyOut> work;
   // Optional, for a step that is never merged: it stands in for the launch, and may wait.
   std::function<absl::Status(const KernelLaunch&, const ops::Step&)> launch;
   // What a report lists in place of the kernel's name, if not null.
   const char* reported_as = nullptr;
+  std::vector<Peer> peers;  // The other GPUs that `launch` uses, and how much of their memory.
 
   ops::Step* step() { return std::get_if<ops::Step>(&work); }
   const ops::Step* step() const { return std::get_if<ops::Step>(&work); }

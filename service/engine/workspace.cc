@@ -105,4 +105,35 @@ void Workspace::TakeBack(Buffer buffer) {
   NoteNeed(buffer_.bytes());
 }
 
+absl::Status Workspaces::Reserve(const std::map<Device*, Reservation>& reservations) {
+  for (const auto& [device, reservation] : reservations) On(*device);
+  absl::Status status;
+  for (auto& [device, workspace] : each_) {
+    const auto [bytes, limit] =
+        reservations.contains(device) ? reservations.at(device) : Reservation();
+    status.Update(workspace.Reserve(bytes, limit));
+  }
+  return status;
+}
+
+Clock::time_point Workspaces::shrinks_at() const {
+  Clock::time_point first = Clock::time_point::max();
+  for (const auto& [device, workspace] : each_) first = std::min(first, workspace.shrinks_at());
+  return first;
+}
+
+void Workspaces::ShrinkIfDue(Clock::time_point now) {
+  for (auto& [device, workspace] : each_) workspace.ShrinkIfDue(now);
+}
+
+Workspaces::Loan Workspaces::Lend() {
+  Loan loan;
+  for (auto& [device, workspace] : each_) loan[device] = workspace.Lend();
+  return loan;
+}
+
+void Workspaces::TakeBack(Loan loan) {
+  for (auto& [device, buffer] : loan) On(*device).TakeBack(std::move(buffer));
+}
+
 }  // namespace expertd::service

@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <utility>
 
 #include "absl/status/status.h"
@@ -12,6 +13,11 @@
 #include "service/scheduler/job.h"
 
 namespace expertd::service {
+
+struct Reservation {
+  uint64_t bytes = 0;
+  uint64_t limit = UINT64_MAX;  // That the workspace may grow to.
+};
 
 // The batches of one stream run in order, so they all use the same memory. It grows when a batch
 // needs more, and is given back when none has needed most of it for a few seconds. Not thread-safe.
@@ -56,6 +62,29 @@ class Workspace {
   uint64_t lent_bytes_ = 0;
   uint64_t peak_bytes_ = 0;  // The most that a batch has needed since the last shrink.
   Clock::time_point shrinks_at_ = kNever;
+};
+
+// Those of one queue: on its own device, and on the other GPUs that its calls use.
+class Workspaces {
+ public:
+  using Loan = std::map<Device*, Buffer>;
+
+  explicit Workspaces(std::function<absl::Status()> vacate) : vacate_(std::move(vacate)) {}
+
+  Workspace& On(Device& device) {
+    return each_.try_emplace(&device, device, vacate_).first->second;
+  }
+
+  // These are as in Workspace, for them all. One that has no reservation gives its memory back.
+  absl::Status Reserve(const std::map<Device*, Reservation>& reservations);
+  Clock::time_point shrinks_at() const;
+  void ShrinkIfDue(Clock::time_point now);
+  Loan Lend();
+  void TakeBack(Loan loan);
+
+ private:
+  const std::function<absl::Status()> vacate_;
+  std::map<Device*, Workspace> each_;
 };
 
 }  // namespace expertd::service

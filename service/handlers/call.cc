@@ -16,6 +16,21 @@ constexpr uint64_t kTinyBytes = 32 << 10;
 
 }  // namespace
 
+void Call::UseShare(const ModelLayer& share) {
+  UseWeights(share.device());
+  if (share.cached == nullptr) return;
+  policy_ = &share.cached->stages;
+  cpu_policy_ = &share.cached->cpu_only;
+}
+
+void Call::UseSpreadLayer(const ModelLayer& layer) {
+  UseWeights(layer.device());
+  policy_ = &layer.spread->stages;
+  if (layer.spread->cpu_only) cpu_policy_ = &*layer.spread->cpu_only;
+  spread_ = true;
+  for (const ModelLayer* const share : layer.shares()) cached_share_ |= share->routed.cached;
+}
+
 absl::StatusOr<const ResidentExperts*> Call::UseExperts(uint64_t handle) {
   EXPERTD_ASSIGN_OR_RETURN(experts_, lease_.Find<ResidentExperts>("weights handle", handle));
   experts_handle_ = handle;
@@ -38,9 +53,9 @@ absl::Status Call::Bind(const v1::CallOptions& options) {
 
 absl::Status Call::ChooseDevice(const std::string& name) {
   device_ = weights_device_;
-  if (cached_ != nullptr) {
-    policy_ = name == "cpu" ? &cached_->cpu_only : &cached_->stages;
-    if (name == "cpu") return absl::OkStatus();
+  if (cpu_policy_ != nullptr && name == "cpu") {
+    policy_ = cpu_policy_;
+    return absl::OkStatus();
   }
   if (name.empty() && device_ == nullptr) device_ = tensors_.FirstDevice();
   if (name.empty() && device_ != nullptr) return absl::OkStatus();
@@ -67,8 +82,8 @@ JobCost Call::cost() const {
     if (moe == nullptr || step.empty()) continue;
     // A layer's routed experts come after its shared ones.
     cost.experts = {.handle = moe->args.experts, .bytes = ops::ExpertsBytes(moe->spec)};
-    cost.waits = moe->cached();
-    if (cost.waits) continue;
+    cost.waits = moe->cached() || cached_share_;
+    if (cost.waits || spread_) continue;
     const absl::StatusOr<KernelChoice> alone = device_->ChooseKernel(step);
     if (alone.ok()) cost.experts.merge_class = alone->kernel->merge_class;
   }

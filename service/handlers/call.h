@@ -38,11 +38,11 @@ class Call final : public Part {
 
   // The call runs where its weights are: the model's, or the lease's, which it then holds.
   void UseWeights(Device& device) { weights_device_ = &device; }
-  // It may then name the CPU as its device, which is to take all the routed experts.
-  void UseCachedWeights(const CachedLayer& layer) {
-    UseWeights(layer.cache.gpu());
-    cached_ = &layer;
-  }
+  // One share of a layer, or all of a layer that is spread. If those experts are cached, the call
+  // may name the CPU as its device, which is to take them all.
+  void UseShare(const ModelLayer& share);
+  void UseSpreadLayer(const ModelLayer& layer);
+  bool spread() const { return spread_; }
   absl::StatusOr<const ResidentExperts*> UseExperts(uint64_t handle);
   // As ModelSet::Find. The call then holds the model.
   absl::StatusOr<const Model*> UseModel(absl::string_view name, absl::string_view fingerprint);
@@ -78,8 +78,10 @@ class Call final : public Part {
 
   const Daemon& daemon_;
   const Lease& lease_;
-  const CachedLayer* cached_ = nullptr;
   const StagePolicy* policy_ = &kResident;
+  const StagePolicy* cpu_policy_ = nullptr;  // For a call that may name the CPU.
+  bool spread_ = false;
+  bool cached_share_ = false;  // Its spread layer has one.
   std::shared_ptr<void> arguments_;
   Device* weights_device_ = nullptr;
   uint64_t experts_handle_ = 0;

@@ -55,7 +55,7 @@ struct Daemon {
   std::atomic<bool> out_of_patience = false;  // The stop waits no longer for calls in flight.
   std::atomic<int64_t> in_flight = 0;         // Calls whose reply has not left.
   Metrics metrics;
-  Rings* rings = nullptr;         // They outlive the daemon.
+  Rings* rings = nullptr;         // Where new ones start. They outlive the daemon.
   ModelLoader* loader = nullptr;  // It outlives every call.
   bool loads_models = false;      // While it serves.
   // Each sizes a limit by the host memory that is free. They run again after each load and unload.

@@ -24,7 +24,8 @@ namespace {
 
 constexpr std::chrono::seconds kHoldersPatience{10};
 
-using HeldLayers = std::map<int64_t, HeldLayer>;  // By the checkpoint's numbers.
+// By the checkpoint's number of the layer, and by the first expert of the share.
+using HeldLayers = std::map<std::pair<int64_t, int64_t>, HeldLayer>;
 
 // Connects to the holders that the daemon would hand its own weights to: only those could change
 // them anyway. It removes the sockets of processes that have ended.
@@ -64,19 +65,43 @@ bool ReceiveOffer(int holder, std::chrono::steady_clock::time_point deadline, v1
   return length > 0 && memory.valid() && offer.ParseFromArray(bytes, length);
 }
 
-void Accept(const Daemon& daemon, const v1::HeldLayer& offer, FileDescriptor memory,
-            const OpenedModel& model, HeldLayers& held) {
-  const auto device = std::ranges::find_if(daemon.devices, [&](const auto& each) {
-    return each->shares() && each->uuid() == offer.gpu_uuid() &&
-           each->module_build() == offer.module_build();
-  });
-  if (device == daemon.devices.end() || held.contains(offer.layer()) ||
-      !model.checkpoint->layers().contains(offer.layer())) {
+// Null if the daemon cannot use the offer. Several devices may be one card, and then --ranks tells
+// which has this share.
+Device* DeviceFor(const Daemon& daemon, const ModelOptions& options, const v1::HeldLayer& offer,
+                  int64_t experts) {
+  std::string ranks_device;
+  for (const RankGroup& group : options.ranks) {
+    const int64_t ranks = std::ssize(group.devices);
+    for (int64_t i = 0; i < ranks && offer.layer() >= group.first && offer.layer() <= group.last;
+         ++i) {
+      if (options.shard.Part(i, ranks).Of(experts).first == offer.first_expert())
+        ranks_device = group.devices[i];
+    }
+  }
+  for (const std::unique_ptr<Device>& device : daemon.devices) {
+    if (device->shares() && device->uuid() == offer.gpu_uuid() &&
+        device->module_build() == offer.module_build() &&
+        (options.ranks.empty() || device->name() == ranks_device)) {
+      return device.get();
+    }
+  }
+  return nullptr;
+}
+
+void Accept(const Daemon& daemon, const ModelOptions& options, const v1::HeldLayer& offer,
+            FileDescriptor memory, const OpenedModel& model, HeldLayers& held) {
+  const Checkpoint& checkpoint = *model.checkpoint;
+  Device* const device = DeviceFor(daemon, options, offer, checkpoint.settings().experts);
+  const ExpertRange own = checkpoint.held(), offered = {offer.first_expert(), offer.experts()};
+  const std::pair key(offer.layer(), offered.first);
+  if (device == nullptr || held.contains(key) || !checkpoint.layers().contains(offer.layer()) ||
+      offered.first < own.first || offered.count < 1 ||
+      offered.count > own.first + own.count - offered.first) {
     return;
   }
-  if (absl::StatusOr<Buffer> mapped = (*device)->Import(std::move(memory), offer.bytes());
+  if (absl::StatusOr<Buffer> mapped = device->Import(std::move(memory), offer.bytes());
       mapped.ok()) {
-    held[offer.layer()] = {device->get(), *std::move(mapped), offer.cached()};
+    held[key] = {device, *std::move(mapped), offer.cached(), offered};
   } else {
     spdlog::warn("layer {} of {} cannot be adopted: {}", offer.layer(), Quoted(model.name),
                  std::string(mapped.status().message()));
@@ -86,7 +111,8 @@ void Accept(const Daemon& daemon, const v1::HeldLayer& offer, FileDescriptor mem
 absl::Status Adopt(HeldLayers held, const std::function<bool()>& cancelled, OpenedModel& model) {
   if (held.empty()) return absl::OkStatus();
   const Checkpoint& checkpoint = *model.checkpoint;
-  for (auto& [number, layer] : held) {
+  for (auto& [key, layer] : held) {
+    const int64_t number = key.first;
     absl::StatusOr<std::optional<ModelLayer>> adopted =
         AdoptLayer(checkpoint, checkpoint.layers().at(number), std::move(layer), cancelled);
     if (!adopted.ok()) {
@@ -103,7 +129,7 @@ absl::Status Adopt(HeldLayers held, const std::function<bool()>& cancelled, Open
 }  // namespace
 
 absl::Status AdoptHeldLayers(const Daemon& daemon, absl::Span<OpenedModel> models,
-                             const std::function<bool()>& cancelled) {
+                             const ModelOptions& options) {
   std::vector<FileDescriptor> holders;
   for (const std::string& folder : daemon.holder_folders)
     ConnectToHolders(folder, daemon.weight_access, holders);
@@ -120,11 +146,12 @@ absl::Status AdoptHeldLayers(const Daemon& daemon, absl::Span<OpenedModel> model
       const size_t index =
           std::ranges::find(fingerprints, offer.fingerprint()) - fingerprints.begin();
       if (index < models.size())
-        Accept(daemon, offer, std::exchange(memory, FileDescriptor()), models[index], held[index]);
+        Accept(daemon, options, offer, std::exchange(memory, FileDescriptor()), models[index],
+               held[index]);
     }
   }
   for (size_t i = 0; i < models.size(); ++i)
-    EXPERTD_RETURN_IF_ERROR(Adopt(std::move(held[i]), cancelled, models[i]));
+    EXPERTD_RETURN_IF_ERROR(Adopt(std::move(held[i]), options.cancelled, models[i]));
   return absl::OkStatus();
 }
 

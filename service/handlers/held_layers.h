@@ -4,8 +4,6 @@
 #ifndef EXPERTD_SERVICE_HANDLERS_HELD_LAYERS_H_
 #define EXPERTD_SERVICE_HANDLERS_HELD_LAYERS_H_
 
-#include <functional>
-
 #include "absl/status/status.h"
 #include "absl/types/span.h"
 #include "service/handlers/daemon.h"
@@ -13,10 +11,9 @@
 namespace expertd::service {
 
 // Gives each model the layers that frontends hold under its fingerprint, and that prove to be its
-// checkpoint's. A frontend that does not answer within seconds is passed over. `cancelled` is as in
-// ModelOptions.
+// checkpoint's. A frontend that does not answer within seconds is passed over.
 absl::Status AdoptHeldLayers(const Daemon& daemon, absl::Span<OpenedModel> models,
-                             const std::function<bool()>& cancelled);
+                             const ModelOptions& options);
 
 }  // namespace expertd::service
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <set>
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
@@ -14,19 +15,37 @@
 namespace expertd::service {
 namespace {
 
+// Layers that have the same first GPU have the same shares.
+void LogShares(const Model& model) {
+  std::set<const Device*> leads;
+  for (const auto& [number, layer] : model.layers) {
+    if (layer.peers.empty() || !leads.insert(&layer.device()).second) continue;
+    for (const ModelLayer* const share : layer.shares()) {
+      const auto [first, count] = share->range();
+      spdlog::info("{}: experts {} to {} of its layers of {}", share->device().name(), first,
+                   first + count - 1, Quoted(model.name));
+    }
+    if (layer.spread != nullptr && !layer.spread->stages.direct())
+      spdlog::info("those GPUs cannot address each other, so served calls copy through the host");
+  }
+}
+
 void LogLayout(const Model& model, absl::Span<Device* const> devices, const ModelOptions& options) {
+  LogShares(model);
   for (const Device* const device : devices) {
     int64_t layers = 0;
     uint64_t bytes = 0;
     for (const auto& [number, layer] : model.layers) {
-      if (&layer.device() != device || layer.cached != nullptr) continue;
-      ++layers;
-      bytes += layer.bytes();
+      for (const ModelLayer* const share : layer.shares()) {
+        if (&share->device() != device || share->cached != nullptr) continue;
+        ++layers;
+        bytes += share->bytes();
+      }
     }
     if (layers == 0) continue;
     spdlog::info("{}: {} layers of {} in {} MiB, and {} MiB of workspace", device->name(), layers,
                  Quoted(model.name), bytes >> 20, model.layout.claims.at(device).workspace >> 20);
-    if (device->is_host() && devices.size() > 1 && options.pins.empty()) {
+    if (device->is_host() && devices.size() > 1 && options.pins.empty() && options.ranks.empty()) {
       spdlog::warn("those layers run on the CPU alone, as no GPU has room to cache their experts");
     }
   }
@@ -106,7 +125,7 @@ absl::StatusOr<std::vector<ModelHold>> ModelLoader::LoadAll(absl::Span<const Mod
   }
   // --placement was checked against the first models. A later one need not have its layers.
   if (sources.data() != options_.first.data()) DropUnusedPins(opened.front(), options.pins);
-  EXPERTD_RETURN_IF_ERROR(AdoptHeldLayers(daemon_, absl::MakeSpan(opened), cancelled));
+  EXPERTD_RETURN_IF_ERROR(AdoptHeldLayers(daemon_, absl::MakeSpan(opened), options));
   std::unique_lock lock(mutex_);
   ReserveWorkspaces().IgnoreError();  // What they have grown by is free for the plan.
   const Claims others = AllClaims();
@@ -199,10 +218,8 @@ absl::Status ModelLoader::ReserveWorkspaces() {
   Claims all = AllClaims();
   absl::Status status;
   for (const std::unique_ptr<DeviceQueue>& queue : daemon_.queues) {
-    const Device& device = queue->device();
-    const auto [bytes, limit] =
-        ReservationFor(all[&device], BudgetOf(options_.each.budgets, device));
-    status.Update(queue->Reserve(bytes, limit));
+    Device& device = queue->device();
+    status.Update(queue->Reserve(ReservationsFor(device, all[&device], options_.each.budgets)));
   }
   return status;
 }

@@ -51,7 +51,7 @@ void Submission::LetGo() {
 
 void Submission::Start(Caller& caller) {
   caller_ = &caller;
-  if (queue_ != nullptr) return queue_->Submit(shared_from_this());
+  if (queue_ != nullptr) return Submit();
   const auto slow = [](const auto& call) { return call->tensors().SlowToPrepare(call->device()); };
   if (std::ranges::none_of(calls_, slow)) return PrepareAndSubmit();
   daemon_.housekeeping.PostFor(lease_.connection(),
@@ -78,6 +78,11 @@ void Submission::PrepareAndSubmit() {
   if (const absl::Status fits = daemon_.CheckTokens(tokens); !fits.ok()) return Finish(fits);
   if (const absl::Status fits = daemon_.CheckScores(scores); !fits.ok()) return Finish(fits);
   queue_ = &daemon_.QueueOf(calls_.front()->device());
+  Submit();
+}
+
+void Submission::Submit() {
+  caller_->NoteDevice(queue_->device());
   queue_->Submit(shared_from_this());
 }
 

@@ -22,6 +22,8 @@ class Caller {
   virtual bool Begin() { return true; }
   // Exactly once for each Start, from any thread.
   virtual void Reply(const absl::Status& status) = 0;
+  // Before the call joins that device's queue.
+  virtual void NoteDevice(const Device& /*device*/) {}
   virtual CompletionFlag* CompletionFlagFor(const Device& /*device*/) { return nullptr; }
 
  protected:
@@ -68,6 +70,7 @@ class Submission final : public Job, public std::enable_shared_from_this<Submiss
  private:
   absl::Status Bind(Call& call, const v1::CallOptions& options);
   void PrepareAndSubmit();
+  void Submit();
   void Finish(const absl::Status& status);
 
   const JobCost& cost() const override { return cost_; }

@@ -121,26 +121,23 @@ absl::StatusOr<std::vector<std::unique_ptr<Device>>> OpenDevices(const DeviceFla
   return devices;
 }
 
-std::function<absl::StatusOr<std::shared_ptr<Device>>()> CacheCpuOpener(
+decltype(ModelOptions::cache_cpu) CacheCpuOpener(
     const DeviceFlags& flags, absl::Span<const std::unique_ptr<Device>> devices) {
   const auto* const host = std::ranges::find_if(devices, &Device::is_host);
   if (host == devices.end()) return nullptr;
-  // The cache's own thread and the frontend's both spin while the CPU works. If either took a
-  // worker's CPU, the whole layer would wait for that worker.
-  DeviceOptions options = CpuOptions(flags, /*spinners=*/2);
-  options.spin = ExpertCache::kSpin;
   // Loads take turns, so no lock is needed.
-  return
-      [&module = (*host)->module(), options,
-       opened =
-           std::make_shared<std::weak_ptr<Device>>()]() -> absl::StatusOr<std::shared_ptr<Device>> {
-        std::shared_ptr<Device> cpu = opened->lock();
-        if (cpu == nullptr) {
-          EXPERTD_ASSIGN_OR_RETURN(cpu, Device::Open(module, 0, options));
-        }
-        *opened = cpu;
-        return cpu;
-      };
+  return [&device = **host, flags, opened = std::make_shared<std::weak_ptr<Device>>()](
+             int gpus) -> absl::StatusOr<std::shared_ptr<Device>> {
+    std::shared_ptr<Device> cpu = opened->lock();
+    if (cpu != nullptr) return cpu;
+    // Each GPU's cache and frontend have a thread that spins while the CPU works. If either took a
+    // worker's CPU, the whole layer would wait for that worker.
+    DeviceOptions options = CpuOptions(flags, /*spinners=*/2 * gpus);
+    options.spin = ExpertCache::kSpin;
+    EXPERTD_ASSIGN_OR_RETURN(cpu, Device::Open(device.module(), 0, options));
+    *opened = cpu;
+    return cpu;
+  };
 }
 
 absl::StatusOr<Machine> OpenMachine(const DeviceFlags& flags, const Budgets& budgets) {

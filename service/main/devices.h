@@ -3,7 +3,6 @@
 #ifndef EXPERTD_SERVICE_MAIN_DEVICES_H_
 #define EXPERTD_SERVICE_MAIN_DEVICES_H_
 
-#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
@@ -27,8 +26,8 @@ struct DeviceFlags {
 absl::StatusOr<std::vector<std::unique_ptr<Device>>> OpenDevices(const DeviceFlags& flags);
 
 // For ModelOptions::cache_cpu. It is empty if the CPU is not among the devices.
-std::function<absl::StatusOr<std::shared_ptr<Device>>()> CacheCpuOpener(
-    const DeviceFlags& flags, absl::Span<const std::unique_ptr<Device>> devices);
+decltype(ModelOptions::cache_cpu) CacheCpuOpener(const DeviceFlags& flags,
+                                                 absl::Span<const std::unique_ptr<Device>> devices);
 
 // This machine's devices. But if a GPU that is named does not open, those of another machine, whose
 // GPUs are stand-ins and must all have budgets.

@@ -47,7 +47,7 @@ std::vector<std::string> AllItems() {
 }
 
 constexpr std::string_view kRepeatable[] = {"listen",    "model",        "model_name", "budget_mib",
-                                            "placement", "model_admins", "mtp_model"};
+                                            "placement", "model_admins", "mtp_model",  "ranks"};
 
 }  // namespace
 
@@ -105,6 +105,11 @@ ABSL_FLAG(
 ABSL_FLAG(std::vector<std::string>, placement, {},
           "Layers that must go on a device, such as cuda:0=0-11,cpu=12")
     .OnUpdate(NoteGiven<FLAGS_placement>);
+ABSL_FLAG(
+    std::vector<std::string>, ranks, {},
+    "The GPUs that split each layer's experts evenly, as an engine's ranks: cuda:0+cuda:1, or "
+    "for each stage of a pipeline cuda:0=0-23,cuda:1=24-; other layers are not loaded")
+    .OnUpdate(NoteGiven<FLAGS_ranks>);
 ABSL_FLAG(uint32_t, reserve_tokens, 8192,
           "Each device that has layers reserves a workspace for calls of so many tokens")
     .OnUpdate(NoteGiven<FLAGS_reserve_tokens>);
@@ -114,14 +119,14 @@ ABSL_FLAG(
     "CPU takes it; off leaves it all to the CPU, and auto splits each call by measured rates");
 ABSL_FLAG(bool, describe, false,
           "Print what --model would load, as JSON, and exit; with --devices, --budget_mib, "
-          "--placement or --reserve_tokens also where");
+          "--placement, --ranks or --reserve_tokens also where");
 ABSL_FLAG(bool, routers_only, false,
           "With --describe: print only the router_fingerprint, which needs no routed experts");
 ABSL_FLAG(std::string, module_dir, expertd::DefaultModuleDirectory(),
           "The folder of the kernel modules");
 ABSL_FLAG(uint16_t, cpu_threads, 0,
           "Threads of the CPU device and of the expert caches' pool; 0 for one on each core, of "
-          "which the caches leave two CPUs free");
+          "which the caches leave two CPUs free for each GPU");
 ABSL_FLAG(std::string, cpu_isa, "", "The newest CPU instruction set to use, such as avx2");
 ABSL_FLAG(std::string, cuda_isa, "", "The newest CUDA instruction set to use, such as sm_80");
 ABSL_FLAG(uint32_t, indexer_scratch_mib, 256, "MiB of scratch that an IndexerSelect call works in");
@@ -262,6 +267,7 @@ absl::Status ReadModels(LoaderOptions& models) {
   EXPERTD_ASSIGN_OR_RETURN(options.shard, ParseShard(GetFlag(FLAGS_shard)));
   EXPERTD_ASSIGN_OR_RETURN(options.budgets, ParseBudgets(AllItems<FLAGS_budget_mib>()));
   EXPERTD_ASSIGN_OR_RETURN(options.pins, ParsePins(AllItems<FLAGS_placement>()));
+  EXPERTD_ASSIGN_OR_RETURN(options.ranks, ParseRanks(AllItems<FLAGS_ranks>()));
   options.reserve_tokens = GetFlag(FLAGS_reserve_tokens);
   const std::string stream = GetFlag(FLAGS_stream_tokens);
   if (stream == "off") options.stream_tokens = ops::kMaxTokens + 1;
@@ -278,8 +284,11 @@ absl::Status ReadModels(LoaderOptions& models) {
   }
   check.Range("--reserve_tokens", options.reserve_tokens, 1, ops::kMaxTokens);
   check.Require(!models.first.empty() || models.root ||
-                    (options.shard.count == 1 && options.budgets.empty() && options.pins.empty()),
-                "--shard, --budget_mib and --placement need --model or --model_root");
+                    (options.shard.count == 1 && options.budgets.empty() && options.pins.empty() &&
+                     options.ranks.empty()),
+                "--ranks, --shard, --budget_mib and --placement need --model or --model_root");
+  check.Require(options.ranks.empty() || options.pins.empty(),
+                "--ranks places every layer, so it takes no --placement");
   return check.status();
 }
 
@@ -314,7 +323,7 @@ absl::Status ParseFlags(int argc, char** argv, Flags& flags) {
   flags.describe = GetFlag(FLAGS_describe);
   flags.routers_only = GetFlag(FLAGS_routers_only);
   flags.states_placement = !Given<FLAGS_devices>().empty() || !Given<FLAGS_budget_mib>().empty() ||
-                           !Given<FLAGS_placement>().empty() ||
+                           !Given<FLAGS_placement>().empty() || !Given<FLAGS_ranks>().empty() ||
                            !Given<FLAGS_reserve_tokens>().empty();
   EXPERTD_RETURN_IF_ERROR(ReadModels(flags.models));
   EXPERTD_ASSIGN_OR_RETURN(flags.map_weights, ReadMapWeights());

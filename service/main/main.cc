@@ -50,15 +50,19 @@ uint64_t DefaultInlineBytes() {
   return std::max<uint64_t>(AvailableHostBytes() / 4, 2 * ops::kMaxMessageBytes);
 }
 
-absl::Status StartDevices(Daemon& daemon, const Flags& flags, const OnFailure& on_lost) {
+absl::Status StartDevices(Daemon& daemon, const Flags& flags, RingsByGpu& rings,
+                          const OnFailure& on_lost) {
   EXPERTD_ASSIGN_OR_RETURN(daemon.devices, OpenDevices(flags.devices));
-  EXPERTD_RETURN_IF_ERROR(daemon.rings->Open());
-  // One queue's thread polls the rings: a GPU's if there is one, as the CPU's does the work itself.
-  auto poller = std::ranges::find_if_not(daemon.devices, &Device::is_host);
-  if (poller == daemon.devices.end()) poller = daemon.devices.begin();
+  // Each GPU's thread polls rings. The CPU's does the work itself, so it polls only if it is alone.
+  for (const std::unique_ptr<Device>& device : daemon.devices) {
+    if (device->is_host() && daemon.devices.size() > 1) continue;
+    Rings& own = rings[device.get()];
+    EXPERTD_RETURN_IF_ERROR(own.Open(&rings));
+    if (daemon.rings == nullptr) daemon.rings = &own;
+  }
   for (const std::unique_ptr<Device>& device : daemon.devices) {
     QueueOptions options = flags.queue;
-    options.source = device == *poller ? daemon.rings : nullptr;
+    options.source = rings.contains(device.get()) ? &rings.at(device.get()) : nullptr;
     options.on_lost = on_lost;
     EXPERTD_ASSIGN_OR_RETURN(daemon.queues.emplace_back(), DeviceQueue::Start(*device, options));
   }
@@ -80,9 +84,8 @@ absl::Status Serve(const Flags& flags, Lifetime& lifetime) {
     lifetime.Fail(cause);
   };
 
-  Rings rings;
+  RingsByGpu rings;
   Daemon daemon(WithDescriptorLimits(flags.limits));
-  daemon.rings = &rings;
   daemon.spin = std::chrono::duration_cast<std::chrono::microseconds>(flags.queue.spin);
   daemon.weight_access = {flags.map_weights, endpoints.front().group()};
   for (const Endpoint& endpoint : endpoints) {
@@ -95,7 +98,7 @@ absl::Status Serve(const Flags& flags, Lifetime& lifetime) {
   for (Workers* workers : {&daemon.housekeeping, &daemon.loading, &daemon.watching})
     EXPERTD_RETURN_IF_ERROR(workers->Start());
   if (flags.models.root) EXPERTD_RETURN_IF_ERROR(daemon.managing.Start());
-  EXPERTD_RETURN_IF_ERROR(StartDevices(daemon, flags, fail));
+  EXPERTD_RETURN_IF_ERROR(StartDevices(daemon, flags, rings, fail));
   // Nothing can take a call back from a stuck device. Clients learn of the exit from their sockets.
   const auto on_stuck = [&](const absl::Status& cause) {
     fail(cause);

@@ -41,7 +41,8 @@ const ExpertdKernel* const* StatedKernels(ExpertdOp op) {
 }
 
 // A handle of its experts points to their spec.
-constexpr ExpertdModule StatedModule(const char* name, const ExpertdSharing* sharing) {
+constexpr ExpertdModule StatedModule(const char* name, const ExpertdSharing* sharing = nullptr,
+                                     const ExpertdPeers* peers = nullptr) {
   return {
       .name = name,
       .open_device = [](int32_t, const ExpertdDeviceOptions*, ExpertdDevice**,
@@ -61,7 +62,8 @@ constexpr ExpertdModule StatedModule(const char* name, const ExpertdSharing* sha
       .destroy_experts =
           [](ExpertdExperts* experts) { delete reinterpret_cast<ExpertdExpertsSpec*>(experts); },
       .kernels = StatedKernels,
-      .sharing = sharing};
+      .sharing = sharing,
+      .peers = peers};
 }
 
 }  // namespace
@@ -69,8 +71,9 @@ constexpr ExpertdModule StatedModule(const char* name, const ExpertdSharing* sha
 absl::StatusOr<std::unique_ptr<Device>> OpenStatedGpu(absl::string_view name) {
   // Layers that frontends can map take whole pages.
   static constexpr ExpertdSharing kShares = {};
-  static constexpr std::array kModules = {
-      StatedModule("cuda", &kShares), StatedModule("hip", nullptr), StatedModule("xpu", nullptr)};
+  static constexpr ExpertdPeers kPeers = {};
+  static constexpr std::array kModules = {StatedModule("cuda", &kShares, &kPeers),
+                                          StatedModule("hip"), StatedModule("xpu")};
   for (const ExpertdModule& module : kModules) {
     absl::string_view number = name;
     if (int index = 0; absl::ConsumePrefix(&number, absl::StrCat(module.name, ":")) &&

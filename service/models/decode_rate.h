@@ -1,4 +1,4 @@
-// Predicts how fast a model's MoE layers decode one stream. docs/sizing.md has the arithmetic.
+// Predicts how fast a model's MoE layers decode one stream. docs/placement.md has the arithmetic.
 
 #ifndef EXPERTD_SERVICE_MODELS_DECODE_RATE_H_
 #define EXPERTD_SERVICE_MODELS_DECODE_RATE_H_
@@ -7,18 +7,10 @@
 #include <optional>
 #include <vector>
 
+#include "service/models/assumptions.h"
 #include "service/models/planner.h"
 
 namespace expertd::service {
-
-// What the prediction takes for granted. The defaults are those of a desktop: a 24 GB card on 16
-// lanes of PCIe 4, and two channels of DDR5.
-struct AssumedRates {
-  double gpu_bytes_per_s = 900e9;
-  double link_bytes_per_s = 25e9;
-  double host_bytes_per_s = 70e9;
-  double layer_seconds = 5e-6;  // For launches.
-};
 
 struct DecodeRate {
   double tokens_per_s = 0;

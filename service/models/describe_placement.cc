@@ -39,15 +39,15 @@ std::optional<double> HostBandwidth(const Machine& machine, absl::Span<const Ope
 }
 
 Json DescribeDevices(const Layout& layout, const Machine& machine) {
-  std::map<int64_t, Device*> whole = layout.homes;
-  for (const Layout::Cache& cache : layout.caches) {
-    for (const int64_t number : cache.layers) whole.erase(number);
-  }
   Json devices = Json::array();
   for (const auto& device : machine.devices) {
-    Json layers = Json::array();
-    for (const auto& [number, home] : whole) {
-      if (home == device.get()) layers.push_back(number);
+    Json layers = Json::array(), experts;  // A device has the same range of every layer.
+    for (const auto& [number, shares] : layout.shares) {
+      const auto share = std::ranges::find(shares, device.get(), &Layout::Share::device);
+      if (share == shares.end()) continue;
+      if (!layout.CacheOf(number, *device)) layers.push_back(number);
+      if (shares.size() > 1)
+        experts = {{"first", share->experts.first}, {"count", share->experts.count}};
     }
     const auto claimed = layout.claims.find(device.get());
     const Claim claim = claimed == layout.claims.end() ? Claim() : claimed->second;
@@ -55,6 +55,7 @@ Json DescribeDevices(const Layout& layout, const Machine& machine) {
                        {"layers", layers},
                        {"bytes", claim.weights},
                        {"workspace_bytes", claim.workspace}});
+    if (!experts.is_null()) devices.back()["experts"] = experts;
   }
   return devices;
 }
@@ -64,9 +65,9 @@ Json DescribeCaches(const OpenedModel& model, int64_t reserve_tokens) {
   Json caches = Json::array();
   for (const Layout::Cache& cache : model.layout.caches) {
     const StoredLayer& first = checkpoint.layers().at(cache.layers.front());
-    const ExpertdExpertsSpec spec = checkpoint.Spec(checkpoint.Routed(first));
+    const ExpertdExpertsSpec spec = checkpoint.Spec(Checkpoint::Routed(first, cache.experts));
     BumpAllocator mailbox(nullptr);
-    layer::LayOutMailbox(CacheShapeOf(checkpoint, first, reserve_tokens), mailbox);
+    layer::LayOutMailbox(CacheShapeOf(checkpoint, first, cache.experts, reserve_tokens), mailbox);
     caches.push_back({{"device", cache.gpu->name()},
                       {"layers", cache.layers},
                       {"slots", cache.slots},

@@ -21,9 +21,11 @@ uint64_t LayerBytes(ops::Layer view, bool exported) {
 }
 
 absl::StatusOr<ops::Layer> ReadLayer(const Checkpoint& checkpoint, const StoredLayer& stored,
-                                     bool cached, Converter& converter) {
+                                     ExpertRange experts, bool cached, Converter& converter) {
   ops::Layer view = checkpoint.ReadLayer(stored, converter);
   EXPERTD_RETURN_IF_ERROR(converter.status());
+  view.first_expert = experts.first;
+  view.routed.spec.experts = experts.count;
   view.routed.cached = cached;
   return view;
 }
@@ -77,8 +79,8 @@ absl::StatusOr<bool> HasImages(const Experts& experts, const void* images,
 }  // namespace
 
 layer::CacheShape CacheShapeOf(const Checkpoint& checkpoint, const StoredLayer& stored,
-                               int64_t tokens) {
-  const ExpertdExpertsSpec spec = checkpoint.Spec(checkpoint.Routed(stored));
+                               ExpertRange experts, int64_t tokens) {
+  const ExpertdExpertsSpec spec = checkpoint.Spec(Checkpoint::Routed(stored, experts));
   return {.experts = spec.experts,
           .hidden = spec.hidden,
           .top_k = checkpoint.settings().top_k,
@@ -88,10 +90,10 @@ layer::CacheShape CacheShapeOf(const Checkpoint& checkpoint, const StoredLayer& 
 absl::StatusOr<Cost> GpuLayerCost(const Checkpoint& checkpoint, const StoredLayer& stored,
                                   Device& device, GpuLayerOptions options, int64_t tokens) {
   Converter converter;
-  EXPERTD_ASSIGN_OR_RETURN(const ops::Layer view,
-                           ReadLayer(checkpoint, stored, options.cached, converter));
+  EXPERTD_ASSIGN_OR_RETURN(const ops::Layer view, ReadLayer(checkpoint, stored, options.experts,
+                                                            options.cached, converter));
   EXPERTD_ASSIGN_OR_RETURN(const ModelLayer sketch, PlaceLayer(view, device, {}));
-  const CachedStages stages({CacheShapeOf(checkpoint, stored, tokens)});
+  const CachedStages stages({CacheShapeOf(checkpoint, stored, options.experts, tokens)});
   EXPERTD_ASSIGN_OR_RETURN(const uint64_t workspace,
                            WorkspaceBytes(sketch.view, stages, device, tokens));
   return Cost{device.Footprint(LayerBytes(view, options.exported)), device.Footprint(workspace)};
@@ -100,8 +102,8 @@ absl::StatusOr<Cost> GpuLayerCost(const Checkpoint& checkpoint, const StoredLaye
 absl::StatusOr<ModelLayer> CreateGpuLayer(const Checkpoint& checkpoint, const StoredLayer& stored,
                                           Device& device, GpuLayerOptions options) {
   Converter converter;
-  EXPERTD_ASSIGN_OR_RETURN(const ops::Layer on_host,
-                           ReadLayer(checkpoint, stored, options.cached, converter));
+  EXPERTD_ASSIGN_OR_RETURN(const ops::Layer on_host, ReadLayer(checkpoint, stored, options.experts,
+                                                               options.cached, converter));
   // A frontend maps even a layer that has nothing here.
   const uint64_t bytes =
       std::max<uint64_t>(LayerBytes(on_host, options.exported), options.exported);
@@ -123,12 +125,34 @@ absl::Status JoinCache(ExpertCache& cache, int64_t number, ModelLayer& layer) {
   return absl::OkStatus();
 }
 
+absl::Status JoinPeers(ModelLayer& layer) {
+  bool direct = true;
+  for (const ModelLayer& peer : layer.peers) {
+    if (!layer.device().CanJoin(peer.device())) return absl::OkStatus();
+    EXPERTD_ASSIGN_OR_RETURN(const bool each, layer.device().Join(peer.device()));
+    direct &= each;
+  }
+  const std::vector<const ModelLayer*> shares = layer.shares();
+  const auto stages = [&](CachedStages CachedLayer::* kind) {
+    std::vector<SpreadStages::Share> parts;
+    for (const ModelLayer* const share : shares) {
+      parts.push_back({&share->device(), share->view.routed, share->view.first_expert,
+                       share->cached == nullptr ? nullptr : &(*share->cached.*kind)});
+    }
+    return SpreadStages(std::move(parts), direct);
+  };
+  layer.spread = std::make_unique<SpreadLayer>(SpreadLayer{stages(&CachedLayer::stages)});
+  if (std::ranges::all_of(shares, [](const ModelLayer* share) { return share->routed.cached; }))
+    layer.spread->cpu_only.emplace(stages(&CachedLayer::cpu_only));
+  return absl::OkStatus();
+}
+
 absl::StatusOr<std::optional<ModelLayer>> AdoptLayer(const Checkpoint& checkpoint,
                                                      const StoredLayer& stored, HeldLayer held,
                                                      const std::function<bool()>& cancelled) {
   Converter converter;
   EXPERTD_ASSIGN_OR_RETURN(const ops::Layer on_host,
-                           ReadLayer(checkpoint, stored, held.cached, converter));
+                           ReadLayer(checkpoint, stored, held.experts, held.cached, converter));
   if (held.memory.bytes() < LayerBytes(on_host, /*exported=*/true)) return std::nullopt;
   EXPERTD_ASSIGN_OR_RETURN(ModelLayer layer,
                            PlaceLayer(on_host, *held.device, std::move(held.memory)));
@@ -141,7 +165,7 @@ absl::StatusOr<std::optional<ModelLayer>> AdoptLayer(const Checkpoint& checkpoin
   }
   if (same && !held.cached) {
     EXPERTD_ASSIGN_OR_RETURN(same, HasImages(layer.routed.weights, parts.routed, checkpoint,
-                                             checkpoint.Routed(stored), cancelled));
+                                             Checkpoint::Routed(stored, held.experts), cancelled));
   }
   if (!same) return std::nullopt;
   return std::optional(std::move(layer));

@@ -15,6 +15,7 @@
 namespace expertd::service {
 
 struct GpuLayerOptions {
+  ExpertRange experts;
   bool exported = false;  // For a device that shares().
   bool cached = false;
 };
@@ -24,11 +25,12 @@ struct HeldLayer {
   Device* device;
   Buffer memory;
   bool cached;
+  ExpertRange experts;  // Some of the checkpoint's held().
 };
 
 // Of the cache that the layer would be in, without its slots.
 layer::CacheShape CacheShapeOf(const Checkpoint& checkpoint, const StoredLayer& stored,
-                               int64_t tokens);
+                               ExpertRange experts, int64_t tokens);
 
 // With a workspace for `tokens`. It allocates nothing, as held layers may fill the device.
 absl::StatusOr<Cost> GpuLayerCost(const Checkpoint& checkpoint, const StoredLayer& stored,
@@ -38,6 +40,8 @@ absl::StatusOr<Cost> GpuLayerCost(const Checkpoint& checkpoint, const StoredLaye
 absl::StatusOr<ModelLayer> CreateGpuLayer(const Checkpoint& checkpoint, const StoredLayer& stored,
                                           Device& device, GpuLayerOptions options);
 absl::Status JoinCache(ExpertCache& cache, int64_t number, ModelLayer& layer);
+// For a layer that has its peers, once each share has joined any cache.
+absl::Status JoinPeers(ModelLayer& layer);
 
 // The layer, in the held memory, if every byte that its kernels read there is as this checkpoint
 // would make it. `cancelled` is as in ModelOptions.

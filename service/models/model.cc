@@ -1,6 +1,7 @@
 #include "service/models/model.h"
 
 #include <algorithm>
+#include <iterator>
 #include <set>
 #include <utility>
 
@@ -15,84 +16,102 @@
 namespace expertd::service {
 namespace {
 
-// Null if the layer is not cached.
-ExpertCache* CacheOf(const Model& model, int64_t number) {
-  for (const auto& cache : model.caches) {
-    if (std::ranges::binary_search(cache->options().layers, number)) return cache.get();
-  }
-  return nullptr;
-}
+using Adopted = std::multimap<int64_t, ModelLayer>;
 
 absl::Status CreateCaches(const Checkpoint& checkpoint, const ModelOptions& options, Model& model) {
-  for (const auto& [gpu, layers, slots] : model.layout.caches) {
+  std::set<const Device*> gpus;
+  for (const Layout::Cache& cache : model.layout.caches) gpus.insert(cache.gpu);
+  for (const auto& [gpu, experts, layers, slots] : model.layout.caches) {
     const StoredLayer& first = checkpoint.layers().at(layers.front());
-    ExpertCache::Options cache = {.spec = checkpoint.Spec(checkpoint.Routed(first)),
-                                  .shape = CacheShapeOf(checkpoint, first, options.reserve_tokens),
-                                  .layers = layers,
-                                  .stream_tokens = options.stream_tokens,
-                                  .batch_invariant = options.batch_invariant,
-                                  .exported = options.mappable && gpu->shares()};
+    ExpertCache::Options cache = {
+        .spec = checkpoint.Spec(Checkpoint::Routed(first, experts)),
+        .shape = CacheShapeOf(checkpoint, first, experts, options.reserve_tokens),
+        .first_expert = experts.first,
+        .layers = layers,
+        .stream_tokens = options.stream_tokens,
+        .batch_invariant = options.batch_invariant,
+        .exported = options.mappable && gpu->shares()};
     cache.shape.slots = slots;
-    EXPERTD_ASSIGN_OR_RETURN(std::shared_ptr<Device> cpu, options.cache_cpu());
+    EXPERTD_ASSIGN_OR_RETURN(std::shared_ptr<Device> cpu, options.cache_cpu(std::ssize(gpus)));
     EXPERTD_ASSIGN_OR_RETURN(model.caches.emplace_back(),
                              ExpertCache::Create(*gpu, std::move(cpu), cache));
   }
   return absl::OkStatus();
 }
 
-// Unless the model has adopted it.
+bool IsPlanned(const Layout& layout, int64_t number, const ModelLayer& share) {
+  if (!layout.shares.contains(number)) return false;
+  return std::ranges::any_of(layout.shares.at(number), [&](const Layout::Share& planned) {
+    return planned.device == &share.device() && planned.experts == share.range() &&
+           share.routed.cached == layout.CacheOf(number, share.device()).has_value();
+  });
+}
+
+// Adds a layer to the model. It takes its shares from `adopted` where it can, and notes those in
+// `filled`.
 absl::Status CreateLayer(const Checkpoint& checkpoint, const ModelOptions& options, int64_t number,
-                         Model& model) {
+                         Adopted& adopted, std::set<const void*>& filled, Model& model) {
   const StoredLayer& stored = checkpoint.layers().at(number);
-  Device& home = *model.layout.homes.at(number);
-  ExpertCache* const cache = CacheOf(model, number);
-  if (!model.layers.contains(number)) {
-    const GpuLayerOptions on_gpu = {options.mappable && home.shares(), cache != nullptr};
-    EXPERTD_ASSIGN_OR_RETURN(ModelLayer layer,
-                             home.is_host() ? CreateHostLayer(checkpoint, stored, home)
-                                            : CreateGpuLayer(checkpoint, stored, home, on_gpu));
-    model.layers.emplace(number, std::move(layer));
+  std::vector<ModelLayer> shares;
+  for (const Layout::Share& share : model.layout.shares.at(number)) {
+    Device& home = *share.device;
+    const std::optional<size_t> cache = model.layout.CacheOf(number, home);
+    const auto [first, end] = adopted.equal_range(number);
+    const auto held =
+        std::find_if(first, end, [&](const auto& each) { return &each.second.device() == &home; });
+    if (held != end) {
+      filled.insert(held->second.memory.data());
+      shares.push_back(std::move(adopted.extract(held).mapped()));
+    } else {
+      const GpuLayerOptions on_gpu = {share.experts, options.mappable && home.shares(),
+                                      cache.has_value()};
+      EXPERTD_ASSIGN_OR_RETURN(ModelLayer made,
+                               home.is_host() ? CreateHostLayer(checkpoint, stored, home)
+                                              : CreateGpuLayer(checkpoint, stored, home, on_gpu));
+      shares.push_back(std::move(made));
+    }
+    if (cache) EXPERTD_RETURN_IF_ERROR(JoinCache(*model.caches[*cache], number, shares.back()));
+    model.bytes += shares.back().bytes();
   }
-  return cache == nullptr ? absl::OkStatus() : JoinCache(*cache, number, model.layers.at(number));
+  ModelLayer& layer = model.layers.emplace(number, std::move(shares.front())).first->second;
+  std::move(shares.begin() + 1, shares.end(), std::back_inserter(layer.peers));
+  return layer.peers.empty() ? absl::OkStatus() : JoinPeers(layer);
 }
 
 absl::Status InLayer(int64_t number, const absl::Status& status) {
   return {status.code(), absl::StrCat("layer ", number, ": ", status.message())};
 }
 
-// The model has only the layers that it may adopt.
-absl::Status LoadLayers(const Checkpoint& checkpoint, const ModelOptions& options, Model& model) {
-  std::erase_if(model.layers, [&](const auto& entry) {
-    const auto& [number, layer] = entry;
-    const bool cached = std::ranges::any_of(model.layout.caches, [&](const Layout::Cache& cache) {
-      return std::ranges::binary_search(cache.layers, entry.first);
-    });
-    return &layer.device() != model.layout.homes.at(number) || layer.routed.cached != cached;
-  });
+absl::Status LoadLayers(const Checkpoint& checkpoint, const ModelOptions& options, Adopted adopted,
+                        Model& model) {
+  std::erase_if(
+      adopted, [&](const auto& each) { return !IsPlanned(model.layout, each.first, each.second); });
   // All the memory first, in case another process takes some meanwhile.
   EXPERTD_RETURN_IF_ERROR(CreateCaches(checkpoint, options, model));
-  std::set<int64_t> adopted;
-  for (const auto& [number, stored] : checkpoint.layers()) {
-    if (model.layers.contains(number)) adopted.insert(number);
-    if (absl::Status made = CreateLayer(checkpoint, options, number, model); !made.ok())
-      return InLayer(number, made);
-    model.bytes += model.layers.at(number).bytes();
+  std::set<const void*> filled;  // The memory of the adopted shares.
+  for (const auto& [number, shares] : model.layout.shares) {
+    const absl::Status made = CreateLayer(checkpoint, options, number, adopted, filled, model);
+    if (!made.ok()) return InLayer(number, made);
   }
 
   LoadProgress progress = {.layers = std::ssize(model.layers), .bytes = model.bytes};
   if (options.progress) options.progress(progress);
-  for (auto& entry : model.layers) {
-    const int64_t number = entry.first;
-    ModelLayer& layer = entry.second;
+  const auto fill_share = [&](int64_t number, ModelLayer& share) {
     const auto fill = [&] {
-      return FillLayer(checkpoint, number, adopted.contains(number), options.cancelled, layer);
+      return FillLayer(checkpoint, number, filled.contains(share.memory.data()), options.cancelled,
+                       share);
     };
+    progress.bytes_done += share.bytes();
     // Host pages are taken only as they are written, and clients may have had them since the plan.
-    const absl::Status status =
-        layer.host_bytes() > 0 ? TakeHostMemory("it", layer.host_bytes(), fill) : fill();
+    return share.host_bytes() > 0 ? TakeHostMemory("it", share.host_bytes(), fill) : fill();
+  };
+  for (auto& [number, layer] : model.layers) {
+    absl::Status status = fill_share(number, layer);
+    for (ModelLayer& peer : layer.peers) {
+      if (status.ok()) status = fill_share(number, peer);
+    }
     if (!status.ok()) return InLayer(number, status);
     ++progress.layers_done;
-    progress.bytes_done += layer.bytes();
     if (options.progress) options.progress(progress);
   }
   for (const auto& cache : model.caches) EXPERTD_RETURN_IF_ERROR(cache->Start());
@@ -157,8 +176,8 @@ absl::StatusOr<Model> ReadModel(OpenedModel opened, const ModelOptions& options)
                  .family = checkpoint.settings().model_type,
                  .shard = options.shard,
                  .layout = std::move(opened.layout)};
-  model.layers = std::move(opened.adopted);
-  if (absl::Status status = LoadLayers(checkpoint, options, model); !status.ok()) {
+  if (absl::Status status = LoadLayers(checkpoint, options, std::move(opened.adopted), model);
+      !status.ok()) {
     EXPERTD_RETURN_IF_ERROR(checkpoint.CheckUnchanged());  // A change would explain the fault.
     return status;
   }

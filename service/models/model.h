@@ -51,8 +51,8 @@ struct ModelSource {
 struct OpenedModel {
   std::string name;
   std::shared_ptr<const Checkpoint> checkpoint;
-  std::map<int64_t, ModelLayer> adopted;  // Checked already, in an earlier daemon's memory.
-  Layout layout;                          // Once it has been planned.
+  std::multimap<int64_t, ModelLayer> adopted;  // Checked already, in an earlier daemon's memory.
+  Layout layout;                               // Once it has been planned.
 };
 
 // Validates the checkpoints, and that their names differ.

@@ -43,6 +43,12 @@ absl::StatusOr<uint64_t> CallBytes(const ops::Layer& layer, const StagePolicy& p
 
 }  // namespace
 
+std::vector<const ModelLayer*> ModelLayer::shares() const {
+  std::vector<const ModelLayer*> all = {this};
+  for (const ModelLayer& peer : peers) all.push_back(&peer);
+  return all;
+}
+
 absl::Status UploadTensors(Device& device, ops::Layer on_host, ops::Layer placed) {
   EXPERTD_ASSIGN_OR_RETURN(Stream stream, device.CreateStream());
   const auto from = layer::TensorsOf(on_host), to = layer::TensorsOf(placed);
@@ -138,12 +144,13 @@ absl::Status FillLayer(const Checkpoint& checkpoint, int64_t number, bool adopte
         checkpoint, from, threads, cancelled,
         [&](int64_t index, const auto& source) { return to.Store(index, source); });
   };
+  const absl::Span<const StoredExpert> routed = Checkpoint::Routed(stored, layer.range());
   if (layer.cached != nullptr) {
     ExpertCache& cache = layer.cached->cache;
-    EXPERTD_RETURN_IF_ERROR(store(checkpoint.Routed(stored), cache.HostExperts(number)));
+    EXPERTD_RETURN_IF_ERROR(store(routed, cache.HostExperts(number)));
     EXPERTD_RETURN_IF_ERROR(cache.Pin(number));
   } else if (!adopted) {
-    EXPERTD_RETURN_IF_ERROR(store(checkpoint.Routed(stored), layer.routed.weights));
+    EXPERTD_RETURN_IF_ERROR(store(routed, layer.routed.weights));
   }
   return layer.shared && !adopted ? store(stored.shared, *layer.shared) : absl::OkStatus();
 }

@@ -7,14 +7,17 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <vector>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
 #include "kernels/layer/moe_layer.h"
 #include "service/cache/served_call.h"
+#include "service/checkpoint/shard.h"
 #include "service/device/device.h"
 #include "service/models/experts.h"
+#include "service/models/spread_stages.h"
 
 namespace expertd::service {
 
@@ -29,6 +32,14 @@ struct CachedLayer {
   CachedStages cpu_only;  // For a call that names the CPU as its device.
 };
 
+// What a layer that is spread over several GPUs has besides, for calls on all its experts.
+struct SpreadLayer {
+  SpreadStages stages;
+  std::optional<SpreadStages> cpu_only;  // As in CachedLayer, if every share is cached.
+};
+
+// A layer on one device, or one GPU's share of a spread layer. Each share has the router and the
+// shared experts, so it is called and mapped alone as a shard is.
 struct ModelLayer {
   ops::Layer view;  // Has passed ops::Check. It borrows from the members below, moved or not.
   ResidentExperts routed;
@@ -36,7 +47,14 @@ struct ModelLayer {
   // The router and everything else that is not an expert. On a GPU also the experts, unless cached.
   Buffer memory;
   std::unique_ptr<CachedLayer> cached;  // Optional.
+  // The first share of a spread layer stands for the layer, and owns the others.
+  std::vector<ModelLayer> peers;
+  std::unique_ptr<SpreadLayer> spread;  // Null also if their GPUs cannot run one call together.
 
+  // This one, and then its peers.
+  std::vector<const ModelLayer*> shares() const;
+  // The rest is of this share alone.
+  ExpertRange range() const { return {view.first_expert, view.routed.spec.experts}; }
   Device& device() const { return routed.weights.device(); }
   int64_t hidden() const { return view.hidden(); }
   uint64_t shared_bytes() const { return shared ? shared->bytes() : 0; }

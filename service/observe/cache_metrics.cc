@@ -16,8 +16,7 @@ Labels With(Labels labels, const char* name, std::string value) {
   return labels;
 }
 
-void ReadCache(const Model& model, const ExpertCache& cache, const Labels& labels,
-               std::vector<Sample>& samples) {
+void ReadCache(const ExpertCache& cache, const Labels& labels, std::vector<Sample>& samples) {
   const auto add = [&](const char* name, Labels own, double value, const char* help) {
     samples.push_back({name, std::move(own), value, help});
   };
@@ -40,7 +39,7 @@ void ReadCache(const Model& model, const ExpertCache& cache, const Labels& label
           "Experts that calls picked, once for each call");
     }
     // Absent experts have no series, so a scrape grows by the slots and not by the experts.
-    const int64_t first = model.layers.at(layer.number).routed.first_expert;
+    const int64_t first = options.first_expert;
     for (int64_t expert = 0; expert < std::ssize(layer.held); ++expert) {
       if (!layer.held[expert]) continue;
       add("expertd_cache_held", With(of_layer, "expert", absl::StrCat(first + expert)), 1,
@@ -58,7 +57,7 @@ std::vector<Sample> ReadCacheMetrics(absl::Span<const Model* const> models, bool
     if (label_models) labels["model"] = model->name;
     for (size_t index = 0; index < model->caches.size(); ++index) {
       if (model->caches.size() > 1) labels["cache"] = absl::StrCat(index);
-      ReadCache(*model, *model->caches[index], labels, samples);
+      ReadCache(*model->caches[index], labels, samples);
     }
   }
   std::ranges::stable_sort(samples, {}, &Sample::name);

@@ -8,12 +8,22 @@
 namespace expertd::service {
 
 Claim operator+(const Claim& a, const Claim& b) {
-  return {a.weights + b.weights, std::max(a.workspace, b.workspace)};
+  Claim sum = {a.weights + b.weights, std::max(a.workspace, b.workspace), a.on_peers};
+  for (const auto& [peer, bytes] : b.on_peers)
+    sum.on_peers[peer] = std::max(sum.on_peers[peer], bytes);
+  return sum;
 }
 
-Reservation ReservationFor(const Claim& all, std::optional<uint64_t> budget) {
-  if (!budget) return {all.workspace, UINT64_MAX};
-  return {all.workspace, std::max(all.workspace, *budget - std::min(*budget, all.weights))};
+std::map<Device*, Reservation> ReservationsFor(Device& device, const Claim& all,
+                                               const Budgets& budgets) {
+  Reservation own = {all.workspace};
+  if (const std::optional<uint64_t> budget = BudgetOf(budgets, device))
+    own.limit = std::max(all.workspace, *budget - std::min(*budget, all.weights));
+  std::map<Device*, Reservation> reservations = {{&device, own}};
+  // What a peer's budget has left is its own queue's to grow into.
+  for (const auto& [peer, bytes] : all.on_peers)
+    reservations[peer] = {bytes, BudgetOf(budgets, *peer) ? bytes : UINT64_MAX};
+  return reservations;
 }
 
 std::optional<uint64_t> BudgetOf(const Budgets& budgets, const Device& device) {

@@ -10,6 +10,7 @@
 #include "absl/status/status.h"
 #include "absl/types/span.h"
 #include "service/device/device.h"
+#include "service/engine/workspace.h"
 #include "service/placement/model_options.h"
 
 namespace expertd::service {
@@ -18,6 +19,9 @@ namespace expertd::service {
 struct Claim {
   uint64_t weights = 0;  // With the slots of caches.
   uint64_t workspace = 0;
+  // The workspaces that this device's calls need on other GPUs, which count among those GPUs'
+  // weights.
+  std::map<Device*, uint64_t> on_peers;
 };
 
 // Models share the workspace, so only their weights add up.
@@ -25,14 +29,9 @@ Claim operator+(const Claim& a, const Claim& b);
 
 using Claims = std::map<const Device*, Claim>;
 
-// The workspace of one queue.
-struct Reservation {
-  uint64_t bytes;
-  uint64_t limit;  // That it may grow to.
-};
-
-// `all` is the claim of every model.
-Reservation ReservationFor(const Claim& all, std::optional<uint64_t> budget);
+// The workspaces of the device's queue. `all` is the claim of every model on that device.
+std::map<Device*, Reservation> ReservationsFor(Device& device, const Claim& all,
+                                               const Budgets& budgets);
 
 std::optional<uint64_t> BudgetOf(const Budgets& budgets, const Device& device);
 

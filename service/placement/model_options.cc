@@ -1,5 +1,6 @@
 #include "service/placement/model_options.h"
 
+#include <set>
 #include <utility>
 
 #include "absl/strings/escaping.h"
@@ -92,6 +93,37 @@ absl::StatusOr<std::vector<Pin>> ParsePins(const std::vector<std::string>& items
     pins.push_back({first, last, device});
   }
   return pins;
+}
+
+absl::StatusOr<std::vector<RankGroup>> ParseRanks(const std::vector<std::string>& items) {
+  std::vector<RankGroup> groups;
+  std::set<std::string> named;
+  for (const std::string& item : items) {
+    const auto [devices, layers] = SplitAt(item, '=');
+    RankGroup group = {.devices = absl::StrSplit(devices, '+')};
+    if (item.find('=') != std::string::npos) {
+      const auto [first, last] = SplitAt(layers, '-');
+      const bool open = layers.ends_with('-') && last.empty();
+      if (!absl::SimpleAtoi(first, &group.first) ||
+          !(open || absl::SimpleAtoi(last.empty() ? first : last, &group.last)) ||
+          group.last < group.first) {
+        return BadItem("--ranks", item,
+                       "but takes items such as cuda:0+cuda:1, cuda:0=0-11 and cuda:1=12-");
+      }
+    }
+    for (const std::string& device : group.devices) {
+      if (!named.insert(device).second)
+        return BadItem("--ranks", item, "which names a device for the second time");
+      if (device == "cpu" && group.devices.size() > 1)
+        return BadItem("--ranks", item, "but only GPUs share a layer");
+    }
+    for (const RankGroup& earlier : groups) {
+      if (group.first <= earlier.last && group.last >= earlier.first)
+        return BadItem("--ranks", item, "whose layers overlap an earlier item's; + joins GPUs");
+    }
+    groups.push_back(std::move(group));
+  }
+  return groups;
 }
 
 }  // namespace expertd::service

@@ -38,6 +38,13 @@ struct Pin {
   std::string device;
 };
 
+// Layers `first` to `last`, inclusive, are split evenly among `devices`, in their order.
+struct RankGroup {
+  std::vector<std::string> devices;
+  int64_t first = 0;
+  int64_t last = INT64_MAX;
+};
+
 // The same for all of a daemon's models, which share the budgets.
 struct ModelOptions {
   // For experts whose checkpoint has `declared` such activations.
@@ -56,10 +63,11 @@ struct ModelOptions {
   Budgets budgets;
   bool budgets_are_free = false;  // Whatever the devices say: the plan is for another machine.
   std::vector<Pin> pins;
-  int64_t reserve_tokens = 0;  // Each device that has layers keeps a workspace for so many.
+  std::vector<RankGroup> ranks;  // If there are any, only their layers are loaded.
+  int64_t reserve_tokens = 0;    // Each device that has layers keeps a workspace for so many.
   // Optional: with it, a GPU caches the layers that are left to host memory. It gives the CPU
-  // device that all caches share.
-  std::function<absl::StatusOr<std::shared_ptr<Device>>()> cache_cpu;
+  // device that all caches share, which are on so many GPUs.
+  std::function<absl::StatusOr<std::shared_ptr<Device>>(int gpus)> cache_cpu;
   // Calls of so many tokens or more fetch all their misses, and others none. By default the misses
   // are split.
   std::optional<int64_t> stream_tokens;
@@ -76,6 +84,7 @@ absl::StatusOr<std::optional<ExpertdQuantising>> ParseActivations(const std::str
 absl::StatusOr<Shard> ParseShard(const std::string& text);
 absl::StatusOr<Budgets> ParseBudgets(const std::vector<std::string>& items);
 absl::StatusOr<std::vector<Pin>> ParsePins(const std::vector<std::string>& items);
+absl::StatusOr<std::vector<RankGroup>> ParseRanks(const std::vector<std::string>& items);
 
 }  // namespace expertd::service
 

@@ -23,6 +23,11 @@
 // With `sharing`, frontends can map its weights: see mock_sharing.cc. With `small` a device has
 // 6 MiB, with `medium` 10 and with `large` 2048. With `crowded` another process has taken 4 of
 // them. With old_card0 or old_card1, that device does not open.
+//
+// One call can run on several devices, unless `no_peers` is on. With `eight` there are so many.
+// With `no_access` their copies are not direct. It appends [send] or [send through host]. These
+// switches concern device N alone: fail_launchN, fail_sendN, slowN, which delays its copies, and
+// lostN, with which its sends do nothing and only its waits tell of that.
 
 #include "tests/service/mock_gpu.h"
 
@@ -39,6 +44,7 @@
 #include <functional>
 #include <map>
 #include <mutex>
+#include <span>
 #include <string_view>
 #include <thread>
 #include <utility>
@@ -76,13 +82,21 @@ struct Block {
   uint64_t bytes;
 };
 
-std::mutex mutex;  // Guards both maps.
+std::mutex mutex;  // Guards the maps.
+std::map<const ExpertdDevice*, int> indices;
 std::map<const char*, Block, std::greater<>> blocks;
 std::map<const ExpertdStream*, const ExpertdDevice*> streams;
 
 const ExpertdDevice* DeviceOf(const ExpertdStream* stream) {
   const std::lock_guard lock(mutex);
   return streams[stream];
+}
+
+bool OnFor(const ExpertdStream* stream, const std::string& name) {
+  std::unique_lock lock(mutex);
+  const int index = indices[streams[stream]];
+  lock.unlock();
+  return On((name + std::to_string(index)).c_str());
 }
 
 // Null for host memory.
@@ -95,7 +109,7 @@ const ExpertdDevice* Owner(const void* address) {
 }
 
 ExpertdCode CountDevices(int32_t* count, ExpertdError* error) {
-  *count = 2;
+  *count = On("eight") ? 8 : 2;
   return On("no_driver") ? Fail(error, EXPERTD_UNAVAILABLE, "the driver is missing") : EXPERTD_OK;
 }
 
@@ -150,11 +164,45 @@ ExpertdCode Copy(ExpertdStream* stream, const ExpertdCopy* copy, ExpertdError* e
   if (copy->rows > 1 && std::min(copy->to_pitch, copy->from_pitch) < copy->row_bytes) {
     return Fail(error, EXPERTD_INTERNAL, "a copy's rows overlap");
   }
+  if (OnFor(stream, "slow")) std::this_thread::sleep_for(std::chrono::milliseconds(100));
   if (!On("sharing")) return Cpu().copy(stream, copy, error);
   const std::lock_guard lock(counters_mutex);
   const ExpertdCode code = Cpu().copy(stream, copy, error);
   return code != EXPERTD_OK ? code : Drain(stream, error);
 }
+
+ExpertdCode Send(ExpertdStream* stream, const ExpertdCopy* copies, int32_t count, int32_t direct,
+                 ExpertdError* error) {
+  if (capture != nullptr) {
+    capture->nodes.emplace_back([=, own = std::vector(copies, copies + count)](auto* to) {
+      return Send(stream, own.data(), count, direct, to);
+    });
+    return EXPERTD_OK;
+  }
+  Note(direct != 0 ? "send" : "send through host");
+  if (OnFor(stream, "fail_send")) return Fail(error, EXPERTD_INTERNAL, "the link is down");
+  if (OnFor(stream, "lost")) return EXPERTD_OK;
+  for (const ExpertdCopy& copy : std::span(copies, count)) {
+    const ExpertdDevice *const to = Owner(copy.to), *const from = Owner(copy.from);
+    if (from != DeviceOf(stream) || to == nullptr || to == from)
+      return Fail(error, EXPERTD_INTERNAL, "a copy is not from this device to another");
+    if (const ExpertdCode code = Cpu().copy(stream, &copy, error)) return code;
+  }
+  return EXPERTD_OK;
+}
+
+ExpertdCode Follow(ExpertdStream* /*stream*/, ExpertdStream* other, ExpertdError* error) {
+  if (capture == nullptr) return Drain(other, error);
+  capture->nodes.emplace_back([other](auto* to) { return Drain(other, to); });
+  return EXPERTD_OK;
+}
+
+constexpr ExpertdPeers kPeers = {
+    [](ExpertdDevice*, ExpertdDevice*, int32_t* direct, ExpertdError*) {
+      *direct = !On("no_access");
+      return EXPERTD_OK;
+    },
+    Send, Follow};
 
 template <ExpertdOp kOp>
 const ExpertdKernel& CpuKernel(const ExpertdDevice* device, const void* args) {
@@ -246,12 +294,20 @@ ExpertdCode Launch(ExpertdStream* stream, const void* args, void* scratch, Exper
   }
   if (kOp == EXPERTD_OP_FUSED_MOE) Note("launch experts");
   NoteAndHold("launch");
-  if (On("fail_launch")) return Fail(error, EXPERTD_INTERNAL, "the launch failed");
+  if (On("fail_launch") || OnFor(stream, "fail_launch"))
+    return Fail(error, EXPERTD_INTERNAL, "the launch failed");
   const ExpertdDevice* const device = DeviceOf(stream);
   if constexpr (kOp == EXPERTD_OP_MOE_SUM) {
     const auto& sum = *static_cast<const ExpertdMoeSumArgs*>(args);
     if (Owner(sum.x.data) != device || Owner(sum.out.data) != device) {
       return Fail(error, EXPERTD_INTERNAL, "a tensor is not in this device's memory");
+    }
+  }
+  if constexpr (kOp == EXPERTD_OP_FUSED_MOE) {
+    const ExpertdMoeSegment& first = **static_cast<const ExpertdFusedMoeArgs*>(args)->segments;
+    for (const void* const data : {first.x.data, first.topk_ids.data, first.out.data, scratch}) {
+      if (Owner(data) != nullptr && Owner(data) != device)
+        return Fail(error, EXPERTD_INTERNAL, "a tensor is in another device's memory");
     }
   }
   return CpuKernel<kOp>(device, args).launch(stream, args, scratch, error);
@@ -357,7 +413,10 @@ ExpertdModule MakeModule() {
     if (On(("old_card" + std::to_string(index)).c_str()))
       return Fail(error, EXPERTD_UNAVAILABLE, "the card is too old");
     const ExpertdDeviceOptions uncapped = {.threads = options->threads};
-    return Cpu().open_device(0, &uncapped, device, error);
+    const ExpertdCode code = Cpu().open_device(0, &uncapped, device, error);
+    const std::lock_guard lock(mutex);
+    indices[*device] = index;
+    return code;
   };
   module.describe_device = Describe;
   module.allocate = Allocate;
@@ -370,6 +429,7 @@ ExpertdModule MakeModule() {
   module.create_stream = CreateStream;
   module.copy = Copy;
   module.wait = [](ExpertdStream* stream, uint64_t token, uint64_t timeout, ExpertdError* error) {
+    if (OnFor(stream, "lost")) return Fail(error, EXPERTD_INTERNAL, "the card has left the bus");
     if (On("hold_wait") || (timeout == 0 && On("hold_poll"))) {
       std::this_thread::sleep_for(std::chrono::microseconds(100));
       return EXPERTD_DEADLINE_EXCEEDED;
@@ -393,6 +453,7 @@ ExpertdModule MakeModule() {
   module.kernels = Kernels;
   if (On("other_abi")) ++module.abi_hash;
   if (On("sharing")) module.sharing = &Sharing();
+  if (!On("no_peers")) module.peers = &kPeers;
   if (On("as_cuda")) ActAsCuda(module);
   return module;
 }

@@ -1,6 +1,7 @@
 #include "service/placement/placement.h"
 
 #include "service/placement/budget.h"
+#include "tests/support/files.h"
 #include "tests/support/status.h"
 
 namespace expertd::service {
@@ -63,10 +64,14 @@ TEST(Place, LeavesTheWorkspaceOfModelsThatAreLoaded) {
 
 TEST(Budget, TheWorkspaceGrowsIntoWhatAllModelsLeave) {
   const Claim both = Claim{30, 8} + Claim{40, 6};
-  EXPECT_THAT(both, testing::FieldsAre(70, 8));
-  EXPECT_THAT(ReservationFor(both, 100), testing::FieldsAre(8, 30));
-  EXPECT_THAT(ReservationFor(both, 75), testing::FieldsAre(8, 8));
-  EXPECT_THAT(ReservationFor(both, {}), testing::FieldsAre(8, UINT64_MAX));
+  EXPECT_THAT(both, testing::FieldsAre(70, 8, testing::IsEmpty()));
+  ASSERT_OK_AND_ASSIGN(const auto cpu, Device::Open(test::ModuleDir(), "cpu"));
+  const auto under = [&](const Budgets& budgets) {
+    return ReservationsFor(*cpu, both, budgets).at(cpu.get());
+  };
+  EXPECT_THAT(under({{"cpu", 100}}), testing::FieldsAre(8, 30));
+  EXPECT_THAT(under({{"cpu", 75}}), testing::FieldsAre(8, 8));
+  EXPECT_THAT(under({}), testing::FieldsAre(8, UINT64_MAX));
 }
 
 TEST(Place, RefusalsGiveTheBytesNeededAndFound) {
@@ -91,8 +96,9 @@ TEST(Shard, SharesTileTheExpertsEvenly) {
   for (const int64_t count : {1, 3, 7, 12}) {
     int64_t end = 0;
     for (Shard shard = {0, count}; shard.index < count; ++shard.index) {
-      EXPECT_EQ(shard.Begin(12), std::exchange(end, shard.End(12)));
-      EXPECT_NEAR(end - shard.Begin(12), 12.0 / count, 0.99);
+      const ExpertRange range = shard.Of(12);
+      EXPECT_EQ(range.first, std::exchange(end, range.first + range.count));
+      EXPECT_NEAR(range.count, 12.0 / count, 0.99);
     }
     EXPECT_EQ(end, 12);
   }

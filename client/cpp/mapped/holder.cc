@@ -67,6 +67,8 @@ bool Holder::Answer(const MappedLayers& layers) const {
     offer.set_module_build(BuildIdOf(layer->gpu().module()));
     offer.set_bytes(source.bytes);
     offer.set_cached(layer->view().routed.cached);
+    offer.set_first_expert(layer->view().first_expert);
+    offer.set_experts(layer->view().routed.spec.experts);
     if (SendWithDescriptor(fd, offer.SerializeAsString(), source.memory->get()) < 0) break;
   }
   return true;

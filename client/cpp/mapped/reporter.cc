@@ -31,7 +31,7 @@ void EncodeCalls(const ExpertdCallCounts& counts, v1::MappedCalls& message) {
 
 // Both are as MappedLayer::ReadCounters gives them, but `before` may be empty.
 void EncodeGrowth(std::vector<uint64_t> counters, const std::vector<uint64_t>& before,
-                  v1::MappedLayerUse& use) {
+                  const ops::Layer& layer, v1::MappedLayerUse& use) {
   for (size_t i = 0; i < before.size(); ++i) counters[i] -= before[i];
   LayerTotals totals;
   std::memcpy(&totals, counters.data(), sizeof totals);
@@ -39,6 +39,10 @@ void EncodeGrowth(std::vector<uint64_t> counters, const std::vector<uint64_t>& b
   EncodeCalls(totals.moe_layer, *use.mutable_moe_layer());
   use.set_sampled_ids(counters.back());
   const auto tokens = absl::MakeSpan(counters).subspan(sizeof totals / sizeof(uint64_t));
+  // Every rank counts all the ids, so each reports those of its own share.
+  const auto first = tokens.begin() + layer.first_expert;
+  std::fill(tokens.begin(), first, 0);
+  std::fill(first + layer.routed.spec.experts, tokens.end() - 1, 0);
   if (std::ranges::any_of(tokens, std::identity())) {
     use.set_expert_tokens(reinterpret_cast<const char*>(tokens.data()),
                           (tokens.size() - 1) * sizeof(uint64_t));
@@ -106,7 +110,7 @@ void Reporter::Report(bool last) {
     absl::StatusOr<std::vector<uint64_t>> counters = layers[i]->ReadCounters();
     if (!counters.ok()) continue;  // The caller learns of a broken context from its own calls.
     now[i] = *std::move(counters);
-    EncodeGrowth(now[i], reported_[i], use);
+    EncodeGrowth(now[i], reported_[i], layers[i]->view(), use);
   }
   v1::ReportMappedResponse response;
   const auto send = [&](absl::Duration timeout) {

@@ -10,6 +10,7 @@ from expertd._core._types import (
     LayerRef,
     Model,
     Report,
+    Share,
 )
 from expertd._native import version as __version__
 from expertd._ops._experts import Experts
@@ -28,6 +29,7 @@ __all__ = [
     "Model",
     "RemoteBlocks",
     "Report",
+    "Share",
     "__version__",
     "connect",
     "launch",

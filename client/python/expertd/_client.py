@@ -16,7 +16,7 @@ from expertd import _native, _programs
 from expertd._core import _arrays
 from expertd._core._arrays import Array, DType
 from expertd._core._staging import Stager
-from expertd._core._types import Device, Error, LayerRef, Model
+from expertd._core._types import Device, Error, LayerRef, Model, layer_scalars
 from expertd._ops._all import Ops
 from expertd._ops._sglang import SglangOps
 from expertd._ops._vllm import VllmOps
@@ -91,8 +91,8 @@ class Client(Ops):
 
         Returns whether such calls are mapped. Otherwise the daemon serves them.
         """
-        number, model = layer if isinstance(layer, LayerRef) else (layer, "")
-        mapped = self._session.map_layer(model, number, gpu)
+        model, number, shard, shards = layer_scalars(layer)
+        mapped = self._session.map_layer(model, number, shard, shards, gpu)
         self._top_k_of(LayerRef(number, model))  # So that no later call has to ask the daemon.
         return mapped
 
@@ -178,6 +178,7 @@ def connect(
     tls_cert: _Path | None = None,
     tls_key: _Path | None = None,
     grace: float = 0.0,
+    alone: bool = False,
     launch: _Launch | None = None,
 ) -> Client:
     """Connects to "unix:PATH" or "HOST:PORT"; by default to $EXPERTD_ADDRESS, or the usual socket.
@@ -187,6 +188,7 @@ def connect(
     the three PEM files default to $EXPERTD_TLS_CA, $EXPERTD_TLS_CERT and $EXPERTD_TLS_KEY. If the
     connection is lost, the daemon keeps what the client owns for `grace` seconds. `launch` says who
     launches the kernels of stream-ordered calls on a model's layers; by default $EXPERTD_LAUNCH.
+    `alone` keeps to the daemon at a single address, even if it holds only a shard.
     """
     ca, cert, key = (
         os.fsencode(os.path.expanduser(path or "")) for path in (tls_ca, tls_cert, tls_key)
@@ -197,7 +199,9 @@ def connect(
         address = ",".join(address)
     target, modules = os.fsencode(address or ""), os.fsencode(_programs.modules())
     return Client(
-        _native.Session(target, timeout, ca, cert, key, grace, launch=launch, module_dir=modules)
+        _native.Session(
+            target, timeout, ca, cert, key, grace, alone, launch=launch, module_dir=modules
+        )
     )
 
 

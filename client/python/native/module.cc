@@ -61,9 +61,15 @@ const char* NameOf(LayerRouting routing) {
 nb::object DescribeModel(const ModelInfo& model) {
   nb::list layers;
   for (const LayerInfo& layer : model.layers) {
+    nb::list shares;
+    for (const LayerShare& share : layer.shares) {
+      shares.append(Record("Share")(share.device, share.first_expert, share.experts, share.bytes,
+                                    share.cached));
+    }
     layers.append(Record("Layer")(layer.layer, Describe(layer.experts), layer.hidden, layer.top_k,
                                   layer.shared_intermediate, layer.bytes, layer.stream_device,
-                                  layer.stream_tokens, NameOf(layer.routing), layer.routed_scale));
+                                  layer.stream_tokens, NameOf(layer.routing), layer.routed_scale,
+                                  nb::tuple(shares)));
   }
   return Record("Model")(model.name, model.family, nb::tuple(layers), model.bytes,
                          model.fingerprint, model.shard.index, model.shard.count,
@@ -90,8 +96,9 @@ void UnloadModel(const Session& session, const std::string& name, nb::handle sec
   Check(Interruptibly([&] { return session.client().UnloadModel(name, timeout); }));
 }
 
-bool MapLayer(const Session& session, std::string model, int64_t number, int ordinal) {
-  const LayerRef layer = {std::move(model), number};
+bool MapLayer(const Session& session, std::string model, int64_t number, int64_t shard,
+              int64_t shards, int ordinal) {
+  const LayerRef layer = LayerRefOf(std::move(model), number, shard, shards);
   return Check(Interruptibly([&] { return session.client().MapLayer(layer, ordinal); }));
 }
 

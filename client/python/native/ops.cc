@@ -36,17 +36,18 @@ template <typename Op, typename Args>
   requires(Op::kWeights == op_table::Weights::kLayerOrHandle)
 struct Leading<Op, Args> {
   // Runs a model's layer if there is no `handle`.
-  static Args Make(std::optional<uint64_t> handle, std::string model, int64_t layer) {
+  static Args Make(std::optional<uint64_t> handle, std::string model, int64_t layer, int64_t shard,
+                   int64_t shards) {
     if (handle) return {.experts = *handle};
-    return {.experts = LayerRef{std::move(model), layer}};
+    return {.experts = LayerRefOf(std::move(model), layer, shard, shards)};
   }
 };
 
 template <typename Op, typename Args>
   requires(Op::kWeights == op_table::Weights::kLayer)
 struct Leading<Op, Args> {
-  static Args Make(std::string model, int64_t layer) {
-    return {.layer = {std::move(model), layer}};
+  static Args Make(std::string model, int64_t layer, int64_t shard, int64_t shards) {
+    return {.layer = LayerRefOf(std::move(model), layer, shard, shards)};
   }
 };
 

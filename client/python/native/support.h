@@ -7,10 +7,12 @@
 #include <nanobind/nanobind.h>
 #include <unistd.h>
 
+#include <string>
 #include <utility>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "expertd/ops.h"
 
 namespace expertd::python {
 
@@ -71,6 +73,13 @@ template <typename Work>
 auto WithoutGil(Work work) {
   const Unlocked unlocked;
   return work();
+}
+
+// With 0 `shards` it names no shard.
+inline LayerRef LayerRefOf(std::string model, int64_t layer, int64_t shard, int64_t shards) {
+  LayerRef named = {std::move(model), layer};
+  if (shards != 0) named.shard = Shard{shard, shards};
+  return named;
 }
 
 }  // namespace expertd::python

@@ -28,6 +28,8 @@ absl::Status Decode(const v1::FusedMoeRequest& request, v1::FusedMoeResponse& re
       call.NewArguments<ops::FusedMoeCall>(experts->stored(), options, ExpertdMoeSegment{});
   ExpertdMoeSegment& segment = args.segment;
   Decoder decoder(request, response, segment, call);
+  decoder.check().Require(!call.spread() || !Present(segment.expert_map),
+                          "a layer that is spread over several GPUs takes no expert_map");
   decoder.Output(segment.out, {args.spec.dtype, {segment.x.shape[0], args.spec.hidden}});
   return call.SetStep(args);
 }

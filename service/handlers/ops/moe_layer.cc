@@ -30,7 +30,11 @@ absl::Status Decode(const v1::MoeLayerRequest& request, v1::MoeLayerResponse& re
   call.SetSteps([&view, &args](BumpAllocator& temporaries) {
     return ops::LayerSteps(view, args, temporaries);
   });
-  return ops::Check(view, args);
+  ops::Layer checked = view;
+  if (call.spread()) {
+    for (const ModelLayer& peer : layer->peers) checked.routed.spec.experts += peer.range().count;
+  }
+  return ops::Check(checked, args);
 }
 
 }  // namespace expertd::service

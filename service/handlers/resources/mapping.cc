@@ -49,8 +49,13 @@ absl::StatusOr<Mappable> FindMappable(const v1::MapLayerRequest& request, bool o
   EXPERTD_ASSIGN_OR_RETURN(const ModelHold hold,
                            daemon.models.Find(named.model(), named.fingerprint(), lease.number()));
   const Model& model = hold->model;
-  EXPERTD_ASSIGN_OR_RETURN(const ModelLayer* const layer, model.FindLayer(named.layer()));
-  EXPERTD_RETURN_IF_ERROR(CheckShard(model, named, {}));
+  EXPERTD_ASSIGN_OR_RETURN(const NamedExperts found, FindExperts(model, named, {}));
+  const ModelLayer* const layer = found.layer;
+  if (found.with_peers) {
+    return absl::FailedPreconditionError(
+        absl::StrCat("layer ", named.layer(), " is spread over ", layer->peers.size() + 1,
+                     " GPUs, and only one GPU's share can be mapped"));
+  }
   const Device& device = layer->device();
   if (!device.shares() || device.uuid() != request.gpu_uuid()) {
     return absl::FailedPreconditionError(absl::StrCat(

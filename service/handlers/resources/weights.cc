@@ -21,6 +21,14 @@ void Describe(const ResidentExperts& experts, v1::ExpertsInfo& info) {
   info.set_format(static_cast<v1::WeightFormat>(spec.format));
 }
 
+void DescribeShare(const ModelLayer& share, v1::LayerShare& message) {
+  message.set_device(share.device().name());
+  message.set_first_expert(share.range().first);
+  message.set_experts(share.range().count);
+  message.set_bytes(share.bytes());
+  message.set_cached(share.cached != nullptr);
+}
+
 void Describe(const Model& model, v1::Model& message) {
   message.set_name(model.name);
   message.set_family(model.family);
@@ -39,10 +47,19 @@ void Describe(const Model& model, v1::Model& message) {
     if (Present(layer.view.routing.tid2eid)) info.set_routing(v1::LAYER_ROUTING_TOKEN_IDS);
     info.set_routed_scale(layer.view.routing.scale);
     if (layer.shared) info.set_shared_intermediate(layer.shared->spec().intermediate);
-    info.set_bytes(layer.bytes());
-    if (layer.cached == nullptr) continue;
-    info.set_stream_device(layer.device().name());
-    info.set_stream_tokens(layer.cached->cache.options().stream_tokens.value_or(0));
+    for (const ModelLayer* const share : layer.shares()) {
+      info.set_bytes(info.bytes() + share->bytes());
+      if (share->cached != nullptr && info.stream_device().empty()) {
+        info.set_stream_device(share->device().name());
+        info.set_stream_tokens(share->cached->cache.options().stream_tokens.value_or(0));
+      }
+      if (!layer.peers.empty()) DescribeShare(*share, *info.add_shares());
+    }
+    v1::ExpertsInfo& experts = *info.mutable_experts();
+    for (const ModelLayer& peer : layer.peers) {
+      experts.set_experts(experts.experts() + peer.range().count);
+      experts.set_bytes(experts.bytes() + peer.routed.weights.bytes());
+    }
   }
 }
 

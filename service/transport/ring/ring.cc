@@ -12,7 +12,7 @@ namespace expertd::service {
 Ring::Ring(Daemon& daemon, Lease& lease, const Wakeup& wakeup, v1::RingLayout layout,
            std::shared_ptr<Region> memory)
     : Session(daemon, lease.shared_from_this()),
-      wakeup_(wakeup),
+      wakeup_(&wakeup),
       layout_(layout),
       memory_(std::move(memory)) {}
 
@@ -36,6 +36,17 @@ void Ring::MakeStreamOrdered() {
 
 CompletionFlag* Ring::CompletionFlagFor(const Device& device) {
   return pinnings_.contains(&device) ? &completion_flag_ : nullptr;
+}
+
+void Ring::NoteDevice(const Device& device) {
+  if (device.is_host()) return;
+  calls_in_a_row_ = std::exchange(last_gpu_, &device) == &device ? calls_in_a_row_ + 1 : 1;
+}
+
+const Device* Ring::usual_gpu() const {
+  // More than a model has layers, so that a client whose layers lie on several GPUs stays put.
+  constexpr uint64_t kManyCalls = 128;
+  return !busy_ && calls_in_a_row_ >= kManyCalls ? last_gpu_ : nullptr;
 }
 
 void Ring::Connect(uint64_t handle, FileDescriptor socket) {
@@ -121,7 +132,8 @@ void Ring::Answer(const v1::ExecuteResponse& response) {
   const v1::RingCell& next = layout_.cell(head_);
   busy_ = false;
   // The client's wake-up for its next call may have come while the ring was busy.
-  if (wakeup_.armed && v1::RingCell::IsCall(next.state)) wakeup_.Send();
+  const Wakeup& wakeup = *wakeup_;
+  if (wakeup.armed && v1::RingCell::IsCall(next.state)) wakeup.Send();
   --daemon().in_flight;
 }
 

@@ -35,6 +35,10 @@ class Ring final : Session {
 
   // Starts the next call if there is one and none runs, and says whether it did.
   static bool Poll(const std::shared_ptr<Ring>& ring);
+  // The GPU that has run its latest calls, if they are many, and if no call runs now.
+  const Device* usual_gpu() const;
+  // Another thread is to poll it.
+  void MoveTo(const Wakeup& wakeup) { wakeup_ = &wakeup; }
   void SetAsleep(bool asleep) { layout_.header().daemon_asleep = asleep; }
   void DrainSocket();
   // The client has closed the socket.
@@ -43,6 +47,7 @@ class Ring final : Session {
  private:
   bool Abandoned() const;
   bool Begin() override;
+  void NoteDevice(const Device& device) override;
   void Answer(const v1::ExecuteResponse& response) override;
   CompletionFlag* CompletionFlagFor(const Device& device) override;
   absl::Status Read(uint32_t index);
@@ -50,7 +55,7 @@ class Ring final : Session {
   void WriteAnswer(const v1::ExecuteResponse& response);
   void Settle(const v1::ExecuteResponse& response);
 
-  const Wakeup& wakeup_;
+  std::atomic<const Wakeup*> wakeup_;
   const v1::RingLayout layout_;
   const std::shared_ptr<Region> memory_;
   bool stream_ordered_ = false;
@@ -64,6 +69,8 @@ class Ring final : Session {
   std::shared_ptr<Ring> self_;
   uint32_t head_ = 0;
   std::string request_;
+  const Device* last_gpu_ = nullptr;
+  uint64_t calls_in_a_row_ = 0;  // On that GPU.
   CompletionFlag completion_flag_;
 };
 

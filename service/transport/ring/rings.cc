@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "service/transport/ring/ring.h"
+#include "spdlog/spdlog.h"
 
 namespace expertd::service {
 namespace {
@@ -27,7 +28,8 @@ bool Watch(int epoll, int fd, uint64_t key) {
 
 }  // namespace
 
-absl::Status Rings::Open() {
+absl::Status Rings::Open(RingsByGpu* all) {
+  all_ = all;
   epoll_ = FileDescriptor(epoll_create1(EPOLL_CLOEXEC));
   wakeup_.event = FileDescriptor(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
   if (Watch(epoll_.get(), wakeup_.event.get(), kWakeupKey)) return absl::OkStatus();
@@ -75,6 +77,18 @@ void Rings::SetAsleep(bool asleep) {
   }
 }
 
+void Rings::MoveIfStray(Watched& watched) {
+  const std::shared_ptr<Ring> ring = watched.ring.lock();
+  const Device* const gpu = ring == nullptr || all_ == nullptr ? nullptr : ring->usual_gpu();
+  if (gpu == nullptr || &all_->at(gpu) == this) return;
+  spdlog::debug("a ring moves to the thread of {}", gpu->name());
+  epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, watched.socket, nullptr);
+  watched.ring.reset();
+  Rings& others = all_->at(gpu);
+  ring->MoveTo(others.wakeup());
+  others.Add(watched.key, ring, watched.socket);
+}
+
 void Rings::Tend() {
   tended_ = Clock::now();
   epoll_event events[64];
@@ -94,6 +108,7 @@ void Rings::Tend() {
     watched->ring.reset();
     ring->HangUp();
   }
+  for (Watched& watched : watched_) MoveIfStray(watched);
   std::erase_if(watched_, [](const Watched& watched) { return watched.ring.expired(); });
   silent_ = std::ranges::any_of(watched_, &Watched::stream_ordered);
 

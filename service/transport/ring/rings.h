@@ -1,10 +1,11 @@
-// Watching every ring for calls.
+// Watching rings for calls.
 
 #ifndef EXPERTD_SERVICE_TRANSPORT_RING_RINGS_H_
 #define EXPERTD_SERVICE_TRANSPORT_RING_RINGS_H_
 
 #include <atomic>
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -19,10 +20,16 @@ namespace expertd::service {
 
 class Ring;
 
+class Rings;
+
+using RingsByGpu = std::map<const Device*, Rings>;
+
 // A device's own thread polls them, so that a call reaches the device with no hand-over.
 class Rings final : public PollSource {
  public:
-  absl::Status Open();
+  // `all` is optional, and outlives this. A ring whose calls keep running on another of its GPUs
+  // moves to that GPU's thread.
+  absl::Status Open(RingsByGpu* all = nullptr);
 
   // From any thread. `key` is unique, and `socket` closes with the ring.
   void Add(uint64_t key, const std::shared_ptr<Ring>& ring, int socket);
@@ -46,7 +53,9 @@ class Rings final : public PollSource {
   // Takes in new rings, empties the sockets, and drops the rings that have ended.
   void Tend();
   void SetAsleep(bool asleep);
+  void MoveIfStray(Watched& watched);
 
+  RingsByGpu* all_ = nullptr;
   FileDescriptor epoll_;
   Wakeup wakeup_;
   std::vector<Watched> watched_;

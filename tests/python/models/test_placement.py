@@ -49,7 +49,8 @@ def used_mib(client):
 
 
 def test_a_call_is_the_same_wherever_its_layer_is(large, mock_modules, tmp_path):
-    (tmp_path / "gemv").touch()
+    for switch in "gemv", "no_peers":  # test_spread.py has GPUs that run a layer together.
+        (tmp_path / switch).touch()
 
     def launch(devices, *flags):
         flags = [mock_modules, "--reserve_tokens=64", *flags]

@@ -52,6 +52,15 @@ enum class LayerRouting {
   kFrontend,  // By the caller of FusedMoe. The daemon has neither router nor shared experts.
 };
 
+// The part of a layer's routed experts that lies on one of several GPUs.
+struct LayerShare {
+  std::string device;
+  int64_t first_expert = 0;
+  int64_t experts = 0;
+  uint64_t bytes = 0;  // With its copy of the router and the shared experts.
+  bool cached = false;
+};
+
 struct LayerInfo {
   int64_t layer = 0;
   ExpertsInfo experts;
@@ -65,6 +74,8 @@ struct LayerInfo {
   int64_t stream_tokens = 0;
   LayerRouting routing = LayerRouting::kScores;
   float routed_scale = 1;  // What MoeLayer multiplies the routed experts' weights by.
+  // Empty unless the layer is spread. `experts` is then of all the shares, on the first's device.
+  std::vector<LayerShare> shares;
 };
 
 // A daemon's share of each layer's experts.

@@ -33,7 +33,7 @@ class Stager:
                 return {}
             ordinals = {
                 device.name: _native.cuda_ordinal(device.name, device.uuid)
-                for device in self._session.devices(timeout)
+                for device in reversed(self._session.devices(timeout))  # A card's first name wins.
                 if device.mappable_regions
             }
             self._gpus = {index: name for name, index in ordinals.items() if index is not None}

@@ -46,6 +46,18 @@ class ExpertsInfo:
 
 
 @dataclass(frozen=True)
+class Share:
+    """The part of a layer's routed experts that lies on one of several GPUs."""
+
+    device: str
+    first_expert: int
+    experts: int
+    bytes: int
+    """With its copy of the router and the shared experts."""
+    cached: bool
+
+
+@dataclass(frozen=True)
 class Layer:
     layer: int
     experts: ExpertsInfo
@@ -65,6 +77,8 @@ class Layer:
     experts alone, for `fused_moe`."""
     routed_scale: float = 1.0
     """What `moe_layer` multiplies the routed experts' weights by."""
+    shares: tuple[Share, ...] = ()
+    """Empty unless the layer is spread. `experts` is then of them all, on the first's device."""
 
 
 @dataclass(frozen=True)
@@ -92,6 +106,18 @@ class LayerRef(NamedTuple):
 
     layer: int
     model: str = ""
+    shard: tuple[int, int] | None = None
+    """(I, N) asks for the partial sum of the Ith of N shards: the daemon's, or one of its GPUs'."""
+
+
+def layer_scalars(layer: int | LayerRef) -> tuple[str, int, int, int]:
+    """As the extension takes a layer."""
+    if not isinstance(layer, LayerRef):
+        return "", layer, 0, 0
+    index, count = layer.shard or (0, 0)
+    if layer.shard is not None and not 0 <= index < count:
+        raise Error("INVALID_ARGUMENT", f"shard is {layer.shard}, but must be (I, N) with I < N")
+    return layer.model, layer.layer, index, count
 
 
 @dataclass

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from expertd import _native
 from expertd._core import _arrays
 from expertd._core._arrays import Array, DType, adopt, empty_like
-from expertd._core._types import CallOptions, Error, LayerRef
+from expertd._core._types import CallOptions, Error, LayerRef, layer_scalars
 from expertd._ops._calls import Caller, choose, new_routing, pair
 from expertd._torch._tracing import untraced
 
@@ -168,11 +168,11 @@ class ExpertOps(Caller):
 
         A new output has x's dtype, unless `out_dtype` is float32.
         """
-        target: tuple[int | None, str, int]
+        target: tuple[int | None, str, int, int, int]
         if isinstance(experts, Experts):
-            target = (experts.handle, "", 0)
+            target = (experts.handle, "", 0, 0, 0)
         elif isinstance(experts, LayerRef):
-            target = (None, experts.model, experts.layer)
+            target = (None, *layer_scalars(experts))
         else:
             raise TypeError(f"experts is of type {type(experts).__name__}, not Experts or LayerRef")
         if out is None:
@@ -204,7 +204,7 @@ class ExpertOps(Caller):
         ids, which only a layer whose `routing` is "token_ids" reads. Where the bools `is_padding`
         [T] are true, the router picks no expert.
         """
-        number, model = layer if isinstance(layer, LayerRef) else (layer, "")
+        model, number, shard, shards = layer_scalars(layer)
         if out is None:
             out = _new_output(x, out_dtype)
         if routing_out is not None:
@@ -213,7 +213,7 @@ class ExpertOps(Caller):
             outputs = (out, *new_routing("x", x, self._top_k_of(LayerRef(number, model))))
         else:
             outputs = (out, None, None)
-        scalars = (model, number, False, bool(skip_shared_experts), False)
+        scalars = (model, number, shard, shards, False, bool(skip_shared_experts), False)
         inputs = (x, router_input, None, None, input_ids, is_padding)
         self._run("moe_layer", inputs, outputs, options, *scalars)
         return outputs if return_routing else out
@@ -231,7 +231,7 @@ class ExpertOps(Caller):
         """Runs a layer's router alone on x [T, H]: weights [T, K] and ids [T, K]."""
         ref = layer if isinstance(layer, LayerRef) else LayerRef(layer)
         out = new_routing("x", x, self._top_k_of(ref)) if out is None else pair(out)
-        scalars = (ref.model, ref.layer, True, False, False)
+        scalars = (*layer_scalars(ref), True, False, False)
         inputs = (x, router_input, None, None, input_ids, None)
         self._run("moe_layer", inputs, (None, *out), options, *scalars)
         return out
