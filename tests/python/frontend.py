@@ -52,15 +52,19 @@ class LogitsRecorder:
     def record(self):
         def keep(model, args, hidden):
             if isinstance(hidden, torch.Tensor):  # On the last pipeline stage.
-                self.recorded.append(model.compute_logits(hidden).cpu())
+                self.recorded.append(model.compute_logits(hidden))
 
         self.recorded = []
         self.recording = self.get_model().register_forward_hook(keep)
 
+    def expert_values(self):
+        named = self.get_model().named_parameters()
+        return sum(value.numel() for name, value in named if re.search(r"experts\.w(13|2)_", name))
+
     def save(self, path):
         self.recording.remove()
-        if self.recorded:
-            torch.save(torch.cat(self.recorded), path)
+        if self.recorded and self.is_driver_worker:
+            torch.save(torch.cat(self.recorded).cpu(), path)
 
 
 class Vllm:
@@ -106,6 +110,8 @@ def main(engine, model, job, result):
     generated = frontend.generate(job["prompt"], job["count"])
     facts = {"span": (start, time.monotonic()), **memory(psutil.Process())}
     facts["gpu"] = torch.cuda.max_memory_allocated() if torch.cuda.is_initialized() else 0
+    if engine == "vllm":
+        facts["expert_values"] = frontend.llm.collective_rpc("expert_values")
     torch.save({"logits": torch.cat(logits), "generated": generated, **facts}, result)
 
 

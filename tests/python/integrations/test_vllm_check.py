@@ -45,7 +45,7 @@ def hooked(monkeypatch: pytest.MonkeyPatch) -> Iterator[tuple[Any, Failing]]:
         vllm_config = SimpleNamespace(
             compilation_config=object(),
             kv_transfer_config=None,
-            parallel_config=SimpleNamespace(pipeline_parallel_size=1),
+            parallel_config=SimpleNamespace(pipeline_parallel_size=1, data_parallel_size=1),
         )
 
         def execute_model(self, output: object) -> object:
@@ -58,7 +58,7 @@ def hooked(monkeypatch: pytest.MonkeyPatch) -> Iterator[tuple[Any, Failing]]:
     monkeypatch.setitem(sys.modules, "vllm.v1.outputs", outputs)
     monkeypatch.setitem(sys.modules, "vllm.v1.worker.gpu_worker", SimpleNamespace(Worker=Worker))
     client = Failing()
-    monkeypatch.setattr(_connection, "connect", lambda: client)
+    monkeypatch.setattr(_daemon, "connect_for_rank", lambda: client)
     importlib.import_module("expertd.integrations.vllm._check").install()
     worker = Worker()
     worker.daemon = _connection.Daemon.connect(worker.vllm_config)

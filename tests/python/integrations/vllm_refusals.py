@@ -37,9 +37,7 @@ def config(model=served, **options):
 
 # The loader refuses these before it needs any other rank.
 for message, options in {
-    "tensor parallelism": {"tensor_parallel_size": 2},
-    "expert parallelism": {"enable_expert_parallel": True},
-    "data parallelism": {"data_parallel_size": 2},
+    "--all2all-backend": {"data_parallel_size": 2, "all2all_backend": "nixl_ep"},
     "names the experts": {"enable_lora": True, "lora_target_modules": ["o_proj", "experts"]},
     "load-strategy": {"safetensors_load_strategy": "eager"},
     "was overridden": {"hf_overrides": {"hidden_act": "gelu"}},

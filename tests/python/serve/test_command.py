@@ -1,12 +1,14 @@
 """From expertd-serve's arguments to those of the daemon and vLLM."""
 
+import re
 import shutil
 import sys
+from dataclasses import replace
 
 import pytest
 
 import expertd
-from expertd.serve import _command, _memory
+from expertd.serve import _command, _memory, _ranks
 
 GIB = 1 << 30
 
@@ -18,8 +20,9 @@ def device(name, total, free=None):
 CPU, H100 = device("cpu", 64), device("cuda:0", 79.6, 79)
 
 
-def plan(*arguments, device=CPU):
-    return _command.make_plan(_command.parse(list(map(str, arguments))), device)
+def plan(*arguments, device=CPU, count=1):
+    devices = [replace(device, name=device.name.replace("0", str(i))) for i in range(count)]
+    return _command.make_plan(_command.parse(list(map(str, arguments))), devices)
 
 
 @pytest.fixture
@@ -36,7 +39,7 @@ def test_vllm_gets_its_arguments_unchanged(checkpoint):
     theirs = ["--port", "9", "-cc.mode=0", "--shutdown_timeout=100", "--hf-token", "--rep=1"]
     ours = "--daemon-flags=--spin_us=0 --model_name='a b'"
     made = plan("--replicas=3", checkpoint, *theirs[:3], ours, *theirs[3:])
-    assert made.engines[3:] == ["3", str(checkpoint), *theirs]
+    assert made.engines[3:] == ["3", "1", str(checkpoint), *theirs]
     assert made.daemon_flags == [
         f"--model={checkpoint}",
         "--devices=cpu",
@@ -49,7 +52,7 @@ def test_vllm_gets_its_arguments_unchanged(checkpoint):
 def test_a_hub_name_is_the_daemons_folder_and_stays_vllms_name(hub, tmp_path):
     made = plan("org/tiny", "--revision", "v2", f"--download-dir={tmp_path}")
     assert made.daemon_flags[0] == f"--model={hub}"
-    assert made.engines[4] == "org/tiny"
+    assert made.engines[5] == "org/tiny"
     with pytest.raises(expertd.Error, match="'org/tiny' is no folder, and could not be had"):
         plan("org/tiny", f"--download-dir={tmp_path}")
 
@@ -174,3 +177,50 @@ def test_replicas_divide_what_the_daemon_leaves():
     assert _memory.engine_fraction(device("cpu", 100, 40), None, 1) == pytest.approx(0.32)
     with pytest.raises(expertd.Error, match=r"8\.0 GiB free beside the daemon"):
         _memory.engine_fraction(device("cuda:0", 100, 8), None, 2)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "gpus", "expected"),
+    [
+        ("", 1, ""),
+        ("-tp 2", 2, "--ranks=a+b"),
+        ("-tp 2", 0, ""),
+        ("-dp=2 -dpa 10.0.0.1 -tp 2 -ep", 4, "--ranks=a+b+c+d"),
+        ("-pp 3", 3, "--ranks=a=0-2,b=3-6,c=7-"),
+        ("-pp 2 -dp 2", 4, "--ranks=a+c=0-4,b+d=5-"),
+        ("--tensor-parallel-size=4 --nnodes=2 --node-rank=1", 2, "--shard=1/2 --ranks=a+b"),
+        ("-tp 2 -pp 2 -n 2 -r 1", 2, "--ranks=a+b=5-"),
+        ("-tp 2 -pp 2 -dp 2 -n 4 -r 2", 2, "--shard=1/2 --ranks=a+b=0-4"),
+        ("-pp 2 -n 2", 0, "--ranks=cpu=0-4"),
+        ("-dp 6 -dpl 2 -dpr 4", 2, "--shard=2/3 --ranks=a+b"),
+        ("-dp 4 --data-parallel-rank 3", 1, "--shard=3/4 --ranks=a"),
+    ],
+)
+def test_the_daemon_is_arranged_as_the_ranks_are(arguments, gpus, expected):
+    ranks = _ranks.Ranks.of(_command._peek(arguments.split(), *_ranks.ARGUMENTS))
+    assert " ".join(ranks.daemon_flags("abcd"[:gpus], layers=10)) == expected
+
+
+def test_each_ranks_gpu_has_a_budget_and_a_later_machine_no_endpoint(checkpoint):
+    made = plan(checkpoint, "-tp", 4, "--nnodes=2", "--node-rank=1", device=H100, count=3)
+    *flags, budgets = made.daemon_flags[1:]
+    assert flags[:3] == ["--devices=cuda:0,cuda:1,cpu", "--shard=1/2", "--ranks=cuda:0+cuda:1"]
+    assert re.fullmatch(r"--budget_mib=cuda:0=(\d+),cuda:1=\1", budgets)
+    assert made.engines[4] == "2" and made.engines[-1] == "--headless"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("-tp 4", "4 ranks here, but the daemon has 3 GPU"),
+        ("-tp two", "--tensor-parallel-size is 'two'"),
+        ("-tp 3 -n 2", "do not make 2 machine"),
+        ("-dp 3 -dpl 2", "are no even part of the 3"),
+        ("-pp 2", "1 layers do not make 2 stages"),
+        ("-tp 2 --replicas=2", "use --data-parallel-size"),
+        ("-tp 2 --distributed-executor-backend ray", "with --nnodes"),
+    ],
+)
+def test_ranks_that_cannot_be_arranged(arguments, cause, checkpoint):
+    with pytest.raises(expertd.Error, match=cause):
+        plan(checkpoint, *arguments.split(), device=H100, count=3)

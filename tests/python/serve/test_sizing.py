@@ -5,7 +5,7 @@ import json
 import pytest
 
 import expertd
-from expertd.serve import _command, _engine_needs, _memory
+from expertd.serve import _command, _engine_needs, _memory, _ranks
 
 GIB = 1 << 30
 EXPERTS = 54 * GIB
@@ -26,7 +26,7 @@ def needs(tmp_path):
         (tmp_path / "config.json").write_text(json.dumps(config))
         vllm = _command._peek(arguments, *_engine_needs.ARGUMENTS)
         described = {"hidden": 2048, "top_k": 8, "dense_bytes": 3 * GIB}
-        return _engine_needs.estimate(tmp_path, described, vllm, card * GIB)
+        return _engine_needs.estimate(tmp_path, described, vllm, card * GIB, _ranks.Ranks())
 
     return estimate
 

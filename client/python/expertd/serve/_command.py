@@ -15,14 +15,14 @@ from typing import Any, NoReturn
 
 from expertd._client import launch
 from expertd._core._types import Device, Error
-from expertd.serve import _engine_needs, _memory, _model
+from expertd.serve import _engine_needs, _memory, _model, _ranks
 from expertd.serve._children import MPS_CONTROL
 from expertd.serve._supervisor import Plan, supervise
 
 _logger = logging.getLogger(__package__)
 
 _STOP_SECONDS = 30  # For vLLM to stop, after any --shutdown-timeout.
-_OWN_DAEMON_FLAGS = ("parent_fd", "describe", "shard")
+_OWN_DAEMON_FLAGS = ("parent_fd", "describe", "shard", "ranks")
 
 
 def _count(text: str) -> int:
@@ -49,7 +49,8 @@ def _peek(arguments: Sequence[str], *names: str) -> argparse.Namespace:
     """Some values among another program's arguments. Dashes and underscores count alike."""
     parser = argparse.ArgumentParser("expertd-serve", add_help=False, allow_abbrev=False)
     for name in names:
-        parser.add_argument(*{f"--{name}", f"--{name.replace('_', '-')}"}, dest=name, nargs="?")
+        flags = {f"--{name}", f"--{name.replace('_', '-')}", _ranks.ARGUMENTS.get(name)}
+        parser.add_argument(*filter(None, flags), dest=name, nargs="?")
     return parser.parse_known_args(arguments)[0]
 
 
@@ -108,50 +109,78 @@ def _needs_mps(device: Device, replicas: int) -> bool:
 
 
 def _sizing_flags(
-    options: argparse.Namespace, gpu: Device, folder: Path, described: dict[str, Any]
+    options: argparse.Namespace,
+    gpus: Sequence[Device],
+    folder: Path,
+    described: dict[str, Any],
+    ranks: _ranks.Ranks,
 ) -> list[str]:
     """The daemon's --reserve_tokens and --budget_mib, unless the user has given them."""
     vllm = _peek(options.vllm_arguments, *_engine_needs.ARGUMENTS)
-    needs = _engine_needs.estimate(folder, described, vllm, gpu.total_bytes)
+    needs = _engine_needs.estimate(folder, described, vllm, gpus[0].total_bytes, ranks)
     given = _peek(options.daemon_flags, "budget_mib", "reserve_tokens")
     # A longer call on a cached layer runs in slabs, each of which fetches its own misses.
-    flags = [f"--reserve_tokens={needs.batch_tokens}"] if given.reserve_tokens is None else []
-    if given.budget_mib is not None:
-        return flags
-    shares = _memory.share_gpu(gpu, described["bytes"], needs, options.replicas)
-    flags.append(f"--budget_mib={shares.daemon >> 20}")
-    _logger.info(
-        "the daemon may take %.1f GiB of %s to %s %.1f GiB of experts, which leaves %d engine(s) "
-        "%.1f GiB each (%s)",
-        shares.daemon / 2**30,
-        gpu.name,
-        "hold all" if shares.experts_fit else "cache part of",
-        described["bytes"] / 2**30,
-        options.replicas,
-        shares.engine / 2**30,
-        " ".join(flags),
-    )
-    return flags
+    tokens, budgets = needs.batch_tokens, []
+    for rank, gpu in zip(ranks.local, gpus, strict=True) if given.budget_mib is None else ():
+        layers = ranks.layers_of(ranks.stage_of(rank), _engine_needs.layer_count(folder, described))
+        experts = _memory.share_bytes(described, layers, ranks.shares)
+        shares = _memory.share_gpu(gpu, experts, needs, options.replicas)
+        budgets.append(f"{gpu.name}=" * (len(gpus) > 1) + str(shares.daemon >> 20))
+        if not shares.experts_fit:  # A rank runs the tokens of all engines.
+            tokens = min(needs.batch_tokens * ranks.engines, _engine_needs.MOST_TOKENS)
+        _logger.info(
+            "the daemon may take %.1f GiB of %s to %s %.1f GiB of experts, which leaves %d "
+            "engine(s) %.1f GiB each (--reserve_tokens=%s --budget_mib=%s)",
+            shares.daemon / 2**30,
+            gpu.name,
+            "hold all" if shares.experts_fit else "cache part of",
+            experts / 2**30,
+            options.replicas,
+            shares.engine / 2**30,
+            given.reserve_tokens or tokens,
+            budgets[-1],
+        )
+    flags = [f"--reserve_tokens={tokens}"] if given.reserve_tokens is None else []
+    return [*flags, f"--budget_mib={','.join(budgets)}"] if budgets else flags
 
 
-def make_plan(options: argparse.Namespace, device: Device) -> Plan:
-    """`device` is the one that the engines share with the daemon."""
+def _follows_another_node(arguments: Sequence[str]) -> bool:
+    """Whether this machine's ranks serve another's endpoint, for which vLLM wants --headless."""
+    balanced = ("data_parallel_rank", "data_parallel_external_lb", "data_parallel_hybrid_lb")
+    names = {argument.partition("=")[0].lstrip("-").replace("-", "_") for argument in arguments}
+    node = _peek(arguments, "node_rank").node_rank
+    return int(node or 0) > 0 and names.isdisjoint([*balanced, "dpn", "dpe", "dph", "headless"])
+
+
+def make_plan(options: argparse.Namespace, devices: Sequence[Device]) -> Plan:
+    """`devices` are those that the daemon could open. The engines share its first GPUs."""
+    ranks = _ranks.Ranks.of(_peek(options.vllm_arguments, *_ranks.ARGUMENTS))
+    if options.replicas > 1 and ranks.shares * ranks.stages > 1:
+        raise Error("INVALID_ARGUMENT", "--replicas is for one GPU; use --data-parallel-size")
+    gpus = [device for device in devices if device.name != "cpu"][: len(ranks.local)]
+    if gpus and len(gpus) < len(ranks.local):
+        raise Error(
+            "FAILED_PRECONDITION",
+            f"vLLM has {len(ranks.local)} ranks here, but the daemon has {len(gpus)} GPU(s)",
+        )
     vllm = _peek(options.vllm_arguments, "revision", "download_dir", "hf_token", "shutdown_timeout")
     folder = _model.find(options.model, vllm.revision, vllm.download_dir, vllm.hf_token)
-    flags = [f"--model={folder}"]
+    flags, names = [f"--model={folder}"], [gpu.name for gpu in gpus]
     given = _peek(options.daemon_flags, "devices", "quantize")
     described = _model.describe(folder, given.quantize or "off")
     if given.devices is None:
-        flags.append(f"--devices={','.join(dict.fromkeys([device.name, 'cpu']))}")
-    if device.name != "cpu":
-        flags += _sizing_flags(options, device, folder, described)
+        flags.append(f"--devices={','.join([*names, 'cpu'])}")
+    flags += ranks.daemon_flags(names, _engine_needs.layer_count(folder, described))
+    if gpus:
+        flags += _sizing_flags(options, gpus, folder, described, ranks)
     drain = vllm.shutdown_timeout or ""  # vLLM refuses one that is no whole number.
     engines = [sys.executable, "-m", "expertd.serve._engines", str(options.replicas)]
+    engines += [str(len(ranks.local)), os.path.expanduser(options.model), *options.vllm_arguments]
     return Plan(
         daemon_flags=flags + options.daemon_flags,
-        engines=[*engines, os.path.expanduser(options.model), *options.vllm_arguments],
+        engines=engines + ["--headless"] * _follows_another_node(options.vllm_arguments),
         grace=_STOP_SECONDS + (int(drain) if drain.isdecimal() else 0),
-        mps=_needs_mps(device, options.replicas),
+        mps=bool(gpus) and _needs_mps(gpus[0], options.replicas),
     )
 
 
@@ -164,9 +193,7 @@ def main() -> NoReturn:
         _check_vllm()
         with launch(devices=_peek(options.daemon_flags, "devices").devices or "auto") as probe:
             devices = probe.devices()
-        # With --devices=cpu,GPU the first device is the CPU, and the GPU has the cache.
-        device = next((each for each in devices if each.name != "cpu"), devices[0])
-        supervise(make_plan(options, device))
+        supervise(make_plan(options, devices))
     except Error as error:
         sys.exit(f"expertd-serve: {error.message}")
     sys.exit(0)

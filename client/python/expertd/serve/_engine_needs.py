@@ -1,4 +1,4 @@
-"""Estimates what one vLLM engine needs of a GPU, from its arguments and the model's config.json.
+"""Estimates what a vLLM engine needs of each GPU, from its arguments and the model's config.json.
 
 The daemon starts before vLLM has been imported, so vLLM cannot be asked. An engine takes whatever
 the daemon leaves, so an estimate that is too high only moves memory to the KV cache.
@@ -13,6 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from expertd.serve._ranks import Ranks
+
 ARGUMENTS = (
     "dtype",
     "gpu_memory_utilization",
@@ -26,7 +28,7 @@ ARGUMENTS = (
 """Those of vLLM that `estimate` reads."""
 
 _GIB = 1 << 30
-_MOST_TOKENS = 1 << 20  # Of one call to the daemon.
+MOST_TOKENS = 1 << 20  # Of one call to the daemon.
 _WITHOUT_KEYS = ("linear_attention", "mamba", "conv", "moe", "mlp")  # Kinds of layer.
 
 
@@ -87,40 +89,49 @@ def _kept_tokens(config: dict[str, Any], length: int, batch_tokens: int) -> int:
     return sum(window if kind == "sliding_attention" else length for kind in attending)
 
 
-def _kv_values(config: dict[str, Any], hidden: int) -> int:
-    """The values that a layer keeps for a token."""
+def _kv_values(config: dict[str, Any], hidden: int, tensor_ranks: int) -> int:
+    """The values that one rank's layer keeps for a token."""
     if rank := config.get("kv_lora_rank"):
         others = (config.get(key) or 0 for key in ("qk_rope_head_dim", "index_head_dim"))
         return int(rank + sum(others))
     heads = config.get("num_attention_heads") or 1
     width = config.get("head_dim") or hidden // heads
-    return int(2 * (config.get("num_key_value_heads") or heads) * width)
+    return int(2 * max(1, (config.get("num_key_value_heads") or heads) // tensor_ranks) * width)
+
+
+def _text_config(folder: Path) -> dict[str, Any]:
+    config = json.loads((folder / "config.json").read_bytes())
+    config = config.get("thinker_config") or config
+    return dict(config.get("text_config") or config)
+
+
+def layer_count(folder: Path, described: dict[str, Any]) -> int:
+    return int(_text_config(folder).get("num_hidden_layers") or described["layers"][-1] + 1)
 
 
 def estimate(
-    folder: Path, described: dict[str, Any], vllm: argparse.Namespace, card_bytes: int
+    folder: Path, described: dict[str, Any], vllm: argparse.Namespace, card_bytes: int, ranks: Ranks
 ) -> EngineNeeds:
     """`described` is the daemon's description of the checkpoint, and `vllm` has ARGUMENTS."""
-    config = json.loads((folder / "config.json").read_bytes())
-    config = config.get("thinker_config") or config
-    config = config.get("text_config") or config
+    config = _text_config(folder)
     tokens, sequences = _default_batch(card_bytes, vllm.performance_mode)
-    tokens = min(max(int(_number(vllm.max_num_batched_tokens) or tokens), 1), _MOST_TOKENS)
+    tokens = min(max(int(_number(vllm.max_num_batched_tokens) or tokens), 1), MOST_TOKENS)
     sequences = min(int(_number(vllm.max_num_seqs) or sequences), tokens)
     value_bytes = 4 if vllm.dtype in ("float", "float32") else 2
     hidden = described["hidden"]
     # A layer has rows of its own for each pick, and sampling makes several copies of the logits.
-    activations = tokens * hidden * value_bytes * (16 + 4 * described["top_k"])
+    activations = tokens * hidden * value_bytes * (16 + 4 * described["top_k"] * ranks.engines)
     activations += sequences * (config.get("vocab_size") or 0) * 4 * 8
 
     length, given_kv = _number(vllm.max_model_len), _number(vllm.kv_cache_memory_bytes)
     kept = _kept_tokens(config, int(length or _model_length(config)), tokens)
     kv_bytes = 1 if (vllm.kv_cache_dtype or "").startswith("fp8") else value_bytes
     return EngineNeeds(
-        weights=described["dense_bytes"],
+        # Some weights are not split, such as routers and latent projections: a tenth, at a guess.
+        weights=described["dense_bytes"] * (ranks.tensor + 9) // (10 * ranks.tensor * ranks.stages),
         activations=activations,
         batch_tokens=tokens,
-        sequence_kv=kept * _kv_values(config, hidden) * kv_bytes,
+        sequence_kv=kept * _kv_values(config, hidden, ranks.tensor) * kv_bytes // ranks.stages,
         length_is_given=length is not None,
         given_kv=int(given_kv) if given_kv else None,
         utilisation=_number(vllm.gpu_memory_utilization),

@@ -1,4 +1,4 @@
-"""REPLICAS MODEL [ARGUMENT...]: `vllm serve`, once a line of input says that the daemon is ready.
+"""REPLICAS LOCAL_RANKS MODEL [ARGUMENT...]: `vllm serve`, once told that the daemon is ready.
 
 It imports vLLM and checks the arguments while the daemon loads.
 """
@@ -40,9 +40,9 @@ def _wait_for_daemon() -> None:
         os.dup2(nothing.fileno(), 0)
 
 
-def _share_memory(args: argparse.Namespace, replicas: int) -> None:
+def _share_memory(args: argparse.Namespace, replicas: int, local_ranks: int) -> None:
     on_cpu = current_platform.is_cpu()
-    with connect() as client:
+    with connect(alone=True) as client:
         shared = [device for device in client.devices() if (device.name == "cpu") == on_cpu]
         layers = [layer for model in client.models() for layer in model.layers]
     if not on_cpu and (count := sum(layer.experts.device == "cpu" for layer in layers)):
@@ -51,20 +51,21 @@ def _share_memory(args: argparse.Namespace, replicas: int) -> None:
         args.max_model_len = -1  # As much of the model's length as the KV cache holds.
     if replicas == 1 and not (on_cpu and shared):
         return  # On a GPU, the plugin tells a lone engine what the daemon holds.
+    sharers = replicas * (local_ranks if on_cpu else 1)
     if shared:
-        fraction = _memory.engine_fraction(shared[0], args.gpu_memory_utilization, replicas)
+        fraction = _memory.engine_fraction(shared[0], args.gpu_memory_utilization, sharers)
     else:
-        fraction = (args.gpu_memory_utilization or UTILISATION) / replicas
+        fraction = (args.gpu_memory_utilization or UTILISATION) / sharers
     args.gpu_memory_utilization = fraction
 
 
-def main(replicas: int, arguments: list[str]) -> None:
+def main(replicas: int, local_ranks: int, arguments: list[str]) -> None:
     # As the `vllm` command has it. Neither CUDA nor gRPC survives a fork.
     os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
     args = _parse(replicas, arguments)
     _wait_for_daemon()
     try:
-        _share_memory(args, replicas)
+        _share_memory(args, replicas, local_ranks)
     except Error as error:
         sys.exit(f"expertd-serve: {error.message}")
     if replicas == 1:
@@ -74,4 +75,4 @@ def main(replicas: int, arguments: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), sys.argv[2:])
+    main(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3:])

@@ -1,6 +1,8 @@
 """How the daemon and the engines share a device's memory."""
 
+import math
 from dataclasses import dataclass
+from typing import Any
 
 from expertd._core._types import Device, Error
 from expertd.integrations.vllm._memory import UTILISATION, room
@@ -21,6 +23,17 @@ class Shares:
     engine: int
     """What each is left at least. The engines get all that the daemon does not use."""
     experts_fit: bool
+
+
+def share_bytes(described: dict[str, Any], layers: range, shares: int) -> int:
+    """About what the daemon holds of these layers for one of so many ranks."""
+    own = sum(layer in layers for layer in described["layers"]) / len(described["layers"])
+    # Each rank's share has the shared experts.
+    experts = described["experts"]
+    shared = described["shared_intermediate"] / described["intermediate"]
+    return int(
+        described["bytes"] * own * (math.ceil(experts / shares) + shared) / (experts + shared)
+    )
 
 
 def _kv_bytes(needs: EngineNeeds, spare: int) -> int:

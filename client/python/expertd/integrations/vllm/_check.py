@@ -29,8 +29,10 @@ def _vetted(output: Any, daemon: Daemon, config: Any) -> Any:
     try:
         daemon.check()
     except Error as error:
-        # A connector may have sent the step's keys and values elsewhere already.
-        if error.code not in _OUTAGES or config.kv_transfer_config is not None:
+        # A connector may have sent the step's keys and values elsewhere already, and other engines
+        # would not wait for this one.
+        alone = config.kv_transfer_config is None and config.parallel_config.data_parallel_size == 1
+        if error.code not in _OUTAGES or not alone:
             raise
         return DiscardedStep([], {}, cause=error.message)
     return output

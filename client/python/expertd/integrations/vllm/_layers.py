@@ -28,12 +28,13 @@ from vllm.utils.torch_utils import (
 
 from expertd._core._types import Error
 from expertd.integrations._daemon import DaemonLayer
+from expertd.integrations.vllm import _ranks
 from expertd.integrations.vllm._settings import LOAD_FORMATS
 
 SPLITTING_OP = "vllm::expertd_splitting_layer"
 
-# Gives the daemon's layer of a number, if it has one.
-_Source = Callable[[int], DaemonLayer | None]
+# Gives the daemon's layer of a number, if it has one, for a rank's index and the number of ranks.
+_Source = Callable[[int, tuple[int, int]], DaemonLayer | None]
 _source: ContextVar[_Source | None] = ContextVar("source")
 
 
@@ -73,9 +74,10 @@ class _Experts:
         source = _source.get(None)
         if source is None:
             return super()._get_quant_method(prefix, quant_config, moe_config)  # type: ignore[misc]
-        layer = source(extract_layer_index(prefix))
+        layer = source(extract_layer_index(prefix), _ranks.rank_of(moe_config))
         if layer is None:
             raise Error("NOT_FOUND", f"the daemon has no experts for {prefix}")
+        _ranks.agree(layer)
         moe_config.is_lora_enabled = False
         return ExpertdMethod(moe_config, layer)
 
@@ -93,16 +95,11 @@ class ExpertdMethod(FusedMoEMethodBase):
         return hidden_size, intermediate_size_per_partition
 
     def create_weights(
-        self,
-        layer: Any,
-        num_experts: int,
-        hidden_size: int,
-        intermediate_size_per_partition: int,
-        **_: Any,
+        self, layer: Any, num_experts: int, hidden_size: int, *_: Any, **__: Any
     ) -> None:
         experts = self.layer.info.experts
-        wanted = [num_experts, hidden_size, intermediate_size_per_partition]
-        held = [experts.experts, experts.hidden, experts.intermediate]
+        wanted = [self.moe.num_experts, hidden_size, self.moe.intermediate_size]
+        held = [experts.global_experts, experts.hidden, experts.intermediate]
         if wanted != held:
             raise Error(
                 "FAILED_PRECONDITION",
@@ -163,6 +160,8 @@ class ExpertdRunner(MoERunner):
         scale = self.routed_scaling_factor * self.routed_experts.routed_scaling_factor
         return (
             info.routing == "scores"
+            # Each rank has only its part of the shared experts' result to add.
+            and layer.ranks == 1
             # Otherwise the model scales the runner's result itself.
             and math.isclose(scale, info.routed_scale, rel_tol=1e-6)
             # The router and the shared experts are faster on vLLM's GPU than on the daemon's CPU.

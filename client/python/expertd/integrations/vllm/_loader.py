@@ -26,7 +26,7 @@ from expertd.integrations import _files
 from expertd.integrations._checkpoint import Checkpoint
 from expertd.integrations._daemon import DaemonLayer
 from expertd.integrations._safetensors import is_of_routed_experts
-from expertd.integrations.vllm import _check, _layers, _lora
+from expertd.integrations.vllm import _check, _layers, _lora, _ranks
 from expertd.integrations.vllm._connection import Daemon
 from expertd.integrations.vllm._graphs import fit_graphs
 from expertd.integrations.vllm._memory import memory_taken
@@ -92,11 +92,14 @@ class ExpertdLoader(DefaultModelLoader):
         daemon, held = found
         infos, device = {info.layer: info for info in held.layers}, _worker_device(vllm_config)
 
-        def layer(number: int) -> DaemonLayer | None:
+        def layer(number: int, rank: tuple[int, int]) -> DaemonLayer | None:
             # Some models count their MTP layers from 0, and the daemon on from the last layer.
             first = self._mtp_of.hf_text_config.num_hidden_layers if self._mtp_of else 0
             info = infos.pop(number if number >= first else first + number, None)
-            return None if info is None else DaemonLayer(daemon, held.fingerprint, info, device)
+            if info is None:
+                return None
+            shard = (held.shard, held.shards)
+            return DaemonLayer(daemon, held.fingerprint, info, device, rank, shard)
 
         get_model_cls(model_config)  # Imports the model's own kind of RoutedExperts, if it has one.
         with _layers.built_from(layer):
@@ -152,6 +155,10 @@ class ExpertdLoader(DefaultModelLoader):
         whole = [getattr(runner, "whole", False) for runner in runners]
         fit_graphs(vllm_config, daemon.client, list(itertools.compress(runners, splits)))
         _check.install()
+        if any(layer.ranks > 1 and layer.needs_daemon for layer in layers):
+            _ranks.watch_for_other_ranks(model, daemon, _worker_device(vllm_config))
+        if any(layer.picks_own and layer.info.experts.device != "cpu" for layer in layers):
+            _logger.warning("This rank has no GPU share of its own; give the daemon --ranks")
         if vllm_config.lora_config is not None:
             _lora.install()
         # This is part of the compile cache's key, and decides which op each layer calls.

@@ -110,8 +110,10 @@ def _waiting(step: Callable[[Any], Any]) -> Callable[[Any], Any]:
                 return step(core)
             finally:
                 scheduler.set_pause_state(state)
-        (absent,) = core.model_executor.collective_rpc("expertd_resume")
+        # Ranks capture their graphs together, so none resumes before all can.
+        absent = next(filter(None, core.model_executor.collective_rpc("expertd_absent")), None)
         if absent is None:
+            core.model_executor.collective_rpc("expertd_resume")
             _logger.info("expertd is back after %.1f s", time.time() - outage.since)
             outage.since = None
             return step(core)
@@ -125,13 +127,18 @@ def _waiting(step: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return run
 
 
-@torch.inference_mode()
-def _resume(worker: Any) -> str | None:
-    """Makes the worker fit to run steps again, or says why the daemon cannot serve them yet."""
+def _absent(worker: Any) -> str | None:
+    """Why the worker's daemon cannot serve steps yet."""
     daemon = Daemon.of(worker.vllm_config)
     assert daemon is not None
-    if absent := why_absent(daemon.client.address, daemon.needed_for):
-        return absent
+    return why_absent(daemon.client.address, daemon.needed_for)
+
+
+@torch.inference_mode()
+def _resume(worker: Any) -> None:
+    """Makes the worker fit to run steps again."""
+    daemon = Daemon.of(worker.vllm_config)
+    assert daemon is not None
     if worker.device.type != "cpu":
         torch.accelerator.synchronize()
     daemon.forget_failure()
@@ -143,7 +150,6 @@ def _resume(worker: Any) -> str | None:
     finally:
         _steps.end()
     _clear_kv_cache(worker.model_runner)
-    return None
 
 
 def _clear_kv_cache(runner: Any) -> None:
@@ -162,4 +168,5 @@ def install() -> None:
     Scheduler.update_from_output = _discarding(Scheduler.update_from_output)
     EngineCore.step = _waiting(EngineCore.step)
     EngineCore.step_with_batch_queue = _waiting(EngineCore.step_with_batch_queue)
+    WorkerBase.expertd_absent = _absent
     WorkerBase.expertd_resume = _resume

@@ -12,10 +12,13 @@ def check_settings(config: Any) -> None:
     parallel, model = config.parallel_config, config.model_config
     lora_targets = (config.lora_config and config.lora_config.target_modules) or ()
     settings = {
-        "tensor parallelism": parallel.tensor_parallel_size > 1,
-        "expert parallelism": parallel.enable_expert_parallel,
-        "data parallelism (start separate servers)": parallel.data_parallel_size > 1,
-        "prefill context parallelism": parallel.prefill_context_parallel_size > 1,
+        "--enable-eplb, which moves experts between ranks": parallel.enable_eplb,
+        "--enable-elastic-ep": parallel.enable_elastic_ep,
+        "--enable-dbo and --ubatch-size": parallel.use_ubatching,
+        # The others hand tokens to vLLM's own expert kernels.
+        "an --all2all-backend other than allgather_reducescatter": (
+            parallel.all2all_backend != "allgather_reducescatter"
+        ),
         "online quantisation": model.quantization_config is not None
         or (model.quantization is not None and not model.model_arch_config.quantization_config),
         "--lora-target-modules that names the experts": any(
