@@ -130,23 +130,24 @@ def test_any_tensors_give_the_same_bits_each_time(launch, tmp_path):
                 spread.moe_layer(x, LayerRef(layer.layer, shard=shard))
 
 
-# An expert takes 6 MiB in each of three layers. These budgets leave one way to deal the twelve, so
-# the measured rates do not matter.
+# An expert takes 6 MiB in each of three layers. Whatever the rates, the first budgets leave
+# one way to deal the twelve, and under the last no card can cache them all.
 @pytest.mark.parametrize(
-    ("budgets", "counts", "cached"),
+    ("budgets", "counts"),
     [
-        ([190, 90], [9, 3], False),
-        ([132, 104, 68], [6, 4, 2], False),
-        ([80, 68, 68, 50, 50, 50, 50, 50], [3, 2, 2, 1, 1, 1, 1, 1], False),
-        ([28, 1, 32], [8, 4], True),
+        ([190, 90], [9, 3]),
+        ([132, 104, 68], [6, 4, 2]),
+        ([80, 68, 68, 50, 50, 50, 50, 50], [3, 2, 2, 1, 1, 1, 1, 1]),
+        ([35, 1, 38], None),
     ],
 )
-def test_unequal_cards_take_what_they_have_room_for(budgets, counts, cached, launch):
-    names = mocks(len(budgets))
+def test_unequal_cards_take_what_they_have_room_for(budgets, counts, launch):
+    names, cached = mocks(len(budgets)), counts is None
     flag = "--budget_mib=" + ",".join(map("{}={}".format, names, budgets))
     with launch("large", "mock:0") as one, launch("large", [*names, "cpu"], flag) as spread:
         layer = last_layer(spread)
-        assert [share.experts for share in layer.shares] == counts
+        assert [share.device for share in layer.shares] == (names[::2] if cached else names)
+        assert cached or [share.experts for share in layer.shares] == counts
         assert any(share.cached for share in layer.shares) == cached
         x = tokens(layer, 32)
         out = spread.moe_layer(x, 2, **F32)
