@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "kernels/layer/cached_call.h"
 #include "service/base/quoted.h"
 #include "service/base/status.h"
 #include "service/models/assumptions.h"

@@ -25,7 +25,7 @@ struct Card {
 // Cards that are alike get what Shard::Part gives them, so that ranks can name their shares.
 // Otherwise the slowest card's predicted time is made as short as it can be. `hit_rate` is for the
 // share of a card's experts that have slots.
-std::vector<ExpertRange> DealExperts(int64_t experts, Shard shard, absl::Span<const Card> cards,
+std::vector<ExpertRange> DealExperts(int64_t experts, Shard shard, absl::Span<const Card> measured,
                                      absl::FunctionRef<double(double)> hit_rate);
 
 }  // namespace expertd::service
