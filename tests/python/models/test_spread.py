@@ -135,8 +135,8 @@ def test_any_tensors_give_the_same_bits_each_time(launch, tmp_path):
 @pytest.mark.parametrize(
     ("budgets", "counts"),
     [
-        ([190, 90], [9, 3]),
-        ([132, 104, 68], [6, 4, 2]),
+        pytest.param([190, 90], [9, 3], marks=pytest.mark.slow),
+        pytest.param([132, 104, 68], [6, 4, 2], marks=pytest.mark.slow),
         ([80, 68, 68, 50, 50, 50, 50, 50], [3, 2, 2, 1, 1, 1, 1, 1]),
         ([35, 1, 38], None),
     ],
@@ -156,6 +156,7 @@ def test_unequal_cards_take_what_they_have_room_for(budgets, counts, launch):
             assert device.total_bytes - device.free_bytes <= budget << 20
 
 
+@pytest.mark.slow
 def test_a_slow_card_takes_fewer_experts(models, mock_modules, tmp_path):
     for switch in "slow1", "small", "gemv":  # No card can then cache all the experts.
         (tmp_path / switch).touch()
