@@ -10,7 +10,7 @@ import math
 import time
 
 import torch
-from gpu import vllm_kernels
+from gpu import mma_rate, vllm_kernels
 from gpu.ceilings import ceilings
 from harness import DEFAULT_MODULE_DIR, Device, Tensor, fields, summary, time_in_graph, view
 
@@ -20,6 +20,8 @@ FP8 = torch.float8_e4m3fn
 # Rows and keys.
 TOP_K_SHAPES = ((1, 131072), (64, 32768), (64, 131072), (4096, 16384))
 PREFILL, DECODE = (4096, 16384), (64, 32768)
+# The op, its shape, and its requests.
+LOGITS = (("Fp8MqaLogits", PREFILL, 1), ("Fp8PagedMqaLogits", DECODE, DECODE[0]))
 STATUS = ("status", c.c_void_p)
 
 
@@ -249,19 +251,20 @@ class Batch:
                 raise SystemExit(f"IndexerSelect is wrong in row {row}")
         return micros
 
+    def flops(self):
+        return 2 * self.q.numel() * self.shape[1]
+
+    def moved(self):
+        return self.keys.numel() + 4 * (self.scales.numel() + math.prod(self.shape))
+
     def floor(self):
-        flops = 2 * self.q.numel() * self.shape[1]
-        moved = self.keys.numel() + 4 * (self.scales.numel() + math.prod(self.shape))
-        return ceilings().floor(moved, flops, fp8=True)
+        return ceilings().floor(self.moved(), self.flops(), fp8=True)
 
 
 def run_logits(device, heads):
     """Returns the line that sums it up."""
     ratios = []
-    for name, shape, requests in (
-        ("Fp8MqaLogits", PREFILL, 1),
-        ("Fp8PagedMqaLogits", DECODE, DECODE[0]),
-    ):
+    for name, shape, requests in LOGITS:
         batch = Batch(device, requests, shape, heads)
         floor = batch.floor()
         report(name, shape, batch.time_logits(device), floor, f"{heads} heads")
@@ -273,6 +276,22 @@ def run_logits(device, heads):
         f"IndexerSelect with {heads} heads over the floor of its scoring alone: "
         f"{ratios[0]:.2f}x the time in prefill, {ratios[1]:.2f}x in decode"
     )
+
+
+def run_capped(module_dir, all_heads):
+    """The scorer of the cards without wgmma. Returns the line that sums it up."""
+    device = Device("cuda", module_dir, max_isa="sm_80")
+    rate, shares = mma_rate.flops_per_us(), []
+    print(f"Capped at sm_80, where mma.sync does {rate / 1e6:.0f} TFLOP/s in f16")
+    for heads in all_heads:
+        for name, shape, requests in LOGITS:
+            batch = Batch(device, requests, shape, heads)
+            micros, multiplying = batch.time_logits(device), batch.flops() / rate
+            floor = max(multiplying, ceilings().floor(batch.moved()))
+            report(name, shape, micros, floor, f"{heads} heads, {multiplying / micros:.0%} of it")
+            if shape == PREFILL:
+                shares.append(f"{multiplying / micros:.0%} with {heads} heads")
+    return f"A prefill's logits on mma.sync, of that instruction's rate: {', '.join(shares)}"
 
 
 def main(arguments=None):
@@ -295,7 +314,8 @@ def main(arguments=None):
     print("op                        rows x keys  expertd   floor")
     scoring = [run_logits(device, heads) for heads in options.heads]
     vllm, rivals = vllm_kernels.peer(options, "_C")
-    return [summary(f"TopKPerRow over {rivals}", run_top_k(device, vllm)), *scoring]
+    top_k = summary(f"TopKPerRow over {rivals}", run_top_k(device, vllm))
+    return [top_k, *scoring, run_capped(options.module_dir, options.heads)]
 
 
 if __name__ == "__main__":

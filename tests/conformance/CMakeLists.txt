@@ -63,7 +63,8 @@ if(EXPERTD_ALL_LANES)
 else()
   set(modelled FusedMoe/kernels_bf16_* FusedMoe/silu_few FusedMoe/f16_few FusedMoe/t65_* FusedMoe/*mxfp4_bf16_t16
       Fp8MqaLogits/worked_example* Fp8MqaLogits/d129 Fp8MqaLogits/h96
-      Fp8PagedMqaLogits/fnuz_preshuffled Fp8PagedMqaLogits/few_keys_* IndexerSelect/exact_decode)
+      Fp8PagedMqaLogits/fnuz_preshuffled Fp8PagedMqaLogits/h64
+      Fp8PagedMqaLogits/few_keys_* IndexerSelect/exact_decode)
   set(but -xpu.*/heavy_*:*.FusedMoe/heavy_*:lanes_*.FusedMoe/*many*:lanes_*.FusedMoe/seed_*)
   # These have rows past 2^16, each of which is computed alone. The width cannot change that.
   foreach(op Fp8MqaLogits TopKPerRow PerTokenGroupQuant MoeSum MoeUnpermute)

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "kernels/gpu/common/kernel_table.h"
+#include "kernels/gpu/portable/indexer/logits_fp8_mma.h"
 #include "kernels/gpu/portable/indexer/logits_mma.h"
 #include "kernels/gpu/xpu/launcher.h"
 #include "tests/lanes/matrix_models.h"
@@ -30,15 +31,21 @@ ExpertdCode OpenDevice(int32_t index, const ExpertdDeviceOptions* /*options*/,
 
 using Table = gpu::KernelTable<xpu::Target<32, 64>, WmmaModel, MfmaModel, MisreadModel>;
 
-// The CUDA module's scorer of 16-bit keys. It shares the 32-lane device that models WMMA.
+// The CUDA module's scorers on mma.sync. They share the 32-lane device that models WMMA.
 struct LogitsOnMmaModel : portable::Fp8PagedMqaLogitsWith<portable::MmaScorer<MmaModel>> {
   using MatrixUnit = WmmaModel;
   static constexpr char kName[] = "model.fp8_paged_mqa_logits.half_mma";
 };
 
+struct Fp8LogitsOnMmaModel : portable::Fp8PagedMqaLogitsWith<portable::Fp8MmaScorer<MmaModel>> {
+  using MatrixUnit = WmmaModel;
+  static constexpr char kName[] = "model.fp8_paged_mqa_logits.fp8_mma";
+};
+
 const ExpertdKernel* const* Kernels(ExpertdOp op) {
   static const std::vector<const ExpertdKernel*> paged_logits = [] {
-    std::vector<const ExpertdKernel*> list = {*Table::List<LogitsOnMmaModel>()};
+    std::vector<const ExpertdKernel*> list = {*Table::List<LogitsOnMmaModel>(),
+                                              *Table::List<Fp8LogitsOnMmaModel>()};
     for (auto* next = Table::Of(EXPERTD_OP_FP8_PAGED_MQA_LOGITS); list.back() != nullptr; ++next) {
       list.push_back(*next);
     }

@@ -43,7 +43,7 @@ struct CheckPagesBody {
   template <typename Wave>
   EXPERTD_DEVICE void operator()(const Wave& wave, Local& /*local*/) const {
     const int64_t index = int64_t{wave.block()} * kThreads + wave.thread();
-    table.CheckEntry(wave, index, status, [&](int64_t request) {
+    table.CheckRun(wave, index, status, [&](int64_t request) {
       int64_t longest = 0;
       for (int32_t i = 0; i < (seq_lens.rank == 1 ? 1 : next_n); ++i) {
         const int64_t length = Length(request, i);
@@ -83,9 +83,9 @@ struct Fp8PagedMqaLogitsWith {
   static void Launch(Launcher& launcher, const Args& args, void* scratch) {
     BumpAllocator allocator(scratch);
     const CheckPagesBody check(args, Scorer::GroupRows(args.q.shape[2]), allocator);
-    launcher.Run(CeilDiv(std::max<int64_t>(check.row_count, check.table.entries()),
-                         CheckPagesBody::kThreads),
-                 check);
+    launcher.Run(
+        CeilDiv(std::max<int64_t>(check.row_count, check.table.runs()), CheckPagesBody::kThreads),
+        check);
     const LogitsJob job{
         .q = args.q,
         .weights = args.weights,

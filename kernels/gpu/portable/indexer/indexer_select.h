@@ -90,11 +90,14 @@ struct PrepareSelectBody {
       QuantiseQueries(wave);
     } else if (wave.block() < query_blocks + window_blocks) {
       ScoredRow row = index < row_count ? Window(wave, index) : ScoredRow{.request = -1};
-      row.group_rows = GroupOf(wave, row.request);
+      // A token that sees no more keys than it selects takes them all, so it joins no group.
+      const bool ranked = args.sparse_block_size > 0 || row.end > args.indices.shape[1];
+      row.group_rows = GroupOf(wave, ranked ? row.request : -1);
+      if (!ranked) row.group_rows = 0;
       if (index < row_count) space.rows[index] = row.request < 0 ? ScoredRow{} : row;
     } else if (wave.block() < query_blocks + window_blocks + table_blocks) {
-      space.table.CheckEntry(wave, index - window_blocks * kThreads, args.status,
-                             [&](int64_t request) { return WantedKeys(wave, request); });
+      space.table.CheckRun(wave, index - window_blocks * kThreads, args.status,
+                           [&](int64_t request) { return WantedKeys(wave, request); });
     } else {
       CheckCuSeqLens{args.cu_seq_lens, args.q.shape[0], args.q.shape[0], args.status, space.starts}(
           wave, local);
@@ -167,8 +170,8 @@ struct PrepareSelectBody {
     return {0, static_cast<int32_t>(seen > 0 ? seen / args.tokens_per_key : 0), request};
   }
 
-  // Groups are cut from the runs of one request among a wave's rows. So every row is in one,
-  // and is scored, even if cu_seq_lens is bad or changes.
+  // Groups are cut from the runs of one request among a wave's rows. So every ranked row is in
+  // one, and is scored, even if cu_seq_lens is bad or changes.
   template <typename Wave>
   EXPERTD_DEVICE int32_t GroupOf(const Wave& wave, int32_t request) const {
     const int lane = wave.lane();
@@ -240,7 +243,7 @@ struct IndexerSelectWith {
         .window_blocks = static_cast<int32_t>(CeilDiv(rows, kThreads)),
         .query_blocks = static_cast<int32_t>(raw ? BlocksForGroups<kThreads>(rows * heads) : 0),
         .table_blocks =
-            static_cast<int32_t>(first == 0 ? CeilDiv(space.table.entries(), kThreads) : 0),
+            static_cast<int32_t>(first == 0 ? CeilDiv(space.table.runs(), kThreads) : 0),
         .dim_factor = static_cast<float>(1 / std::sqrt(double{EXPERTD_KEY_GROUP})),
         .heads_factor = static_cast<float>(1 / std::sqrt(static_cast<double>(heads))),
     };

@@ -186,30 +186,43 @@ EXPERTD_DEVICE int32_t GroupLedBy(int32_t index, int32_t count, int32_t group_ro
 // Checks a block table into scratch. Entries that hold no wanted key, and bad ones, become block
 // 0: were their keys skipped, scores would be left to whatever an earlier call put in memory.
 struct TableCheck {
+  // A thread's entries. An engine's table is as wide as its longest request may be, and mostly
+  // unused.
+  static constexpr int kRun = 8;
+
   TableCheck(const ExpertdTensor& table, const ExpertdIndexerCache& cache, int64_t max_keys,
              BumpAllocator& scratch)
       : table(table),
         cache_blocks(cache.blocks.shape[0]),
         block_size(cache.blocks.shape[1]),
         width(std::min(table.shape[1], CeilDiv(max_keys, block_size))),
-        checked(scratch.Take<int32_t>(entries())) {}
+        checked(scratch.Take<int32_t>(table.shape[0] * width)) {}
 
-  EXPERTD_HOST_DEVICE int64_t entries() const { return table.shape[0] * width; }
+  EXPERTD_HOST_DEVICE int64_t runs() const { return table.shape[0] * CeilDiv(width, kRun); }
 
   // `wanted_keys` maps a request to how many of its keys are read.
   template <typename Wave, typename WantedKeys>
-  EXPERTD_DEVICE void CheckEntry(const Wave& wave, int64_t entry, ExpertdStatusRecord* status,
-                                 WantedKeys wanted_keys) const {
-    if (entry >= entries()) return;
-    const int64_t request = entry / width, column = entry - request * width;
-    int64_t block = LoadIndex(table.data, EXPERTD_I32, request * table.strides[0] + column);
-    if (column * block_size >= wanted_keys(request)) {
-      block = 0;
-    } else if (block < 0 || block >= cache_blocks) {
-      Report(wave, status, {EXPERTD_INDEX_BLOCK_TABLE, request * table.shape[1] + column, block});
-      block = 0;
+  EXPERTD_DEVICE void CheckRun(const Wave& wave, int64_t run, ExpertdStatusRecord* status,
+                               WantedKeys wanted_keys) const {
+    if (run >= runs()) return;
+    const uint32_t each = CeilDiv(width, kRun);
+    const int64_t request = static_cast<uint32_t>(run) / each, first = run - request * each;
+    const int64_t wanted = wanted_keys(request);
+    int32_t blocks[kRun];  // All are loaded before any is stored, so that the loads overlap.
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) {
+      const int64_t column = first + i * each;
+      blocks[i] = column < width && column * block_size < wanted
+                      ? LoadIndex(table.data, EXPERTD_I32, request * table.strides[0] + column)
+                      : 0;
     }
-    checked[entry] = block;
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) {
+      const int64_t column = first + i * each, position = request * table.shape[1] + column;
+      const bool bad = blocks[i] < 0 || blocks[i] >= cache_blocks;
+      if (bad) Report(wave, status, {EXPERTD_INDEX_BLOCK_TABLE, position, blocks[i]});
+      if (column < width) checked[request * width + column] = bad ? 0 : blocks[i];
+    }
   }
 
   ExpertdTensor table;

@@ -7,6 +7,7 @@
 #ifndef EXPERTD_KERNELS_GPU_PORTABLE_INDEXER_TOP_K_H_
 #define EXPERTD_KERNELS_GPU_PORTABLE_INDEXER_TOP_K_H_
 
+#include <algorithm>
 #include <cstdint>
 
 #include "kernels/abi/base/support.h"
@@ -52,8 +53,9 @@ struct TopKOutput {
 };
 
 // How many of `length` entries go on to the next round.
-EXPERTD_HOST_DEVICE inline int32_t Survivors(int32_t length, int32_t k) {
-  return length / kTopKSegment * k + (length % kTopKSegment < k ? length % kTopKSegment : k);
+EXPERTD_HOST_DEVICE inline int32_t Survivors(int32_t length, int32_t k,
+                                             int32_t segment = kTopKSegment) {
+  return length / segment * k + (length % segment < k ? length % segment : k);
 }
 
 // The entries of a round.
@@ -75,22 +77,30 @@ struct TopKBody {
   TopKRound from, to;
   TopKOutput output;
   int32_t round;
-  int32_t segments;  // How many a row has.
+  int32_t blocks_per_row;  // They take turns at the row's segments.
 
   template <typename Wave>
   EXPERTD_DEVICE void operator()(const Wave& wave, Local& local) const {
-    const int32_t row = wave.block() / segments, first = wave.block() % segments * kSegment;
-    const int32_t k = output.indices.shape[1];
-    const ScoredRow window = rows[row];
-    int32_t length = window.end - window.begin;
+    const int32_t row_count = output.indices.shape[0], k = output.indices.shape[1];
+    const int32_t row = wave.block() % row_count;
+    int32_t length = rows[row].end - rows[row].begin;
     for (int32_t before = 0; before < round; ++before) {
       if (length <= kSegment) return;
-      length = Survivors(length, k);
+      length = Survivors(length, k, kSegment);
     }
-    if (first > 0 && first >= length) return;
+    const int32_t segments = length <= kSegment ? 1 : CeilDiv(length, kSegment);
+#pragma unroll 1
+    for (int32_t index = wave.block() / row_count; index < segments; index += blocks_per_row)
+      Play(wave, local, row, length, index);
+  }
 
+  // Selects from one segment of a row that has `length` entries in this round.
+  template <typename Wave>
+  EXPERTD_DEVICE void Play(const Wave& wave, Local& local, int32_t row, int32_t length,
+                           int32_t index) const {
+    const int32_t k = output.indices.shape[1], first = index * kSegment;
     const int32_t count = length - first < kSegment ? length - first : kSegment;
-    const int64_t at = row * from.stride + (round == 0 ? window.begin : 0) + first;
+    const int64_t at = row * from.stride + (round == 0 ? rows[row].begin : 0) + first;
     if (count > k) {
       Segment<Wave, kThreads>(wave, local, from.scores + at, count).Select(k);
     } else {
@@ -108,12 +118,12 @@ struct TopKBody {
       }
       if (round > 0) Gather(from.places + at, entries, places);
       if (length <= kSegment) {
-        Finish(wave, row, window.request, base, places);
+        Finish(wave, row, rows[row].request, base, places);
         continue;
       }
       float scores[kBatch];
       Gather(from.scores + at, entries, scores);
-      const int64_t next = row * to.stride + first / kSegment * k + base;
+      const int64_t next = row * to.stride + index * k + base;
       Put(scores, to.scores + next, winners - base);
       Put(places, to.places + next, winners - base);
     }
@@ -167,25 +177,36 @@ struct TopKSpace {
   TopKRound rounds[2];
 };
 
+template <int kSegment, typename Launcher>
+void PlayRounds(Launcher& launcher, TopKBody<kSegment> body, const TopKSpace& space) {
+  const int64_t rows = body.output.indices.shape[0];
+  // Rows may be far shorter than max_length, and even a block that finds nothing to do takes time.
+  const int64_t most =
+      CeilDiv(TopKBody<kSegment>::kResidentBlocks * launcher.compute_units(), rows);
+  for (int32_t length = space.max_length;; ++body.round) {
+    body.to = space.rounds[body.round % 2];
+    body.blocks_per_row = std::clamp<int64_t>(CeilDiv(length, kSegment), 1, most);
+    launcher.Run(rows * body.blocks_per_row, body);
+    if (length <= kSegment) return;
+    length = Survivors(length, body.output.indices.shape[1], kSegment);
+    body.from = body.to;
+  }
+}
+
 // `logits` is [rows, any] f32, and no window is longer than the space's max_length.
 template <typename Launcher>
 void TopK(Launcher& launcher, const ExpertdTensor& logits, const ScoredRow* rows,
           const TopKOutput& output, const TopKSpace& space) {
+  constexpr int kWide = 2 * kTopKSegment;
   const TopKRound scores{static_cast<float*>(logits.data), nullptr, logits.strides[0]};
-  // A block of twice the size is quicker than a second round.
-  if (space.max_length > kTopKSegment && space.max_length <= 2 * kTopKSegment) {
-    return launcher.Run(
-        logits.shape[0],
-        TopKBody<2 * kTopKSegment>{.rows = rows, .from = scores, .output = output, .segments = 1});
+  // Blocks of twice the size save a round. But a few long rows are better spread over small ones,
+  // and with many rows two of those keep a compute unit busier.
+  const int64_t count = logits.shape[0], units = launcher.compute_units();
+  if (space.max_length > kTopKSegment &&
+      (space.max_length <= kWide || (count * 8 > units && count <= units))) {
+    return PlayRounds<kWide>(launcher, {.rows = rows, .from = scores, .output = output}, space);
   }
-  TopKBody<kTopKSegment> body{.rows = rows, .to = scores, .output = output};
-  for (int32_t length = space.max_length; body.segments != 1; ++body.round) {
-    body.from = body.to;
-    body.to = space.rounds[body.round % 2];
-    body.segments = length > 0 ? CeilDiv(length, kTopKSegment) : 1;
-    launcher.Run(logits.shape[0] * body.segments, body);
-    length = Survivors(length, output.indices.shape[1]);
-  }
+  PlayRounds<kTopKSegment>(launcher, {.rows = rows, .from = scores, .output = output}, space);
 }
 
 }  // namespace expertd::portable
