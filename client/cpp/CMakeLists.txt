@@ -6,7 +6,8 @@ set(shards shards/shard_set.cc shards/sharded_layer.cc shards/thread_pool.cc tra
 set(streams cuda/capture.cc cuda/cuda_context.cc cuda/doorbell.cc cuda/pinned_words.cc
             cuda/poisoner.cc cuda/stream_channel.cc ordered/stream_channels.cc)
 set(mapped mapped/cache_link.cc mapped/graph_keeper.cc mapped/holder.cc mapped/layer_mapper.cc
-           mapped/mapped_call.cc mapped/mapped_gpu.cc mapped/mapped_launches.cc
+           mapped/mapped_call.cc mapped/mapped_gpu.cc mapped/mapped_indexer.cc
+           mapped/mapped_launches.cc
            mapped/mapped_layer.cc mapped/operands.cc mapped/reporter.cc)
 set(system daemon.cc base/fork.cc base/interrupt.cc cuda/cuda_driver.cc cuda/cuda_mapping.cc
            cuda/stream_mark.cc wire/host_tensor.cc ops/tensor.cc transport/mapping.cc)

@@ -128,6 +128,10 @@ int64_t TableKeys(const ExpertdTensor& table, const ExpertdIndexerCache& cache) 
   return bounded(bounded(table.shape[1]) * bounded(cache.blocks.shape[1]));
 }
 
+int64_t DefaultMaxKeys(const ExpertdIndexerSelectArgs& args) {
+  return Present(args.mask) ? args.mask.shape[1] : TableKeys(args.block_table, args.cache);
+}
+
 void CheckTopK(int64_t top_k, const ExpertdTensor& indices, Checker& check) {
   check.Range("top_k", top_k, 1, kMaxSelected);
   check.Require(indices.shape[1] == top_k, "indices has shape ", ShapeText(Shape(indices)),

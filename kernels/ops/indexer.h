@@ -19,6 +19,9 @@ inline int64_t KeySize(const ExpertdIndexerCache& cache) {
 // The keys that a row of `table` can name, up to kMaxKeys. Neither need have been checked.
 int64_t TableKeys(const ExpertdTensor& table, const ExpertdIndexerCache& cache);
 
+// What a max_keys of 0 stands for.
+int64_t DefaultMaxKeys(const ExpertdIndexerSelectArgs& args);
+
 // Checks a request's top_k, which kernels know only as the width of `indices`.
 void CheckTopK(int64_t top_k, const ExpertdTensor& indices, Checker& check);
 

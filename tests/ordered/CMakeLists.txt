@@ -17,8 +17,9 @@ add_executable(mock_frontend mock_frontend.cc)
 target_link_libraries(mock_frontend PRIVATE expertd_client expertd_mock_driver expertd_test_support)
 target_compile_options(mock_frontend PRIVATE -O0)
 expertd_test(ordered_test
-  SOURCES adoption_test.cc cached_test.cc mapped_test.cc ordered_merge_test.cc
-          ordered_poison_test.cc ordered_test.cc ordered_unload_test.cc spread_test.cc
+  SOURCES adoption_test.cc cached_test.cc mapped_indexer_test.cc mapped_test.cc
+          ordered_merge_test.cc ordered_poison_test.cc ordered_test.cc ordered_unload_test.cc
+          spread_test.cc
   PRIVATE expertd_mock_driver expertd_service_harness)
 add_dependencies(ordered_test mock_frontend)
 

@@ -9,6 +9,7 @@
 #include "client/cpp/base/interrupt.h"
 #include "client/cpp/base/macros.h"
 #include "client/cpp/mapped/mapped_call.h"
+#include "client/cpp/mapped/mapped_indexer.h"
 #include "client/cpp/transport/connection.h"
 #include "client/cpp/transport/mapping.h"
 #include "client/cpp/wire/wire.h"
@@ -170,6 +171,33 @@ absl::StatusOr<LayerMapper::Found> LayerMapper::Map(const LayerRef& named, int o
   return Found{layer, std::ssize(layers_) - 1};
 }
 
+absl::StatusOr<std::shared_ptr<MappedGpu>> LayerMapper::OpenGpu(int ordinal, Timeout timeout) {
+  const auto opened = [&]() -> std::shared_ptr<MappedGpu> {
+    const std::lock_guard lock(mutex_);
+    return gpus_.contains(ordinal) ? gpus_[ordinal] : nullptr;
+  };
+  if (std::shared_ptr<MappedGpu> gpu = opened()) return gpu;
+  const WaitLimit limit = {absl::Now() + timeout.value_or(connection_.options().timeout), closed_};
+  std::unique_lock mapping(mapping_, std::defer_lock);
+  while (!mapping.try_lock_until(absl::ToChronoTime(limit.SliceEnd())))
+    EXPERTD_CLIENT_TRY(limit.Check());
+  if (std::shared_ptr<MappedGpu> gpu = opened()) return gpu;
+  std::shared_ptr<const CudaContext> context;
+  EXPERTD_CLIENT_ASSIGN(context, CudaContext::Retain(ordinal));
+  MappedGpu::Identity identity;
+  bool could_merge = false;
+  EXPERTD_CLIENT_ASSIGN(identity, FindGpu(*context, timeout, could_merge));
+  const absl::StatusOr<const ExpertdModule*> module = LoadCudaModule(connection_.options());
+  if (!module.ok()) return absl::UnimplementedError(module.status().message());
+  if ((*module)->sharing == nullptr)
+    return absl::UnimplementedError("the CUDA module cannot launch on a frontend's stream");
+  std::shared_ptr<MappedGpu> gpu;
+  EXPERTD_CLIENT_ASSIGN(gpu, MappedGpu::Open(context, **module, std::move(identity)));
+  const std::lock_guard lock(mutex_);
+  if (closed_) return ClosedError();
+  return gpus_[ordinal] = gpu;
+}
+
 std::shared_ptr<CacheLink> LayerMapper::LinkOf(const MappedLayer& layer) const {
   for (const std::shared_ptr<CacheLink>& link : links_) {
     const CacheLink::Source& cache = link->source();
@@ -270,7 +298,10 @@ absl::Status LayerMapper::TakeFailure() {
   const std::lock_guard lock(mutex_);
   absl::Status first;
   for (const auto& [ordinal, gpu] : gpus_) {
-    if (const auto failure = gpu->TakeFailure()) first.Update(DescribeFailure(*failure, layers_));
+    const std::optional<ExpertdFailureSlot> failure = gpu->TakeFailure();
+    if (!failure) continue;
+    first.Update(IsIndexerFailure(*failure) ? DescribeIndexerFailure(*failure)
+                                            : DescribeFailure(*failure, layers_));
   }
   return first;
 }

@@ -38,6 +38,9 @@ class LayerMapper {
   // mapped, this needs a daemon only if the layer's cache has been closed.
   absl::StatusOr<Found> Find(const LayerRef& named, int ordinal, Timeout timeout);
 
+  // The GPU alone, for calls that use no weights. Only the first time needs the daemon.
+  absl::StatusOr<std::shared_ptr<MappedGpu>> OpenGpu(int ordinal, Timeout timeout);
+
   // In the order of mapping. Until Close, the list only grows.
   MappedLayers layers() const;
   bool has_failure() const;

@@ -5,7 +5,6 @@
 #include <utility>
 #include <vector>
 
-#include "absl/cleanup/cleanup.h"
 #include "client/cpp/base/macros.h"
 #include "kernels/layer/module.h"
 #include "kernels/layer/program.h"
@@ -70,35 +69,33 @@ ExpertdCallEnd EndOf(const MappedCall& call, const MappedOp& op, absl::Span<cons
 
 // Its memory holds, in this order: the status record, copies of the inputs that the call
 // overwrites, the temporaries, and the kernels' scratch.
-absl::Status EnqueueIn(void* base, const MappedCall& call, const MappedOp& op,
-                       const layer::Program& program) {
+absl::Status EnqueueIn(ExpertdStream* stream, void* base, const MappedCall& call,
+                       const MappedOp& op, const layer::Program& program) {
   const MappedGpu& gpu = call.layer.gpu();
   const ExpertdSharing& sharing = gpu.sharing();
-  const std::unique_ptr<ExpertdStream, void (*)(ExpertdStream*)> stream(
-      sharing.borrow_stream(gpu.device(), call.options.stream->handle), sharing.return_stream);
   BumpAllocator memory(base);
   auto* const record = memory.Take<ExpertdStatusRecord>(1);
   for (const Operands::Operand& operand : call.operands.all()) {
     if (!operand.overwritten) continue;
     char* const to = memory.Take<char>(operand.bytes);
     const ExpertdCopy copy = {to, std::exchange(operand.view->data, to), operand.bytes, /*rows=*/1};
-    EXPERTD_CLIENT_TRY(CallModule(gpu.module().copy, stream.get(), &copy));
+    EXPERTD_CLIENT_TRY(CallModule(gpu.module().copy, stream, &copy));
   }
   std::vector<ops::Step> steps = op.Steps(call.layer.view(), memory);
   for (ops::Step& step : steps) step.set_status(record);
-  if (CanFail(call, op)) EXPERTD_CLIENT_TRY(CallModule(sharing.begin_call, stream.get(), record));
+  if (CanFail(call, op)) EXPERTD_CLIENT_TRY(CallModule(sharing.begin_call, stream, record));
   const ExpertdCachedCall cached = CachedCallOf(call, steps, memory);
   void* const scratch = memory.Take<char>(program.scratch_bytes());
   const auto launch_cached = [&](const ExpertdKernel& kernel, const ops::Step& step) {
     auto routed = *step.experts();
     routed.args.experts = call.cache->experts();
     const std::lock_guard lock(call.cache->enqueueing());
-    return layer::EnqueueRounds(sharing, stream.get(), kernel, scratch, call.cache->source().shape,
+    return layer::EnqueueRounds(sharing, stream, kernel, scratch, call.cache->source().shape,
                                 routed, cached);
   };
-  EXPERTD_CLIENT_TRY(program.Enqueue(stream.get(), steps, scratch, launch_cached));
+  EXPERTD_CLIENT_TRY(program.Enqueue(stream, steps, scratch, launch_cached));
   const ExpertdCallEnd end = EndOf(call, op, steps, record);
-  return CallModule(sharing.end_call, stream.get(), &end);
+  return CallModule(sharing.end_call, stream, &end);
 }
 
 }  // namespace
@@ -119,19 +116,9 @@ absl::Status LaunchMapped(const MappedCall& call, const MappedOp& op) {
   CachedCallOf(call, steps, counter);
   counter.Take<char>(program->scratch_bytes());
 
-  void* base = nullptr;
-  if (call.options.allocate) {
-    EXPERTD_CLIENT_ASSIGN(base, call.options.allocate(counter.bytes()));
-    if (base == nullptr || reinterpret_cast<uintptr_t>(base) % 256 != 0)
-      return absl::InvalidArgumentError("CallOptions::allocate must align its memory to 256 bytes");
-    return EnqueueIn(base, call, op, *program);
-  }
-  const CudaDriver& cuda = gpu.context().cuda();
-  void* const stream = call.options.stream->handle;
-  EXPERTD_CLIENT_TRY(
-      cuda.Check(cuda.allocate_async(&base, counter.bytes(), stream), "cuMemAllocAsync"));
-  const absl::Cleanup free = [&] { cuda.free_async(base, stream); };
-  return EnqueueIn(base, call, op, *program);
+  return gpu.WithScratch(counter.bytes(), call.options, [&](ExpertdStream* stream, void* base) {
+    return EnqueueIn(stream, base, call, op, *program);
+  });
 }
 
 // A message needs only the shapes that the label has.

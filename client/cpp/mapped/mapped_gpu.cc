@@ -4,6 +4,7 @@
 #include <chrono>
 #include <utility>
 
+#include "absl/cleanup/cleanup.h"
 #include "client/cpp/base/macros.h"
 #include "kernels/layer/module.h"
 
@@ -50,6 +51,28 @@ absl::Status MappedGpu::RunAside(absl::FunctionRef<absl::Status(ExpertdStream*)>
     status.Update(CallModule(module_.wait, aside_, token, uint64_t{kPatience.count()}));
     return status;
   });
+}
+
+absl::Status MappedGpu::WithScratch(
+    uint64_t bytes, const CallOptions& options,
+    absl::FunctionRef<absl::Status(ExpertdStream*, void*)> enqueue) const {
+  void* const handle = options.stream->handle;
+  void* base = nullptr;
+  const auto run = [&] {
+    const std::unique_ptr<ExpertdStream, void (*)(ExpertdStream*)> stream(
+        sharing().borrow_stream(device_, handle), sharing().return_stream);
+    return enqueue(stream.get(), base);
+  };
+  if (options.allocate) {
+    EXPERTD_CLIENT_ASSIGN(base, options.allocate(bytes));
+    if (base == nullptr || reinterpret_cast<uintptr_t>(base) % 256 != 0)
+      return absl::InvalidArgumentError("CallOptions::allocate must align its memory to 256 bytes");
+    return run();
+  }
+  const CudaDriver& cuda = context_->cuda();
+  EXPERTD_CLIENT_TRY(cuda.Check(cuda.allocate_async(&base, bytes, handle), "cuMemAllocAsync"));
+  const absl::Cleanup free = [&] { cuda.free_async(base, handle); };
+  return run();
 }
 
 bool MappedGpu::has_failure() const {

@@ -12,6 +12,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "client/cpp/cuda/cuda_context.h"
+#include "expertd/ops.h"
 #include "kernels/abi/module.h"
 
 namespace expertd {
@@ -45,6 +46,11 @@ class MappedGpu {
 
   // Lets `enqueue` use a stream that waits for none of the caller's, and then waits for that work.
   absl::Status RunAside(absl::FunctionRef<absl::Status(ExpertdStream*)> enqueue);
+
+  // Lets `enqueue` use the stream of `options`, and `bytes` of scratch that last as long as its
+  // work.
+  absl::Status WithScratch(uint64_t bytes, const CallOptions& options,
+                           absl::FunctionRef<absl::Status(ExpertdStream*, void*)> enqueue) const;
 
   // Where calls on this GPU leave their first failure.
   ExpertdFailureSlot* failure_slot() const { return &pinned_->slot; }

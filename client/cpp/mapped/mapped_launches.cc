@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "client/cpp/base/macros.h"
 #include "client/cpp/mapped/graph_keeper.h"
+#include "client/cpp/mapped/mapped_indexer.h"
 #include "client/cpp/transport/connection.h"
 
 namespace expertd {
@@ -75,6 +76,39 @@ absl::StatusOr<bool> MappedLaunches::Launch(const LayerRef& named, MappedOp& op,
                         op);
   }));
   return true;
+}
+
+absl::Status MappedLaunches::LaunchIndexer(IndexerCall call, const CallOptions& options) {
+  const auto refuse = [](const absl::Status& reason) {
+    return absl::Status(reason.code(), absl::StrCat("a call on a cache outside regions must be "
+                                                    "mapped, but ",
+                                                    reason.message()));
+  };
+  if (mode_ == LaunchMode::kServed)
+    return refuse(absl::FailedPreconditionError("launch is served"));
+  const CudaStream& stream = *options.stream;
+  const absl::StatusOr<std::shared_ptr<MappedGpu>> gpu =
+      mapper_.OpenGpu(stream.ordinal, options.timeout);
+  if (!gpu.ok()) return refuse(gpu.status());
+  if (!options.device.empty() && options.device != (*gpu)->identity().name)
+    return refuse(absl::FailedPreconditionError(absl::StrCat("it asks for ", options.device)));
+  Operands operands(stream.ordinal);
+  std::unique_lock lock(mutex_);
+  const absl::StatusOr<ops::Step> step =
+      std::visit([&](const auto* args) { return BindIndexer(*args, regions_, operands); }, call);
+  lock.unlock();
+  if (!step.ok()) return step.status();
+  return (*gpu)->context().Run([&] {
+    const CudaDriver& cuda = (*gpu)->context().cuda();
+    std::optional<Capture> capture;
+    EXPERTD_CLIENT_ASSIGN(capture, CaptureOf(cuda, stream.handle));
+    if (capture) {
+      for (const auto& mapping : operands.mappings())
+        EXPERTD_CLIENT_TRY(GraphKeeper::OfRegions().Keep(cuda, *capture, mapping));
+      EXPERTD_CLIENT_TRY(GraphKeeper::OfLayers().Keep(cuda, *capture, *gpu));  // Its failure slot.
+    }
+    return LaunchIndexerStep(**gpu, *step, options);
+  });
 }
 
 absl::StatusOr<bool> MappedLaunches::Map(const LayerRef& layer, int ordinal, Timeout timeout) {

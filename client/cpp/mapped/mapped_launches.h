@@ -10,6 +10,7 @@
 #include "absl/status/statusor.h"
 #include "client/cpp/mapped/layer_mapper.h"
 #include "client/cpp/mapped/mapped_call.h"
+#include "client/cpp/transport/stream_channels.h"
 #include "expertd/client.h"
 
 namespace expertd {
@@ -22,6 +23,7 @@ class MappedLaunches {
 
   // False if the call is to be served instead. `options` have a stream.
   absl::StatusOr<bool> Launch(const LayerRef& named, MappedOp& op, const CallOptions& options);
+  absl::Status LaunchIndexer(IndexerCall call, const CallOptions& options);
   // See Client::MapLayer.
   absl::StatusOr<bool> Map(const LayerRef& layer, int ordinal, Timeout timeout);
 

@@ -32,7 +32,7 @@ absl::Status Operands::FindOverlaps() {
 }
 
 absl::Status Operands::Add(const Field& field, const GpuRegions& regions) {
-  const auto& [name, tensor, view, output] = field;
+  const auto& [name, tensor, view, output, strided] = field;
   if (tensor.dtype == DType::kAbsent) return absl::OkStatus();
   const auto refuse = [&field](const char* why) {
     return absl::FailedPreconditionError(absl::StrCat(field.name, why));
@@ -57,7 +57,7 @@ absl::Status Operands::Add(const Field& field, const GpuRegions& regions) {
       return refuse(" does not fit its region");
     view.data = region.data + offset;
     mappings_.push_back(region.mapping);
-  } else if (tensor.cuda && tensor.data != nullptr && ops::IsDense(view)) {
+  } else if (tensor.cuda && tensor.data != nullptr && (strided || ops::IsDense(view))) {
     view.data = tensor.data;
   } else {
     return refuse(" is neither in a region nor dense CUDA memory");

@@ -52,6 +52,11 @@ class Operands {
     return status.ok() ? FindOverlaps() : status;
   }
 
+  // Before Bind. The indexer's cache is written in place, and may have gaps between its blocks.
+  absl::Status BindCache(const Tensor& blocks, const GpuRegions& regions, ExpertdTensor& view) {
+    return Add({"cache", blocks, view, /*output=*/true, /*strided=*/true}, regions);
+  }
+
   // Those that have elements.
   absl::Span<const Operand> all() const { return operands_; }
   // Of the regions that they lie in.
@@ -63,6 +68,7 @@ class Operands {
     const Tensor& tensor;
     ExpertdTensor& view;
     bool output;
+    bool strided = false;  // It need not be dense, even outside a region.
   };
 
   absl::Status Add(const Field& field, const GpuRegions& regions);

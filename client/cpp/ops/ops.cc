@@ -70,6 +70,13 @@ Client::Result RunOp(const Client& client, Connection* connection, ShardSet* sha
       if (mapped) return CallReport();
     }
   }
+  if constexpr (Op::kCache == op_table::Cache::kStoresKeys) {
+    if (!args.cache.blocks.region && args.cache.blocks.cuda && call.MayBeMapped()) {
+      EXPERTD_CLIENT_TRY(call.CheckEarlierCalls());
+      EXPERTD_CLIENT_TRY(connection->stream_channels().LaunchIndexer(&args, options));
+      return CallReport();
+    }
+  }
   if constexpr (Op::kCache != op_table::Cache::kNone) {
     EXPERTD_CLIENT_TRY(EncodeCache(args.cache, request.mutable_cache()));
   }

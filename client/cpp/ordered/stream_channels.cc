@@ -108,15 +108,12 @@ class CudaStreamChannels::State {
     });
   }
 
-  absl::StatusOr<bool> LaunchMapped(const LayerRef& layer, MappedOp& op,
-                                    const CallOptions& options) {
-    {
-      // First, as another thread may find this call's failure before the launch has returned.
-      const std::lock_guard lock(mutex_);
-      owed_.try_emplace(std::this_thread::get_id());
-      used_ = true;
-    }
-    return mapped_.Launch(layer, op, options);
+  // For a call of this thread, whose failure another may find before the launch has returned.
+  MappedLaunches& BeginMapped() {
+    const std::lock_guard lock(mutex_);
+    owed_.try_emplace(std::this_thread::get_id());
+    used_ = true;
+    return mapped_;
   }
 
   // `for_op` says that the check precedes an op, and is not Client::Check.
@@ -345,7 +342,11 @@ absl::Status CudaStreamChannels::Enqueue(const OrderedCall& call) {
 absl::StatusOr<bool> CudaStreamChannels::LaunchMapped(const LayerRef& layer, MappedOp& op,
                                                       const CallOptions& options) {
   if (owner_.forked()) return ForkedError();
-  return state_->LaunchMapped(layer, op, options);
+  return state_->BeginMapped().Launch(layer, op, options);
+}
+
+absl::Status CudaStreamChannels::LaunchIndexer(IndexerCall call, const CallOptions& options) {
+  return owner_.forked() ? ForkedError() : state_->BeginMapped().LaunchIndexer(call, options);
 }
 
 absl::StatusOr<bool> CudaStreamChannels::MapLayer(const LayerRef& layer, int ordinal,

@@ -25,6 +25,7 @@ class CudaStreamChannels final : public StreamChannels {
   absl::Status Enqueue(const OrderedCall& call) override;
   absl::StatusOr<bool> LaunchMapped(const LayerRef& layer, MappedOp& op,
                                     const CallOptions& options) override;
+  absl::Status LaunchIndexer(IndexerCall call, const CallOptions& options) override;
   absl::StatusOr<bool> MapLayer(const LayerRef& layer, int ordinal, Timeout timeout) override;
   absl::Status Check() override;
   absl::Status CheckEarlierCalls() override;

@@ -5,8 +5,10 @@
 #define EXPERTD_CLIENT_CPP_TRANSPORT_STREAM_CHANNELS_H_
 
 #include <memory>
+#include <variant>
 
 #include "absl/status/statusor.h"
+#include "expertd/indexer.h"
 #include "expertd/ops.h"
 
 namespace expertd {
@@ -15,6 +17,9 @@ inline namespace api {
 class Region;
 class MappedOp;
 struct OrderedCall;
+
+// The ops that a frontend can launch on a cache in its own GPU memory.
+using IndexerCall = std::variant<const IndexerKQuantAndCacheArgs*, const IndexerSelectArgs*>;
 
 // Thread-safe.
 class StreamChannels {
@@ -25,6 +30,7 @@ class StreamChannels {
   // Launches the op from this process, or is false if the daemon is to serve it.
   virtual absl::StatusOr<bool> LaunchMapped(const LayerRef& layer, MappedOp& op,
                                             const CallOptions& options) = 0;
+  virtual absl::Status LaunchIndexer(IndexerCall call, const CallOptions& options) = 0;
   // See Client::MapLayer.
   virtual absl::StatusOr<bool> MapLayer(const LayerRef& layer, int ordinal, Timeout timeout) = 0;
   // See Client::Check.

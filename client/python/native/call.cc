@@ -139,6 +139,11 @@ void Call::Bind(nb::handle objects, Access access, std::span<const Field> fields
   }
 }
 
+void Call::UseCacheInPlace() {
+  own_cache_ = true;
+  unstaged_ &= ~1U;
+}
+
 bool Call::Place(Imported& imported) {
   Tensor& tensor = imported.tensor;
   // It travels inline, and its address is never read.
@@ -210,7 +215,7 @@ uint32_t Call::RunOp(const nb::dict& options,
       const absl::Status enqueued = Interruptibly([&] { return op(parsed.call).status(); });
       scratch.Rethrow();
       if (enqueued.ok() || captured || absl::IsDeadlineExceeded(enqueued) ||
-          IsEarlierFailure(enqueued) || IsMappingRefusal(enqueued)) {
+          IsEarlierFailure(enqueued) || IsMappingRefusal(enqueued) || own_cache_) {
         Check(enqueued);
         return 0;
       }
@@ -221,6 +226,12 @@ uint32_t Call::RunOp(const nb::dict& options,
       Check(absl::UnimplementedError(
           absl::StrCat("the call cannot be captured in a CUDA graph: ", obstacle)));
     }
+  }
+  if (own_cache_) {
+    const char* const obstacle = Obstacle(parsed.call);
+    Check(absl::InvalidArgumentError(absl::StrCat(
+        "cache is not in a region of this client, so the call must be stream-ordered",
+        obstacle == nullptr ? ": pass stream_ordered=True" : ", but ", obstacle ? obstacle : "")));
   }
   if (unstaged_ != 0) return unstaged_;
   Client::Result result;

@@ -34,6 +34,10 @@ class Call {
   // Fills each field from the object at its position, which may be None or a Remote.
   void Bind(nanobind::handle objects, Access access, std::span<const Field> fields);
 
+  // The first object bound is a cache in the caller's own CUDA memory. It is never staged, so the
+  // call is mapped or fails.
+  void UseCacheInPlace();
+
   // Bit i is set if the i-th object bound has to be staged before the call can run.
   uint32_t unstaged() const { return unstaged_; }
   // Set besides for a stream-ordered call, which only needs those objects to be dense.
@@ -62,6 +66,7 @@ class Call {
   uint32_t dense_cuda_ = 0;           // Of those, the ones that a stream can copy.
   std::optional<CudaStream> stream_;  // Of the first CUDA tensor that names one.
   bool all_on_stream_ = true;
+  bool own_cache_ = false;
   bool writes_callers_region_ = false;  // And not only staging regions.
   std::vector<std::pair<const Region*, std::optional<void*>>> streams_;
 };

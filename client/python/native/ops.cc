@@ -74,6 +74,8 @@ void BindTensors(Call& call, nb::handle inputs, nb::handle outputs, Args& args) 
   call.Bind(outputs, Access::kWrite, FieldsOf(typename Op::Outputs(), args));
   if constexpr (kHasCache) {
     if (args.cache.blocks.region) return;
+    if (Op::kCache == op_table::Cache::kStoresKeys && args.cache.blocks.cuda)
+      return call.UseCacheInPlace();
     Check(absl::InvalidArgumentError(
         "cache is not in a region of this client, but it is used in place and must be: make it "
         "with Client.indexer_cache, or over a Unix socket with Client.empty"));

@@ -94,10 +94,7 @@ absl::Status Decode(const v1::IndexerSelectRequest& request, v1::IndexerSelectRe
   Decoder decoder(request, response, args, call);
   decoder.Output(args.indices, {EXPERTD_I32, {args.q.shape[0], request.top_k()}});
   ops::CheckTopK(request.top_k(), args.indices, decoder.check());
-  if (args.max_keys == 0) {
-    args.max_keys =
-        Present(args.mask) ? args.mask.shape[1] : ops::TableKeys(args.block_table, args.cache);
-  }
+  if (args.max_keys == 0) args.max_keys = ops::DefaultMaxKeys(args);
   args.scratch_budget = call.daemon().indexer_scratch_bytes;
   return call.SetStep(args);
 }

@@ -13,7 +13,10 @@ namespace expertd {
 inline namespace api {
 
 struct IndexerCache {
-  Tensor blocks;  // [blocks, P, a key's bytes] u8, in a region of the device that runs the call
+  // [blocks, P, a key's bytes] u8, in a region of the device that runs the call. For stream-ordered
+  // calls of IndexerSelect and IndexerKQuantAndCache it may be any CUDA memory: they are then
+  // mapped.
+  Tensor blocks;
   DType format = DType::kF8E4m3fn;  // Any float dtype, or kU8 for MXFP4.
   bool preshuffled = false;
 };

@@ -83,7 +83,10 @@ class IndexerCache(NamedTuple):
     """A paged key cache. Its bare `blocks` stand for one with the defaults."""
 
     blocks: RemoteBlocks | Array
-    """uint8 [blocks, P, a key's bytes], from `Client.indexer_cache` or `Client.empty`."""
+    """uint8 [blocks, P, a key's bytes], from `Client.indexer_cache` or `Client.empty`.
+
+    Stream-ordered calls that store or select also take any CUDA tensor.
+    """
     format: DType = "float8_e4m3fn"
     """A float dtype, or "mxfp4"."""
     preshuffled: bool = False
