@@ -6,9 +6,9 @@ import json
 import logging
 import os
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from expertd import _programs
 from expertd._client import Client
@@ -19,6 +19,7 @@ from expertd.integrations._safetensors import is_of_routed_experts, tensors_in
 
 _VIEW_INDEX = "frontend.safetensors.index.json"
 _logger = logging.getLogger("expertd")
+_Tensor = TypeVar("_Tensor")
 
 
 def _quantisation_of(config: dict[str, Any]) -> dict[str, Any] | None:
@@ -75,6 +76,13 @@ class Checkpoint:
         for name, stamp in self._stamps.items():
             if _stamp(self.folder / name) != stamp:
                 raise Error("ABORTED", f"{self.folder / name} was changed while it was read")
+
+    def without_experts(
+        self, weights: Iterable[tuple[str, _Tensor]]
+    ) -> Iterator[tuple[str, _Tensor]]:
+        """The tensors are views of mapped files: one that is dropped was never read."""
+        yield from ((name, tensor) for name, tensor in weights if not is_of_routed_experts(name))
+        self.check_unchanged()
 
     def bind(self, client: Client, config: str) -> dict[int, Remote]:
         """The layers of the model that `find` gives, by number."""

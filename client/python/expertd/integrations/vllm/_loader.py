@@ -25,8 +25,7 @@ from expertd._core._types import Error, Model
 from expertd.integrations import _files
 from expertd.integrations._checkpoint import Checkpoint
 from expertd.integrations._daemon import DaemonLayer
-from expertd.integrations._safetensors import is_of_routed_experts
-from expertd.integrations.vllm import _check, _layers, _lora, _ranks
+from expertd.integrations.vllm import _check, _indexer, _layers, _lora, _ranks
 from expertd.integrations.vllm._connection import Daemon
 from expertd.integrations.vllm._graphs import fit_graphs
 from expertd.integrations.vllm._memory import memory_taken
@@ -38,14 +37,6 @@ _logger = init_logger("vllm.plugins.expertd")
 def install() -> None:
     for load_format in LOAD_FORMATS:
         register_model_loader(load_format)(ExpertdLoader)
-
-
-def _without_experts(
-    weights: Iterator[tuple[str, torch.Tensor]], checkpoint: Checkpoint
-) -> Iterator[tuple[str, torch.Tensor]]:
-    # The tensors are views of mapped files: one that is dropped was never read.
-    yield from ((name, tensor) for name, tensor in weights if not is_of_routed_experts(name))
-    checkpoint.check_unchanged()
 
 
 def _is_draft(vllm_config: Any, model_config: Any) -> bool:
@@ -101,6 +92,8 @@ class ExpertdLoader(DefaultModelLoader):
             shard = (held.shard, held.shards)
             return DaemonLayer(daemon, held.fingerprint, info, device, rank, shard)
 
+        if getattr(model_config.hf_text_config, "index_topk", None):
+            _indexer.take_over(vllm_config, daemon, device)
         get_model_cls(model_config)  # Imports the model's own kind of RoutedExperts, if it has one.
         with _layers.built_from(layer):
             model = super().create_model(vllm_config, model_config, prefix)
@@ -193,7 +186,7 @@ class ExpertdLoader(DefaultModelLoader):
         # Left unset, it reads whole files ahead on a network file system.
         self.load_config.safetensors_load_strategy = "lazy"
         self._spared = model_config.model  # `weights` picks its files once it is iterated.
-        return _without_experts(weights, checkpoint)
+        return checkpoint.without_experts(weights)
 
     def _prepare_weights(
         self,

@@ -1,0 +1,212 @@
+"""vLLM's sparse-attention indexer on expertd's kernels, which the worker launches itself.
+
+Models with such an indexer call `sparse_attn_indexer`, as a function or as a torch op. Both are
+replaced. A call of a kind that the kernels do not take, such as one on an FP4 cache or on a rank's
+part of the keys, goes on to vLLM's own function.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import os
+import sys
+import warnings
+import weakref
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from vllm.compilation.breakable_cudagraph import eager_break_during_capture
+from vllm.config import CUDAGraphMode
+from vllm.forward_context import get_forward_context
+from vllm.logger import init_logger
+from vllm.platforms import current_platform
+from vllm.utils import deep_gemm
+from vllm.utils.torch_utils import _resolve_layer_name, vllm_lib
+
+from expertd._core._types import Error
+from expertd.integrations import _steps
+from expertd.integrations._daemon import Daemon
+from expertd.integrations.vllm._indexer_rows import rows_of
+
+_logger = init_logger("vllm.plugins.expertd")
+
+# Those of vLLM 0.32 to 0.36. Any other might change what the function must do.
+_KNOWN_ARGUMENTS = frozenset(
+    """hidden_states k_cache_prefix kv_cache q_quant q_scale k weights quant_block_size scale_fmt
+    topk_tokens head_dim max_model_len total_seq_lens topk_indices_buffer skip_k_cache_insert
+    use_pcp pcp_shard_decode_requests dense_mha_metadata_layer_name use_fp4_cache dcp_rank
+    dcp_world_size cp_kv_cache_interleave_size skip_topk_buffer_clear candidate_blocks
+    candidate_block_size candidate_write topk_backend logits_dtype dcp_direct_topk_max_rows
+    """.split()  # noqa: SIM905
+)
+
+# By the id of an engine's table of layers, which each of its forward passes is given.
+_daemons: weakref.WeakValueDictionary[int, Daemon] = weakref.WeakValueDictionary()
+
+
+def take_over(vllm_config: Any, daemon: Daemon, device: torch.device) -> bool:
+    """Call it before the model is built. Returns whether the engine's indexers run on expertd."""
+    if reason := _why_not(daemon, device):
+        _logger.info("The indexer stays in vLLM: %s", reason)
+        return False
+    _install()
+    _daemons[id(vllm_config.compilation_config.static_forward_context)] = daemon
+    _logger.info("The indexer runs on expertd's kernels")
+    return True
+
+
+def _layer_module() -> Any:
+    """Imported late, as only models with an indexer need it."""
+    from vllm.model_executor.layers import sparse_attn_indexer
+
+    return sparse_attn_indexer
+
+
+def _mode() -> str:
+    mode = os.environ.get("EXPERTD_VLLM_INDEXER") or "auto"
+    if mode not in ("auto", "all", "off"):
+        raise Error("INVALID_ARGUMENT", f"EXPERTD_VLLM_INDEXER is {mode!r}, not auto, all or off")
+    return mode
+
+
+@functools.cache
+def _has_own_kernels() -> bool:
+    return bool(deep_gemm.has_deep_gemm() and current_platform.support_deep_gemm())
+
+
+def _why_not(daemon: Daemon, device: torch.device) -> str | None:
+    if _mode() == "off":
+        return "EXPERTD_VLLM_INDEXER is off"
+    if not current_platform.is_cuda():
+        return "it is not on an NVIDIA GPU"
+    if _mode() == "auto" and _has_own_kernels() and not current_platform.is_device_capability(90):
+        return "expertd's kernels are faster than DeepGEMM's only on Hopper"
+    parameters = inspect.signature(_layer_module().sparse_attn_indexer).parameters
+    if unknown := sorted(parameters.keys() - _KNOWN_ARGUMENTS):
+        return f"the plugin does not know its argument {unknown[0]}"
+    # This stores no key. It loads the kernels ahead of any capture, or says why it cannot.
+    key, cache = torch.zeros(1, 128, device=device), torch.empty(1, 1, 132, device=device).byte()
+    slot = torch.full((1,), -1, device=device)
+    try:
+        daemon.client.indexer_k_quant_and_cache(key, cache, slot, stream_ordered=True)
+    except Error as error:
+        return error.message
+    return None
+
+
+@functools.cache
+def _install() -> None:
+    layers = _layer_module()
+    stock = layers.sparse_attn_indexer
+    replacement = eager_break_during_capture(_replacement_of(inspect.unwrap(stock)))
+    for name, module in list(sys.modules.items()):
+        if name.startswith("vllm.") and vars(module).get("sparse_attn_indexer") is stock:
+            module.sparse_attn_indexer = replacement  # type: ignore[attr-defined]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        key = current_platform.dispatch_key
+        vllm_lib.impl("sparse_attn_indexer", replacement, key, allow_override=True)
+    if not _has_own_kernels():
+        from vllm.v1.attention.backends.mla import indexer as metadata
+
+        layers.has_deep_gemm = lambda: True  # The layer refuses to be built without.
+        metadata.has_deep_gemm = lambda: False  # It would plan DeepGEMM's launches for each step.
+
+
+def _replacement_of(stock: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    defaults = {name: each.default for name, each in inspect.signature(stock).parameters.items()}
+
+    @functools.wraps(stock)
+    def run(*args: Any, **kwargs: Any) -> torch.Tensor:
+        call = SimpleNamespace(**defaults | dict(zip(defaults, args, strict=False)) | kwargs)
+        context = get_forward_context()
+        daemon = _daemons.get(id(context.no_compile_layers))
+        # A profiling run has no metadata. vLLM's function then reserves more than expertd takes.
+        if daemon is None or not isinstance(context.attn_metadata, dict):
+            return stock(*args, **kwargs)
+        metadata = context.attn_metadata[_resolve_layer_name(call.k_cache_prefix)]
+        if not _takes(call, metadata):
+            return stock(*args, **kwargs)
+        buffer: torch.Tensor = call.topk_indices_buffer
+        try:
+            _run(daemon, call, metadata, selects=not _attends_densely(call, context))
+        except Error as error:
+            if not _steps.within():
+                raise
+            daemon.note(error)  # As in a MoE layer, the step runs on and its check reports it.
+            buffer.fill_(-1)
+        return buffer
+
+    return run
+
+
+def _takes(call: Any, metadata: Any) -> bool:
+    prefill, q = metadata.prefill, call.q_quant
+    return (
+        # Where a step only decodes, DeepGEMM is as fast, and vLLM launches less around it.
+        (prefill is not None or _mode() == "all" or not _has_own_kernels())
+        and q.dtype == torch.float8_e4m3fn
+        and call.q_scale is None
+        and q.shape[2] == call.quant_block_size == 128
+        and call.weights.dtype == torch.float32
+        and not (call.use_fp4_cache or call.use_pcp or call.dcp_world_size > 1)
+        and call.candidate_blocks is None
+        and not getattr(deep_gemm, "mqa_logits_use_mx_scales", bool)()
+        # In these, each rank scores some of the tokens. Under the second, it may as well score all.
+        and getattr(prefill, "shardq_gather_indices", None) is None
+        and (getattr(prefill, "row_shard_sizes", None) is None or not _has_own_kernels())
+    )
+
+
+def _attends_densely(call: Any, context: Any) -> bool:
+    """Whether the step is a short prefill whose attention reads no selection."""
+    name = _resolve_layer_name(call.dense_mha_metadata_layer_name)
+    if not name:
+        return False
+    attention, mode = context.attn_metadata.get(name), context.cudagraph_runtime_mode
+    if decide := getattr(_layer_module(), "should_skip_indexer_scoring", None):
+        return bool(decide(attention, mode))
+    return (
+        getattr(getattr(attention, "prefill", None), "use_dense_mha", False)
+        and getattr(attention, "num_decode_tokens", None) == 0
+        and mode != CUDAGraphMode.FULL
+        and not torch.cuda.is_current_stream_capturing()
+    )
+
+
+def _run(daemon: Daemon, call: Any, metadata: Any, *, selects: bool) -> None:
+    client, cache, buffer = daemon.client, call.kv_cache, call.topk_indices_buffer
+    new_keys: dict[str, Any] = {}
+    if not call.skip_k_cache_insert:
+        slots = metadata.slot_mapping  # k may have further rows, of padding.
+        new_keys = {"k": call.k[: len(slots)], "slot_mapping": slots}
+        new_keys["ue8m0"] = call.scale_fmt == "ue8m0"
+    parts = rows_of(metadata, cache.shape[1]) if selects else []
+    if new_keys and not parts:
+        client.indexer_k_quant_and_cache(cache=cache, **new_keys, stream_ordered=True)
+
+    tokens = call.hidden_states.shape[0]
+    covered = sum(part.end - part.start for part in parts)
+    whole = covered >= tokens and buffer.shape[1] == call.topk_tokens
+    if selects and not (whole or call.skip_topk_buffer_clear):
+        buffer[:tokens] = -1
+    for part in parts:
+        rows = slice(part.start, part.end)
+        client.indexer_select(
+            call.q_quant[rows],
+            call.weights[rows],
+            cache,
+            part.block_table,
+            part.cu_seq_lens,
+            part.seq_lens,
+            call.topk_tokens,
+            row_ends=part.row_ends,
+            max_keys=part.max_keys,
+            out=buffer[rows, : call.topk_tokens],
+            stream_ordered=True,
+            **new_keys,
+        )
+        new_keys = {}
