@@ -100,9 +100,43 @@ class Vllm:
         return list(result.outputs[0].token_ids)
 
 
+class Sglang:
+    """Its "logits" are log-probabilities."""
+
+    def __init__(self, model, options):
+        import sglang
+
+        defaults = {
+            "dtype": "bfloat16",
+            "skip_tokenizer_init": True,
+            "disable_radix_cache": True,
+            "context_length": 512,
+            "max_total_tokens": 2048,
+            "max_running_requests": 4,
+            "grammar_backend": "none",
+            "log_level": "info",
+        }
+        self.engine = sglang.Engine(model_path=model, **defaults | options)
+        self.vocabulary = list(range(self.engine.tokenizer_manager.model_config.vocab_size))
+
+    def _run(self, prompt, count, **options):
+        sampling = {"temperature": 0, "max_new_tokens": count, "ignore_eos": True}
+        return self.engine.generate(input_ids=prompt, sampling_params=sampling, **options)
+
+    def logits(self, tokens):
+        wanted = {"logprob_start_len": 0, "token_ids_logprob": self.vocabulary}
+        found = self._run(tokens, 1, return_logprob=True, **wanted)["meta_info"]
+        rows = found["input_token_ids_logprobs"][1:] + found["output_token_ids_logprobs"]
+        return torch.tensor([[value for value, *_ in row] for row in rows])
+
+    def generate(self, prompt, count):
+        return self._run(prompt, count)["output_ids"]
+
+
 def main(engine, model, job, result):
     job = json.loads(Path(job).read_text())
-    frontend = {"transformers": Transformers, "vllm": Vllm}[engine](model, job["options"])
+    kinds = {"transformers": Transformers, "vllm": Vllm, "sglang": Sglang}
+    frontend = kinds[engine](model, job["options"])
     Path(result).with_suffix(".ready").touch()
     sys.stdin.read()
     start = time.monotonic()

@@ -6,6 +6,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
+import expertd
+
 ROOT = Path(__file__).parents[2]
 REQUIREMENTS = ROOT / "tests/requirements-vllm.txt"
 
@@ -22,6 +26,19 @@ def install_vllm():
         subprocess.run([*install, "-r", REQUIREMENTS, "--override", REQUIREMENTS], check=True)
         shutil.copy(REQUIREMENTS, stamp)
     return python
+
+
+def record_entry_points(site):
+    """Fills the folder with the entry points that pip would record for the package under test."""
+    tomllib = pytest.importorskip("tomllib", reason="the engines need Python 3.11")
+    groups = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"]
+    record = site / f"expertd-{expertd.__version__}.dist-info"
+    record.mkdir()
+    (record / "METADATA").write_text(f"Name: expertd\nVersion: {expertd.__version__}\n")
+    with (record / "entry_points.txt").open("w") as file:
+        for group, points in groups.items():
+            print(f"[{group}]", *map(" = ".join, points.items()), sep="\n", file=file)
+    return site
 
 
 def install_over(python, requirements, finish=lambda site: None):

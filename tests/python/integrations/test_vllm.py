@@ -24,7 +24,7 @@ from mock_hub import EXPERT_SHARDS, OWN_SHARD, MockHub, shard_apart
 from safetensors.torch import load_file, save_file
 from sharing import Engine, Job, check_sharing, distance
 from transformers_models import MORE_CASES
-from vllm_environment import ROOT, install_vllm
+from vllm_environment import ROOT, install_vllm, record_entry_points
 
 import expertd
 
@@ -49,17 +49,7 @@ FOR_VLLM = {
 
 @pytest.fixture(scope="module")
 def vllm(tmp_path_factory):
-    """vLLM, and the package under test with the entry points that pip would record for it."""
-    tomllib = pytest.importorskip("tomllib", reason="vLLM needs Python 3.11")
-    python = install_vllm()
-    site = tmp_path_factory.mktemp("site")
-    groups = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"]
-    record = site / f"expertd-{expertd.__version__}.dist-info"
-    record.mkdir()
-    (record / "METADATA").write_text(f"Name: expertd\nVersion: {expertd.__version__}\n")
-    with (record / "entry_points.txt").open("w") as file:
-        for group, points in groups.items():
-            print(f"[{group}]", *map(" = ".join, points.items()), sep="\n", file=file)
+    python, site = install_vllm(), record_entry_points(tmp_path_factory.mktemp("site"))
     variables = {
         "VLLM_CACHE_ROOT": str(python.parents[1] / "cache"),
         "VLLM_NO_USAGE_STATS": "1",

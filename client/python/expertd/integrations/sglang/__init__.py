@@ -1,0 +1,1 @@
+"""expertd's plugin for SGLang. docs/vllm.md describes it."""
