@@ -135,6 +135,7 @@ absl::Status JoinPeers(ModelLayer& layer) {
   const std::vector<const ModelLayer*> shares = layer.shares();
   const auto stages = [&](CachedStages CachedLayer::* kind) {
     std::vector<SpreadStages::Share> parts;
+    parts.reserve(shares.size());
     for (const ModelLayer* const share : shares) {
       parts.push_back({&share->device(), share->view.routed, share->view.first_expert,
                        share->cached == nullptr ? nullptr : &(*share->cached.*kind)});
