@@ -1,5 +1,6 @@
 // Presents each op as one kernel for each instruction set.
 
+#include <algorithm>
 #include <array>
 #include <string>
 #include <type_traits>
@@ -147,10 +148,12 @@ struct ByteTiles {
   }
 };
 
+using AmxTerms = ByteTiles<kAmxTerms, EXPERTD_QUANTISES_NOTHING>;
+
 // They come first.
 constexpr std::array kByteTiles = {
     ByteTiles<kAmxInt8, EXPERTD_QUANTISES_TO_INT8>::Kernel("cpu.fused_moe.amx_int8"),
-    ByteTiles<kAmxTerms, EXPERTD_QUANTISES_NOTHING>::Kernel("cpu.fused_moe.amx_terms")};
+    AmxTerms::Kernel("cpu.fused_moe.amx_terms")};
 #else
 constexpr std::array<ExpertdKernel, 0> kByteTiles = {};
 #endif
@@ -161,7 +164,18 @@ struct Op {
 
   template <size_t kRank>
   static uint64_t Scratch(const ExpertdDevice* device, const void* args) {
-    return ScratchBytes(Unwrap(device), Own(*static_cast<const Args*>(args), *kIsas[kRank]));
+    const uint64_t bytes =
+        ScratchBytes(Unwrap(device), Own(*static_cast<const Args*>(args), *kIsas[kRank]));
+#if defined(__x86_64__)
+    // A workspace that is reserved for a long call must also hold shorter ones. Those may run
+    // amx_terms, which needs megabytes for each thread.
+    if constexpr (std::is_same_v<Args, ExpertdFusedMoeArgs>) {
+      ExpertdError reason;
+      if (kIsas[kRank] == &kAmx && AmxTerms::Supports(device, args, &reason) == EXPERTD_OK)
+        return std::max(bytes, AmxTerms::Scratch(device, args));
+    }
+#endif
+    return bytes;
   }
 
   template <size_t kRank>

@@ -1,8 +1,9 @@
-// What the conformance table cannot see of AMX's kernels with INT8 activations.
+// What the conformance table cannot see of AMX's products of bytes.
 
 #include <algorithm>
 #include <cmath>
 #include <random>
+#include <string_view>
 #include <vector>
 
 #include "gtest/gtest.h"
@@ -19,51 +20,82 @@ namespace {
 
 constexpr int64_t kHidden = 544, kWidth = 288;
 
-// One random INT4 expert. Gives [tokens, kHidden] for as many tokens as `x` has.
-std::vector<float> CallInt8(Device& device, std::vector<uint16_t> x) {
-  std::minstd_rand random(1);  // NOLINT(bugprone-random-generator-seed)
-  std::vector<uint8_t> codes(kHidden * kWidth / 2);
-  std::vector<uint16_t> scales(kHidden * kWidth / 32);
-  for (uint8_t& code : codes) code = random() >> 8;
-  for (uint16_t& scale : scales) scale = FloatToBf16(random() % 100 * 1e-4f - 3e-3f);
-  const auto matrix = [&](int64_t rows, int64_t columns) -> ExpertdMatrixSource {
-    return {.values = ops::DenseView(codes.data(), EXPERTD_U8, {rows, columns / 2}),
-            .scales = ops::DenseView(scales.data(), EXPERTD_BF16, {rows, columns / 32})};
-  };
-  Experts experts(device, {.experts = 1,
-                           .hidden = kHidden,
-                           .intermediate = kWidth,
-                           .dtype = EXPERTD_BF16,
-                           .gated = 1,
-                           .activation = {EXPERTD_SILU, INFINITY},
-                           .format = EXPERTD_WEIGHTS_INT4,
-                           .group_rows = 1,
-                           .group_columns = 32});
-  ExpertdError error;
-  EXPECT_EQ(experts.Allocate(&error), EXPERTD_OK) << error.message;
-  experts.Store(0, {matrix(kWidth, kHidden), matrix(kWidth, kHidden), matrix(kHidden, kWidth)});
+// One random INT4 expert, whose gate and up give no weight to the first `unweighted` inputs.
+class Expert {
+ public:
+  Expert(Device& device, int32_t group, int64_t unweighted = 0)
+      : device_(device),
+        experts_(device, {.experts = 1,
+                          .hidden = kHidden,
+                          .intermediate = kWidth,
+                          .dtype = EXPERTD_BF16,
+                          .gated = 1,
+                          .activation = {EXPERTD_SILU, INFINITY},
+                          .format = EXPERTD_WEIGHTS_INT4,
+                          .group_rows = 1,
+                          .group_columns = group}) {
+    std::minstd_rand random(1);  // NOLINT(bugprone-random-generator-seed)
+    std::vector<uint8_t> codes(kHidden * kWidth / 2);
+    std::vector<uint16_t> scales(kHidden * kWidth / 32);
+    for (uint8_t& code : codes) code = random() >> 8;
+    for (int64_t row = 0; row < kWidth; ++row)
+      std::fill_n(&codes[row * kHidden / 2], unweighted / 2, 0x88);
+    for (uint16_t& scale : scales) scale = FloatToBf16(random() % 100 * 1e-4f - 3e-3f);
+    const auto matrix = [&](int64_t rows, int64_t columns) -> ExpertdMatrixSource {
+      return {
+          .values = ops::DenseView(codes.data(), EXPERTD_U8, {rows, columns / 2}),
+          .scales = ops::DenseView(scales.data(), EXPERTD_BF16, {rows, CeilDiv(columns, group)})};
+    };
+    ExpertdError error;
+    EXPECT_EQ(experts_.Allocate(&error), EXPERTD_OK) << error.message;
+    experts_.Store(0, {matrix(kWidth, kHidden), matrix(kWidth, kHidden), matrix(kHidden, kWidth)});
+  }
 
-  const int64_t tokens = std::ssize(x) / kHidden;
-  std::vector<float> weights(tokens, 1), out(x.size());
-  std::vector<int32_t> ids(tokens);
-  ExpertdStatusRecord status;  // No id is bad, so it is never read.
-  const ExpertdMoeSegment segment = {
-      .x = ops::DenseView(x.data(), EXPERTD_BF16, {tokens, kHidden}),
-      .topk_weights = ops::DenseView(weights.data(), EXPERTD_F32, {tokens, 1}),
-      .topk_ids = ops::DenseView(ids.data(), EXPERTD_I32, {tokens, 1}),
-      .out = ops::DenseView(out.data(), EXPERTD_F32, {tokens, kHidden}),
-      .status = &status};
-  const ExpertdMoeSegment* const segments[] = {&segment};
-  const FusedMoeCall call({.experts = reinterpret_cast<const ExpertdExperts*>(&experts),
-                           .segments = segments,
-                           .segment_count = 1,
-                           .global_experts = 1},
-                          kAmxInt8);
-  Pages scratch;
-  EXPECT_EQ(MapPages(ScratchBytes(device, call), &scratch, &error), EXPERTD_OK) << error.message;
-  Run(device, call, scratch.get());
-  return out;
-}
+  // Gives [tokens, kHidden] for as many tokens as `x` has.
+  std::vector<float> Call(const Isa& isa, std::vector<uint16_t> x) {
+    const int64_t tokens = std::ssize(x) / kHidden;
+    std::vector<float> weights(tokens, 1), out(x.size());
+    std::vector<int32_t> ids(tokens);
+    ExpertdStatusRecord status;  // No id is bad, so it is never read.
+    const FusedMoeCall call(
+        Args({.x = ops::DenseView(x.data(), EXPERTD_BF16, {tokens, kHidden}),
+              .topk_weights = ops::DenseView(weights.data(), EXPERTD_F32, {tokens, 1}),
+              .topk_ids = ops::DenseView(ids.data(), EXPERTD_I32, {tokens, 1}),
+              .out = ops::DenseView(out.data(), EXPERTD_F32, {tokens, kHidden}),
+              .status = &status}),
+        isa);
+    Pages scratch;
+    ExpertdError error;
+    EXPECT_EQ(MapPages(ScratchBytes(device_, call), &scratch, &error), EXPERTD_OK) << error.message;
+    Run(device_, call, scratch.get());
+    return out;
+  }
+
+  // What the module's kernel of that name asks for.
+  uint64_t Scratch(std::string_view name, int64_t tokens) {
+    const ExpertdFusedMoeArgs args =
+        Args({.x = ops::DenseView(nullptr, EXPERTD_BF16, {tokens, kHidden}),
+              .topk_ids = ops::DenseView(nullptr, EXPERTD_I32, {tokens, 1})});
+    const ExpertdKernel* const* kernel = Kernels(EXPERTD_OP_FUSED_MOE);
+    while ((*kernel)->name != name) ++kernel;
+    return (*kernel)->scratch_bytes(reinterpret_cast<const ExpertdDevice*>(&device_), &args);
+  }
+
+ private:
+  // Valid until the next call.
+  ExpertdFusedMoeArgs Args(const ExpertdMoeSegment& segment) {
+    segment_ = segment;
+    return {.experts = reinterpret_cast<const ExpertdExperts*>(&experts_),
+            .segments = &segments_,
+            .segment_count = 1,
+            .global_experts = 1};
+  }
+
+  Device& device_;
+  Experts experts_;
+  ExpertdMoeSegment segment_ = {};
+  const ExpertdMoeSegment* const segments_ = &segment_;
+};
 
 std::vector<uint16_t> Tokens(int64_t count) {
   std::minstd_rand random(2);  // NOLINT(bugprone-random-generator-seed)
@@ -72,7 +104,21 @@ std::vector<uint16_t> Tokens(int64_t count) {
   return x;
 }
 
-class Int8Activations : public testing::Test {
+// The largest relative error of a token.
+double WorstError(const std::vector<float>& out, const std::vector<float>& expected) {
+  double worst = 0;
+  for (size_t first = 0; first < out.size(); first += kHidden) {
+    double apart = 0, size = 0;
+    for (size_t i = first; i < first + kHidden; ++i) {
+      apart += std::pow(out[i] - expected[i], 2);
+      size += std::pow(expected[i], 2);
+    }
+    worst = std::max(worst, std::sqrt(apart / size));
+  }
+  return worst;
+}
+
+class ByteTiles : public testing::Test {
  protected:
   void SetUp() override {
     const std::string& refusal = alone_.choice.Refusal(kAmx);
@@ -82,24 +128,57 @@ class Int8Activations : public testing::Test {
   Device alone_{nullptr, {{AllowedCpus(), 1}}};
 };
 
-TEST_F(Int8Activations, BitsDependOnNeitherThreadsNorBatch) {
-  const std::vector<float> expected = CallInt8(alone_, Tokens(200));
+TEST_F(ByteTiles, BitsDependOnNeitherThreadsNorBatch) {
   Device device(nullptr, {{AllowedCpus(), 5}});
-  for (const int64_t tokens : {1, 17, 70}) {
-    const std::vector<float> out = CallInt8(device, Tokens(tokens));
-    EXPECT_TRUE(std::equal(out.begin(), out.end(), expected.begin())) << tokens << " tokens";
+  for (const auto& [isa, group] : {std::pair(&kAmxInt8, 32), std::pair(&kAmxTerms, 128)}) {
+    std::vector<uint16_t> x = Tokens(200);
+    x[20 * kHidden] = FloatToBf16(1e4f);  // Its third term is multiplied for its neighbours too.
+    const std::vector<float> expected = Expert(alone_, group).Call(*isa, x);
+    for (const int64_t tokens : {70, 17, 1}) {
+      x.resize(tokens * kHidden);
+      const std::vector<float> out = Expert(device, group).Call(*isa, x);
+      EXPECT_TRUE(std::equal(out.begin(), out.end(), expected.begin()))
+          << isa->name << ", " << tokens << " tokens";
+    }
   }
 }
 
-TEST_F(Int8Activations, AnInputThatIsNotFiniteSpoilsItsOwnTokenAlone) {
-  for (const float bad : {NAN, -INFINITY}) {
-    std::vector<uint16_t> x(2 * kHidden);
-    x[kHidden - 1] = FloatToBf16(bad);
-    const std::vector<float> out = CallInt8(alone_, x);
-    EXPECT_TRUE(
-        std::all_of(out.begin(), out.begin() + kHidden, [](float v) { return std::isnan(v); }));
-    EXPECT_EQ(std::count(out.begin() + kHidden, out.end(), 0.0f), kHidden);
+TEST_F(ByteTiles, AnInputThatIsNotFiniteSpoilsItsOwnTokenAlone) {
+  Expert expert(alone_, 128);
+  for (const Isa* isa : {&kAmxInt8, &kAmxTerms}) {
+    for (const float bad : {NAN, -INFINITY}) {
+      std::vector<uint16_t> x(2 * kHidden);
+      x[kHidden - 1] = FloatToBf16(bad);
+      const std::vector<float> out = expert.Call(*isa, x);
+      EXPECT_TRUE(
+          std::all_of(out.begin(), out.begin() + kHidden, [](float v) { return std::isnan(v); }));
+      EXPECT_EQ(std::count(out.begin() + kHidden, out.end(), 0.0f), kHidden);
+    }
   }
+}
+
+TEST_F(ByteTiles, AnOutlierThatCarriesNoWeightSparesItsNeighbours) {
+  Expert expert(alone_, 128, /*unweighted=*/2);
+  for (const float outlier : {200.0f, 1e4f}) {  // With two terms, and with three.
+    std::vector<uint16_t> x = Tokens(8);
+    for (size_t i = 0; i < x.size(); i += kHidden) x[i] = FloatToBf16(outlier);
+    EXPECT_LT(WorstError(expert.Call(kAmxTerms, x), expert.Call(kAvx512Bf16, x)), 1e-2) << outlier;
+  }
+}
+
+TEST_F(ByteTiles, ABlockOfLargeInputsSparesTheNext) {
+  Expert expert(alone_, 128, /*unweighted=*/128);
+  std::vector<uint16_t> x = Tokens(8);
+  for (size_t i = 0; i < x.size(); ++i) {
+    if (i % kHidden < 128) x[i] = FloatToBf16(Bf16ToFloat(x[i]) * 1e4f);
+  }
+  EXPECT_LT(WorstError(expert.Call(kAmxTerms, x), expert.Call(kAvx512Bf16, x)), 1e-2);
+}
+
+TEST_F(ByteTiles, TheScratchOfALongCallHoldsAShorterOne) {
+  Device device(nullptr, {{AllowedCpus(), 5}});
+  Expert expert(device, 128);
+  EXPECT_GE(expert.Scratch("cpu.fused_moe.amx", 64), expert.Scratch("cpu.fused_moe.amx_terms", 63));
 }
 
 }  // namespace

@@ -4,12 +4,11 @@
 // scaled. So a slice of 256 inputs of a row has one scale, under which each input is some signed
 // bytes, its *terms*. Each term takes a pass through the tiles.
 //
-//   Quantising   One term, and the scales of a column's blocks are folded into its bytes, so a
-//   slice
-//                is a single pass. docs/ops.md has the arithmetic.
-//   Otherwise    Two terms, which keep 16 bits, and a third beside an outlier. No weight is
-//   rounded,
-//                so blocks with different scales take passes of their own.
+// amx_int8 has one term, and folds the scales of a column's blocks into its bytes, so a slice is a
+// single pass. docs/ops.md has the arithmetic.
+//
+// amx_terms has two terms, which keep 16 bits, and a third beside an outlier. It rounds no weight,
+// so blocks with different scales take passes of their own.
 //
 // The panels are those that other kernels read. A thread splits its rows once for a run of panels,
 // and decodes a slice of a panel once for all the rows. The registers are used as in amx.cc.
@@ -96,6 +95,21 @@ using SliceInputs = F32[kSliceDepth / kLanes];
   return surplus > 0;
 }
 
+// Whether a block's inputs are all far below the slice's largest. Its weights have scales of their
+// own, which may make up for that.
+[[gnu::always_inline]] inline bool HasFaintBlock(const SliceInputs& values, float largest) {
+  constexpr int kBlockVectors = kMaxBlockDepth / kLanes;
+  bool faint = false;
+#pragma GCC unroll 2
+  for (int first = 0; first < kSliceDepth / kLanes; first += kBlockVectors) {
+    F32 sizes = {};
+#pragma GCC unroll 8
+    for (int v = 0; v < kBlockVectors; ++v) sizes = Max(sizes, Abs(values[first + v]));
+    faint |= LaneBits(sizes != 0) != 0 && LaneBits(sizes >= largest / 128) == 0;
+  }
+  return faint;
+}
+
 // Inputs past the last are zero.
 template <typename Mode>
 void SplitRow(const void* row, Range inputs, __m512i places, int64_t r, TermSlice* terms) {
@@ -109,7 +123,9 @@ void SplitRow(const void* row, Range inputs, __m512i places, int64_t r, TermSlic
     sizes = Max(sizes, I32(Abs(values[v])));
   }
   const float largest = MaxLanes(F32(Min(sizes, SplatInt(FloatBits(INFINITY)))));
-  const int count = Mode::kQuantises ? 1 : HasOutlier(values, largest) ? 3 : 2;
+  int count = 1;
+  if (!Mode::kQuantises)
+    count = HasOutlier(values, largest) || HasFaintBlock(values, largest) ? 3 : 2;
   terms[Mode::kMostTerms - 1].scales[r] = 0;
   float scale = std::isinf(largest) ? NAN : largest / 127, factor = 127 / largest;
   for (int term = 0; term < count; ++term, scale /= kTermRatio, factor = kTermRatio) {
