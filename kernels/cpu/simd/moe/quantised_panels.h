@@ -57,6 +57,8 @@ void MultiplyBlocks(BlockSlice& slice, const void* const* rows, PanelRow* sums) 
         }
       }
       reader.NextWords();
+      // Or else GCC works out their final values again after each block, in 30 instructions.
+      asm("" : "+r"(input), "+r"(prefetch));
     } while (input < end);
 #pragma GCC unroll 4
     for (int v = 0; v < kPanelVectors; ++v) {
