@@ -1,10 +1,12 @@
 #include "conformance/comparator.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 
 #include "absl/strings/str_cat.h"
 #include "conformance/compare.h"
+#include "kernels/abi/base/weight_formats.h"
 #include "kernels/ops/status_record.h"
 #include "kernels/reference/fused_moe.h"
 #include "kernels/reference/indexer/indexer.h"
@@ -22,6 +24,17 @@ std::vector<ExpertdExpertSource> Sources(const std::optional<Weights>& weights) 
   if (!weights) return sources;
   for (int64_t e = 0; e < weights->spec.experts; ++e) sources.push_back(weights->Source(e));
   return sources;
+}
+
+// With 4-bit weights a row's whole sum stays in the FP8 tensor cores, which keep about 14 bits. So
+// some values of h round the other way, and a large one moves its token by several percent. The
+// limit for one token is then also that for a call of one, and falls until there are 16.
+double QuantisingTolerance(const Problem& problem, ExpertdQuantising quantising, int64_t tokens) {
+  if (quantising != EXPERTD_QUANTISES_TO_FP8 ||
+      FormatTraitsOf(problem.routed->spec.format).bits != 4)
+    return kQuantisingTolerance;
+  const double judged = ops::ListTokens(problem.tokens, tokens).size();
+  return kQuantisingTolerance * std::max(1.0, 4 / std::sqrt(judged));
 }
 
 void RunReference(const ops::Step& step, const Problem& problem,
@@ -218,7 +231,8 @@ absl::Status Comparator::CompareOutput(size_t index, const Output& output,
     case Rule::kExperts:
       if (outcome.quantising != EXPERTD_QUANTISES_NOTHING && !calls_[index].deferred) {
         return Near(actual, SolveQuantised(index, ops::Shape(actual), outcome.quantising),
-                    kQuantisingTolerance, problem_.tokens);
+                    QuantisingTolerance(problem_, outcome.quantising, actual.shape[0]),
+                    problem_.tokens);
       }
       return Near(
           actual, output.expected,

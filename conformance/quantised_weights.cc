@@ -120,6 +120,11 @@ QuantisedStack RandomStack(Arena& arena, const Quantisation& how, ops::Dims shap
   } else {
     stack.matrix = arena.Ints(EXPERTD_I32, {experts, rows, columns / 8}, word);
   }
+  for (int64_t row = 0; how.huge_scale_of_zeros && row < experts * rows; ++row) {
+    ops::StoreInt(stack.scales, {row / rows, row % rows, 1}, 240);
+    for (int64_t byte = group_columns / 2; byte < group_columns; ++byte)
+      ops::StoreInt(stack.matrix, {row / rows, row % rows, byte}, 0x80);
+  }
   if (how.zero_points) {
     stack.zeros = how.packed ? arena.Ints(EXPERTD_I32, {experts, rows / 8, across}, word)
                              : arena.Ints(EXPERTD_U8, grid, below(16));

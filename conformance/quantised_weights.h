@@ -28,7 +28,9 @@ struct Quantisation {
   bool packed = false;                // FP4 in blocks; INT4 and its zero points in i32.
   ExpertdDType scales = EXPERTD_F32;  // Where the format's are floats.
   Fp8Values values = Fp8Values::kBalanced;
-  bool zero_scales = false;    // One in four; the smallest there is for E8M0. One global scale too.
+  bool zero_scales = false;  // One in four; the smallest there is for E8M0. One global scale too.
+  // E8M0: each row's second group is zeros under a huge scale, as padding may be.
+  bool huge_scale_of_zeros = false;
   bool global_halves = false;  // w13 has a global scale for each projection.
   bool act_order = false;      // No RPC can store such experts.
 };

@@ -142,7 +142,8 @@ void AddWidths(Table& table) {
   }
 }
 
-// Activations are quantised only where both widths are multiples of 128, and tokens are many.
+// FP8 weights take quantised activations only where both widths are multiples of 128, and tokens
+// are many.
 void AddQuantisedOptions(Table& table, const Format& format) {
   const auto add = [&](const char* what, void (*change)(FusedMoe&)) {
     FusedMoe moe = Moe(format, 160, 128);
@@ -255,6 +256,13 @@ void AddActOrder(Table& table) {
   table.AddDirect("FusedMoe/quantised_int4_act_order_segments", moe);
 }
 
+// GEMMs count an MXFP4 row in units of its top scale.
+void AddTopScales(Table& table) {
+  FusedMoe moe = Moe(kMxfp4, 160, 128);
+  moe.weights.quantisation.huge_scale_of_zeros = true;
+  Add(table, kMxfp4, "huge_scale_of_zeros", moe, {5, 70});
+}
+
 void AddFp8Values(Table& table) {
   for (const auto& [what, values] : {std::pair{"subnormal", Fp8Values::kSubnormal},
                                      std::pair{"every_code", Fp8Values::kEveryCode}}) {
@@ -273,6 +281,7 @@ void AddQuantisedCases(Table& table) {
   AddWidths(table);
   for (const Format& format : kChief) AddQuantisedOptions(table, format);
   AddActOrder(table);
+  AddTopScales(table);
   AddFp8Values(table);
   AddSlices(table);
 }

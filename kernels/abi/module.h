@@ -39,7 +39,7 @@ typedef struct ExpertdStream ExpertdStream;
 typedef struct ExpertdGraph ExpertdGraph;
 
 typedef struct ExpertdDeviceOptions {
-  int32_t threads;  // Of a CPU device; 0 for as many as the process may use.
+  int32_t threads;  // Of a CPU device; 0 for one on each processor of the affinity mask.
   // The newest instruction set to use, in the module's own words ("avx2",
   // "sm_80"), or null for no cap. Borrowed for the call.
   const char* max_isa;

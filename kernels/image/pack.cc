@@ -1,7 +1,7 @@
 #include "kernels/image/pack.h"
 
 #include <algorithm>
-#include <array>
+#include <bit>
 #include <cmath>
 #include <cstring>
 
@@ -16,29 +16,19 @@ constexpr int kHalfColumns = kStepColumns / 2;
 constexpr float kLeastScale = 0x1p-80f;
 
 // What a source byte adds to a word as its pair p.
-using PairTable = std::array<std::array<uint32_t, 256>, 4>;
-
-// place(p, bit) is where, in 16 bits that hold four values, that bit of value p goes.
-template <typename Place>
-constexpr PairTable MakePairTable(Place place) {
-  PairTable table = {};
-  for (int p = 0; p < 4; ++p) {
-    for (uint32_t byte = 0; byte < 256; ++byte) {
-      for (int bit = 0; bit < 8; ++bit) {
-        table[p][byte] |= (byte >> bit & 1) << (bit / 4 * 16 + place(p, bit % 4));
-      }
-    }
-  }
-  return table;
+constexpr uint32_t PairBits(uint32_t byte, int p) {
+  return (byte % 16 | byte / 16 << 16) << 4 * NibbleOfPair(p);
 }
-
-constexpr PairTable kInt4Pairs = MakePairTable([](int p, int bit) { return 4 * p + bit; });
-constexpr PairTable kE2m1Pairs =
-    MakePairTable([](int p, int bit) { return kE2m1Bits[p][(bit + 1) % 4]; });
 
 template <typename T>
 const T* RowOf(const ExpertdTensor& tensor, int64_t row) {
   return static_cast<const T*>(tensor.data) + row * tensor.strides[0];
+}
+
+// As a place's scale in a record of 16-bit ones.
+void StoreOne(ExpertdDType dtype, char* record, int place) {
+  const uint16_t one = dtype == EXPERTD_BF16 ? 0x3f80 : 0x3c00;
+  std::memcpy(record + place * sizeof one, &one, sizeof one);
 }
 
 // One panel's parts of an image.
@@ -81,21 +71,23 @@ struct RowPacker {
     }
   }
 
-  // Half a step of 4-bit values, of which only the bits in `kept` of each lane's word are stored.
   // `half` counts through all of the panel's steps.
-  void Nibbles(const PairTable& table, int64_t half, uint32_t kept = ~0u) const {
-    const auto* from = RowOf<uint8_t>(source.values, row) + half * (kHalfColumns / 2);
+  const uint8_t* NibblesOf(int64_t half) const {
+    return RowOf<uint8_t>(source.values, row) + half * (kHalfColumns / 2);
+  }
+
+  // Half a step of 4-bit values. Of each lane's word, the bits outside `kept` are those of
+  // `others`.
+  void Nibbles(int64_t half, uint32_t kept = ~0u, uint32_t others = 0) const {
+    const uint8_t* const from = NibblesOf(half);
     char* const step = &image.weights[half / 2 * StepBytes(matrix.layout)];
     for (int t = 0; t < 4; ++t) {
-      const uint32_t word = kept & (table[0][from[t]] | table[1][from[4 + t]] |
-                                    table[2][from[8 + t]] | table[3][from[12 + t]]);
+      uint32_t word = 0;
+      for (int p = 0; p < 4; ++p) word |= PairBits(from[4 * p + t], p);
+      word = (word & kept) | (others & ~kept);
       std::memcpy(step + UnitOffset(matrix.layout, half % 2, 0, 4 * quad + t) + 4 * member, &word,
                   4);
     }
-  }
-
-  void FourBits(const PairTable& table) const {
-    for (int half = 0; half < matrix.columns / kHalfColumns; ++half) Nibbles(table, half);
   }
 
   // Scales and zero points that a record holds as they are given.
@@ -122,6 +114,42 @@ struct RowPacker {
     }
   }
 
+  // A group whose scale counts as zero is stored as weights of zero, under a scale of 1.
+  void Int4() const {
+    RowScales();
+    const uint16_t least =
+        spec.dtype == EXPERTD_BF16 ? std::bit_cast<uint32_t>(kLeastScale) >> 16 : 1;
+    for (int half = 0; half < matrix.columns / kHalfColumns; ++half) {
+      const int64_t group = matrix.GroupOf(half);
+      if ((RowOf<uint16_t>(source.scales, row)[group] & 0x7fff) >= least) {
+        Nibbles(half);
+        continue;
+      }
+      const uint32_t zero = matrix.zero_points ? RowOf<uint8_t>(source.zeros, row)[group]
+                                               : FormatTraitsOf(spec.format).default_zero;
+      Nibbles(half, /*kept=*/0, /*others=*/zero * 0x11111111);
+      StoreOne(spec.dtype, &image.scales[group * matrix.record_bytes], 4 * quad + member);
+    }
+  }
+
+  // Returns the row's top scale.
+  uint8_t Mxfp4() const {
+    const auto* scales = RowOf<uint8_t>(source.scales, row);
+    const int64_t halves = matrix.columns / kHalfColumns;
+    uint8_t top = 0;
+    for (int64_t half = 0; half < halves; ++half) {
+      Nibbles(half);
+      if (scales[half] > top && std::any_of(NibblesOf(half), NibblesOf(half + 1),
+                                            [](uint8_t pair) { return (pair & 0x77) != 0; }))
+        top = scales[half];
+    }
+    for (int64_t half = 0; half < halves; ++half) {
+      image.scales[half * matrix.record_bytes + 4 * quad + member] =
+          static_cast<char>(std::min(scales[half], top));
+    }
+    return top;
+  }
+
   // The decoder has no scale of zero, so the values under one are left as zeros.
   void Nvfp4() const {
     if (std::abs(source.global_scale) < kLeastScale) return;
@@ -132,9 +160,9 @@ struct RowPacker {
         const uint8_t scale = E4m3ToE5m3(scales[2 * half + i]);
         image.scales[half * matrix.record_bytes + 4 * (2 * quad + i) + member] =
             static_cast<char>(scale);
-        if (scale != 0) kept |= kE2m1Pairs[2 * i][0xff] | kE2m1Pairs[2 * i + 1][0xff];
+        if (scale != 0) kept |= 0x0f0f0f0fu << 4 * i;
       }
-      Nibbles(kE2m1Pairs, half, kept);
+      Nibbles(half, kept);
     }
   }
 };
@@ -154,6 +182,10 @@ void PackPanel(const ExpertdExpertsSpec& spec, const ImageMatrix& matrix,
     // GEMMs divide by these scales, so padding and groups of zeros get 1.
     constexpr float kOne = 1;
     for (int64_t at = 0; at < scale_bytes; at += 4) std::memcpy(&image.scales[at], &kOne, 4);
+  }
+  for (int64_t at = 0; spec.format == EXPERTD_WEIGHTS_INT4 && at < scale_bytes;
+       at += matrix.record_bytes) {
+    for (int place = 0; place < kPanelRows; ++place) StoreOne(spec.dtype, &image.scales[at], place);
   }
   if (spec.format == EXPERTD_WEIGHTS_NVFP4) {
     const float globals[] = {StoredGlobalScale(sources[0]), StoredGlobalScale(sources[1])};
@@ -176,12 +208,10 @@ void PackPanel(const ExpertdExpertsSpec& spec, const ImageMatrix& matrix,
         packer.Fp8();
         break;
       case EXPERTD_WEIGHTS_MXFP4:
-        packer.FourBits(kE2m1Pairs);
-        packer.RowScales();
+        matrix.TopScales(0, panel)[place] = packer.Mxfp4();
         break;
       case EXPERTD_WEIGHTS_INT4:
-        packer.FourBits(kInt4Pairs);
-        packer.RowScales();
+        packer.Int4();
         break;
       case EXPERTD_WEIGHTS_NVFP4:
         packer.Nvfp4();

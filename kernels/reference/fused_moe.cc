@@ -50,15 +50,17 @@ double Gated(const ExpertdActivation& activation, double gate, double up) {
   }
 }
 
-// Rounds the row to `dtype`, quantises it to `fp8`, and leaves the values that this stands for.
-void Quantise(ExpertdDType dtype, ExpertdDType fp8, Row& row) {
-  constexpr int64_t kGroup = 128;
-  const Quantizer quantizer = {fp8, kQueryEpsilon, /*ue8m0=*/false};
+// Rounds the row to `dtype`, quantises it by the format's rule, and leaves the values that this
+// stands for.
+void Quantise(ExpertdDType dtype, const FormatTraits& format, Row& row) {
+  const bool whole = format.activation_group == 0;
+  const int64_t group = whole ? std::ssize(row) : format.activation_group;
+  const Quantizer quantizer = {format.quantised_activations, kQueryEpsilon, /*ue8m0=*/whole};
   for (double& value : row) value = RoundTo(dtype, value);
-  for (int64_t first = 0; first < std::ssize(row); first += kGroup) {
-    const int64_t count = std::min<int64_t>(kGroup, std::ssize(row) - first);
-    uint8_t bytes[kGroup];
-    const double scale = quantizer.Quantize(&row[first], count, bytes);
+  std::vector<uint8_t> bytes(group);
+  for (int64_t first = 0; first < std::ssize(row); first += group) {
+    const int64_t count = std::min(group, std::ssize(row) - first);
+    const double scale = quantizer.Quantize(&row[first], count, bytes.data());
     for (int64_t i = 0; i < count; ++i)
       row[first + i] = DecodeFp8(quantizer.format, bytes[i]) * scale;
   }
@@ -96,11 +98,12 @@ std::vector<Row> RunExpert(const HostExperts& experts, int64_t expert, std::vect
   const ExpertdExpertsSpec& spec = experts.spec;
   const ExpertdExpertSource& s = experts.sources[expert];
   const auto quantise = [&](std::vector<Row>& rows) {
-    const ExpertdDType fp8 = FormatTraitsOf(spec.format).quantised_activations;
+    const FormatTraits& format = FormatTraitsOf(spec.format);
     for (Row& row : rows) {
       if (UsesInt8(experts)) QuantiseToInt8(spec.dtype, row);
-      if (experts.quantising == EXPERTD_QUANTISES_TO_FP8 && fp8 != EXPERTD_ABSENT)
-        Quantise(spec.dtype, fp8, row);
+      if (experts.quantising == EXPERTD_QUANTISES_TO_FP8 &&
+          format.quantised_activations != EXPERTD_ABSENT)
+        Quantise(spec.dtype, format, row);
     }
   };
   if (spec.act_order) {

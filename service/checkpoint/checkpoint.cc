@@ -227,15 +227,17 @@ ExpertdExpertsSpec Checkpoint::Spec(absl::Span<const StoredExpert> experts) cons
                       first.served);
 }
 
-ExpertdQuantising Checkpoint::DeclaredActivations() const {
-  const auto stores = [&](ExpertdWeightFormat format) {
-    return std::ranges::any_of(layers_, [&](const auto& entry) {
-      return entry.second.routed.front().up.encoding.format == format;
-    });
-  };
+// A checkpoint may mix formats, and declare other activations for each.
+ops::Rounding Checkpoint::RoundingOf(absl::Span<const StoredExpert> experts) const {
   const Schemes& schemes = settings_.schemes;
-  if (stores(EXPERTD_WEIGHTS_FP8) && !schemes.fp8_weights_only) return EXPERTD_QUANTISES_TO_FP8;
-  return schemes.int8_activations ? EXPERTD_QUANTISES_TO_INT8 : EXPERTD_QUANTISES_NOTHING;
+  const ExpertdWeightFormat stored =
+      experts.empty() ? EXPERTD_WEIGHTS_PLAIN : experts.front().up.encoding.format;
+  if (stored == EXPERTD_WEIGHTS_FP8
+          ? !schemes.fp8_weights_only
+          : FormatTraitsOf(stored).bits == 4 && schemes.four_bits_with_fp8)
+    return rounding_(EXPERTD_QUANTISES_TO_FP8);
+  const bool int8 = schemes.int8_activations && stored != EXPERTD_WEIGHTS_PLAIN;
+  return rounding_(int8 ? EXPERTD_QUANTISES_TO_INT8 : EXPERTD_QUANTISES_NOTHING);
 }
 
 // A router is never rounded: that would change which experts it picks.
@@ -284,10 +286,10 @@ ops::Layer Checkpoint::ReadLayer(const StoredLayer& layer, Converter& converter)
       .rms_epsilon = settings_.rms_epsilon,
       .routing = settings_.routing,
       .top_k = settings_.top_k,
-      .routed = {.spec = Spec(Routed(layer, held())), .rounding = rounding_},
+      .routed = {.spec = Spec(Routed(layer, held())), .rounding = RoundingOf(layer.routed)},
       .first_expert = held().first,
       .weight_on_input = settings_.family->router.weight_on_input,
-      .shared = {.spec = Spec(layer.shared), .rounding = rounding_},
+      .shared = {.spec = Spec(layer.shared), .rounding = RoundingOf(layer.shared)},
       .shared_gate = Dequantise(layer.shared_gate, ExactDType(layer.shared_gate), converter),
       .zero = ops::DenseView(&kZero, EXPERTD_I32, {1}),
       .shared_weight = shared_weight,

@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <map>
 #include <string>
 #include <vector>
@@ -59,10 +60,9 @@ class Checkpoint {
   // Of a layer's `routed` or `shared`, or some of them.
   ExpertdExpertsSpec Spec(absl::Span<const StoredExpert> experts) const;
 
-  // To what its settings quantise the experts' activations.
-  ExpertdQuantising DeclaredActivations() const;
-  // What ReadLayer gives the experts.
-  void set_rounding(ops::Rounding rounding) { rounding_ = rounding; }
+  // How ReadLayer lets the experts round, given to what its settings quantise their activations.
+  using RoundingRule = std::function<ops::Rounding(ExpertdQuantising declared)>;
+  void set_rounding(RoundingRule rule) { rounding_ = std::move(rule); }
 
   // All but the experts, whose handles are null.
   ops::Layer ReadLayer(const StoredLayer& layer, Converter& converter) const;
@@ -83,6 +83,7 @@ class Checkpoint {
   const std::string& router_fingerprint() const { return router_fingerprint_; }
 
  private:
+  ops::Rounding RoundingOf(absl::Span<const StoredExpert> experts) const;
   Checkpoint() = default;
   // Reads the settings and the router fingerprint. Returns all the tensors.
   absl::StatusOr<StoredTensors> OpenRouters(const std::filesystem::path& folder);
@@ -97,7 +98,7 @@ class Checkpoint {
   std::string router_fingerprint_;
   MoeSettings settings_ = {};
   ExpertdDType dtype_ = EXPERTD_ABSENT;
-  ops::Rounding rounding_;
+  RoundingRule rounding_ = [](ExpertdQuantising) { return ops::Rounding(); };
   Shard shard_;
   bool mtp_ = false;
   uint64_t dense_bytes_ = 0;

@@ -14,6 +14,7 @@ namespace {
 
 // Every GPU module keeps the 16-bit results of both products for each pick, and a little
 // bookkeeping. It cuts a call into batches whose results take at most kBatchBytes.
+template <bool kQuantises>
 uint64_t FusedMoeScratch(const ExpertdDevice* /*device*/, const void* untyped) {
   constexpr int64_t kBatchBytes = int64_t{3} << 29, kBookkeepingBytes = 32;
   const auto& args = *static_cast<const ExpertdFusedMoeArgs*>(untyped);
@@ -21,22 +22,27 @@ uint64_t FusedMoeScratch(const ExpertdDevice* /*device*/, const void* untyped) {
   const ExpertdTensor& ids = args.segments[0]->topk_ids;
   const Images images = LayOutImages(spec, nullptr);
   int64_t pick_bytes = 2 * (images.gate_up.outputs() + images.down.outputs()) + kBookkeepingBytes;
-  if (FormatTraitsOf(spec.format).quantised_activations != EXPERTD_ABSENT)
-    pick_bytes += CeilDiv(spec.hidden, ids.shape[1]);
+  // FP8 copies of x, and then of h.
+  if (kQuantises && FormatTraitsOf(spec.format).quantised_activations != EXPERTD_ABSENT)
+    pick_bytes += std::max(CeilDiv(spec.hidden, ids.shape[1]), spec.intermediate);
   return std::min(ids.shape[0] * ids.shape[1] * pick_bytes, kBatchBytes);
 }
 
-constexpr ExpertdKernel StatedKernel(decltype(ExpertdKernel::scratch_bytes) scratch_bytes) {
+constexpr ExpertdKernel StatedKernel(decltype(ExpertdKernel::scratch_bytes) scratch_bytes,
+                                     ExpertdQuantising quantising = EXPERTD_QUANTISES_NOTHING) {
   return {.name = "stated",
           .supports = [](const ExpertdDevice*, const void*, ExpertdError*) { return EXPERTD_OK; },
-          .scratch_bytes = scratch_bytes};
+          .scratch_bytes = scratch_bytes,
+          .quantises_activations = static_cast<uint8_t>(quantising)};
 }
 
 const ExpertdKernel* const* StatedKernels(ExpertdOp op) {
-  static constexpr ExpertdKernel kExperts = StatedKernel(FusedMoeScratch);
+  static constexpr ExpertdKernel kExperts = StatedKernel(FusedMoeScratch<false>);
+  static constexpr ExpertdKernel kQuantising =
+      StatedKernel(FusedMoeScratch<true>, EXPERTD_QUANTISES_TO_FP8);
   static constexpr ExpertdKernel kOther =
       StatedKernel([](const ExpertdDevice*, const void*) { return uint64_t{0}; });
-  static constexpr const ExpertdKernel* kLists[2][2] = {{&kOther}, {&kExperts}};
+  static constexpr const ExpertdKernel* kLists[2][3] = {{&kOther}, {&kQuantising, &kExperts}};
   return kLists[op == EXPERTD_OP_FUSED_MOE];
 }
 

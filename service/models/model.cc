@@ -134,7 +134,7 @@ absl::StatusOr<std::vector<OpenedModel>> OpenModels(absl::Span<const ModelSource
     EXPERTD_ASSIGN_OR_RETURN(Checkpoint checkpoint,
                              Checkpoint::Open(source.dir, options.dtype, options.shard, source.root,
                                               options.quantize, source.mtp));
-    checkpoint.set_rounding(options.RoundingFor(checkpoint.DeclaredActivations()));
+    checkpoint.set_rounding(std::bind_front(&ModelOptions::RoundingFor, options));
     std::string name = ValidUtf8(source.name.empty() ? checkpoint.name() : source.name);
     if (const auto twin = std::ranges::find(models, name, &OpenedModel::name);
         twin != models.end()) {

@@ -57,6 +57,7 @@ std::vector<Suite> Suites() {
       served("cpu_host_region", "cpu", Transport::kHostRegion, Door::kRing),
       direct("cuda", {modules, "cuda:0"}),
       direct("cuda_sm_80", {modules, "cuda:0", "sm_80"}),
+      direct("cuda_sm_89", {modules, "cuda:0", "sm_89"}),
       cached("cuda_cached", {modules, "cuda:0"}),
       served("cuda_inline", "cuda:0", Transport::kInline, Door::kUnary),
       served("cuda_host_region", "cuda:0", Transport::kHostRegion, Door::kStream),

@@ -19,12 +19,13 @@ namespace {
 
 using testing::ElementsAre;
 
-// One call on a layer of 128 gated experts, by default in Qwen3-30B's shape.
+// One call on a layer of gated experts, by default in Qwen3-30B's shape.
 struct Call {
   int64_t tokens;
   ExpertdWeightFormat format = EXPERTD_WEIGHTS_PLAIN;
   ExpertdDType dtype = EXPERTD_BF16;
   int64_t intermediate = 768;
+  int64_t experts = 128;
   ops::Rounding rounding = {EXPERTD_QUANTISES_TO_FP8};
 };
 
@@ -49,9 +50,9 @@ class CudaChoice : public testing::Test {
 
   // Valid until the next call.
   const ExpertdFusedMoeArgs& Args(const Call& call) {
-    constexpr int64_t kExperts = 128, kHidden = 2048, kTopK = 8;
+    constexpr int64_t kHidden = 2048, kTopK = 8;
     const ScaleGroups& groups = FormatTraitsOf(call.format).groups;
-    experts_ = {.spec = {.experts = kExperts,
+    experts_ = {.spec = {.experts = call.experts,
                          .hidden = kHidden,
                          .intermediate = call.intermediate,
                          .dtype = call.dtype,
@@ -67,7 +68,7 @@ class CudaChoice : public testing::Test {
     args_ = {.experts = &experts_,
              .segments = segments_,
              .segment_count = 1,
-             .global_experts = kExperts};
+             .global_experts = call.experts};
     return args_;
   }
 
@@ -120,40 +121,59 @@ class CudaChoice : public testing::Test {
 TEST_F(CudaChoice, OnHopper) {
   EXPECT_THAT(Ladder({}), ElementsAre("1 sliced", "3 mma_narrow", "257 wgmma"));
   EXPECT_THAT(Ladder({.format = EXPERTD_WEIGHTS_FP8}),
-              ElementsAre("1 sliced", "3 mma_thin", "129 mma_narrow", "257 wgmma_widening",
-                          "512 wgmma_fp8"));
+              ElementsAre("1 sliced", "3 mma_thin", "129 mma_narrow", "193 wgmma_fp8"));
   EXPECT_THAT(Ladder({.format = EXPERTD_WEIGHTS_MXFP4}),
-              ElementsAre("1 sliced", "5 mma_thin", "129 mma_narrow", "257 wgmma_widening",
-                          "2049 wgmma_tall"));
+              ElementsAre("1 sliced", "5 mma_thin", "129 wgmma_short_fp8", "641 wgmma_widening_fp8",
+                          "1875 wgmma_tall_fp8"));
   EXPECT_THAT(Ladder({.format = EXPERTD_WEIGHTS_INT4, .dtype = EXPERTD_F16}),
               ElementsAre("1 sliced", "5 mma_thin", "129 mma_narrow", "257 wgmma_widening"));
 }
 
 TEST_F(CudaChoice, ExactActivationsAreNeverQuantised) {
   EXPECT_THAT(Ladder({.format = EXPERTD_WEIGHTS_FP8, .rounding = {}}),
-              ElementsAre("1 sliced", "3 mma_thin", "129 mma_narrow", "257 wgmma_widening"));
+              ElementsAre("1 sliced", "3 mma_thin", "129 mma_narrow", "193 wgmma_short",
+                          "641 wgmma_widening"));
+  EXPECT_THAT(Ladder({.format = EXPERTD_WEIGHTS_MXFP4, .rounding = {}}),
+              ElementsAre("1 sliced", "5 mma_thin", "129 wgmma_short", "641 wgmma_widening",
+                          "1875 wgmma_tall"));
+}
+
+TEST_F(CudaChoice, TallTilesAreTakenOnlyWhereTheyAreFewer) {
+  EXPECT_EQ(Alone({.tokens = 3200, .format = EXPERTD_WEIGHTS_NVFP4}), "wgmma_widening");
+  EXPECT_EQ(Alone({.tokens = 8192, .format = EXPERTD_WEIGHTS_NVFP4}), "wgmma_tall");
+}
+
+TEST_F(CudaChoice, FewFp8ExpertsTakeThePersistentKernel) {
+  EXPECT_EQ(Alone({.tokens = 4, .format = EXPERTD_WEIGHTS_FP8, .experts = 16}), "wgmma_fp8");
+  EXPECT_EQ(Alone({.tokens = 16, .format = EXPERTD_WEIGHTS_FP8, .experts = 64}), "mma_thin");
 }
 
 TEST_F(CudaChoice, BatchInvariantCallsKeepToOneClass) {
   constexpr ops::Rounding kInvariant = {EXPERTD_QUANTISES_TO_FP8, /*batch_invariant=*/true};
   EXPECT_THAT(Ladder({.rounding = kInvariant}), ElementsAre("1 mma_narrow", "257 wgmma"));
   EXPECT_THAT(Ladder({.format = EXPERTD_WEIGHTS_MXFP4, .rounding = kInvariant}),
-              ElementsAre("1 mma_thin", "129 mma_narrow", "257 wgmma_widening", "2049 wgmma_tall"));
+              ElementsAre("1 wgmma_short_fp8", "641 wgmma_widening_fp8", "1875 wgmma_tall_fp8"));
   EXPECT_THAT(Ladder({.format = EXPERTD_WEIGHTS_FP8, .rounding = kInvariant}),
               ElementsAre("1 wgmma_fp8"));
   EXPECT_THAT(Ladder({.format = EXPERTD_WEIGHTS_FP8, .rounding = {.batch_invariant = true}}),
-              ElementsAre("1 mma_thin", "129 mma_narrow", "257 wgmma_widening"));
+              ElementsAre("1 mma_thin", "129 mma_narrow", "193 wgmma_short", "641 wgmma_widening"));
   h100_->handle()->capability = 80;
   EXPECT_THAT(Ladder({.format = EXPERTD_WEIGHTS_FP8, .rounding = kInvariant}),
               ElementsAre("1 mma_thin", "129 mma_narrow", "257 mma_wide"));
 }
 
-TEST_F(CudaChoice, BeforeHopper) {
+TEST_F(CudaChoice, OnOtherCards) {
   h100_->handle()->capability = 80;
   EXPECT_THAT(Ladder({.format = EXPERTD_WEIGHTS_FP8}),
               ElementsAre("1 streamed", "3 mma_thin", "129 mma_narrow", "257 mma_wide"));
   EXPECT_THAT(Ladder({.format = EXPERTD_WEIGHTS_INT4}),
               ElementsAre("1 streamed", "5 mma_thin", "129 mma_narrow", "257 mma_wide"));
+  for (const int capability : {89, 120}) {
+    h100_->handle()->capability = capability;
+    EXPECT_THAT(
+        Ladder({.format = EXPERTD_WEIGHTS_MXFP4}),
+        ElementsAre("1 streamed", "5 mma_thin", "129 mma_narrow", "257 mma_wide", "512 mma_fp8"));
+  }
 }
 
 TEST_F(CudaChoice, NarrowExpertsAreNotSliced) {
@@ -166,9 +186,11 @@ TEST_F(CudaChoice, NarrowExpertsAreNotSliced) {
 TEST_F(CudaChoice, AGemmSupportsAnyNumberOfTokens) {
   for (const int64_t tokens : {5, 16384}) {
     EXPECT_THAT(Supporting({tokens, EXPERTD_WEIGHTS_FP8}),
-                ElementsAre("mma_thin", "mma_narrow", "wgmma_fp8", "wgmma_widening", "mma_wide"));
+                ElementsAre("wgmma_fp8", "mma_thin", "wgmma_short", "mma_narrow", "wgmma_widening",
+                            "mma_wide"));
     EXPECT_THAT(Supporting({tokens, EXPERTD_WEIGHTS_INT4}),
-                ElementsAre("mma_thin", "mma_narrow", "wgmma_tall", "wgmma_widening", "mma_wide"));
+                ElementsAre("mma_thin", "wgmma_short", "mma_narrow", "wgmma_tall", "wgmma_widening",
+                            "mma_wide"));
   }
 }
 

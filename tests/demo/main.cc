@@ -47,7 +47,7 @@ using Clock = std::chrono::steady_clock;
 using Seconds = std::chrono::duration<double>;
 
 constexpr double kTolerance = 1e-2;
-constexpr double kW8a8Tolerance = 2e-2;
+constexpr double kFp8InputsTolerance = 2e-2;
 
 // Calls take turns among several batches, so that small ones do not find their experts in a cache.
 int64_t BatchCount(int64_t tokens) { return std::clamp<int64_t>(64 / tokens, 1, 16); }
@@ -199,7 +199,7 @@ absl::Status PrintTable(const Client& client, const service::Checkpoint& checkpo
   std::vector<std::string> places = {""};
   if (device.name != "cpu") places.push_back(device.name);
   bool matches = true;
-  bool w8a8 = false;
+  bool fp8_inputs = false;
   for (const std::string& place : places) {
     for (const int64_t tokens : token_counts) {
       EXPERTD_ASSIGN_OR_RETURN(const Measurement row,
@@ -208,12 +208,13 @@ absl::Status PrintTable(const Client& client, const service::Checkpoint& checkpo
                    place.empty() ? "host" : place, row.seconds * 1e3,
                    row.weight_bytes / row.seconds / 1e9, row.error.relative,
                    absl::StrJoin(row.kernels, " "));
-      matches &= row.error.relative <= (row.error.w8a8 ? kW8a8Tolerance : kTolerance);
-      w8a8 |= row.error.w8a8;
+      matches &= row.error.relative <= (row.error.fp8_inputs ? kFp8InputsTolerance : kTolerance);
+      fp8_inputs |= row.error.fp8_inputs;
     }
   }
   std::string tolerance = absl::StrFormat("%g", kTolerance);
-  if (w8a8) absl::StrAppendFormat(&tolerance, " (%g with FP8 activations)", kW8a8Tolerance);
+  if (fp8_inputs)
+    absl::StrAppendFormat(&tolerance, " (%g with FP8 activations)", kFp8InputsTolerance);
   if (!matches) return absl::InternalError("an error is above the tolerance of " + tolerance);
   absl::PrintF("\nEvery result is within %s of the float64 reference.\n", tolerance);
   return absl::OkStatus();

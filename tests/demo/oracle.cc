@@ -47,12 +47,14 @@ Error LayerError(const service::Checkpoint& checkpoint, int64_t number, const Ex
   const ExpertdTensor expected = ops::DenseView(values.data(), EXPERTD_F32, ops::Shape(x));
   ops::Reference(host, {.x = x, .out = expected}, checked);
   const double error = ops::RelativeError(out, expected, checked);
-  if (host.layer.routed.spec.format != EXPERTD_WEIGHTS_FP8) return {.relative = error};
+  if (FormatTraitsOf(host.layer.routed.spec.format).quantised_activations == EXPERTD_ABSENT)
+    return {.relative = error};
 
   host.quantising = EXPERTD_QUANTISES_TO_FP8;
   ops::Reference(host, {.x = x, .out = expected}, checked);
-  const double w8a8 = ops::RelativeError(out, expected, checked);
-  return w8a8 < error ? Error{.relative = w8a8, .w8a8 = true} : Error{.relative = error};
+  const double fp8_inputs = ops::RelativeError(out, expected, checked);
+  return fp8_inputs < error ? Error{.relative = fp8_inputs, .fp8_inputs = true}
+                            : Error{.relative = error};
 }
 
 }  // namespace expertd::demo

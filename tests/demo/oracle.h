@@ -12,7 +12,7 @@ namespace expertd::demo {
 struct Error {
   double relative = 0;
   // A kernel for FP8 weights may quantise activations. True if the reference that does was nearer.
-  bool w8a8 = false;
+  bool fp8_inputs = false;
 };
 
 // The relative error of `out`, which layer `number` gave for `x`, over at most 16 tokens spread

@@ -244,6 +244,23 @@ TEST_F(Quantised, TheReferenceQuantisesActivationsOnRequest) {
   EXPECT_NEAR(MixExperts(experts, {x}, {{0, 0, 1}}, false)[0][0], 1088, 1e-3);  // 33^2 in bf16
 }
 
+TEST_F(Quantised, WithFourBitWeightsATokenHasOneScale) {
+  StackedExperts stacked = {.w13 = Bytes(EXPERTD_U8, {1, 32, 80}, 0x22),
+                            .w2 = Bytes(EXPERTD_U8, {1, 160, 16}, 0x22),
+                            .format = EXPERTD_WEIGHTS_MXFP4,
+                            .w13_scale = Bytes(EXPERTD_U8, {1, 32, 5}, 127),
+                            .w2_scale = Bytes(EXPERTD_U8, {1, 160, 1}, 127)};
+  stacked.layout = GateLayout::kNoGate;
+  const ExpertSlice slice(stacked, 0);
+  const HostExperts experts = {MakeSpec(stacked, *MakeActivation({EXPERTD_RELU2})).value(),
+                               {slice.source()},
+                               EXPERTD_QUANTISES_TO_FP8};
+  // Every weight is 1. The scale is the power of two above 300 / 448, under which both 17s are 16.
+  Row x(160);
+  x[0] = -300, x[1] = 300, x[2] = 17, x[129] = 17;
+  EXPECT_EQ(MixExperts(experts, {x}, {{0, 0, 1}}, false)[0][0], 32 * 32 * 32);
+}
+
 TEST_F(Quantised, Int8ActivationsFoldAGroupsScalesIntoItsWeights) {
   StackedExperts stacked = Int4();
   StoreInt(stacked.w13, {0, 1, 0}, 0xf9876210);

@@ -17,7 +17,8 @@
 // Quantised weights are widened in registers, so their steps are stored as the lanes want
 // them. Of each *half* of a step, lane 4g + t has columns 8p + 2t and the next, its pair p,
 // for p < 4 and each member of its quad. With 4-bit values that is one *unit* of 16 bytes, a
-// word for each member, and a step is [half, q, lane].
+// word for each member, and a step is [half, q, lane]. A pair's values lie 16 bits apart, and
+// NibbleOfPair says where in those.
 //
 // With 8-bit values, a row's *piece* of 16 columns has pairs t and 4 + t in its word t, and a step
 // is [half, 8 rows, piece of the half, row]. wgmma takes FP8 in that form as it is, and ldmatrix
@@ -25,7 +26,9 @@
 //
 // A panel has a *record* of scales for each group of columns, with an entry for each quad:
 // four f32 for FP8, four u8 for the MX formats, and for integers four of the activations' dtype,
-// followed after all quads by any zero points as four u8. An FP8 scale is never zero.
+// followed after all quads by any zero points as four u8. An FP8 or INT4 scale is never zero.
+// MXFP4 also has each row's *top scale*, which is that of its largest group that is not all zeros.
+// No scale in the row is larger.
 //
 // An NVFP4 record serves half a step, which is two groups. An entry has four e5m3 (fp8.h) for each.
 // After all quads come the global scales of the even and of the odd members, which are never zero.
@@ -48,18 +51,9 @@ inline constexpr int kNvfp4GlobalsAt = 2 * kPanelRows;  // In a record.
 // NVFP4 weights are widened too small by this factor, which their stored global scales make up for.
 inline constexpr float kNvfp4Shrink = 256;
 
-// Where the 16 bits that hold four e2m1 values have the sign of value p, and its other bits from
-// the lowest up. One shift and a mask turn most into a bf16. An integer has bits 4p to 4p + 3.
-inline constexpr int kE2m1Bits[4][4] = {
-    {15, 6, 7, 8}, {12, 3, 4, 5}, {9, 0, 1, 2}, {14, 10, 11, 13}};
-
-// Makes ordinary nibbles of the e2m1 values in a word, or in each word of a vector. In each 16 bits
-// they are those of p = 2, 1, 0 and 3. It is a macro so that it compiles for any instruction set.
-#define EXPERTD_E2M1_NIBBLES(word)                                                   \
-  (((word) & 0x00070007) | ((word) << 1 & 0xc070c070) | ((word) << 2 & 0x37003700) | \
-   ((word) >> 4 & 0x08000800) | ((word) >> 5 & 0x00800080) | ((word) >> 6 & 0x00080008))
-// The nibble that then has value p, and also the value that nibble p has.
-EXPERTD_HOST_DEVICE constexpr int E2m1NibbleOf(int p) { return p % 2 == 0 ? 2 - p : p; }
+// Which nibble of 16 bits has pair p, and also the pair that nibble p has. So the low nibbles of a
+// word's bytes have the first 16 columns of half a step, and the high ones the rest.
+EXPERTD_HOST_DEVICE constexpr int NibbleOfPair(int p) { return p % 2 * 2 + p / 2; }
 
 // The three layouts of a step above, for values of 16, 8 and 4 bits.
 enum class StepLayout { kSwizzled, kPieces, kNibbles };
@@ -100,6 +94,7 @@ EXPERTD_HOST_DEVICE constexpr int PairOffset(int pair) { return pair % 4 * 4 + p
 struct ImageMatrix {
   char* weights;       // [panels, steps, StepBytes(layout)]
   char* scales;        // [panels, groups, record_bytes], or null
+  char* top_scales;    // [panels, places] u8, or null
   char* bias;          // [panels, places] f32, or null
   char* column_order;  // [columns] i32, or null: see ExpertdExpertSource
   int64_t image_bytes;
@@ -128,6 +123,9 @@ struct ImageMatrix {
   }
   EXPERTD_HOST_DEVICE char* Record(int image, int panel, uint32_t half) const {
     return scales + image * image_bytes + (int64_t{panel} * groups + GroupOf(half)) * record_bytes;
+  }
+  EXPERTD_HOST_DEVICE uint8_t* TopScales(int image, int panel) const {
+    return reinterpret_cast<uint8_t*>(top_scales + image * image_bytes) + panel * kPanelRows;
   }
   EXPERTD_HOST_DEVICE float* Bias(int image, int panel) const {
     return reinterpret_cast<float*>(bias + image * image_bytes) + panel * kPanelRows;
@@ -173,6 +171,8 @@ inline ImageMatrix LayOutMatrix(const ExpertdExpertsSpec& spec, int64_t rows, in
     matrix.record_bytes = RecordBytes(spec);
     matrix.scales = image.Take<char>(panels * matrix.groups * matrix.record_bytes);
   }
+  if (spec.format == EXPERTD_WEIGHTS_MXFP4)
+    matrix.top_scales = image.Take<char>(panels * kPanelRows);
   if (spec.biased) matrix.bias = image.Take<char>(panels * kPanelRows * sizeof(float));
   return matrix;
 }

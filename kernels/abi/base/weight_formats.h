@@ -68,6 +68,8 @@ struct FormatTraits {
   bool takes_f16 = true;  // As activations. Every format takes bf16, and on a CPU f32.
   // What a kernel may quantise the activations to: see ExpertdKernel::quantises_activations.
   ExpertdDType quantised_activations = EXPERTD_ABSENT;
+  // The columns that then share a scale. With 0 a whole row does, and its scale is a power of two.
+  int32_t activation_group = 0;
 
   constexpr bool quantised() const { return scales != ScaleEncoding::kNone; }
   // How many values one element of a module's matrix holds.
@@ -110,7 +112,8 @@ inline constexpr FormatTraits kWeightFormats[] = {
      .packing = EXPERTD_F8_E4M3FN,
      .scales = ScaleEncoding::kF32,
      .groups = {.columns = 128, .blocks = true, .whole_rows = true},
-     .quantised_activations = EXPERTD_F8_E4M3FN},
+     .quantised_activations = EXPERTD_F8_E4M3FN,
+     .activation_group = 128},
     {.format = EXPERTD_WEIGHTS_MXFP4,
      .name = "MXFP4",
      .keyword = "mxfp4",
@@ -120,7 +123,8 @@ inline constexpr FormatTraits kWeightFormats[] = {
      .packing = EXPERTD_U8,
      .width_multiple = 32,
      .scales = ScaleEncoding::kE8m0,
-     .groups = {.columns = 32}},
+     .groups = {.columns = 32},
+     .quantised_activations = EXPERTD_F8_E4M3FN},
     {.format = EXPERTD_WEIGHTS_INT4,
      .name = "INT4",
      .keyword = "int4",
@@ -133,7 +137,8 @@ inline constexpr FormatTraits kWeightFormats[] = {
      .groups = {.columns = 32, .multiples = true, .whole_rows = true},
      .zero_points = true,
      .default_zero = 8,
-     .act_order = true},
+     .act_order = true,
+     .quantised_activations = EXPERTD_F8_E4M3FN},
     {.format = EXPERTD_WEIGHTS_NVFP4,
      .name = "NVFP4",
      .keyword = "nvfp4",

@@ -19,10 +19,10 @@ constexpr int InputOfNibble(PanelLayout layout, int nibble) {
 // Which column of half a step a nibble of one of its four words has.
 constexpr int ColumnOfNibble(const FormatTraits& format, int word, int nibble) {
   const int n = nibble % 4;
-  int t = word, p = format.values == ValueEncoding::kE2m1 ? E2m1NibbleOf(n) : n;
+  int t = word, p = NibbleOfPair(n);
   if (format.groups.columns == 16) {  // See SeparateGroups.
-    t = word % 2 * 2 + (n == 0 || n == 3 ? 1 : 0);
-    p = word < 2 ? 1 - n / 2 : 2 + n / 2;
+    t = word % 2 * 2 + n % 2;
+    p = word / 2 * 2 + n / 2;
   }
   return 8 * p + 2 * t + nibble / 4;
 }

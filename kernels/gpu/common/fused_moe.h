@@ -39,7 +39,7 @@ struct FusedMoeWith {
       const Batch batch{args, begin, std::min(begin + size, tokens)};
       BumpAllocator allocator(memory);
       const Scratch scratch(args, batch.end - begin, allocator);
-      Plan(launcher, batch, portable::kTileSide, /*quantise=*/false, scratch);
+      Plan(launcher, batch, portable::kTileSide, scratch);
       Multiply(launcher, *args.experts, scratch);
       Sum(launcher, batch, scratch);
     }

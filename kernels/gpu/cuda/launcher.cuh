@@ -152,6 +152,10 @@ struct Wrapped {
     if (std::is_base_of_v<HopperOnly, Kernel> && !RunsHopperKernels(*device)) {
       return Fail(reason, EXPERTD_UNAVAILABLE, "it runs on sm_90 alone");
     }
+    if constexpr (requires { &Kernel::RunsOn; }) {
+      if (!Kernel::RunsOn(device->capability))
+        return Fail(reason, EXPERTD_UNAVAILABLE, "it is not for sm_%d", device->capability);
+    }
     if constexpr (requires { &Kernel::Supports; }) {
       return Kernel::Supports(*static_cast<const Args*>(args), reason);
     } else {

@@ -100,6 +100,7 @@ void ReadRequantisedExperts(const Config& settings, Schemes& schemes) {
 void ReadFp8(Config settings, Schemes& schemes) {
   ReadRequantisedExperts(settings, schemes);
   Add(settings, {kMxfp4}, schemes);  // DeepSeek-V4's experts, of which only their dtype tells.
+  schemes.four_bits_with_fp8 = true;
   settings.Choice("fmt", {"e4m3", "float8_e4m3fn"});
   Scheme blocks = kFp8Blocks;
   blocks.exponent_scales = settings.Choice("scale_fmt", {"float", "ue8m0"}) != "float";
@@ -158,7 +159,7 @@ Scheme IntegerScheme(Config& weights, const std::string& storage) {
 
 void ReadCompressedTensors(const Config& settings, Schemes& schemes) {
   const Config groups = settings.Section("config_groups");
-  std::optional<bool> all_int8;
+  std::optional<bool> all_int8, all_w4a8;
   for (const std::string& name : groups.Keys()) {
     Config group = groups.Section(name.c_str()).Apart();
     if (!group.Has("weights")) continue;  // It quantises only activations.
@@ -174,11 +175,14 @@ void ReadCompressedTensors(const Config& settings, Schemes& schemes) {
     const std::string input_type = inputs.Text("type", "");
     if (scheme.encoding.format == EXPERTD_WEIGHTS_FP8)
       schemes.fp8_weights_only |= input_type != "float";
+    if (scheme.encoding.traits().bits == 4)
+      all_w4a8 = all_w4a8.value_or(true) && input_type == "float";
     all_int8 =
         all_int8.value_or(true) && input_type == "int" && inputs.Integer("num_bits", 8, 1, 32) <= 8;
     Add(owner.status().ok() ? group : owner, {scheme}, schemes);
   }
   schemes.int8_activations = all_int8.value_or(false);
+  schemes.four_bits_with_fp8 = all_w4a8.value_or(false);
   settings.Section("sparsity_config").Choice("format", {"dense"});
   Add(settings, {}, schemes);
 }

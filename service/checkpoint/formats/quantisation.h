@@ -36,6 +36,8 @@ struct Schemes {
   // so it counts only if a tensor is then refused.
   absl::Status unsupported;
   bool fp8_weights_only = false;  // Some FP8 weights are declared without FP8 activations.
+  // All 4-bit weights are declared with activations that are FP8, or smaller floats.
+  bool four_bits_with_fp8 = false;
   bool int8_activations = false;  // All quantised weights are declared with INT8 activations.
 };
 

@@ -34,10 +34,10 @@ def error(out, expected):
     return float((out.float() - expected).norm() / expected.norm())
 
 
-def check_layers(folder, reference, device="cpu"):
+def check_layers(folder, reference, device="cpu", flags=()):
     """Returns the routed experts' formats."""
     blocks = moe_blocks(reference)
-    with expertd.launch(devices=device, model=folder) as client:
+    with expertd.launch(devices=device, model=folder, flags=flags) as client:
         (model,) = client.models()
         assert [layer.layer for layer in model.layers] == list(blocks)
         torch.manual_seed(1)
@@ -58,7 +58,9 @@ def check_layers(folder, reference, device="cpu"):
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_format(name, device, tmp_path):
-    first, *_, last = 2 * check_layers(tmp_path, FORMATS[name].save(tmp_path), device)
+    # This one declares W4A8, for which only the conformance cases have a reference.
+    flags = ["--activations=exact"] * (name == "mxfp4-beside-fp8")
+    first, *_, last = 2 * check_layers(tmp_path, FORMATS[name].save(tmp_path), device, flags)
     assert last in name.split("-") and first == ("plain" if name == "fp8-one-layer" else last)
 
 

@@ -10,8 +10,8 @@ from reference import assert_near, randn
 
 import expertd
 
-W8A8 = {"input_activations": {"type": "float", "num_bits": 8, "dynamic": True}}
 INT8_INPUTS = {"input_activations": {"type": "int", "num_bits": 8, "dynamic": True}}
+FP8_INPUTS = {"input_activations": {"type": "float", "num_bits": 8, "dynamic": True}}
 
 
 def save(name, folder, group=None):
@@ -33,11 +33,15 @@ def save(name, folder, group=None):
         ("fp8-tensor", {}, "--activations=auto", True),
         ("fp8-tensor", {}, "--activations=exact", False),
         ("compressed-fp8-channel", {}, "--activations=auto", False),
-        ("compressed-fp8-channel", W8A8, "--activations=auto", True),
+        ("compressed-fp8-channel", FP8_INPUTS, "--activations=auto", True),
         ("compressed-fp8-channel", {}, "--activations=fp8", True),
-        ("compressed-fp8-channel", W8A8, "--activations=int8", False),
+        ("compressed-fp8-channel", FP8_INPUTS, "--activations=int8", False),
         ("fp8-modelopt-blocks", {}, "--activations=auto", False),
         ("qwen3", {}, "--quantize=fp8", False),
+        ("mxfp4", {}, "--activations=auto", False),
+        ("mxfp4-beside-fp8", {}, "--activations=auto", True),
+        ("int4", {}, "--activations=auto", False),
+        ("int4", FP8_INPUTS, "--activations=auto", True),
     ],
 )
 def test_activations_are_quantised_if_declared_or_asked_for(
@@ -128,3 +132,18 @@ def test_batch_invariance_of_cached_layers(name, gpu, tmp_path):
     folder = save(name, tmp_path)
     resident = check_invariance(gpu, folder, sizes, "--activations=exact")
     assert_near(check_invariance(f"cpu,{gpu}", folder, sizes), resident, 1e-6)
+
+
+def test_each_format_of_a_checkpoint_has_its_own_activations(mock_modules, tmp_path):
+    """Only its second layer is FP8, and only FP8 weights are declared with FP8 activations."""
+    folder = save("fp8-one-layer", tmp_path / "m")
+    (tmp_path / "quantising").touch()
+    flags = [mock_modules, "--reserve_tokens=8"]
+    with expertd.launch(devices="mock:0", model=folder, flags=flags) as client:
+        quantised = {}
+        for layer in client.models()[0].layers:
+            report = expertd.Report()
+            x = randn(2, layer.hidden, dtype=torch.bfloat16, seed=1)
+            client.moe_layer(x, layer.layer, report=report)
+            quantised[layer.experts.format] = "quantising" in report.kernels
+        assert quantised == {"plain": False, "fp8": True}

@@ -12,78 +12,11 @@
 namespace expertd::cpu {
 namespace {
 
-// Decode turns the words of a quad's four lanes into bytes. Byte b of bytes[i] has the column
-// ColumnOf(4 * i + b).
-
-struct Int4Words : Int4Codes {
-  static constexpr int ColumnOf(int i) {
-    return 8 * (i % 2 * 2 + i / 4 % 2) + i / 8 * 2 + i / 2 % 2;
-  }
-
-  static void Decode(const U32 (&words)[4], U32 (&bytes)[8]) {
-#pragma GCC unroll 8
-    for (int i = 0; i < 8; ++i) bytes[i] = Bytes(words[i / 2], i % 2);
-  }
-};
-
-// An e2m1's bits are scattered over 16, as kE2m1Bits says. The low bytes of two words are gathered
-// in one and their high bytes in another, so that a shift serves four values. Each pair p then has
-// a table for whichever order of its bits is quickest to make.
-template <typename Dots>
-struct Fp4Words : Fp4Codes<Dots> {
-  static constexpr int ColumnOf(int i) { return i; }
-
-  static void Decode(const U32 (&words)[4], U32 (&bytes)[8]) {
-#pragma GCC unroll 2
-    for (int i = 0; i < 2; ++i) {
-      const U32 a = LowBytesFirst(words[2 * i], ByteLanes()),
-                b = LowBytesFirst(words[2 * i + 1], ByteLanes());
-      const U32 low = Interleave<0>(a, b, WordLanes()), high = Interleave<1>(a, b, WordLanes());
-      bytes[i] = LookUp<3, 1, 2, 0>(Bits(high >> 4, 8) | Bits(high, 1) | Bits(low >> 5, 6));
-      bytes[2 + i] = LookUp<0, 1, 2, 3>(Bits(high >> 4, 1) | Bits(low >> 2, 14));
-      bytes[4 + i] = LookUp<3, 0, 1, 2>(Bits(high << 2, 8) | Bits(low, 7));
-      bytes[6 + i] = LookUp<1, 2, 3, 0>(Bits(high >> 5, 3) | Bits(high, 12));
-    }
-  }
-
- private:
-  using ByteLanes = std::make_integer_sequence<int, 4 * kLanes>;
-  using WordLanes = std::make_integer_sequence<int, 2 * kLanes>;
-
-  // Within each unit.
-  template <int... kByte>
-  static U32 LowBytesFirst(U32 v, std::integer_sequence<int, kByte...> /*bytes*/) {
-    using Bytes = uint8_t __attribute__((vector_size(sizeof v)));
-    return U32(__builtin_shufflevector(Bytes(v), Bytes(v),
-                                       (kByte / 16 * 16 + kByte % 8 * 2 + kByte / 8 % 2)...));
-  }
-  // The 16-bit words of one half of each unit, from `a` and `b` in turn.
-  template <int kHalf, int... kWord>
-  static U32 Interleave(U32 a, U32 b, std::integer_sequence<int, kWord...> /*words*/) {
-    using Words = uint16_t __attribute__((vector_size(sizeof a)));
-    return U32(__builtin_shufflevector(
-        Words(a), Words(b),
-        (kWord % 2 * 2 * kLanes + kWord / 8 * 8 + 4 * kHalf + kWord % 8 / 2)...));
-  }
-  static U32 Bits(U32 v, uint32_t of_each_byte) { return v & of_each_byte * 0x01010101; }
-
-  // Each byte has the sign at bit kSign, and the other bits, from the lowest, at kBit.
-  template <int kSign, int... kBit>
-  static U32 LookUp(U32 nibbles) {
-    static constexpr auto kTable = [] {
-      struct {
-        uint8_t of[16];
-      } table = {};
-      for (int i = 0; i < 16; ++i) {
-        int code = 0, to = 0;
-        for (const int from : {kBit..., kSign}) code |= (i >> from & 1) << to++;
-        table.of[i] = Fp4Codes<Dots>::kZero + kDoubledFp4[code];
-      }
-      return table;
-    }();
-    return Dots::LookUp(kTable.of, nibbles);
-  }
-};
+// The words of a quad's four lanes are decoded to their low nibbles and then their high ones, as
+// bytes. This is the column of the i-th byte.
+constexpr int ColumnOfDecoded(int i) {
+  return 8 * (i / 16 * 2 + i % 2) + i / 4 % 4 * 2 + i / 2 % 2;
+}
 
 // words[t] becomes the t-th units of consecutive quads, which have four each.
 [[gnu::always_inline]] inline void LoadWords(const char* quads, U32 (&words)[4]) {
@@ -104,14 +37,14 @@ struct Fp4Words : Fp4Codes<Dots> {
 }
 
 // `Header` is a codec of codecs.h, which reads the scales. Half a step has kGroups of them.
-template <typename Dots, typename Header, typename Words, int kGroups = 1>
+template <typename Dots, typename Header, typename Codes, int kGroups = 1>
 struct NibbleGemv {
   using Terms = ChunkTerms<kHalfColumns, kGroups>;
   static constexpr bool kHasZeros = Header::kBlock.zero_bytes > 0;
 
   static void Prepare(float* row, int64_t depth) {
-    ReorderInputs<Words::ColumnOf>(row, depth);
-    SplitIntoTerms<kHalfColumns, kGroups>(row, depth, kHasZeros ? 1 : Words::kZero, Words::kUnit);
+    ReorderInputs<ColumnOfDecoded>(row, depth);
+    SplitIntoTerms<kHalfColumns, kGroups>(row, depth, kHasZeros ? 1 : Codes::kZero, Codes::kUnit);
   }
 
   // NVFP4's record has both groups' scales in each quad's entry. This makes them [group][place].
@@ -150,7 +83,8 @@ struct NibbleGemv {
         PrefetchBytes<4 * sizeof(U32)>(at.ahead + offset);
         U32 words[4], bytes[8];
         LoadWords(at.weights + offset, words);
-        Words::Decode(words, bytes);
+#pragma GCC unroll 8
+        for (int i = 0; i < 8; ++i) bytes[i] = Codes::Bytes(words[i % 4], i / 4);
         F32 scales[kGroups];
         for (int g = 0; g < kGroups; ++g)
           scales[g] = Header::Scales(kGroups > 1 ? separated[g] : at.record, v, dtype);
@@ -184,12 +118,12 @@ struct NibbleGemv {
 template <typename Dots>
 const GemvKernel* FindNibbleGemv(const ExpertdExpertsSpec& spec) {
   if (spec.format == EXPERTD_WEIGHTS_MXFP4)
-    return &NibbleGemv<Dots, Mxfp4Codec<NoDecoder>, Fp4Words<Dots>>::kKernel;
+    return &NibbleGemv<Dots, Mxfp4Codec<NoDecoder>, Fp4Codes<Dots>>::kKernel;
   if (spec.format == EXPERTD_WEIGHTS_NVFP4)
-    return &NibbleGemv<Dots, Nvfp4Codec<NoDecoder>, Fp4Words<Dots>, 2>::kKernel;
+    return &NibbleGemv<Dots, Nvfp4Codec<NoDecoder>, Fp4Codes<Dots>, 2>::kKernel;
   if (spec.format != EXPERTD_WEIGHTS_INT4) return nullptr;
-  return spec.zero_points ? &NibbleGemv<Dots, Int4Codec<NoDecoder, 2, true>, Int4Words>::kKernel
-                          : &NibbleGemv<Dots, Int4Codec<NoDecoder, 2, false>, Int4Words>::kKernel;
+  return spec.zero_points ? &NibbleGemv<Dots, Int4Codec<NoDecoder, 2, true>, Int4Codes>::kKernel
+                          : &NibbleGemv<Dots, Int4Codec<NoDecoder, 2, false>, Int4Codes>::kKernel;
 }
 
 // An instruction set that adds only its dot products to the next one.

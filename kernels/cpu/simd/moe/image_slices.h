@@ -16,8 +16,8 @@ namespace {
 // Two words of e2m1 nibbles each have values of both groups of 16 columns. Then `a` has the first
 // group's, and `b` the second's.
 [[gnu::always_inline]] inline void SeparateGroups(U32& a, U32& b) {
-  const U32 first = (a & 0x0ff00ff0) | (b >> 4 & 0x000f000f) | (b << 4 & 0xf000f000);
-  b = (b & 0xf00ff00f) | (a << 4 & 0x00f000f0) | (a >> 4 & 0x0f000f00);
+  const U32 first = (a & 0x0f0f0f0f) | (b << 4 & 0xf0f0f0f0);
+  b = (a >> 4 & 0x0f0f0f0f) | (b & 0xf0f0f0f0);
   a = first;
 }
 
@@ -59,11 +59,10 @@ class ImageSlicer {
         whole_words ? CopyRows<8, true>(step, at) : CopyRows<8, false>(step, at);
       } else if (matrix_.layout == StepLayout::kPieces) {
         whole_words ? CopyRows<4, true>(step, at) : CopyRows<4, false>(step, at);
-      } else if (work_.format.values == ValueEncoding::kUint4) {
-        CopyNibbles</*kE2m1=*/false, /*kTwoGroups=*/false>(step, at);
+      } else if (work_.format.groups.columns == 16) {
+        CopyNibbles</*kTwoGroups=*/true>(step, at);
       } else {
-        work_.format.groups.columns == 16 ? CopyNibbles<true, true>(step, at)
-                                          : CopyNibbles<true, false>(step, at);
+        CopyNibbles</*kTwoGroups=*/false>(step, at);
       }
     }
   }
@@ -121,7 +120,7 @@ class ImageSlicer {
     }
   }
 
-  template <bool kE2m1, bool kTwoGroups>
+  template <bool kTwoGroups>
   void CopyNibbles(const char* step, int64_t input) const {
     const char* next = step + ahead_;
     const int64_t pitch = 4 * columns_;
@@ -132,10 +131,8 @@ class ImageSlicer {
         const char* const units = step + UnitOffset(StepLayout::kNibbles, half, 0, first);
         U32 v[4];
 #pragma GCC unroll 4
-        for (int t = 0; t < 4; ++t) {
+        for (int t = 0; t < 4; ++t)
           v[t] = GatherUnits([&](int quad) { return units + 16 * (4 * quad + t); });
-          if constexpr (kE2m1) v[t] = EXPERTD_E2M1_NIBBLES(v[t]);
-        }
         if constexpr (kTwoGroups) {
           SeparateGroups(v[0], v[1]);
           SeparateGroups(v[2], v[3]);

@@ -10,7 +10,7 @@
 //   Entry(matrix, record, quad)    The quad's entry in a record of scales.
 //   Scale(entry, member)           As a float.
 //   Widen(packed, entry)           A lane's values of half a step, without their scales.
-//   WidenScaled(packed, entry)     The same with them, if there are scales and not kScalesSums.
+//   WidenScaled(packed, entry)     The same with them, unless kScalesSums. MXFP4 adds Raises.
 
 #ifndef EXPERTD_KERNELS_GPU_CUDA_MOE_DECODERS_CUH_
 #define EXPERTD_KERNELS_GPU_CUDA_MOE_DECODERS_CUH_
@@ -67,6 +67,15 @@ struct FloatPairs {
   EXPERTD_DEVICE static uint32_t Times(uint32_t a, uint32_t b) {
     return AsBits(__hmul2(AsPair(a), AsPair(b)));
   }
+  // One half of a word in both. The instruction that reads it does that at no cost.
+  EXPERTD_DEVICE static uint32_t Both(uint32_t bits, int half) {
+    const Pair pair = AsPair(bits);
+    if constexpr (kBf16) {
+      return AsBits(half == 0 ? __low2bfloat162(pair) : __high2bfloat162(pair));
+    } else {
+      return AsBits(half == 0 ? __low2half2(pair) : __high2half2(pair));
+    }
+  }
   EXPERTD_DEVICE static uint32_t Minus(uint32_t a, uint32_t b) {
     return AsBits(__hsub2(AsPair(a), AsPair(b)));
   }
@@ -101,14 +110,22 @@ struct ByteValues {
   }
 };
 
-// The e2m1 values over 2^126 in bf16, or over 2^14 in f16. kE2m1Bits has their places.
+// Of a quad's four bytes, those of a member and its neighbour, each below the byte `above`.
+EXPERTD_DEVICE uint32_t BytesAsHalves(uint32_t bytes, int member, uint32_t above = 0) {
+  return __byte_perm(bytes, above, member < 2 ? 0x4140 : 0x4342);
+}
+
+// The e2m1 values over 2^126 in bf16, or over 2^14 in f16.
 template <ExpertdDType kDType>
 EXPERTD_DEVICE uint32_t TinyE2m1(const PackedHalf<1>& packed, int member, int p) {
-  const uint32_t word = packed.units[0][member];
-  const uint32_t bits =
-      p < 3 ? word << 3 * p & 0x81c081c0
-            : (word << 1 & 0x80008000) | (word >> 5 & 0x01000100) | (word >> 4 & 0x00c000c0);
-  return kDType == EXPERTD_BF16 ? bits : (bits & 0x80008000) | (bits << 3 & 0x0e000e00);
+  const int nibble = NibbleOfPair(p), low = nibble % 2 * 4;
+  const uint32_t word = packed.units[0][member] >> nibble / 2 * 8;
+  if constexpr (kDType == EXPERTD_BF16) {
+    // One multiplication makes two copies: one with the sign in place, and one with the rest.
+    return (word & 0x000f000f << low) * (0x1040 >> low) & 0x81c081c0;
+  } else {
+    return (word << (12 - low) & 0x80008000) | (word << (9 - low) & 0x0e000e00);
+  }
 }
 
 // The encodings of scales that are multiplied into the weights. ScalePair has a member's scale in
@@ -125,7 +142,7 @@ struct E8m0Scales {
   }
   // In bf16.
   EXPERTD_DEVICE static uint32_t ScalePair(uint32_t scales, int member) {
-    return __byte_perm(scales, 0, 0x4040 + 0x101 * member) << 7;
+    return FloatPairs<EXPERTD_BF16>::Both(BytesAsHalves(scales, member) << 7, member % 2);
   }
 };
 
@@ -138,7 +155,7 @@ struct ActivationScales {
     return portable::Widen<Wave>(ScalePair(entry, member) & 0xffff, kDType);
   }
   EXPERTD_DEVICE static uint32_t ScalePair(const uint4& entry, int member) {
-    return __byte_perm(member < 2 ? entry.x : entry.y, 0, member % 2 ? 0x3232 : 0x1010);
+    return FloatPairs<kDType>::Both(member < 2 ? entry.x : entry.y, member % 2);
   }
   EXPERTD_DEVICE static Fragments Scaled(const Fragments& a, const uint4& entry) {
     return Fragments::Of([&](int member, int p) {
@@ -207,32 +224,30 @@ struct Decoder<kDType, EXPERTD_WEIGHTS_INT8> : ActivationScales<kDType> {
   }
 };
 
+// A scale shares one multiplication with the correction of TinyE2m1's bias, which raises its
+// exponent by 126. A row whose top scale leaves no room for that is raised by less, and a GEMM
+// makes up the rest in its sums. So WidenScaled needs Raises in entry.y.
 template <>
 struct Decoder<EXPERTD_BF16, EXPERTD_WEIGHTS_MXFP4> : E8m0Scales {
+  // A byte for each member, from its row's top scale.
+  EXPERTD_DEVICE static uint32_t Raises(uint32_t tops) {
+    return 0x7e7e7e7e - __vsubus4(tops, 0x80808080);
+  }
+  // What the sums of rows so raised count in, as scales.
+  EXPERTD_DEVICE static uint32_t UnitsOfRaises(uint32_t raises) { return kRaisedOnes - raises; }
+
   EXPERTD_DEVICE static Fragments Widen(const PackedHalf<1>& packed, const uint4&) {
-    return WidenBy(packed, kUnitScales);
+    return WidenScaled(packed, {kRaisedOnes});
   }
   EXPERTD_DEVICE static Fragments WidenScaled(const PackedHalf<1>& packed, const uint4& entry) {
-    // Nearly every scale is small enough to share a multiplication with the bias's correction.
-    const bool small = __all_sync(~0u, (entry.x & 0x80808080) == 0);
-    const Fragments a = WidenBy(packed, small ? entry.x : kUnitScales);
-    if (small) return a;
     return Fragments::Of([&](int member, int p) {
-      return Pairs::Times(a.pairs[member][p], ScalePair(entry.x, member));
+      return FloatPairs<EXPERTD_BF16>::Times(TinyE2m1<EXPERTD_BF16>(packed, member, p),
+                                             ScalePair(entry.x + entry.y, member));
     });
   }
 
  private:
-  using Pairs = FloatPairs<EXPERTD_BF16>;
-  static constexpr uint32_t kUnitScales = 0x7f7f7f7f;
-
-  // Each byte of `scales` is below 128.
-  EXPERTD_DEVICE static Fragments WidenBy(const PackedHalf<1>& packed, uint32_t scales) {
-    return Fragments::Of([&](int member, int p) {
-      return Pairs::Times(TinyE2m1<EXPERTD_BF16>(packed, member, p),
-                          ScalePair(scales + 0x7e7e7e7e, member));
-    });
-  }
+  static constexpr uint32_t kRaisedOnes = 0x01010101u * (127 + 126);
 };
 
 // A scale that would make a weight too large for f16 has been refused.
@@ -282,7 +297,8 @@ struct Decoder<kDType, EXPERTD_WEIGHTS_NVFP4> {
   EXPERTD_DEVICE static uint32_t GroupScale(uint32_t scales, int member) {
     static_assert(kE5m3Bias == 21 && kNvfp4Shrink == 256);
     constexpr bool kBf16 = kDType == EXPERTD_BF16;
-    return __byte_perm(scales, kBf16 ? 7 : 0, 0x4040 + 0x101 * member) << (kBf16 ? 4 : 7);
+    return FloatPairs<kDType>::Both(BytesAsHalves(scales, member, kBf16 ? 7 : 0) << (kBf16 ? 4 : 7),
+                                    member % 2);
   }
 };
 
@@ -312,8 +328,9 @@ struct Decoder<kDType, EXPERTD_WEIGHTS_INT4> : ActivationScales<kDType> {
     uint32_t raised;
     asm("lop3.b32 %0, %1, 0x000f000f, %2, 0xea;"
         : "=r"(raised)
-        : "r"(word >> 4 * p), "n"(Pairs::kIntegers));
-    return Pairs::Minus(raised, __byte_perm(zeros, Pairs::kIntegers, 0x5050 + 0x101 * member));
+        : "r"(word >> 4 * NibbleOfPair(p)), "n"(Pairs::kIntegers));
+    return Pairs::Minus(
+        raised, Pairs::Both(BytesAsHalves(zeros, member, Pairs::kIntegers >> 8), member % 2));
   }
 };
 

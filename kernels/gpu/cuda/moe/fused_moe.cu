@@ -9,6 +9,7 @@
 #include "kernels/abi/ops/fused_moe.h"
 
 #include <algorithm>
+#include <concepts>
 
 #include "kernels/gpu/cuda/gatherer.cuh"
 #include "kernels/gpu/cuda/kernels.h"
@@ -28,47 +29,67 @@ using portable::moe::Piece;
 using portable::moe::Tokens;
 using portable::moe::TopK;
 
-// A slot's share of a quantised x.
-int64_t QuantisedBytes(const Args& args) {
-  const ExpertdExpertsSpec& spec = args.experts->spec;
-  if (FormatTraitsOf(spec.format).quantised_activations == EXPERTD_ABSENT) return 0;
-  return CeilDiv(QuantisedPitch(spec.hidden), TopK(args));
-}
+// For a GEMM with FP8 tokens. Once the first GEMM has read x, h may take its place.
+template <bool kHoldsH>
+struct Fp8Quantiser {
+  static int64_t SlotBytes(const Args& args) {
+    const ExpertdExpertsSpec& spec = args.experts->spec;
+    return std::max(CeilDiv(QuantisedPitch(spec.hidden), TopK(args)),
+                    kHoldsH ? QuantisedPitch(spec.intermediate) : 0);
+  }
 
-int64_t MaxBatchTokens(const Args& args) {
-  const int64_t slot_bytes =
-      2 * (args.experts->gate_up.outputs() + args.experts->down.outputs()) + QuantisedBytes(args);
-  return std::clamp<int64_t>(kBatchBytes / (slot_bytes * TopK(args)), 1, Tokens(args));
-}
-
-struct Quantiser {
-  static constexpr auto kSlotBytes = QuantisedBytes;
-
-  [[gnu::always_inline]] static void Run(Launcher& launcher, const Piece& piece, char* quantised,
-                                         ExpertdTensor& x) {
+  static void Run(Launcher& launcher, const ExpertdExpertsSpec& spec, const Piece& piece,
+                  char* quantised, ExpertdTensor& x) {
     const int64_t pitch = QuantisedPitch(x.shape[1]);
     char* const rows = quantised + piece.in_batch * pitch;
-    QuantiseRows(launcher, x, rows);
+    QuantiseRows(launcher, FormatTraitsOf(spec.format), x, rows);
     x.data = rows;
     x.strides[0] = pitch / 2;
   }
 };
 
-using Scratch = portable::moe::Scratch<Quantiser>;
+template <typename Gemm>
+struct Quantising {
+  using Quantiser = portable::moe::NoQuantiser;
+  static constexpr bool kX = false, kHInGemm = false, kHApart = false;
+};
 
-using LaunchGemm = void(Launcher&, const GroupedGemm&);
+template <std::derived_from<Fp8Tokens> Gemm>
+struct Quantising<Gemm> {
+  static constexpr bool kX = true, kHInGemm = Gemm::kQuantisesOutput, kHApart = !kHInGemm;
+  using Quantiser = Fp8Quantiser<kHApart>;
+};
 
-void RunBatch(Launcher& launcher, const Batch& batch, int tile_rows, LaunchGemm launch_gemm,
-              bool quantise, void* memory) {
+template <typename Gemm>
+using Scratch = portable::moe::Scratch<typename Quantising<Gemm>::Quantiser>;
+
+template <typename Gemm>
+int64_t MaxBatchTokens(const Args& args) {
+  const int64_t slot_bytes = 2 * (args.experts->gate_up.outputs() + args.experts->down.outputs()) +
+                             Quantising<Gemm>::Quantiser::SlotBytes(args);
+  return std::clamp<int64_t>(kBatchBytes / (slot_bytes * TopK(args)), 1, Tokens(args));
+}
+
+template <typename Gemm>
+void LaunchGemm(Launcher& launcher, ExpertdWeightFormat format, const GroupedGemm& gemm) {
+  WithFormat(format, [&]<ExpertdWeightFormat kFormat>() {
+    if constexpr (Gemm::Takes(FormatTraitsOf(kFormat)))
+      Gemm::template Launch<kFormat>(launcher, gemm);
+  });
+}
+
+template <typename Gemm>
+void RunBatch(Launcher& launcher, const Batch& batch, void* memory) {
   const ExpertdExperts& experts = *batch.args.experts;
   const int32_t k = TopK(batch.args);
   BumpAllocator allocator(memory);
-  const Scratch scratch(batch.args, batch.end - batch.begin, allocator);
-  Plan(launcher, batch, tile_rows, quantise, scratch);
+  const Scratch<Gemm> scratch(batch.args, batch.end - batch.begin, allocator);
+  Plan(launcher, batch, Gemm::kTileRows, scratch);
 
-  // Quantised rows are no longer than plain ones.
+  // Quantised rows of whole groups are no longer than plain ones.
+  const int32_t quantised_stride = QuantisedPitch(experts.spec.intermediate) / 2;
   const int32_t h_stride =
-      quantise ? QuantisedPitch(experts.spec.intermediate) / 2 : experts.gate_up.outputs();
+      Quantising<Gemm>::kHInGemm ? quantised_stride : experts.gate_up.outputs();
   GroupedGemm gemm{
       .matrix = experts.gate_up,
       .tiles = scratch.tiles,
@@ -81,19 +102,29 @@ void RunBatch(Launcher& launcher, const Batch& batch, int tile_rows, LaunchGemm 
       .out_stride = h_stride,
       .activation = portable::Activation(experts.spec.activation, experts.spec.gated),
       .dtype = experts.spec.dtype,
-      .max_tiles = portable::MaxTiles(scratch.shape.slots, scratch.shape.buckets, tile_rows),
-      .finished = scratch.finished,
+      .max_tiles = portable::MaxTiles(scratch.shape.slots, scratch.shape.buckets, Gemm::kTileRows),
+      .finished = Quantising<Gemm>::kHApart ? nullptr : scratch.finished,
       .first_panels = experts.gate_up.panels,
   };
   batch.ForEachPiece([&](const Piece& piece) {
     if (portable::moe::IsStaged(experts.spec, batch.args, piece.segment)) gemm.finished = nullptr;
   });
-  launch_gemm(launcher, gemm);
+  LaunchGemm<Gemm>(launcher, experts.spec.format, gemm);
+  if (Quantising<Gemm>::kHApart) {
+    const ExpertdTensor h = {scratch.h,
+                             experts.spec.dtype,
+                             2,
+                             {scratch.shape.slots, experts.spec.intermediate},
+                             {h_stride, 1}};
+    QuantiseRows(launcher, FormatTraitsOf(experts.spec.format), h, scratch.quantised);
+    gemm.in = reinterpret_cast<const uint16_t*>(scratch.quantised);
+    gemm.in_stride = quantised_stride;
+  }
   gemm.matrix = experts.down;
   gemm.first = false;
   gemm.out = scratch.y;
   gemm.out_stride = experts.down.outputs();
-  launch_gemm(launcher, gemm);
+  LaunchGemm<Gemm>(launcher, experts.spec.format, gemm);
 
   // Most of a larger y has been written back already.
   const bool cached = int64_t{scratch.shape.slots} * gemm.out_stride * 2 <= launcher.l2_bytes();
@@ -124,54 +155,72 @@ struct Listed {
   using Args = ExpertdFusedMoeArgs;
 
   static bool Preferred(const ExpertdDevice& device, const Args& args) {
-    return IsPreferred(kKernel, {.format = FormatTraitsOf(args.experts->spec.format),
-                                 .tokens = Tokens(args),
-                                 .slots = Slots(args),
-                                 .experts = args.global_experts,
-                                 .slices = Slices(args),
-                                 .multiprocessors = device.properties.multiProcessorCount});
+    return IsPreferred(kKernel,
+                       {.format = FormatTraitsOf(args.experts->spec.format),
+                        .tokens = Tokens(args),
+                        .slots = Slots(args),
+                        .experts = args.global_experts,
+                        .slices = Slices(args),
+                        .panels = std::min(args.experts->gate_up.panels, args.experts->down.panels),
+                        .multiprocessors = device.properties.multiProcessorCount});
   }
 };
 
+ExpertdCode SupportsFp8Tokens(const Args& args, ExpertdError* reason) {
+  const ExpertdExpertsSpec& spec = args.experts->spec;
+  const FormatTraits& format = FormatTraitsOf(spec.format);
+  if (Present(args.images))
+    return Fail(reason, EXPERTD_UNAVAILABLE, "cached experts keep 16-bit activations");
+  if (const int group = format.activation_group;
+      group != 0 && (spec.hidden % group != 0 || spec.intermediate % group != 0))
+    return Fail(reason, EXPERTD_UNIMPLEMENTED, "a width is not a multiple of %d", group);
+  // Other scales than powers of two go on the sums.
+  if (format.scales != ScaleEncoding::kE8m0 && spec.group_columns % kScaledColumns != 0)
+    return Fail(reason, EXPERTD_UNIMPLEMENTED, "a group is not a multiple of %d", kScaledColumns);
+  if (spec.act_order) return Fail(reason, EXPERTD_UNIMPLEMENTED, "it takes no activation order");
+  return EXPERTD_OK;
+}
+
+// The GEMMs of one class give a token the same bits. With 16-bit operands all add 16 columns at a
+// time, in order, to one f32 sum, and mma.sync and wgmma round that sum alike.
+enum : uint8_t { k16BitTokens = 1, kFp8TokensByWgmma, kFp8TokensByMma };
+
 // `Gemm` is one of grouped_gemm.cuh.
-template <MoeKernel kKernel, typename Gemm, bool kQuantises = false>
+template <MoeKernel kKernel, typename Gemm, uint8_t kClass = k16BitTokens>
 struct GemmKernel : Listed<kKernel> {
-  static constexpr bool kQuantisesActivations = kQuantises;
-  // The GEMMs with 16-bit operands all add 16 columns at a time, in order, to one f32 sum, and
-  // mma.sync and wgmma round that sum alike.
-  static constexpr uint8_t kMergeClass = kQuantises ? 2 : 1;
+  static constexpr bool kQuantisesActivations = Quantising<Gemm>::kX;
+  static constexpr uint8_t kMergeClass = kClass;
 
   static ExpertdCode Supports(const Args& args, ExpertdError* reason) {
-    const FormatTraits& format = FormatTraitsOf(args.experts->spec.format);
-    if (Gemm::Takes(format)) return EXPERTD_OK;
-    return Fail(reason, EXPERTD_UNIMPLEMENTED, "it takes no %s weights", format.name);
+    const ExpertdExpertsSpec& spec = args.experts->spec;
+    const FormatTraits& format = FormatTraitsOf(spec.format);
+    if (!Gemm::Takes(format))
+      return Fail(reason, EXPERTD_UNIMPLEMENTED, "it takes no %s weights", format.name);
+    if (std::derived_from<Gemm, Bf16Only> && spec.dtype != EXPERTD_BF16)
+      return Fail(reason, EXPERTD_UNIMPLEMENTED, "it takes only bf16 activations");
+    return kQuantisesActivations ? SupportsFp8Tokens(args, reason) : EXPERTD_OK;
   }
 
   static uint64_t ScratchBytes(const Args& args) {
     BumpAllocator counter(nullptr);
-    const Scratch scratch(args, MaxBatchTokens(args), counter);
+    const Scratch<Gemm> scratch(args, MaxBatchTokens<Gemm>(args), counter);
     return counter.bytes();
   }
 
   static void Launch(Launcher& launcher, const Args& args, void* scratch) {
-    LaunchGemm* launch_gemm = nullptr;
-    WithFormat(args.experts->spec.format, [&]<ExpertdWeightFormat kFormat>() {
-      if constexpr (Gemm::Takes(FormatTraitsOf(kFormat)))
-        launch_gemm = Gemm::template Launch<kFormat>;
-    });
     // Equal batches: a short last one would read all the weights for few tokens.
     const int64_t tokens = Tokens(args),
-                  size = CeilDiv(tokens, CeilDiv(tokens, MaxBatchTokens(args)));
-    for (int64_t begin = 0; begin < tokens; begin += size) {
-      RunBatch(launcher, {args, begin, std::min(begin + size, tokens)}, Gemm::kTileRows,
-               launch_gemm, kQuantises, scratch);
-    }
+                  size = CeilDiv(tokens, CeilDiv(tokens, MaxBatchTokens<Gemm>(args)));
+    for (int64_t begin = 0; begin < tokens; begin += size)
+      RunBatch<Gemm>(launcher, {args, begin, std::min(begin + size, tokens)}, scratch);
   }
 };
 
 // What the kernels without a plan share. They split a sum among warps, so their bits differ from
 // the GEMMs', and their calls are never merged.
 struct FewTokens {
+  using Scratch = portable::moe::Scratch<portable::moe::NoQuantiser>;
+
   static ExpertdCode Supports(const Args& args, ExpertdError* reason) {
     if (args.segment_count > 1 || Slots(args) > GemvMoe::kMaxSlots) {
       return Fail(reason, EXPERTD_UNIMPLEMENTED, "it takes one call of up to %d slots",
@@ -252,19 +301,12 @@ struct WgmmaKernel : GemmKernel<MoeKernel::kWgmma, PlainWgmma>, HopperOnly {
   static constexpr char kName[] = "cuda.fused_moe.wgmma";
 };
 
-struct Fp8WgmmaKernel : GemmKernel<MoeKernel::kFp8Wgmma, Fp8Wgmma, /*kQuantises=*/true>,
-                        HopperOnly {
+struct Fp8WgmmaKernel : GemmKernel<MoeKernel::kFp8Wgmma, Fp8Wgmma, kFp8TokensByWgmma>, HopperOnly {
   static constexpr char kName[] = "cuda.fused_moe.wgmma_fp8";
 
   static ExpertdCode Supports(const Args& args, ExpertdError* reason) {
     if (const ExpertdCode code = GemmKernel::Supports(args, reason)) return code;
     const ExpertdExpertsSpec& spec = args.experts->spec;
-    if (spec.hidden % 128 != 0 || spec.intermediate % 128 != 0) {
-      return Fail(reason, EXPERTD_UNIMPLEMENTED, "a width is not a multiple of 128");
-    }
-    if (Present(args.images)) {
-      return Fail(reason, EXPERTD_UNAVAILABLE, "cached experts keep 16-bit activations");
-    }
     if (spec.group_rows == 1 && spec.group_columns != 0) {
       return Fail(reason, EXPERTD_UNIMPLEMENTED, "it takes scales by block or by whole row");
     }
@@ -272,14 +314,35 @@ struct Fp8WgmmaKernel : GemmKernel<MoeKernel::kFp8Wgmma, Fp8Wgmma, /*kQuantises=
   }
 };
 
+struct ShortW4A8Kernel : GemmKernel<MoeKernel::kShortW4A8, W4A8Wgmma<48>, kFp8TokensByWgmma>,
+                         HopperOnly {
+  static constexpr char kName[] = "cuda.fused_moe.wgmma_short_fp8";
+};
+
+struct TallW4A8Kernel : GemmKernel<MoeKernel::kTallW4A8, W4A8Wgmma<176>, kFp8TokensByWgmma>,
+                        HopperOnly {
+  static constexpr char kName[] = "cuda.fused_moe.wgmma_tall_fp8";
+};
+
+struct W4A8Kernel : GemmKernel<MoeKernel::kW4A8, W4A8Wgmma<128>, kFp8TokensByWgmma>, HopperOnly {
+  static constexpr char kName[] = "cuda.fused_moe.wgmma_widening_fp8";
+};
+
+struct Fp8MmaKernel : GemmKernel<MoeKernel::kFp8Mma, Fp8Mma, kFp8TokensByMma> {
+  static constexpr char kName[] = "cuda.fused_moe.mma_fp8";
+
+  // The data-centre cards in between have FP8 tensor cores that mma.sync does not reach.
+  static bool RunsOn(int capability) {
+    return Fp8Mma::kBuilt && (capability == 89 || capability >= 120);
+  }
+};
+
+struct ShortWgmmaKernel : GemmKernel<MoeKernel::kShortWgmma, ShortWgmma>, HopperOnly {
+  static constexpr char kName[] = "cuda.fused_moe.wgmma_short";
+};
+
 struct TallWgmmaKernel : GemmKernel<MoeKernel::kTallWgmma, TallWgmma>, HopperOnly {
   static constexpr char kName[] = "cuda.fused_moe.wgmma_tall";
-
-  static ExpertdCode Supports(const Args& args, ExpertdError* reason) {
-    if (const ExpertdCode code = GemmKernel::Supports(args, reason)) return code;
-    if (args.experts->spec.dtype == EXPERTD_BF16) return EXPERTD_OK;
-    return Fail(reason, EXPERTD_UNIMPLEMENTED, "it takes only bf16 activations");
-  }
 };
 
 struct WideningWgmmaKernel : GemmKernel<MoeKernel::kWideningWgmma, WideningWgmma>, HopperOnly {
@@ -293,8 +356,9 @@ struct WideMmaKernel : GemmKernel<MoeKernel::kWideMma, WideMma> {
 }  // namespace
 
 const ExpertdKernel* const* FusedMoeKernels() {
-  return KernelList<SlicedKernel, GemvKernel, ThinMmaKernel, NarrowMmaKernel, WgmmaKernel,
-                    Fp8WgmmaKernel, TallWgmmaKernel, WideningWgmmaKernel, WideMmaKernel>();
+  return KernelList<SlicedKernel, GemvKernel, Fp8WgmmaKernel, ShortW4A8Kernel, TallW4A8Kernel,
+                    W4A8Kernel, Fp8MmaKernel, ThinMmaKernel, ShortWgmmaKernel, NarrowMmaKernel,
+                    WgmmaKernel, TallWgmmaKernel, WideningWgmmaKernel, WideMmaKernel>();
 }
 
 }  // namespace expertd::cuda

@@ -33,14 +33,17 @@ struct GroupedGemm {
   int64_t max_tiles;
 
   // At each run's first tile, how many of the first GEMM's blocks have stored their part of the
-  // run. Null if the second GEMM's output overwrites the first's input, and so must wait for it
-  // all.
+  // run. Null if the second GEMM must wait for it all, as its output overwrites the first's input
+  // or h is quantised between them.
   int32_t* finished;
   int32_t first_panels;
 };
 
 // The GEMMs. Each has the most rows that the plan may put in a tile, and the formats that it takes.
-// Launch is compiled for those in mma_FORMAT.cu or wgmma_FORMAT.cu.
+// Launch is compiled for those in the .cu files under gemm/.
+
+// The base of a GEMM that is not compiled for f16.
+struct Bf16Only {};
 
 struct ThinMma {
   static constexpr int kTileRows = 16;
@@ -70,6 +73,13 @@ struct PlainWgmma {
   static void Launch(Launcher& launcher, const GroupedGemm& gemm);
 };
 
+struct ShortWgmma : Bf16Only {
+  static constexpr int kTileRows = 48;
+  static constexpr bool Takes(const FormatTraits& format) { return format.quantised(); }
+  template <ExpertdWeightFormat kFormat>
+  static void Launch(Launcher& launcher, const GroupedGemm& gemm);
+};
+
 struct WideningWgmma {
   static constexpr int kTileRows = 128;
   static constexpr bool Takes(const FormatTraits& format) { return format.quantised(); }
@@ -77,16 +87,40 @@ struct WideningWgmma {
   static void Launch(Launcher& launcher, const GroupedGemm& gemm);
 };
 
-// With bf16 alone.
-struct TallWgmma {
+struct TallWgmma : Bf16Only {
   static constexpr int kTileRows = 176;
   static constexpr bool Takes(const FormatTraits& format) { return format.bits == 4; }
   template <ExpertdWeightFormat kFormat>
   static void Launch(Launcher& launcher, const GroupedGemm& gemm);
 };
 
-// Its input rows, and the first GEMM's output rows, are those of quantise_rows.cuh.
-struct Fp8Wgmma {
+// The GEMMs from here on read the rows of quantise_rows.cuh.
+struct Fp8Tokens {
+  static constexpr bool kQuantisesOutput = false;  // Whether the first GEMM writes such rows too.
+};
+
+template <int kRows>
+struct W4A8Wgmma : Fp8Tokens, Bf16Only {
+  static constexpr int kTileRows = kRows;
+  static constexpr bool Takes(const FormatTraits& format) {
+    return format.bits == 4 && format.quantised_activations != EXPERTD_ABSENT;
+  }
+  template <ExpertdWeightFormat kFormat>
+  static void Launch(Launcher& launcher, const GroupedGemm& gemm);
+};
+
+struct Fp8Mma : Fp8Tokens, Bf16Only {
+  static constexpr bool kBuilt = CUDART_VERSION >= 12040;  // Earlier ones lack the instruction.
+  static constexpr int kTileRows = 96;
+  static constexpr bool Takes(const FormatTraits& format) {
+    return format.quantised_activations != EXPERTD_ABSENT;
+  }
+  template <ExpertdWeightFormat kFormat>
+  static void Launch(Launcher& launcher, const GroupedGemm& gemm);
+};
+
+struct Fp8Wgmma : Fp8Tokens {
+  static constexpr bool kQuantisesOutput = true;
   static constexpr int kTileRows = 128;
   static constexpr bool Takes(const FormatTraits& format) {
     return format.values == ValueEncoding::kE4m3 && format.scales == ScaleEncoding::kF32;
@@ -110,7 +144,7 @@ class TokenLoader {
   EXPERTD_DEVICE TokenLoader(const GroupedGemm& gemm, const portable::Work& work, int thread)
       : offset_(SwizzledOffset(thread / 8, thread % 8)),
         rows_left_(work.rows - thread / 8),
-        bytes_left_(gemm.matrix.columns * 2 - thread % 8 * 16) {
+        row_bytes_(gemm.matrix.columns * 2) {
 #pragma unroll
     for (int i = 0; i < kTileRows / kRowsAtOnce; ++i) {
       const uint16_t* source = RowOf(gemm, work, thread / 8 + i * kRowsAtOnce);
@@ -118,22 +152,30 @@ class TokenLoader {
     }
   }
 
+  // For a step that lacks no columns.
+  EXPERTD_DEVICE void LoadWhole(int step, uint32_t to) const { Copy(step * kRowBytes, to, 16); }
+
   EXPERTD_DEVICE void Load(int step, uint32_t to) const {
-    const int bytes = max(0, min(16, bytes_left_ - step * kRowBytes));
-#pragma unroll
-    for (int i = 0; i < kTileRows / kRowsAtOnce; ++i) {
-      if (i * kRowsAtOnce >= rows_left_) continue;
-      CopyAsync(to + offset_ + i * kRowsAtOnce * kRowBytes, sources_[i] + step * kRowBytes, bytes);
-    }
+    const int at = step * kRowBytes;
+    if (at + kRowBytes <= row_bytes_) return LoadWhole(step, to);
+    Copy(at, to, max(0, min(16, row_bytes_ - at - static_cast<int>(threadIdx.x) % 8 * 16)));
   }
 
  private:
   static constexpr int kRowsAtOnce = 16;
 
+  EXPERTD_DEVICE void Copy(uint32_t at, uint32_t to, int bytes) const {
+#pragma unroll
+    for (int i = 0; i < kTileRows / kRowsAtOnce; ++i) {
+      if (i * kRowsAtOnce < rows_left_)
+        CopyAsync(to + offset_ + i * kRowsAtOnce * kRowBytes, sources_[i] + at, bytes);
+    }
+  }
+
   const char* sources_[kTileRows / kRowsAtOnce];
   int offset_;
   int rows_left_;
-  int bytes_left_;
+  int row_bytes_;
 };
 
 // Finishes and stores the quads (see abi/base/image.h) that a warp holds for 8 * kBlocks

@@ -4,6 +4,8 @@
 #ifndef EXPERTD_KERNELS_GPU_CUDA_MOE_PREFERENCE_H_
 #define EXPERTD_KERNELS_GPU_CUDA_MOE_PREFERENCE_H_
 
+#include <algorithm>
+#include <cmath>
 #include <cstdint>
 
 #include "kernels/abi/base/weight_formats.h"
@@ -14,10 +16,15 @@ namespace expertd::cuda {
 enum class MoeKernel {
   kSliced,
   kGemv,
+  kFp8Wgmma,
+  kShortW4A8,
+  kTallW4A8,
+  kW4A8,
+  kFp8Mma,
   kThinMma,
+  kShortWgmma,
   kNarrowMma,
   kWgmma,
-  kFp8Wgmma,
   kTallWgmma,
   kWideningWgmma,
   kWideMma,
@@ -29,6 +36,7 @@ struct MoeCallSize {
   int64_t slots;    // Tokens times K.
   int64_t experts;  // That the slots choose among, stored here or not.
   int64_t slices;   // The blocks of work that sliced_moe.cu would make.
+  int64_t panels;   // Of an expert's matrix that has fewer.
   int multiprocessors;
 };
 
@@ -43,25 +51,71 @@ constexpr bool SlicesFillDevice(const MoeCallSize& call) {
   return 10 * (call.format.quantised() ? 2 : 4) * call.slices >= 9 * call.multiprocessors;
 }
 
+// On average.
+inline double TokensAnExpert(const MoeCallSize& call) {
+  return static_cast<double>(call.slots) / call.experts;
+}
+
+// An expert's tiles of so many rows, on average: its tokens vary by about their square root. Each
+// tile decodes all the weights again.
+inline double TilesAnExpert(const MoeCallSize& call, int tile_rows) {
+  const double mean = TokensAnExpert(call), spread = std::sqrt(mean);
+  return (std::ceil((mean - spread) / tile_rows) + std::ceil((mean + spread) / tile_rows)) / 2;
+}
+
+// Nearly every expert fits one tile of 48 rows. An SM holds two such blocks, each with two panels,
+// and is slow with only one.
+inline bool SuitsShortTiles(const MoeCallSize& call) {
+  const int64_t items = std::min(call.slots, call.experts) * CeilDiv(call.panels, 2);
+  return TokensAnExpert(call) <= 40 && 2 * items >= 3 * call.multiprocessors;
+}
+
+// A tile of 176 rows is slower for each row than one of 128, so it must save some tiles.
+inline bool SuitsTallTiles(const MoeCallSize& call) {
+  return TokensAnExpert(call) > 100 && TilesAnExpert(call, 176) < TilesAnExpert(call, 128);
+}
+
+// Up to half a tile an expert on average. With more, many experts would need a second tile, and so
+// a second pass over their weights.
+inline bool SuitsMmaTiles(const MoeCallSize& call, int tile_rows) {
+  return 2 * TokensAnExpert(call) <= tile_rows;
+}
+
+// With few, large experts the mma kernels have too few blocks to keep the memory busy. With
+// fewer blocks than SMs, so would any other.
+inline bool HasFewBlocks(const MoeCallSize& call) {
+  const int64_t blocks = call.experts * call.panels;
+  return TokensAnExpert(call) >= 2 && blocks >= call.multiprocessors &&
+         blocks <= 2 * call.multiprocessors;
+}
+
 // For a call that `kernel` can run: false if a later kernel is faster.
-constexpr bool IsPreferred(MoeKernel kernel, const MoeCallSize& call) {
+inline bool IsPreferred(MoeKernel kernel, const MoeCallSize& call) {
   switch (kernel) {
     case MoeKernel::kSliced:
       return SeldomSharesExperts(call) && SlicesFillDevice(call);
     case MoeKernel::kGemv:
       return SeldomSharesExperts(call);
-    // Up to half a tile an expert on average. With more, many experts would need a second tile,
-    // and so a second pass over their weights.
-    case MoeKernel::kThinMma:
-      return call.slots <= 8 * call.experts;
-    case MoeKernel::kNarrowMma:
-      return call.slots <= 16 * call.experts;
-    // With fewer tokens reading the weights is the bound, and quantising would only cost accuracy.
+    // With fewer tokens reading the weights is the bound, and quantising would only cost launches
+    // and accuracy.
     case MoeKernel::kFp8Wgmma:
-      return call.slots >= 32 * call.experts;
-    // Once an expert's tokens no longer fit one tile of kWideningWgmma.
+      return !SuitsMmaTiles(call, 24) || HasFewBlocks(call);
+    case MoeKernel::kFp8Mma:
+      return TokensAnExpert(call) >= 32;
+    case MoeKernel::kShortW4A8:
+      return !SuitsMmaTiles(call, 16) && SuitsShortTiles(call);
+    case MoeKernel::kW4A8:
+      return !SuitsMmaTiles(call, 16);
+    case MoeKernel::kThinMma:
+      return SuitsMmaTiles(call, 16);
+    // While they are mostly empty, narrow tiles keep up with the memory for 8-bit weights.
+    case MoeKernel::kShortWgmma:
+      return SuitsShortTiles(call) && (call.format.bits == 4 || !SuitsMmaTiles(call, 24));
+    case MoeKernel::kNarrowMma:
+      return SuitsMmaTiles(call, 32);
+    case MoeKernel::kTallW4A8:
     case MoeKernel::kTallWgmma:
-      return call.slots > 128 * call.experts;
+      return SuitsTallTiles(call);
     case MoeKernel::kWgmma:
     case MoeKernel::kWideningWgmma:
     case MoeKernel::kWideMma:

@@ -49,14 +49,12 @@ struct Weights : Decoder<kType, kFormat>, FloatPairs<kType> {
 
   using Packed = PackedHalf<kUnits>;
   using Decoder<kType, kFormat>::kScalesSums;
+  static constexpr bool kRecordEachHalf = kTraits.groups.fixed();
+  static constexpr bool kRaises = requires { &Decoder<kType, kFormat>::Raises; };
 
-  // Any 64 threads or more, numbered from 0, start copying a step's records to its stage.
-  EXPERTD_DEVICE static void StageScales(const ImageMatrix& matrix, int expert, int panel, int step,
-                                         uint32_t stage, int thread) {
-    const int half = thread / 32, at = thread % 32 * 16;
-    if (half >= kRecords || at >= matrix.record_bytes) return;
-    CopyAsync(stage + kStepBytes + half * kMaxRecordBytes + at,
-              matrix.Record(expert, panel, 2 * step + half) + at, 16);
+  // Where, from a panel's first record, is the one for a half. `half` counts through all its steps.
+  EXPERTD_DEVICE static uint32_t RecordAt(const ImageMatrix& matrix, uint32_t half) {
+    return (kRecordEachHalf ? half : matrix.GroupOf(half)) * matrix.record_bytes;
   }
 
   EXPERTD_DEVICE static uint4 EntryInStage(const ImageMatrix& matrix, uint32_t stage, int half,
@@ -82,9 +80,9 @@ struct Weights : Decoder<kType, kFormat>, FloatPairs<kType> {
     return Weights::Widen(PackedInStage(stage, half, q), EntryInStage(matrix, stage, half, q));
   }
 
-  // With the scales, unless those go on the sums.
+  // With the scales, unless those go on the sums. `raises` is for a decoder that has Raises.
   EXPERTD_DEVICE static Fragments FromStage(const ImageMatrix& matrix, uint32_t stage, int half,
-                                            int q) {
+                                            int q, uint32_t raises = 0) {
     if constexpr (kPlain) {
       const int lane = Wave{}.lane();
       Fragments a;
@@ -103,8 +101,9 @@ struct Weights : Decoder<kType, kFormat>, FloatPairs<kType> {
     } else if constexpr (kScalesSums) {
       return UnscaledFromStage(matrix, stage, half, q);
     } else {
-      return Weights::WidenScaled(PackedInStage(stage, half, q),
-                                  EntryInStage(matrix, stage, half, q));
+      uint4 entry = EntryInStage(matrix, stage, half, q);
+      if (kRaises) entry.y = raises;
+      return Weights::WidenScaled(PackedInStage(stage, half, q), entry);
     }
   }
 
@@ -113,20 +112,61 @@ struct Weights : Decoder<kType, kFormat>, FloatPairs<kType> {
             Weights::Scale(entry, 3)};
   }
 
-  // Whether the sums' units change at this step, and to what.
-  EXPERTD_DEVICE static bool StartsUnit(const ImageMatrix& matrix, int step) {
-    if constexpr (kTraits.global_scale) {
-      return step == 0;
-    } else if constexpr (kScalesSums) {
-      constexpr int kGroupSteps = kTraits.groups.columns / kStepColumns;
-      return step == 0 || (step % kGroupSteps == 0 && matrix.groups > 1);
-    } else {
-      return false;
-    }
-  }
   EXPERTD_DEVICE static float4 UnitInStage(const ImageMatrix& matrix, uint32_t stage, int q) {
     return ScalesOf(EntryInStage(matrix, stage, 0, q));
   }
+};
+
+// Where a lane's quad lies.
+struct QuadPlace {
+  // A byte for each member.
+  EXPERTD_DEVICE uint32_t TopScales(const ImageMatrix& matrix) const {
+    return reinterpret_cast<const uint32_t*>(
+        matrix.TopScales(image, panel))[8 * q + Wave{}.lane() / 4];
+  }
+
+  int image, panel, q;
+};
+
+// One lane's way through a panel, in a GEMM with 16-bit tokens. `step` is where a step is staged.
+template <typename W>
+class Widener {
+ public:
+  static constexpr bool kHasUnits = W::kScalesSums || W::kRaises;  // See SumUnits.
+
+  Widener() = default;
+  EXPERTD_DEVICE Widener(const ImageMatrix& matrix, QuadPlace place) : q_(place.q) {
+    if constexpr (W::kRaises) raises_ = W::Raises(place.TopScales(matrix));
+  }
+
+  EXPERTD_DEVICE Fragments Decode(const ImageMatrix& matrix, uint32_t step, int half) const {
+    return W::FromStage(matrix, step, half, q_, raises_);
+  }
+
+  // Whether the sums' units change at the panel's index-th step, and to what.
+  EXPERTD_DEVICE static bool StartsUnit(const ImageMatrix& matrix, int index) {
+    if constexpr (W::kScalesSums && !W::kTraits.global_scale) {
+      constexpr int kGroupSteps = W::kTraits.groups.columns / kStepColumns;
+      return index == 0 || (index % kGroupSteps == 0 && matrix.groups > 1);
+    } else {
+      return W::kScalesSums && index == 0;
+    }
+  }
+  EXPERTD_DEVICE float4 Unit(const ImageMatrix& matrix, uint32_t step) const {
+    return W::UnitInStage(matrix, step, q_);
+  }
+  // For a decoder with Raises: what the sums count in, from the first step to the last.
+  EXPERTD_DEVICE float4 RaisedUnit() const {
+    if constexpr (W::kRaises) {
+      return W::ScalesOf({W::UnitsOfRaises(raises_)});
+    } else {
+      return {};
+    }
+  }
+
+ private:
+  int q_ = 0;
+  uint32_t raises_ = 0;
 };
 
 // Calls function(Weights<dtype, kFormat>()), for a dtype that the format takes.

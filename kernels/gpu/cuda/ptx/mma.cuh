@@ -27,6 +27,15 @@ EXPERTD_DEVICE void Mma(float (&sum)[4], const uint4& a, uint32_t b0, uint32_t b
 #undef EXPERTD_MMA
 }
 
+// The same for e4m3fn, with 32 values in a row. Lane 4g + t holds, of `a`, bytes 4t to 4t + 3 of
+// rows g and g + 8, and then those 16 further. It needs sm_89, and CUDA 12.4.
+EXPERTD_DEVICE void MmaFp8(float (&sum)[4], const uint4& a, uint32_t b0, uint32_t b1) {
+  asm("mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32"
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
+}
+
 // Two floats rounded to kDType, the first in the low half.
 template <ExpertdDType kDType>
 EXPERTD_DEVICE uint32_t PackPair(float low, float high) {

@@ -35,7 +35,10 @@ class StageRing {
   // On the first lap this names the phase before the first, which counts as over.
   EXPERTD_DEVICE void AwaitEmpty() const { Await(empty(), lap_ ^ 1); }
 
-  EXPERTD_DEVICE void Advance(int stages = 1) {
+  EXPERTD_DEVICE void Advance() {
+    if (++index_ == kStages) index_ = 0, lap_ ^= 1;
+  }
+  EXPERTD_DEVICE void Advance(int stages) {
     index_ += stages;
     lap_ ^= index_ / kStages % 2;
     index_ %= kStages;

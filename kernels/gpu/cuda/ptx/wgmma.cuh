@@ -99,6 +99,12 @@ EXPERTD_DEVICE uint64_t BlockedDescriptor(uint32_t piece) {
   return uint64_t{256 >> 4} << 32 | (piece + (128 >> 4 << 16));
 }
 
+// A Descriptor that the compiler knows to be the same in all lanes, so that it can add offsets in
+// uniform registers.
+EXPERTD_DEVICE uint64_t UniformDescriptor(uint32_t address) {
+  return Descriptor(0) + __reduce_or_sync(~0u, (address & 0x3ffff) >> 4);
+}
+
 // A Descriptor in a uniform register, where the compiler cannot choose to work it out again.
 EXPERTD_DEVICE uint64_t PinnedDescriptor(uint32_t address) {
   const uint64_t bits = Descriptor(address);
@@ -166,6 +172,7 @@ EXPERTD_DEVICE void Settle(float (&sums)[kBlocks][4]) {
                : "+l"(b), "+r"(add), "+r"(a.x), EXPERTD_SUMS_##n                     \
                : "r"(a.y), "r"(a.z), "r"(a.w))
 #define EXPERTD_WGMMA_HELD(n, rest_of_a)                                             \
+  if constexpr (kTokens == (n) && kDType == EXPERTD_F8_E4M3FN) EXPERTD_WGMMA_FP8_HELD(n, rest_of_a); \
   if constexpr (kTokens == (n) && kDType == EXPERTD_BF16) EXPERTD_WGMMA_HELD_AS(n, "bf16", rest_of_a); \
   if constexpr (kTokens == (n) && kDType == EXPERTD_F16) EXPERTD_WGMMA_HELD_AS(n, "f16", rest_of_a)
 #define EXPERTD_WGMMA_FP8(n)                                                         \
@@ -201,6 +208,7 @@ EXPERTD_DEVICE void Wgmma(float (&sums)[24][4], uint64_t a, uint64_t b, int add)
 }
 
 // The same with `a` in registers, as Mma takes it. They must not change until it is done.
+// It also takes e4m3fn, with 32 values in a row, as MmaFp8 does.
 template <ExpertdDType kDType, int kTokens, int kBlocks>
 EXPERTD_DEVICE void Wgmma(float (&sums)[kBlocks][4], uint4 a, uint64_t b, int add) {
   static_assert(kTokens % 16 == 0 && kTokens <= 8 * kBlocks && kTokens <= 176);
@@ -223,12 +231,6 @@ EXPERTD_DEVICE void WgmmaFp8(float (&sums)[kBlocks][4], uint64_t a, uint64_t b, 
   static_assert(kBlocks == 8 || kBlocks == 16);
   if constexpr (kBlocks == 8) EXPERTD_WGMMA_FP8(64);
   if constexpr (kBlocks == 16) EXPERTD_WGMMA_FP8(128);
-}
-
-// With `a` in registers: lane 4g + t holds bytes 4t to 4t + 3 of its warp's rows g and g + 8,
-// and then those 16 further.
-EXPERTD_DEVICE void WgmmaFp8(float (&sums)[16][4], uint4 a, uint64_t b, int add) {
-  EXPERTD_WGMMA_FP8_HELD(128, "%67, %68, %69");
 }
 
 }  // namespace expertd::cuda

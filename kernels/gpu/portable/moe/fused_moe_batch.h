@@ -4,9 +4,10 @@
 // The module's ExpertdExperts gives the strides of the intermediates, as gate_up.outputs()
 // and down.outputs(). A *quantiser* serves GEMMs that take FP8 activations:
 //
-//   int64_t kSlotBytes(const Args& args);   // Of scratch, for a slot's share of quantised x.
+//   static int64_t SlotBytes(const Args& args);   // Of scratch, for a slot's quantised inputs.
 //   // Optional: quantises x into that scratch, and points it there.
-//   static void Run(Launcher& launcher, const Piece& piece, char* quantised, ExpertdTensor& x);
+//   static void Run(Launcher&, const ExpertdExpertsSpec&, const Piece&, char* quantised,
+//                   ExpertdTensor& x);
 
 #ifndef EXPERTD_KERNELS_GPU_PORTABLE_MOE_FUSED_MOE_BATCH_H_
 #define EXPERTD_KERNELS_GPU_PORTABLE_MOE_FUSED_MOE_BATCH_H_
@@ -64,7 +65,7 @@ struct Batch {
 };
 
 struct NoQuantiser {
-  static constexpr auto kSlotBytes = [](const Args& /*args*/) { return int64_t{0}; };
+  static int64_t SlotBytes(const Args& /*args*/) { return 0; }
 };
 
 // What a batch keeps in scratch.
@@ -83,7 +84,7 @@ struct Scratch {
         finished(memory.Take<int32_t>(MaxTiles(shape.slots, shape.buckets, kLeastTileRows))),
         h(memory.Take<uint16_t>(int64_t{shape.slots} * ExpertsOf(args).gate_up.outputs())),
         y(memory.Take<uint16_t>(int64_t{shape.slots} * ExpertsOf(args).down.outputs())),
-        quantised(memory.Take<char>(shape.slots * Quantiser::kSlotBytes(args))) {}
+        quantised(memory.Take<char>(shape.slots * Quantiser::SlotBytes(args))) {}
 
   SortShape shape;
   SortSpace sort;
@@ -127,7 +128,7 @@ inline bool IsStaged(const ExpertdExpertsSpec& spec, const Args& args,
 // Stages or quantises the piece's tokens, if the GEMM cannot read them as they are.
 template <typename Launcher, typename Quantiser>
 PlanSegment Prepare(Launcher& launcher, const Args& args, const Piece& piece,
-                    const Scratch<Quantiser>& scratch, bool quantise = false) {
+                    const Scratch<Quantiser>& scratch) {
   const auto& experts = scratch.ExpertsOf(args);
   const int64_t stride = experts.down.outputs();
   ExpertdTensor x = piece.RowsOf(piece.segment.x);
@@ -149,16 +150,15 @@ PlanSegment Prepare(Launcher& launcher, const Args& args, const Piece& piece,
     x.data = stage.staged;
     x.strides[0] = copies * stride;
   }
-  if constexpr (requires { &Quantiser::Run; }) {
-    if (quantise) Quantiser::Run(launcher, piece, scratch.quantised, x);
-  }
+  if constexpr (requires { &Quantiser::Run; })
+    Quantiser::Run(launcher, experts.spec, piece, scratch.quantised, x);
   PlanSegment prepared = Describe(piece, x, args.global_experts);
   if (experts.spec.act_order) prepared.pick_stride = static_cast<int32_t>(stride);
   return prepared;
 }
 
 template <typename Launcher, typename Quantiser>
-void Plan(Launcher& launcher, const Batch& batch, int tile_rows, bool quantise,
+void Plan(Launcher& launcher, const Batch& batch, int tile_rows,
           const Scratch<Quantiser>& scratch) {
   const Args& args = batch.args;
   FusedMoePlan plan{
@@ -177,7 +177,7 @@ void Plan(Launcher& launcher, const Batch& batch, int tile_rows, bool quantise,
   };
   PlanSegment* next = plan.segments;
   batch.ForEachPiece(
-      [&](const Piece& piece) { *next++ = Prepare(launcher, args, piece, scratch, quantise); });
+      [&](const Piece& piece) { *next++ = Prepare(launcher, args, piece, scratch); });
   Sort(launcher, plan, scratch.shape, scratch.sort);
 }
 

@@ -35,8 +35,8 @@ template <typename Wave>
 class ImageRow {
  public:
   struct Raw {
-    // As many as the format has. With 4 bits, word t has the values 2t and 2t + 8 in its lowest
-    // byte, and the two after those in its third.
+    // As many as the format has. With 4 bits, the low nibbles of word t's bytes have the values 2t,
+    // 2t + 8, 2t + 1 and 2t + 9.
     TileRunBits bits;
     float scale, zero;
   };
@@ -64,8 +64,7 @@ class ImageRow {
         for (int t = 0; t < 4; ++t) {
           const char* const unit =
               step + UnitOffset(weights_.layout, run / 2, 0, place_ / 4 * 4 + t);
-          raw.bits.values[t] =
-              Nibbles(reinterpret_cast<const uint32_t*>(unit)[place_ % 4], run % 2);
+          raw.bits.values[t] = reinterpret_cast<const uint32_t*>(unit)[place_ % 4] >> run % 2 * 4;
         }
         break;
     }
@@ -81,7 +80,7 @@ class ImageRow {
     };
     const auto byte = [&](int i) { return raw.bits.values[i % 8 / 2] >> (i / 8 * 16 + i % 2 * 8); };
     const auto nibble = [&](int i) {
-      return raw.bits.values[i % 8 / 2] >> (i % 2 * 16 + i / 8 * 4) & 15;
+      return raw.bits.values[i % 8 / 2] >> (i % 2 * 16 + i / 8 * 8) & 15;
     };
     switch (weights_.values) {
       case ValueEncoding::kActivation:
@@ -103,14 +102,6 @@ class ImageRow {
     const Words<4> words = *reinterpret_cast<const Words<4>*>(from);
 #pragma unroll
     for (int i = 0; i < 4; ++i) to[i] = words.values[i];
-  }
-
-  // Of the first or the second run in half a step.
-  EXPERTD_DEVICE uint32_t Nibbles(uint32_t word, int run) const {
-    if (weights_.values != ValueEncoding::kE2m1) return word >> 8 * run;
-    word = EXPERTD_E2M1_NIBBLES(word);
-    return (word >> 4 * E2m1NibbleOf(2 * run) & 0x000f000f) |
-           (word >> 4 * E2m1NibbleOf(2 * run + 1) & 0x000f000f) << 4;
   }
 
   EXPERTD_DEVICE float Scale(const char* record, int run) const {

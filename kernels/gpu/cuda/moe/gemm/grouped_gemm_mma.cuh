@@ -17,12 +17,16 @@ namespace expertd::cuda {
 
 inline constexpr int kMmaThreads = 128;
 
+template <typename S>
+struct MmaWarp;
+
 // Each warp takes kQuadGroups of the panel's four q, and that share of the tile's tokens. A stage
 // of the ring holds kSpan steps: a step of 4-bit weights is too short to be worth a barrier.
 template <typename Format, int kRows, int kQuadGroups, int kRingStages, int kResident,
           int kSpan = 1>
 struct MmaShape {
   using W = Format;
+  using Warp = MmaWarp<MmaShape>;
   static constexpr int kTileRows = kRows, kGroups = kQuadGroups, kStages = kRingStages;
   static constexpr int kResidentBlocks = kResident;
   static constexpr int kTileUnit = kRows < portable::kTileUnit ? kRows : portable::kTileUnit;
@@ -31,7 +35,6 @@ struct MmaShape {
   static constexpr int kStepBytes = W::kStagedBytes + kTileRows * kRowBytes;
   static constexpr int kStageBytes = kStageSteps * kStepBytes;
   static constexpr int kSharedBytes = kStages * kStageBytes;
-  static_assert(kSharedBytes <= 99 << 10);
 };
 
 // The second GEMM reads the plan while the first still runs, so it goes past the
@@ -88,43 +91,46 @@ class PanelLoader {
 
   EXPERTD_DEVICE PanelLoader(const ImageMatrix& matrix, const portable::Work& work)
       : matrix_(matrix),
-        weights_(matrix.Panel(work.expert, work.part) + threadIdx.x * 16),
-        records_(matrix.Record(work.expert, work.part, 0) + Wave{}.lane() * 16),
+        weights_(Pinned(matrix.Panel(work.expert, work.part) + threadIdx.x * 16)),
+        records_(Pinned(matrix.Record(work.expert, work.part, 0) + Wave{}.lane() * 16)),
         policy_(CachePolicy(work.alone)) {}
 
-  // The stage's steps from `first` on, as far as the panel has them.
-  EXPERTD_DEVICE void Load(int first, uint32_t stage) const {
+  // The stage's steps from `first` on, of which the panel has `count` or more.
+  EXPERTD_DEVICE void Load(int first, int count, uint32_t stage) const {
     const char* const from = weights_ + static_cast<uint32_t>(first * W::kStepBytes);
     const uint32_t to = Indivisible(stage + threadIdx.x * 16);
 #pragma unroll
     for (int i = 0; i < S::kStageSteps; ++i) {
-      if (i > 0 && first + i >= matrix_.steps) break;
+      if (i > 0 && i >= count) break;
 #pragma unroll
       for (int at = 0; at < W::kStepBytes; at += kMmaThreads * 16)
         CopyAsyncWithPolicy(to + i * S::kStepBytes + at, from + i * W::kStepBytes + at, policy_);
     }
-    if constexpr (!W::kPlain) LoadRecords(first, stage);
+    if constexpr (!W::kPlain) LoadRecords(first, count, stage);
   }
 
  private:
   // The warps take the stage's halves in turn.
-  EXPERTD_DEVICE void LoadRecords(int first, uint32_t stage) const {
-    const int warp = threadIdx.x / Wave::kWidth, at = Wave{}.lane() * 16;
-    if (warp % 2 >= W::kRecords || at >= matrix_.record_bytes) return;
-    const uint32_t to = stage + W::kStepBytes + warp % 2 * kMaxRecordBytes + at;
-#pragma unroll
-    for (int base = 0; base < S::kStageSteps; base += 2) {
-      const int i = base + warp / 2;
-      if (i >= S::kStageSteps || first + i >= matrix_.steps) return;
-      const uint32_t group = matrix_.GroupOf(2 * (first + i) + warp % 2);
-      CopyAsync(to + i * S::kStepBytes, records_ + group * matrix_.record_bytes, 16);
-    }
+  EXPERTD_DEVICE void LoadRecords(int first, int count, uint32_t stage) const {
+    static_assert(S::kStageSteps <= 2);
+    const int step = warp_ / 2, half = warp_ % 2, at = Wave{}.lane() * 16;
+    if (half >= W::kRecords || step >= min(count, S::kStageSteps) || at >= matrix_.record_bytes)
+      return;
+    CopyAsync(stage + step * S::kStepBytes + W::kStepBytes + half * kMaxRecordBytes + at,
+              records_ + W::RecordAt(matrix_, 2 * first + warp_), 16);
+  }
+
+  // Otherwise it is worked out again for every stage.
+  EXPERTD_DEVICE static const char* Pinned(const char* pointer) {
+    return reinterpret_cast<const char*>(
+        __shfl_sync(~0u, reinterpret_cast<uintptr_t>(pointer), Wave{}.lane()));
   }
 
   const ImageMatrix& matrix_;
   const char* weights_;
   const char* records_;
   uint64_t policy_;
+  uint32_t warp_ = Uniform(threadIdx.x / Wave::kWidth);
 };
 
 // A warp's part of the product.
@@ -132,7 +138,41 @@ template <typename S>
 struct MmaWarp {
   using W = typename S::W;
 
+  // Copies a stage's tokens, each step's after its weights.
+  struct Tokens : TokenLoader<S::kTileRows> {
+    using TokenLoader<S::kTileRows>::TokenLoader;
+
+    EXPERTD_DEVICE void LoadStage(int first, int steps, uint32_t stage, bool whole = false) const {
+#pragma unroll
+      for (int i = 0; i < S::kStageSteps; ++i) {
+        const uint32_t to = stage + i * S::kStepBytes + W::kStagedBytes;
+        if (whole) {
+          this->LoadWhole(first + i, to);
+        } else if (i == 0 || first + i < steps) {
+          this->Load(first + i, to);
+        }
+      }
+    }
+  };
+
+  EXPERTD_DEVICE MmaWarp(const ImageMatrix& matrix, const portable::Work& work, int first_q,
+                         int first_token)
+      : first_q(first_q), first_token(first_token) {
+#pragma unroll
+    for (int i = 0; i < S::kGroups; ++i)
+      wideners[i] = {matrix, {work.expert, work.part, first_q + i}};
+  }
+
   // `tokens` is how many of its own the tile has.
+  EXPERTD_DEVICE void MultiplyStage(const ImageMatrix& matrix, uint32_t stage, int first,
+                                    int tokens) {
+#pragma unroll
+    for (int i = 0; i < S::kStageSteps; ++i) {
+      if (i > 0 && first + i >= matrix.steps) break;
+      MultiplyStep(matrix, stage + i * S::kStepBytes, first + i, tokens);
+    }
+  }
+
   EXPERTD_DEVICE void MultiplyStep(const ImageMatrix& matrix, uint32_t stage, int step,
                                    int tokens) {
     const int lane = Wave{}.lane();
@@ -141,9 +181,9 @@ struct MmaWarp {
       Fragments a[S::kGroups];
 #pragma unroll
       for (int i = 0; i < S::kGroups; ++i) {
-        a[i] = W::FromStage(matrix, stage, half, first_q + i);
-        if (half == 0 && W::StartsUnit(matrix, step))
-          units[i].Change(W::UnitInStage(matrix, stage, first_q + i), sums[i][0], sums[i][1]);
+        a[i] = wideners[i].Decode(matrix, stage, half);
+        if (half == 0 && Widener<W>::StartsUnit(matrix, step))
+          units[i].Change(wideners[i].Unit(matrix, stage), sums[i][0], sums[i][1]);
       }
       const uint32_t b_at =
           stage + W::kStagedBytes + SwizzledOffset(first_token + lane % 8, 4 * half + lane / 8);
@@ -164,7 +204,8 @@ struct MmaWarp {
   EXPERTD_DEVICE void Store(const GroupedGemm& gemm, const portable::Work& work) {
 #pragma unroll
     for (int i = 0; i < S::kGroups; ++i) {
-      if (W::kScalesSums) units[i].Change({1, 1, 1, 1}, sums[i][0], sums[i][1]);
+      if (W::kRaises) units[i].now = wideners[i].RaisedUnit();
+      if (Widener<W>::kHasUnits) units[i].Change({1, 1, 1, 1}, sums[i][0], sums[i][1]);
       StoreQuads<W::kDType>(gemm, work, work.part, first_q + i, first_token, sums[i][0],
                             sums[i][1]);
     }
@@ -172,13 +213,19 @@ struct MmaWarp {
 
   int first_q, first_token;
   float sums[S::kGroups][2][S::kWarpTokens / 8][4] = {};  // [quad group, top or bottom, 8 tokens]
+  Widener<W> wideners[S::kGroups];
   SumUnits units[S::kGroups] = {};
+};
+
+template <int kValue>
+struct Constant {
+  EXPERTD_DEVICE constexpr operator int() const { return kValue; }  // NOLINT: it stands for an int.
 };
 
 template <typename S>
 __global__ __launch_bounds__(kMmaThreads, S::kResidentBlocks) void GroupedGemmMma(
     const __grid_constant__ GroupedGemm gemm) {
-  using W = typename S::W;
+  static_assert(S::kSharedBytes <= 99 << 10);
   extern __shared__ __align__(128) char ring[];
   const int thread = threadIdx.x, warp = thread / Wave::kWidth, steps = gemm.matrix.steps;
 
@@ -193,46 +240,52 @@ __global__ __launch_bounds__(kMmaThreads, S::kResidentBlocks) void GroupedGemmMm
       portable::WorkOf<S::kTileUnit>(run, blockIdx.x, gemm.matrix.panels, S::kTileRows);
   const PanelLoader<S> weights(gemm.matrix, work);
   const uint32_t ring_start = SharedAddress(ring);
+  const auto stage_of = [&](int step) {
+    return ring_start + step / S::kStageSteps * S::kStageBytes;
+  };
   constexpr int kAhead = (S::kStages - 1) * S::kStageSteps;
 
   // The second GEMM's weights are on their way while the first one finishes.
 #pragma unroll 1
   for (int step = 0; step < min(kAhead, steps); step += S::kStageSteps)
-    weights.Load(step, ring_start + step * S::kStepBytes);
+    weights.Load(step, steps - step, stage_of(step));
   if (!gemm.first) AwaitRun(gemm, run, S::kTileRows);
-  const TokenLoader<S::kTileRows> tokens(gemm, work, thread);
-  const auto load_tokens = [&](int first, uint32_t stage) {
-#pragma unroll
-    for (int i = 0; i < S::kStageSteps; ++i) {
-      if (i == 0 || first + i < steps)
-        tokens.Load(first + i, stage + i * S::kStepBytes + W::kStagedBytes);
-    }
-  };
+  const typename S::Warp::Tokens tokens(gemm, work, thread);
   for (int step = 0; step < kAhead; step += S::kStageSteps) {
-    if (step < steps) load_tokens(step, ring_start + step * S::kStepBytes);
+    if (step < steps) tokens.LoadStage(step, steps, stage_of(step));
     CommitCopies();
   }
 
-  MmaWarp<S> mine{warp / S::kGroups * S::kGroups, warp % S::kGroups * S::kWarpTokens};
+  typename S::Warp mine(gemm.matrix, work, warp / S::kGroups * S::kGroups,
+                        warp % S::kGroups * S::kWarpTokens);
   const uint32_t last_stage = ring_start + (S::kStages - 1) * S::kStageBytes;
-  uint32_t stage = ring_start, spent = last_stage;
+  // Stages that start before this step lack no columns, and so need no checks.
+  const int whole_until = gemm.matrix.columns / kStepColumns - (S::kStageSteps - 1);
+  const auto multiply = [&](auto own_tokens) {
+    uint32_t stage = ring_start, spent = last_stage;
 #pragma unroll 1
-  for (int step = 0; step < steps; step += S::kStageSteps) {
-    AwaitCopies<S::kStages - 2>();
-    __syncthreads();
-    if (step + kAhead < steps) {
-      weights.Load(step + kAhead, spent);
-      load_tokens(step + kAhead, spent);
+    for (int step = 0; step < steps; step += S::kStageSteps) {
+      AwaitCopies<S::kStages - 2>();
+      __syncthreads();
+      if (const int next = step + kAhead; next < whole_until) {
+        weights.Load(next, S::kStageSteps, spent);
+        tokens.LoadStage(next, steps, spent, /*whole=*/true);
+      } else if (next < steps) {
+        weights.Load(next, steps - next, spent);
+        tokens.LoadStage(next, steps, spent);
+      }
+      CommitCopies();
+      if (S::kGroups == 1 || own_tokens > 0)
+        mine.MultiplyStage(gemm.matrix, stage, step, own_tokens);
+      spent = stage;
+      stage = stage == last_stage ? ring_start : stage + S::kStageBytes;
     }
-    CommitCopies();
-#pragma unroll
-    for (int i = 0; i < S::kStageSteps; ++i) {
-      if ((i > 0 && step + i >= steps) || (S::kGroups > 1 && mine.first_token >= work.rows)) break;
-      mine.MultiplyStep(gemm.matrix, stage + i * S::kStepBytes, step + i,
-                        work.rows - mine.first_token);
-    }
-    spent = stage;
-    stage = stage == last_stage ? ring_start : stage + S::kStageBytes;
+  };
+  if constexpr (S::kTileRows == 16 && S::W::kTraits.bits == 4) {
+    // Instruction slots are the bound, and even one that is predicated off takes a slot.
+    work.rows <= 8 ? multiply(Constant<8>()) : multiply(Constant<16>());
+  } else {
+    multiply(work.rows - mine.first_token);
   }
   mine.Store(gemm, work);
   if (gemm.first) CountFinished(gemm, run);

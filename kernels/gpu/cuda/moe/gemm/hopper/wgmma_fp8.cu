@@ -12,6 +12,8 @@
 #include "kernels/gpu/cuda/moe/gemm/hopper/grouped_gemm_wgmma.cuh"
 #include "kernels/gpu/cuda/moe/gemm/hopper/grouped_gemm_widening.cuh"
 #include "kernels/gpu/cuda/moe/quantise_rows.cuh"
+#include "kernels/gpu/portable/base/fp8.h"
+#include "kernels/gpu/portable/base/pack.h"
 
 namespace expertd::cuda {
 namespace {
@@ -20,7 +22,7 @@ constexpr int kGroupTokens = 64, kWarpTokens = 16;
 constexpr int kPaddedRowBytes = kRowBytes + 16;  // Against bank conflicts.
 
 template <typename W>
-class Fp8 : public WgmmaShape<W, Fp8Wgmma::kTileRows, kGroupTokens, 4, /*kFp8=*/true> {
+class Fp8 : public WgmmaShape<W, Fp8Wgmma::kTileRows, kGroupTokens, 4, 2, TokenType::kFp8ByGroup> {
   using Shape = typename Fp8::WgmmaShape;
 
  public:
@@ -120,7 +122,7 @@ class Fp8 : public WgmmaShape<W, Fp8Wgmma::kTileRows, kGroupTokens, 4, /*kFp8=*/
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         held.by_token[i] = LoadShared(stage + scales_ + 32 * i);
-        const uint32_t record = stage + i * Shape::kPanelBytes + Shape::kWeightBytes;
+        const uint32_t record = stage + i * Shape::kPanelBytes + Shape::kCopyBytes;
         const float2 scales = by_block_ ? *SharedPointer<float2>(record) : float2{1, 1};
         held.by_weight[i][0] = scales.x, held.by_weight[i][1] = scales.y;
       }
@@ -143,7 +145,8 @@ class Fp8 : public WgmmaShape<W, Fp8Wgmma::kTileRows, kGroupTokens, 4, /*kFp8=*/
 #pragma unroll
     for (int half = 0; half < 4; ++half) {
       const uint32_t offset = panel * Shape::kPanelBytes + half * W::kStepBytes / 2;
-      WgmmaFp8(dots, held.tokens[half], BlockedDescriptor(held.stage + offset / 16), half > 0);
+      Wgmma<EXPERTD_F8_E4M3FN, 128>(dots, held.tokens[half],
+                                    BlockedDescriptor(held.stage + offset / 16), half > 0);
     }
     CommitWgmmas();
     const auto& [even, odd] = held.by_weight[panel];
@@ -286,6 +289,7 @@ void Fp8Wgmma::Launch(Launcher& launcher, const GroupedGemm& gemm) {
 }
 
 template void Fp8Wgmma::Launch<EXPERTD_WEIGHTS_FP8>(Launcher&, const GroupedGemm&);
+template void ShortWgmma::Launch<EXPERTD_WEIGHTS_FP8>(Launcher&, const GroupedGemm&);
 template void WideningWgmma::Launch<EXPERTD_WEIGHTS_FP8>(Launcher&, const GroupedGemm&);
 
 }  // namespace expertd::cuda

@@ -4,6 +4,7 @@
 
 namespace expertd::cuda {
 
+template void ShortWgmma::Launch<EXPERTD_WEIGHTS_INT4>(Launcher&, const GroupedGemm&);
 template void WideningWgmma::Launch<EXPERTD_WEIGHTS_INT4>(Launcher&, const GroupedGemm&);
 template void TallWgmma::Launch<EXPERTD_WEIGHTS_INT4>(Launcher&, const GroupedGemm&);
 

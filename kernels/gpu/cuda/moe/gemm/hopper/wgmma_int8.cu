@@ -4,6 +4,7 @@
 
 namespace expertd::cuda {
 
+template void ShortWgmma::Launch<EXPERTD_WEIGHTS_INT8>(Launcher&, const GroupedGemm&);
 template void WideningWgmma::Launch<EXPERTD_WEIGHTS_INT8>(Launcher&, const GroupedGemm&);
 
 }  // namespace expertd::cuda

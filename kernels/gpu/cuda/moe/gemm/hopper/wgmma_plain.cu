@@ -12,7 +12,7 @@ struct Plain : WgmmaShape<W, PlainWgmma::kTileRows, 16, 4> {
 
   // One step's instructions stay in flight while the next step's are issued.
   template <int kTokens>
-  EXPERTD_DEVICE static void Multiply(const ImageMatrix& matrix, int group,
+  EXPERTD_DEVICE static void Multiply(const ImageMatrix& matrix, const portable::Work&, int group,
                                       typename Plain::Ring& ring, Sums& top, Sums& bottom) {
     uint32_t previous = 0;
 #pragma unroll 1

@@ -1,0 +1,11 @@
+// Hopper's GEMMs for INT4 weights and FP8 tokens.
+
+#include "kernels/gpu/cuda/moe/gemm/hopper/grouped_gemm_widening.cuh"
+
+namespace expertd::cuda {
+
+template void W4A8Wgmma<48>::Launch<EXPERTD_WEIGHTS_INT4>(Launcher&, const GroupedGemm&);
+template void W4A8Wgmma<128>::Launch<EXPERTD_WEIGHTS_INT4>(Launcher&, const GroupedGemm&);
+template void W4A8Wgmma<176>::Launch<EXPERTD_WEIGHTS_INT4>(Launcher&, const GroupedGemm&);
+
+}  // namespace expertd::cuda
