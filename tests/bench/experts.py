@@ -114,60 +114,86 @@ def random_matrix(name, rows, columns):
     return stored, scales, values * factors[:rows, :columns]
 
 
-class Experts:
-    """`handles` are equal copies in the CUDA module, and `w13` and `w2` their values in f32.
+class Matrices(NamedTuple):
+    """A layer's experts as they are stored, with gate before up. Absent parts are None."""
 
-    In that format, `fp8` has w13 and w2 as they are stored, and then their scales. With `oai` they
-    have gpt-oss's activation, and the biases `b13` and `b2`.
+    w13: torch.Tensor
+    w2: torch.Tensor
+    s13: torch.Tensor | None = None
+    s2: torch.Tensor | None = None
+    b13: torch.Tensor | None = None
+    b2: torch.Tensor | None = None
+
+
+class Kinds:
+    """A few random experts, which are quick to make. A layer's expert e is of kind e mod COUNT.
+
+    `w13` and `w2` are each kind's values in f32. With `oai` they have gpt-oss's activation, and the
+    biases `b13` and `b2`.
     """
+
+    COUNT = 3
+
+    def __init__(self, shape, format_name, oai=False):
+        hidden, width, self.experts, _ = shape
+        self.oai = oai
+        self.tensors = [{} for _ in range(self.COUNT)]
+        self.w13 = torch.empty(self.COUNT, 2 * width, hidden)
+        self.w2 = torch.empty(self.COUNT, hidden, width)
+        self.b13, self.b2 = (
+            (torch.randn(matrix.shape[:2]) / 4).bfloat16().float() for matrix in (self.w13, self.w2)
+        )
+        for kind, tensors in enumerate(self.tensors):
+            matrices = (*self.w13[kind].chunk(2), self.w2[kind])
+            biases = (*self.b13[kind].chunk(2), self.b2[kind])
+            for name, matrix, bias in zip(("gate", "up", "down"), matrices, biases, strict=True):
+                tensors[name], scales, values = random_matrix(format_name, *matrix.shape)
+                matrix.copy_(values)
+                if scales is not None:
+                    tensors[f"{name}_scales"] = scales
+                if oai:
+                    tensors[f"{name}_bias"] = bias
+
+    def stacked(self):
+        """A new copy of the whole layer."""
+
+        def stack(names, suffix):
+            if names[0] + suffix not in self.tensors[0]:
+                return None
+            kinds = [torch.cat([each[name + suffix] for name in names]) for each in self.tensors]
+            return torch.stack([kinds[expert % self.COUNT] for expert in range(self.experts)])
+
+        suffixes = ("", "_scales", "_bias")
+        return Matrices(*(stack(n, end) for end in suffixes for n in (("gate", "up"), ("down",))))
+
+
+class Experts:
+    """`handles` are equal copies of a layer in the CUDA module."""
 
     def __init__(self, device, shape, format_name, copies, oai=False):
         hidden, width, experts, _ = shape
-        self._device = device
-        self.w13 = torch.empty(experts, 2 * width, hidden)
-        self.w2 = torch.empty(experts, hidden, width)
-        spec = Spec(experts=experts, hidden=hidden, intermediate=width, gated=1, limit=math.inf)
+        self._device, self.kinds = device, Kinds(shape, format_name, oai)
+        spec = Spec(experts=1, hidden=hidden, intermediate=width, gated=1, limit=math.inf)
         spec.dtype = DTYPES[torch.bfloat16]
-        self.oai = oai
         if oai:
             spec.biased, spec.activation = 1, SWIGLUOAI
             spec.limit, spec.alpha, spec.beta = OAI_LIMIT, OAI_ALPHA, 1
-            self.b13 = torch.randn(experts, 2 * width) / 4
-            self.b2 = torch.randn(experts, hidden) / 4
         spec.format, spec.group_rows, spec.group_columns, _ = FORMATS[format_name]
         self.handles, size = [c.c_void_p() for _ in range(copies)], c.c_uint64()
-        # Only the size of these is wanted.
+        # Only the size of this one expert is wanted.
         sample = c.c_void_p()
         device.call("create_experts", device.handle, c.byref(spec), c.byref(sample), c.byref(size))
         device.function("destroy_experts", None)(sample)
-        self._images = torch.empty(copies, size.value, dtype=torch.uint8)
+        spec.experts = experts
+        self._images = torch.empty(copies, experts, size.value, dtype=torch.uint8)
         for handle, images in zip(self.handles, self._images, strict=True):
             memory = c.c_void_p(images.data_ptr())
             device.call("place_experts", device.handle, c.byref(spec), memory, c.byref(handle))
-        made = [self._make(format_name, expert) for expert in range(experts)]
         torch.cuda.synchronize()
-        with ThreadPoolExecutor(8) as pool:
-            list(pool.map(self._store, range(experts), made))
-        self._images[1:] = self._images[0]
-        if format_name == "fp8":
-            self.fp8 = [
-                torch.stack([torch.cat([each[name + suffix] for name in names]) for each in made])
-                for suffix in ("", "_scales")
-                for names in (("gate", "up"), ("down",))
-            ]
-
-    def _make(self, format_name, expert):
-        gate, up = self.w13[expert].chunk(2)
-        tensors = {}
-        for name, matrix in {"gate": gate, "up": up, "down": self.w2[expert]}.items():
-            tensors[name], scales, values = random_matrix(format_name, *matrix.shape)
-            matrix.copy_(values)
-            if scales is not None:
-                tensors[f"{name}_scales"] = scales
-        if self.oai:
-            tensors["gate_bias"], tensors["up_bias"] = self.b13[expert].chunk(2)
-            tensors["down_bias"] = self.b2[expert]
-        return tensors
+        with ThreadPoolExecutor(Kinds.COUNT) as pool:
+            list(pool.map(self._store, range(Kinds.COUNT), self.kinds.tensors))
+        for kind in range(Kinds.COUNT):
+            self._images[:, kind :: Kinds.COUNT] = self._images[0, kind].clone()
 
     def _store(self, expert, tensors):
         on_host = {name: tensor.cpu() for name, tensor in tensors.items()}

@@ -1,4 +1,4 @@
-"""Times the CUDA module's FusedMoe beside vLLM's Triton kernel, DeepGEMM, torch and the floor.
+"""Times the CUDA module's FusedMoe beside vLLM's Triton kernel, DeepGEMM, Humming and torch.
 
 docs/performance.md gives the method.
 """
@@ -9,21 +9,24 @@ import functools
 import math
 import multiprocessing
 import os
-import time
+import statistics
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
-from experts import FORMATS, OAI_ALPHA, OAI_LIMIT, OP_FUSED_MOE, Args, Experts, Segment
+from experts import OP_FUSED_MOE, Args, Experts, Kinds, Matrices, Segment
 from gpu import vllm_kernels
 from gpu.ceilings import ceilings
-from harness import DEFAULT_MODULE_DIR, Device, summary, time_in_graph, view
+from harness import DEFAULT_MODULE_DIR, Device, time_in_turns, view
 from moe import report
-from moe.cases import CASES, SHAPES, Call, Cell, cells
-from moe.peers import Matrices, all_peers
+from moe.cases import CASES, PRECISIONS, SHAPES, SWEPT, Call, Case, Cell, cells
+from moe.checks import Checker
+from moe.peers import all_peers
 
-COPIES = 4
+# Calls take turns at copies of the weights, so that none finds them in the L2 cache.
+ROTATED_BYTES, MOST_COPIES = 2 << 30, 4
 MOST_PEER_TOKENS = 16384  # The peers are not cut into batches here.
+OTHER_BYTES = 16 << 30  # Beside the weights: tokens, scratch and references.
 
 
 def arguments(device, call, handle):
@@ -38,142 +41,164 @@ def arguments(device, call, handle):
     return Args(experts=handle, segments=segments, segment_count=1, global_experts=call.experts)
 
 
-def through_fp8(values):
-    groups = values.bfloat16().float().unflatten(1, (-1, 128))
-    scales = groups.abs().amax(-1, keepdim=True).clamp(min=1e-10) / 448
-    return ((groups / scales).to(torch.float8_e4m3fn).float() * scales).flatten(1)
-
-
-@functools.lru_cache(maxsize=2)
-def expected(call, weights, quantised, oai):
-    rounded = through_fp8 if quantised else torch.Tensor.float
-    out = torch.zeros_like(call.x, dtype=torch.float32)
-    for expert in call.ids.unique().tolist():
-        token, pick = torch.where(call.ids == expert)
-        sums = rounded(call.x[token]) @ weights.w13[expert].T
-        if oai:
-            gate, up = (sums + weights.b13[expert]).clamp(max=OAI_LIMIT).chunk(2, -1)
-            h = gate * (OAI_ALPHA * gate).sigmoid() * (up.clamp(min=-OAI_LIMIT) + 1)
-        else:
-            gate, up = sums.chunk(2, -1)
-            h = torch.nn.functional.silu(gate) * up
-        y = rounded(h) @ weights.w2[expert].T + (weights.b2[expert] if oai else 0)
-        out.index_add_(0, token, y * call.scores[token, pick, None])
-    return out
-
-
-def measure(name, runs, last_call, weights, quantised):
-    """Microseconds a run, once the last one's result has been checked."""
-    runs[-1]()
-    first = last_call.out.clone()
-    last_call.out.fill_(math.nan)
-    torch.cuda.synchronize()
-    time.sleep(0.2)  # So that no contender starts on a card that the last one heated.
-    micros = time_in_graph(runs, replays=7)
-    if not torch.equal(first, last_call.out):
-        raise SystemExit(f"{name} gave different bits in two runs")
-    ours = name.startswith("cuda.")
-    right = expected(last_call, weights, quantised, weights.oai and ours)
-    wrong = last_call.out - right
-    worst, pooled = (wrong.norm(dim=1) / right.norm(dim=1)).max(), wrong.norm() / right.norm()
-    # In FP8, one rounding of h that goes the other way moves a whole group. The peers round gate
-    # and up before the activation, which turns many more of those roundings.
-    if not (worst < 0.1 and pooled < (2e-2 if ours else 4e-2) if quantised else worst < 1e-2):
-        raise SystemExit(f"{name} is off by {pooled:.3g}, and by {worst:.3g} in one token")
-    return micros
-
-
-def peer_copies(weights, format_name):
-    if format_name == "fp8":
-        return [Matrices(*(part.clone() for part in weights.fp8)) for _ in range(COPIES)]
-    return [Matrices(weights.w13.bfloat16(), weights.w2.bfloat16()) for _ in range(COPIES)]
+@functools.cache
+def open_device(module_dir, isa=None):
+    torch.set_default_device("cuda")
+    return Device("cuda", module_dir, max_isa=isa)
 
 
 def cells_of(case, options):
-    return list(map(Cell, options.tokens)) if options.tokens else CASES.get(case, cells())
+    return list(map(Cell, options.tokens)) if options.tokens else CASES.get(str(case), cells())
 
 
-def peers_for(device, options, cell):
-    peers = all_peers(device, options.vllm) if cell.tokens <= MOST_PEER_TOKENS else ()
-    return [peer for peer in peers if peer.name in options.peers]
+def peers_of(case, options):
+    peers = all_peers(open_device(options.module_dir), options.vllm)
+    return [peer for peer in peers if peer.name in options.peers and peer.takes(case)]
 
 
-def run_case(device, case, options):
-    shape_name, format_name = case.split(":")
-    weights = Experts(device, SHAPES[shape_name], format_name, COPIES, "oss" in shape_name)
-    copies = peer_copies(weights, format_name)
-    for cell in cells_of(case, options):
-        count = COPIES * (8 if cell.tokens <= 16 else 1)
-        calls = [Call(SHAPES[shape_name], cell) for _ in range(count)]
-        peers = {}
-        for peer in peers_for(device, options, cell):
-            variants = [
-                [functools.partial(run, call, copies[i % COPIES]) for i, call in enumerate(calls)]
-                for run in peer.variants(calls[0], format_name)
-            ]
-            if len(variants) > 1:
-                variants.sort(key=lambda runs: time_in_graph(runs[: 2 * COPIES], replays=3))
-            if variants:
-                fp8 = format_name == "fp8"
-                peers[peer.name] = measure(peer.name, variants[0], calls[-1], weights, fp8)
+def own_kernels(case, args, options):
+    """(device, kernel) by column. The first is what the daemon would take by default."""
 
-        args = [
-            arguments(device, call, weights.handles[i % COPIES]) for i, call in enumerate(calls)
-        ]
-        kernels = list(device.kernels(OP_FUSED_MOE, args[0]).items())
-        for name, kernel in kernels if options.all_kernels else kernels[:1]:
-            scratch = device.scratch(kernel, args[0])
-            runs = [functools.partial(device.launch, kernel, each, scratch) for each in args]
-            yield {
-                "case": case,
-                "routing": cell.routing,
-                "tokens": cell.tokens,
-                "kernel": name,
-                "expertd": measure(name, runs, calls[-1], weights, kernel.quantises_activations),
-                "floor": sum(call.floor(format_name) for call in calls) / count,
-                "peers": peers,
-                "scratch_bytes": len(scratch),
-            }
-    expected.cache_clear()
-    weights.release()
+    def allowed(device):
+        kernels = device.kernels(OP_FUSED_MOE, args).values()
+        return [each for each in kernels if case.fp8_activations or not each.quantises_activations]
 
-
-@functools.cache
-def open_device(module_dir):
-    torch.manual_seed(0)
-    torch.set_default_device("cuda")
-    return Device("cuda", module_dir)
-
-
-def compile_peers(options, case, cell):
-    """Fills the peers' caches on disk, by running them on weights that hold anything."""
     device = open_device(options.module_dir)
-    shape_name, format_name = case.split(":")
-    hidden, width, experts, _ = SHAPES[shape_name]
-    shapes = [(experts, 2 * width, hidden), (experts, hidden, width)]
-    dtype = torch.float8_e4m3fn if format_name == "fp8" else torch.bfloat16
-    parts = [torch.empty(shape, dtype=dtype) for shape in shapes]
-    if format_name == "fp8":
-        parts += [torch.empty(e, rows // 128, columns // 128) for e, rows, columns in shapes]
-    call = Call(SHAPES[shape_name], cell)
-    for peer in peers_for(device, options, cell):
-        for run in peer.variants(call, format_name) if peer.name != "torch" else ():
-            run(call, Matrices(*parts))
-    del parts
+    kernels = allowed(device)
+    chosen = {report.OURS: (device, kernels[0])}
+    if options.batch_invariant:  # As kernels/layer/kernel_choice.h has it.
+        merging = [each for each in kernels if each.merge_class]
+        first = max(merging, key=lambda each: each.quantises_activations)
+        chosen["invariant"] = device, first
+    if options.isa:
+        capped = open_device(options.module_dir, options.isa)
+        chosen[options.isa] = capped, allowed(capped)[0]
+    if options.all_kernels:
+        chosen |= {report.short_name(each.name.decode()): (device, each) for each in kernels[1:]}
+    return chosen
+
+
+def fastest_variant(peer, case, calls, copies, stream):
+    variants = [
+        [functools.partial(run, call, copies[i % len(copies)]) for i, call in enumerate(calls)]
+        for run in peer.variants(case, calls[0])
+    ]
+    if len(variants) < 2:
+        return next(iter(variants), None)
+    trials = [(runs[: math.ceil(len(runs) / 2)], stream) for runs in variants]
+    times = time_in_turns(trials, replays=3 if len(calls[0].x) < 1024 else 1)
+    return variants[times.index(min(times))]
+
+
+def run_cell(case, cell, experts, peers, options):
+    stream = open_device(options.module_dir).torch_stream
+    count = 16 if cell.tokens <= 16 else max(len(experts.handles), 2 if cell.tokens <= 1024 else 1)
+    calls = [Call(case.shape, cell) for _ in range(count)]
+    args = [
+        arguments(open_device(options.module_dir), call, experts.handles[i % len(experts.handles)])
+        for i, call in enumerate(calls)
+    ]
+    own = own_kernels(case, args[0], options)
+    checker = Checker(case, experts.kinds, calls[-1])
+    contenders, errors, scratches = {}, {}, {}
+    for column, (device, kernel) in own.items():
+        scratches[column] = scratch = device.scratch(kernel, args[0])
+        runs = [functools.partial(device.launch, kernel, each, scratch) for each in args]
+        contenders[column] = runs, device.torch_stream
+        errors[column] = checker.check(
+            kernel.name.decode(), runs[-1], ours=True, quantises=kernel.quantises_activations
+        )
+    for peer, copies in peers.items() if cell.tokens <= MOST_PEER_TOKENS else ():
+        if runs := fastest_variant(peer, case, calls, copies, stream):
+            contenders[peer.name] = runs, stream
+            errors[peer.name] = checker.check(
+                peer.name, runs[-1], ours=False, quantises=case.fp8_activations
+            )
+    times = dict(zip(contenders, time_in_turns(list(contenders.values()), 5), strict=True))
+    read = statistics.mean(call.bytes_read(case) for call in calls)
+    return {
+        "case": str(case),
+        "routing": cell.routing,
+        "tokens": cell.tokens,
+        "kernel": own[report.OURS][1].name.decode(),
+        "own": {column: times.pop(column) for column in own},
+        "peers": times,
+        "errors": errors,
+        "floor": statistics.mean(call.floor(case) for call in calls),
+        "bytes": read,
+        "reading": ceilings().floor(read),
+        "scratch_bytes": len(scratches[report.OURS]),
+    }
+
+
+def run_case(case, options):
+    layer_bytes = case.expert_bytes * case.shape[2]
+    copies = min(math.ceil(ROTATED_BYTES / layer_bytes), MOST_COPIES)
+    peers = peers_of(case, options)
+    if (1 + bool(peers)) * copies * layer_bytes + OTHER_BYTES > torch.cuda.mem_get_info()[0]:
+        print(f"{case}: skipped, as it does not fit this card's free memory")
+        return
+    experts = Experts(
+        open_device(options.module_dir), case.shape, case.format_name, copies, case.oai
+    )
+    stacks = [experts.kinds.stacked() for _ in range(copies if peers else 0)]
+    prepared = {peer: [peer.prepare(case, stack) for stack in stacks] for peer in peers}
+    del stacks
+    for cell in cells_of(case, options):
+        yield run_cell(case, cell, experts, prepared, options)
+    experts.release()
+
+
+def compile_peers(options, case, some_cells):
+    """Fills the peers' caches on disk, by running them on experts that all lie in one place."""
+    peers = [peer for peer in peers_of(case, options) if peer.name != "torch"]
+    hidden, width, experts, top_k = case.shape
+    one = Kinds((hidden, width, 1, top_k), case.format_name, case.oai).stacked()
+    layer = Matrices(*(None if m is None else m.expand(experts, *m.shape[1:]) for m in one))
+    for peer in peers:
+        weights = peer.prepare(case, layer)
+        for call in (Call(case.shape, cell) for cell in some_cells):
+            for run in peer.variants(case, call):
+                run(call, weights)
     torch.cuda.synchronize()
+
+
+def compile_and_free(*job):
+    compile_peers(*job)
     torch.cuda.empty_cache()
 
 
-def main(arguments=None):
-    """Returns the lines that sum it up."""
+def compile_in_parallel(options):
+    # Humming compiles for each size of call. The others' kernels serve many cases.
+    jobs = []
+    for case in filter(lambda case: peers_of(case, options), options.cases):
+        wanted = [cell for cell in cells_of(case, options) if cell.tokens <= MOST_PEER_TOKENS]
+        apart = case.precision not in ("bf16", "fp8") or len(options.cases) < 16
+        jobs += [(case, [cell]) for cell in wanted] if apart else [(case, wanted)]
+    workers = min(len(os.sched_getaffinity(0)), torch.cuda.mem_get_info()[0] // (10 << 30))
+    with ProcessPoolExecutor(max(workers, 1), multiprocessing.get_context("spawn")) as pool:
+        for job in [pool.submit(compile_and_free, options, *job) for job in jobs]:
+            job.result()
+
+
+def parse_case(text):
+    case = Case(*text.partition(":")[::2])
+    if case.shape_name not in SHAPES or case.precision not in PRECISIONS:
+        raise argparse.ArgumentTypeError(
+            f"{text} is not SHAPE:PRECISION, of {', '.join(SHAPES)} and {', '.join(PRECISIONS)}"
+        )
+    if not case.has_whole_groups():
+        raise argparse.ArgumentTypeError(f"{text} has a width that is not whole groups of scales")
+    return case
+
+
+def parse(words):
     parser = argparse.ArgumentParser(description=__doc__)
-    cases = [
-        f"{shape}:{name}"
-        for shape, (hidden, width, _, _) in SHAPES.items()
-        for name, (_, _, group, _) in FORMATS.items()
-        if not group or hidden % group == width % group == 0
-    ]
-    parser.add_argument("--cases", nargs="+", choices=cases, default=list(CASES))
+    which = parser.add_mutually_exclusive_group()
+    which.add_argument("--cases", nargs="+", type=parse_case, default=list(map(parse_case, CASES)))
+    which.add_argument(
+        "--sweep", nargs="+", choices=PRECISIONS, help="every model's shape, whole and a quarter"
+    )
     parser.add_argument("--tokens", nargs="+", type=int)
     parser.add_argument(
         "--peers",
@@ -182,46 +207,45 @@ def main(arguments=None):
         default=report.PEERS,
         help="those that can run here; DeepGEMM needs the torch that vLLM's package was built for",
     )
-    parser.add_argument("--all-kernels", action="store_true", help="not only the daemon's choice")
+    parser.add_argument("--batch-invariant", action="store_true", help="time that choice too")
+    parser.add_argument("--isa", help="time the choice under this --cuda_isa too")
+    parser.add_argument("--all-kernels", action="store_true", help="time every kernel that can run")
     parser.add_argument("--module-dir", default=DEFAULT_MODULE_DIR)
     vllm_kernels.add_option(parser)
     parser.add_argument("--out", type=Path, default=DEFAULT_MODULE_DIR.parents[1] / "bench")
-    options = parser.parse_args(arguments)
+    options = parser.parse_args(words)
+    if options.sweep:
+        swept = (Case(shape, precision) for precision in options.sweep for shape in SWEPT)
+        options.cases = [case for case in swept if case.has_whole_groups()]
+    return options
+
+
+def main(words=None):
+    """Returns the lines that sum it up."""
+    options = parse(words)
     if not torch.cuda.is_available():
         return ["FusedMoe: skipped, as torch sees no CUDA device"]
-    if set(options.peers) - {"torch"}:
+    if {"triton", "deepgemm"} & set(options.peers):
         options.vllm = vllm_kernels.find(options.vllm)
+    torch.manual_seed(0)
+    if options.isa:  # First, as the device that is opened last sets the limit on shared memory.
+        open_device(options.module_dir, options.isa)
+    open_device(options.module_dir)
+    compile_in_parallel(options)
 
-    work = [
-        (case, cell)
-        for case in options.cases
-        for cell in cells_of(case, options)
-        if case.endswith(("bf16", "fp8")) and cell.tokens <= MOST_PEER_TOKENS
-    ]
-    workers = min(len(os.sched_getaffinity(0)), torch.cuda.mem_get_info()[0] // (6 << 30))
-    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
-        for job in [pool.submit(compile_peers, options, *each) for each in work]:
-            job.result()
-
-    device = open_device(options.module_dir)
     title = f"FusedMoe, {torch.cuda.get_device_name()}, torch {torch.__version__}"
-    print(f"{title}; microseconds, and scratch in MiB. torch always has bf16 weights and SiLU.")
+    print(f"{title}; microseconds, and scratch in MiB.")
     print(ceilings())
     print(report.HEADING)
     rows = []
     for case in options.cases:
-        for row in run_case(device, case, options):
+        for row in run_case(case, options):
             print(report.line(row), flush=True)
             rows.append(row)
         torch.cuda.empty_cache()
     report.save(options.out, title, rows)
     print(f"The JSON and the plot are in {options.out}")
-    gains = [] if options.all_kernels else report.gains(rows)
-    return (
-        [summary(f"FusedMoe over the fastest of {', '.join(options.peers)}", gains)]
-        if gains
-        else []
-    )
+    return report.summaries(rows)
 
 
 if __name__ == "__main__":

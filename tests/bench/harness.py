@@ -88,7 +88,8 @@ class Device:
         if name == "cuda":
             native = self.function("native_stream", c.c_void_p)(self._stream)
             torch.cuda.synchronize()
-            torch.cuda.set_stream(torch.cuda.ExternalStream(native))
+            self.torch_stream = torch.cuda.ExternalStream(native)
+            torch.cuda.set_stream(self.torch_stream)
 
     def function(self, name, returns=c.c_int):
         if name not in self._functions:
@@ -155,3 +156,32 @@ def time_in_graph(calls, replays=15, before_replay=lambda: None):
     torch.cuda.synchronize()
     times = [start.elapsed_time(end) for start, end in spans]
     return statistics.median(times) * 1000 / len(calls)
+
+
+def time_in_turns(contenders, replays=7):
+    """Microseconds a call for each (calls, stream), in CUDA graphs that are replayed in turn.
+
+    So each contender meets a card that is as hot as the others do.
+    """
+    graphs, memory = [], torch.cuda.graph_pool_handle()
+    for calls, stream in contenders:
+        graphs.append(torch.cuda.CUDAGraph())
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            calls[0]()
+            graphs[-1].capture_begin(memory)
+            for call in calls:
+                call()
+            graphs[-1].capture_end()
+    torch.cuda.synchronize()
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range((1 + replays) * len(graphs))]
+    for mark, graph in zip(marks, itertools.cycle(graphs)):
+        graph.replay()
+        mark.record()
+    torch.cuda.synchronize()
+    # The first turn only warms up.
+    times = [a.elapsed_time(b) for a, b in itertools.pairwise(marks[len(graphs) - 1 :])]
+    return [
+        statistics.median(times[i :: len(graphs)]) * 1000 / len(calls)
+        for i, (calls, _) in enumerate(contenders)
+    ]

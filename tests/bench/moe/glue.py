@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from harness import Tensor, fields, view
 
-OP_ALIGN, OP_UNPERMUTE, OP_SUM = 3, 5, 6
+OP_ALIGN, OP_PERMUTE, OP_UNPERMUTE, OP_SUM = 3, 4, 5, 6
 GROUP = 128
 
 
@@ -19,6 +19,15 @@ class _Align(c.Structure):
         *fields(Tensor, "topk_ids expert_map sorted_token_ids expert_ids num_tokens_post_pad"),
         ("status", c.c_void_p),
         *fields(c.c_int64, "num_experts block_size"),
+        ("drop_invalid_ids", c.c_uint8),
+    )
+
+
+class _Permute(c.Structure):
+    _fields_ = (
+        *fields(Tensor, "x topk_ids expert_map permuted offsets slot_rows row_slots"),
+        ("status", c.c_void_p),
+        ("num_experts", c.c_int64),
         ("drop_invalid_ids", c.c_uint8),
     )
 
@@ -54,6 +63,19 @@ def align(device, ids, experts, block):
         device, OP_ALIGN, _Align(topk_ids=view(ids), num_experts=experts, block_size=block, **views)
     )
     return outputs
+
+
+def sort_slots(device, ids, experts):
+    """Where each expert's rows start once the slots are sorted by expert, and each slot's row."""
+    # MoePermute also moves the tokens, which the peer does itself. So it gets very narrow ones.
+    x, permuted = (torch.empty(n, 8, dtype=torch.bfloat16) for n in (len(ids), ids.numel()))
+    offsets = torch.empty(experts + 1, dtype=torch.int64)
+    slot_rows, row_slots = torch.empty_like(ids), torch.empty_like(ids).flatten()
+    tensors = {"x": x, "topk_ids": ids, "permuted": permuted, "offsets": offsets}
+    tensors |= {"slot_rows": slot_rows, "row_slots": row_slots}
+    views = {name: view(tensor) for name, tensor in tensors.items()}
+    _run(device, OP_PERMUTE, _Permute(num_experts=experts, **views))
+    return offsets, slot_rows
 
 
 def sum_slots(device, y, out):

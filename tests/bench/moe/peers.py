@@ -1,32 +1,32 @@
 """FusedMoe by other people's kernels.
 
-A peer gives `variants(call, format_name)`, each a function of a call and of its copy of the
-weights. The benchmark takes the fastest.
+A peer says whether it `takes(case)`, makes its own weights by `prepare(case, matrices)`, and gives
+`variants(case, call)`. Each of those is a function of a call and of such weights, and the benchmark
+takes the fastest.
 """
 
 import functools
-from typing import NamedTuple
 
 import torch
 import triton.language as tl
 from gpu import vllm_kernels
 from moe import glue
-
-
-class Matrices(NamedTuple):
-    w13: torch.Tensor
-    w2: torch.Tensor
-    s13: torch.Tensor | None = None  # FP8's, by 128 x 128.
-    s2: torch.Tensor | None = None
+from moe.humming_peer import Humming
 
 
 class Torch:
-    """torch._grouped_mm with its sort and sum. It is given 4-bit weights in bf16."""
+    """torch._grouped_mm with its sort and sum."""
 
     name = "torch"
 
-    def variants(self, call, format_name):
-        return [self._run] if format_name != "fp8" else []
+    def takes(self, case):
+        return case.precision == "bf16"
+
+    def prepare(self, case, matrices):
+        return matrices
+
+    def variants(self, case, call):
+        return [self._run]
 
     def _run(self, call, weights):
         tokens, top_k = call.ids.shape
@@ -69,12 +69,16 @@ class Triton:
     def __init__(self, device, package):
         self._device, self._package = device, package
 
-    def variants(self, call, format_name):
-        if format_name not in ("bf16", "fp8"):
-            return []
+    def takes(self, case):
+        return case.precision in ("bf16", "fp8")
+
+    def prepare(self, case, matrices):
+        return matrices
+
+    def variants(self, case, call):
         rows = call.ids.numel() / call.experts
         tilings = (self._FEW if rows <= 32 else ()) + (self._MANY if rows >= 16 else ())
-        if format_name == "fp8":  # A step is one block of scales.
+        if case.fp8_activations:  # A step is one block of scales.
             tilings = dict.fromkeys((*tiling[:2], 128, *tiling[3:]) for tiling in tilings)
         return [
             functools.partial(self._run, dict(zip(self._KEYS, tiling, strict=True)))
@@ -117,9 +121,14 @@ class DeepGemm:
     def __init__(self, device, package):
         self._device, self._package = device, package
 
-    def variants(self, call, format_name):
-        suits = format_name in ("bf16", "fp8") and call.ids.numel() >= 32 * call.experts
-        return [self._run] if suits and torch.cuda.get_device_capability()[0] == 9 else []
+    def takes(self, case):
+        return case.precision in ("bf16", "fp8") and torch.cuda.get_device_capability()[0] == 9
+
+    def prepare(self, case, matrices):
+        return matrices._make(None if part is None else part.contiguous() for part in matrices)
+
+    def variants(self, case, call):
+        return [self._run] if call.ids.numel() >= 32 * call.experts else []
 
     def _run(self, call, weights):
         library, fp8 = vllm_kernels.deep_gemm(self._package), weights.s2 is not None
@@ -143,4 +152,4 @@ class DeepGemm:
 
 
 def all_peers(device, package):
-    return [Triton(device, package), DeepGemm(device, package), Torch()]
+    return [Triton(device, package), DeepGemm(device, package), Humming(device), Torch()]

@@ -3,41 +3,51 @@
 import json
 import math
 
+from harness import summary
 from matplotlib.figure import Figure
 
-PEERS = ("triton", "deepgemm", "torch")
+OURS = "expertd"
+PEERS = ("triton", "deepgemm", "humming", "torch")
 HEADING = (
-    f"{'case':20}{'routing':9}{'tokens':>6}{'expertd':>9}{'floor':>9}{'over':>6}"
-    + "".join(f"{name:>9}" for name in PEERS)
-    + f"{'gain':>6}{'scratch':>8}  kernel"
+    f"{'case':28}{'routing':9}{'tokens':>6}{OURS:>9}{'floor':>9}{'read':>5}{'gain':>6}"
+    f"{'scratch':>8}  kernel; the others' times, and errors of over 1%"
 )
 
 
+def short_name(kernel):
+    return kernel.removeprefix("cuda.fused_moe.")
+
+
+def gain(row):
+    """Over the fastest peer, all of which have the same precision."""
+    return min(row["peers"].values()) / row["own"][OURS]
+
+
 def line(row):
-    ours, peers = row["expertd"], [row["peers"].get(name) for name in PEERS]
-    same_format = row["case"].endswith(("bf16", "fp8"))
+    ours, errors = row["own"][OURS], row["errors"]
 
-    def time(micros):
-        return f"{micros:9.1f}" if micros else " " * 9
+    def error(who):
+        return f" ({errors[who]:.1%})" if errors[who] > 0.01 else ""
 
-    def gain(micros):
-        return f"{micros / ours:6.2f}" if micros else " " * 6
-
+    others = {**row["peers"], **row["own"]}
     return (
-        f"{row['case']:20}{row['routing']:9}{row['tokens']:6}{time(ours)}{time(row['floor'])}"
-        + f"{ours / row['floor']:6.2f}"
-        + "".join(map(time, peers))
-        + gain(min(row["peers"].values(), default=None) if same_format else None)
-        + f"{row['scratch_bytes'] / 2**20:8.0f}  {row['kernel']}"
+        f"{row['case']:28}{row['routing']:9}{row['tokens']:6}{ours:9.1f}{row['floor']:9.1f}"
+        + f"{row['reading'] / ours:5.0%}"
+        + (f"{gain(row):6.2f}" if row["peers"] else " " * 6)
+        + f"{row['scratch_bytes'] / 2**20:8.0f}  {short_name(row['kernel'])}{error(OURS)}"
+        + "".join(f"; {who} {time:.1f}{error(who)}" for who, time in others.items() if who != OURS)
     )
 
 
-def gains(rows):
-    """Over the fastest peer, in the cells in which one has run on the same format."""
+def summaries(rows):
+    """A line for each precision in which a peer has run."""
+    by_precision = {}
+    for row in filter(lambda row: row["peers"], rows):
+        by_precision.setdefault(row["case"].partition(":")[2], []).append(row)
     return [
-        min(row["peers"].values()) / row["expertd"]
-        for row in rows
-        if row["peers"] and row["case"].endswith(("bf16", "fp8"))
+        summary(f"FusedMoe in {precision} over the fastest peer", list(map(gain, cells)))
+        + ", the least in {case} at {tokens} tokens".format(**min(cells, key=gain))
+        for precision, cells in by_precision.items()
     ]
 
 
@@ -51,16 +61,15 @@ def _plot(title, rows):
         axes = figure.add_subplot(math.ceil(len(panels) / 4), 4, index + 1)
         axes.set(title=name, xscale="log", xlabel="tokens", ylabel="time over floor")
         axes.axhline(1, color="grey", linewidth=0.8)
-        times = [{"expertd": cell["expertd"], **cell["peers"]} for cell in cells]
-        for colour, who in enumerate(("expertd", *PEERS)):
+        times = [{OURS: cell["own"][OURS], **cell["peers"]} for cell in cells]
+        for colour, who in enumerate((OURS, *PEERS)):
             points = [
                 (cell["tokens"], time[who] / cell["floor"])
                 for cell, time in zip(cells, times, strict=True)
                 if who in time
             ]
             if points:
-                label = "torch, bf16" if who == "torch" else who
-                axes.plot(*zip(*points, strict=True), "o-", color=f"C{colour}", label=label)
+                axes.plot(*zip(*points, strict=True), "o-", color=f"C{colour}", label=who)
         axes.legend()
     return figure
 
