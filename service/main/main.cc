@@ -11,12 +11,12 @@
 #include "service/base/descriptors.h"
 #include "service/base/host_memory.h"
 #include "service/base/status.h"
-#include "service/base/threads.h"
 #include "service/handlers/model_loader.h"
 #include "service/handlers/readiness.h"
 #include "service/main/flags.h"
 #include "service/main/heap.h"
 #include "service/main/lifetime.h"
+#include "service/main/metrics_port.h"
 #include "service/main/watchdog.h"
 #include "service/observe/log.h"
 #include "service/transport/ring/rings.h"
@@ -127,11 +127,11 @@ absl::Status Serve(const Flags& flags, Lifetime& lifetime) {
   daemon.max_call_tokens = flags.max_call_tokens;
   daemon.max_call_scores = flags.max_call_scores;
   WatchDaemon(daemon);
-  std::shared_ptr<void> metrics_server;
-  if (int port = 0; flags.metrics_address) {
-    EXPERTD_RETURN_IF_ERROR(CheckThreadsCanStart("metrics", Metrics::kServerThreads));
-    EXPERTD_ASSIGN_OR_RETURN(metrics_server, daemon.metrics.Serve(*flags.metrics_address, port));
-    spdlog::info("metrics on port {}", port);
+  std::unique_ptr<MetricsPort> metrics_port;
+  if (flags.metrics_address) {
+    EXPERTD_ASSIGN_OR_RETURN(metrics_port,
+                             MetricsPort::Start(*flags.metrics_address, daemon.metrics));
+    spdlog::info("metrics on port {}", metrics_port->port());
   }
   EXPERTD_ASSIGN_OR_RETURN(const std::unique_ptr<Server> server,
                            Server::Start(daemon, health, endpoints, flags.server));

@@ -1,4 +1,4 @@
-// The metrics of expert caches. docs/monitoring.md lists them.
+// The metrics of expert caches. docs/daemon.md lists them.
 
 #ifndef EXPERTD_SERVICE_OBSERVE_CACHE_METRICS_H_
 #define EXPERTD_SERVICE_OBSERVE_CACHE_METRICS_H_

@@ -1,9 +1,9 @@
 #include "service/observe/metrics.h"
 
 #include <prometheus/counter.h>
-#include <prometheus/exposer.h>
 #include <prometheus/histogram.h>
 #include <prometheus/registry.h>
+#include <prometheus/text_serializer.h>
 
 #include <mutex>
 
@@ -71,7 +71,7 @@ class Metrics::Op {
   Counter* tokens = nullptr;
 };
 
-struct Metrics::State final : prometheus::Collectable {
+struct Metrics::State {
   prometheus::Family<Counter>& NewCounter(const char* name, const char* help) {
     return prometheus::BuildCounter().Name(name).Help(help).Register(registry);
   }
@@ -79,7 +79,7 @@ struct Metrics::State final : prometheus::Collectable {
     return prometheus::BuildHistogram().Name(name).Help(help).Register(registry);
   }
 
-  std::vector<MetricFamily> Collect() const override {
+  std::vector<MetricFamily> Collect() const {
     std::vector<MetricFamily> families = registry.Collect();
     std::unique_lock lock(layers_mutex);
     const auto counts = layers;  // A copy, so that no call waits while the labels are made.
@@ -123,7 +123,7 @@ struct Metrics::State final : prometheus::Collectable {
   std::map<std::string, Counter*> devices;
 };
 
-Metrics::Metrics() : state_(std::make_shared<State>()) {}
+Metrics::Metrics() : state_(std::make_unique<State>()) {}
 
 Metrics::~Metrics() = default;
 
@@ -234,16 +234,8 @@ std::vector<Sample> Metrics::Collect() const {
   return samples;
 }
 
-absl::StatusOr<std::shared_ptr<void>> Metrics::Serve(const std::string& address, int& port) {
-  try {
-    auto exposer = std::make_shared<prometheus::Exposer>(address);
-    exposer->RegisterCollectable(state_);
-    port = exposer->GetListeningPorts().at(0);
-    return exposer;
-  } catch (const std::exception&) {
-    return absl::UnavailableError(absl::StrCat("cannot serve metrics on ", address,
-                                               ": the address is in use or not this machine's"));
-  }
+std::string Metrics::Text() const {
+  return prometheus::TextSerializer().Serialize(state_->Collect());
 }
 
 }  // namespace expertd::service

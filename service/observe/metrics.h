@@ -1,4 +1,4 @@
-// The daemon's Prometheus metrics. docs/monitoring.md lists them.
+// The daemon's Prometheus metrics. docs/daemon.md lists them.
 
 #ifndef EXPERTD_SERVICE_OBSERVE_METRICS_H_
 #define EXPERTD_SERVICE_OBSERVE_METRICS_H_
@@ -59,14 +59,12 @@ class Metrics {
 
   // A histogram is two samples, NAME_sum and NAME_count.
   std::vector<Sample> Collect() const;
-
-  static constexpr int kServerThreads = 3;  // One accepts, and two answer.
-  // Serves /metrics at HOST:PORT for as long as the result lives, and says which port was bound.
-  absl::StatusOr<std::shared_ptr<void>> Serve(const std::string& address, int& port);
+  // All of them, in Prometheus's text format.
+  std::string Text() const;
 
  private:
   struct State;
-  std::shared_ptr<State> state_;
+  std::unique_ptr<State> state_;
 };
 
 }  // namespace expertd::service

@@ -27,8 +27,8 @@ class Listener {
     std::function<void(const Endpoint&, int fd)> serve;
     // Optional: told when clients cease to be able to connect, and when they are able again.
     std::function<void(bool reachable)> on_change;
-    // For the health port, which must answer when the daemon is full. Its connections may use the
-    // reserve of descriptors, but only a part of it: one too many ends the oldest.
+    // For the health and metrics ports, which must answer when the daemon is full. Connections may
+    // use the reserve of descriptors, but only a part of it: one too many ends the oldest.
     bool uses_reserve = false;
   };
 

@@ -1,13 +1,16 @@
 """Health, metrics and logs, as an operator's tools read them."""
 
+import gzip
+import http.client
 import json
 import os
 import re
 import signal
+import socket
 import subprocess
 import time
 import urllib.request
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 import grpc
@@ -99,6 +102,38 @@ def test_reflection_describes_health(client):
     request = GetMessageClass(check.input_type)(service="liveness").SerializeToString()
     answer = rpc(client.address, "/grpc.health.v1.Health/Check", request)
     assert "SERVING" in str(GetMessageClass(check.output_type).FromString(answer)).split()
+
+
+def ask_metrics_port(host, number, method="GET", path="/metrics", **headers):
+    with closing(http.client.HTTPConnection(host, int(number), timeout=30)) as connection:
+        connection.request(method, path, headers=headers)
+        response = connection.getresponse()
+        return response.status, response.read()
+
+
+@pytest.mark.parametrize(("host", "reached"), [("0.0.0.0", ["127.0.0.1", "::1"]), ("::1", ["::1"])])
+def test_monitors_listen_on_ipv6(tmp_path, host, reached):
+    try:
+        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
+    except OSError:
+        pytest.skip("no IPv6")
+    with mock_daemon(tmp_path, f"--monitor_host={host}"):
+        for each in reached:
+            assert b"expertd_info" in ask_metrics_port(each, port(tmp_path / "log", "metrics"))[1]
+        assert health(f"[::1]:{port(tmp_path / 'log', 'health')}")[0] == SERVING
+
+
+def test_metrics_port_compresses_refuses_and_outlasts_idle_clients(tmp_path):
+    with mock_daemon(tmp_path), ExitStack() as stack:
+        address = "127.0.0.1", int(port(tmp_path / "log", "metrics"))
+        # More than the port ever keeps.
+        idle = [stack.enter_context(socket.create_connection(address, 10)) for _ in range(300)]
+        status, packed = ask_metrics_port(*address, **{"Accept-Encoding": "gzip"})
+        assert status == 200 and b"expertd_info" in gzip.decompress(packed)
+        assert idle[0].recv(1) == b""
+        assert ask_metrics_port(*address, "HEAD") == (200, b"")
+        assert ask_metrics_port(*address, "POST")[0] == 405
+        assert ask_metrics_port(*address, path="/")[0] == 404
 
 
 def test_stuck_probe_is_not_alive(tmp_path):
