@@ -1,6 +1,7 @@
-"""The manual's links."""
+"""The manual's links, and the pages that comments in the source name."""
 
 import re
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -33,3 +34,12 @@ def test_every_link_leads_somewhere(page):
 def test_the_readme_lists_every_page():
     listed = set(re.findall(r"\(docs/([\w-]+\.md)", prose(ROOT / "README.md")))
     assert listed == {page.name for page in ROOT.glob("docs/*.md")}
+
+
+def test_comments_name_pages_that_exist():
+    search = ["git", "grep", "--only-matching", r"docs/[a-z-]*\.md", "--", ":!*.md"]
+    found = subprocess.run(search, cwd=ROOT, capture_output=True, text=True)
+    if found.returncode > 1:
+        pytest.skip("this is no git checkout")
+    lines = found.stdout.splitlines()
+    assert lines and [line for line in lines if not (ROOT / line.split(":")[1]).exists()] == []

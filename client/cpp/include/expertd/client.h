@@ -37,7 +37,7 @@ struct TlsOptions {
 };
 
 // Who launches the kernels of a stream-ordered FusedMoe or MoeLayer on a model's layer. Results do
-// not depend on it. docs/mapped.md has the rules.
+// not depend on it. docs/graphs.md has the rules.
 enum class LaunchMode {
   kAuto,    // Mapped where that can be done, unless this process and the daemon are under MPS.
   kMapped,  // This process, on the daemon's weights. A call for which it cannot fails.
