@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib
+import runpy
 import sys
 import threading
 from collections.abc import Iterator
@@ -49,10 +50,12 @@ def hooked(monkeypatch: pytest.MonkeyPatch) -> Iterator[tuple[Any, Failing]]:
         )
 
         def execute_model(self, output: object) -> object:
+            if isinstance(output, Exception):
+                raise output
             assert _steps.within()
             return output
 
-        sample_tokens = execute_model
+        sample_tokens = execute_dummy_batch = execute_model
 
     outputs = SimpleNamespace(AsyncModelRunnerOutput=AsyncOutput, ModelRunnerOutput=Output)
     monkeypatch.setitem(sys.modules, "vllm.v1.outputs", outputs)
@@ -131,6 +134,53 @@ def test_an_outage_is_fatal_with_a_kv_connector(hooked: tuple[Any, Failing]) -> 
     client.failures, client.code = 1, "UNAVAILABLE"
     with pytest.raises(expertd.Error, match="has gone"):
         worker.execute_model("tokens")
+
+
+@pytest.mark.parametrize(
+    ("method", "stages", "heard"), [("execute_model", 2, 2), ("execute_dummy_batch", 1, 0)]
+)
+def test_a_rank_that_leaves_a_batch_unheard_exits(hooked, method, stages, heard):
+    worker, _ = hooked
+    worker.vllm_config.parallel_config = SimpleNamespace(
+        pipeline_parallel_size=stages,
+        tensor_parallel_size=2,
+        prefill_context_parallel_size=1,
+        distributed_executor_backend="mp",
+    )
+    for rank in range(2 * stages):
+        worker.rank = rank
+        with pytest.raises(expertd.Error if rank == heard else SystemExit):
+            getattr(worker, method)(expertd.Error("UNAVAILABLE", "the daemon has gone"))
+
+
+@pytest.mark.parametrize("head", ["compute_logits", "pooler"])
+@pytest.mark.parametrize("by_name", [False, True])
+def test_another_ranks_nan_fails_the_check(head, by_name, monkeypatch):
+    class Pooler(torch.nn.Module):
+        def forward(self, hidden_states):
+            return hidden_states
+
+    groups = SimpleNamespace(get_ep_group=None, get_tp_group=None)
+    monkeypatch.setitem(sys.modules, "vllm.distributed", groups)
+    ranks = runpy.run_module("expertd.integrations.vllm._ranks")
+    model = SimpleNamespace(compute_logits=Pooler().forward, pooler=Pooler())
+    daemon = _connection.Daemon(Failing())
+    ranks["watch_for_other_ranks"](model, daemon, torch.device("cpu"))
+
+    def step(values):
+        run, states = getattr(model, head), torch.tensor(values)[:, None]
+        _steps.begin(sys._getframe())
+        try:
+            assert (run(hidden_states=states) if by_name else run(states)) is states
+        finally:
+            _steps.end()
+        daemon.check()
+
+    step([1.0, torch.nan])  # One request's NaN is its own.
+    with pytest.raises(expertd.Error, match="another rank has lost its experts"):
+        step([torch.nan, torch.nan])
+    daemon.forget_failure()
+    step([1.0, 2.0])
 
 
 def test_a_failed_call_raises_outside_a_step_and_at_the_check_within_one(client: Any) -> None:

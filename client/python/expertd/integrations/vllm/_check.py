@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import logging
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +14,8 @@ from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
 from expertd._core._types import Error
 from expertd.integrations import _steps
 from expertd.integrations.vllm._connection import Daemon
+
+_logger = logging.getLogger("vllm.plugins.expertd")
 
 # The daemon has died, hangs, or is back without the model.
 _OUTAGES = ("UNAVAILABLE", "DEADLINE_EXCEEDED", "NOT_FOUND")
@@ -52,13 +55,45 @@ class _CheckedOutput(AsyncModelRunnerOutput):
         return self._unchecked.get_kv_connector_output()
 
 
+def _vllm_ignores_errors_of(worker: Any) -> bool:
+    """Its engine hears only from the first rank of the last stage."""
+    parallel = worker.vllm_config.parallel_config
+    width = parallel.tensor_parallel_size * parallel.prefill_context_parallel_size
+    first_of_last_stage = (parallel.pipeline_parallel_size - 1) * width
+    return bool(
+        parallel.distributed_executor_backend == "mp" and worker.rank != first_of_last_stage
+    )
+
+
+def _exiting_on_failure(method: Callable[..., Any]) -> Callable[..., Any]:
+    """For a batch in which a failed call raises from the middle of the model.
+
+    vLLM would have the worker go on to its next batch, whose tensors the other ranks would take for
+    those that they still await. It does stop an engine that has lost a worker.
+    """
+
+    @functools.wraps(method)
+    def run(worker: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return method(worker, *args, **kwargs)
+        except Error as error:
+            if not _vllm_ignores_errors_of(worker):
+                raise
+            _logger.error("This rank exits, since it cannot finish its batch: %s", error)
+            raise SystemExit(1) from error
+
+    return run
+
+
 def _checked(method: Callable[..., Any]) -> Callable[..., Any]:
+    unchecked = _exiting_on_failure(method)
+
     @functools.wraps(method)
     def run(worker: Any, *args: Any, **kwargs: Any) -> Any:
         daemon = Daemon.of(worker.vllm_config)
         # A stage hands its activations on before any check, so there each call waits.
         if daemon is None or worker.vllm_config.parallel_config.pipeline_parallel_size > 1:
-            return method(worker, *args, **kwargs)
+            return unchecked(worker, *args, **kwargs)
         _steps.begin(sys._getframe())
         try:
             output = method(worker, *args, **kwargs)
@@ -79,3 +114,5 @@ def install() -> None:
 
     Worker.execute_model = _checked(Worker.execute_model)
     Worker.sample_tokens = _checked(Worker.sample_tokens)
+    # An idle data-parallel engine runs these, with the other engines' tokens in its experts.
+    Worker.execute_dummy_batch = _exiting_on_failure(Worker.execute_dummy_batch)

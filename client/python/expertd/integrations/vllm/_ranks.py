@@ -55,17 +55,25 @@ def watch_for_other_ranks(model: Any, daemon: Daemon, device: torch.device) -> N
     seen_on_host = torch.zeros((), dtype=torch.bool, device="cpu", pin_memory=device.type == "cuda")
     daemon.others_failed += [seen_on_host, seen]
 
+    def watch(hidden_states: torch.Tensor, *_: Any, **__: Any) -> None:
+        # Outside a step, vLLM runs on garbage.
+        if _steps.within() and hidden_states.numel() > 0:
+            seen.logical_or_(hidden_states[..., 0].isnan().all())
+            seen_on_host.copy_(seen, non_blocking=True)
+
     def watching(compute: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(compute)
-        def run(hidden_states: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-            # Outside a step, vLLM runs on garbage.
-            if _steps.within() and hidden_states.numel() > 0:
-                seen.logical_or_(hidden_states[..., 0].isnan().all())
-                seen_on_host.copy_(seen, non_blocking=True)
-            return compute(hidden_states, *args, **kwargs)
+        def run(*args: Any, **kwargs: Any) -> Any:
+            watch(*args, **kwargs)
+            return compute(*args, **kwargs)
 
         return run
 
     for name in "compute_logits", "compute_logits_local":
         if hasattr(model, name):
             setattr(model, name, watching(getattr(model, name)))
+    # A pooling model computes no logits.
+    if isinstance(pooler := getattr(model, "pooler", None), torch.nn.Module):
+        pooler.register_forward_pre_hook(
+            lambda _, args, kwargs: watch(*args, **kwargs), with_kwargs=True
+        )
