@@ -43,10 +43,10 @@ class ExpertdMethod(FusedMoEMethodBase):
     def __init__(self, layer: DaemonLayer) -> None:
         self.layer = layer
 
-    def create_weights(self, layer: Any, num_experts: int, hidden_size: int, **_: Any) -> None:
-        """The experts' width is the daemon's concern: SGLang pads it for its own kernels."""
+    def create_weights(self, layer: Any, num_experts: int, **_: Any) -> None:
+        """SGLang pads the sizes that it passes for its own kernels, but not the tokens."""
         experts = self.layer.info.experts
-        wanted, held = [num_experts, hidden_size], [experts.experts, experts.hidden]
+        wanted, held = [num_experts, layer.hidden_size_unpadded], [experts.experts, experts.hidden]
         if wanted != held:
             raise Error(
                 "FAILED_PRECONDITION",
