@@ -53,6 +53,9 @@ def take_over(vllm_config: Any, daemon: Daemon, device: torch.device) -> bool:
         _logger.info("The indexer stays in vLLM: %s", reason)
         return False
     _install()
+    if not _has_own_kernels() and hasattr(vllm_config.attention_config, "sparse_mla_shard_q"):
+        # With it, tensor-parallel ranks divide a long prefill's tokens, which needs DeepGEMM.
+        vllm_config.attention_config.sparse_mla_shard_q = False
     _daemons[id(vllm_config.compilation_config.static_forward_context)] = daemon
     _logger.info("The indexer runs on expertd's kernels")
     return True
@@ -84,6 +87,8 @@ def _why_not(daemon: Daemon, device: torch.device) -> str | None:
         return "it is not on an NVIDIA GPU"
     if _mode() == "auto" and _has_own_kernels() and not current_platform.is_device_capability(90):
         return "expertd's kernels are faster than DeepGEMM's only on Hopper"
+    if getattr(deep_gemm, "mqa_logits_use_mx_scales", bool)():
+        return "on this card its cache has MX scales"
     parameters = inspect.signature(_layer_module().sparse_attn_indexer).parameters
     if unknown := sorted(parameters.keys() - _KNOWN_ARGUMENTS):
         return f"the plugin does not know its argument {unknown[0]}"
@@ -154,7 +159,6 @@ def _takes(call: Any, metadata: Any) -> bool:
         and call.weights.dtype == torch.float32
         and not (call.use_fp4_cache or call.use_pcp or call.dcp_world_size > 1)
         and call.candidate_blocks is None
-        and not getattr(deep_gemm, "mqa_logits_use_mx_scales", bool)()
         # In these, each rank scores some of the tokens. Under the second, it may as well score all.
         and getattr(prefill, "shardq_gather_indices", None) is None
         and (getattr(prefill, "row_shard_sizes", None) is None or not _has_own_kernels())
