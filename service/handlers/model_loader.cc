@@ -219,7 +219,15 @@ absl::Status ModelLoader::ReserveWorkspaces() {
   absl::Status status;
   for (const std::unique_ptr<DeviceQueue>& queue : daemon_.queues) {
     Device& device = queue->device();
-    status.Update(queue->Reserve(ReservationsFor(device, all[&device], options_.each.budgets)));
+    auto reservations = ReservationsFor(device, all[&device], options_.each.budgets);
+    // A call on a whole layer may use a GPU on which nothing was reserved for this queue.
+    for (const auto& peer : daemon_.devices) {
+      if (device.is_host() || peer->is_host() || !BudgetOf(options_.each.budgets, *peer)) continue;
+      const Reservation own =
+          ReservationsFor(*peer, all[peer.get()], options_.each.budgets).at(peer.get());
+      reservations.try_emplace(peer.get(), Reservation{0, own.limit - own.bytes});
+    }
+    status.Update(queue->Reserve(reservations));
   }
   return status;
 }
