@@ -25,12 +25,6 @@ const T* RowOf(const ExpertdTensor& tensor, int64_t row) {
   return static_cast<const T*>(tensor.data) + row * tensor.strides[0];
 }
 
-// As a place's scale in a record of 16-bit ones.
-void StoreOne(ExpertdDType dtype, char* record, int place) {
-  const uint16_t one = dtype == EXPERTD_BF16 ? 0x3f80 : 0x3c00;
-  std::memcpy(record + place * sizeof one, &one, sizeof one);
-}
-
 // One panel's parts of an image.
 struct PanelImage {
   char* weights;
@@ -117,6 +111,7 @@ struct RowPacker {
   // A group whose scale counts as zero is stored as weights of zero, under a scale of 1.
   void Int4() const {
     RowScales();
+    const uint16_t one = spec.dtype == EXPERTD_BF16 ? 0x3f80 : 0x3c00;
     const uint16_t least =
         spec.dtype == EXPERTD_BF16 ? std::bit_cast<uint32_t>(kLeastScale) >> 16 : 1;
     for (int half = 0; half < matrix.columns / kHalfColumns; ++half) {
@@ -128,7 +123,8 @@ struct RowPacker {
       const uint32_t zero = matrix.zero_points ? RowOf<uint8_t>(source.zeros, row)[group]
                                                : FormatTraitsOf(spec.format).default_zero;
       Nibbles(half, /*kept=*/0, /*others=*/zero * 0x11111111);
-      StoreOne(spec.dtype, &image.scales[group * matrix.record_bytes], 4 * quad + member);
+      std::memcpy(&image.scales[group * matrix.record_bytes + (4 * quad + member) * sizeof one],
+                  &one, sizeof one);
     }
   }
 
@@ -182,10 +178,6 @@ void PackPanel(const ExpertdExpertsSpec& spec, const ImageMatrix& matrix,
     // GEMMs divide by these scales, so padding and groups of zeros get 1.
     constexpr float kOne = 1;
     for (int64_t at = 0; at < scale_bytes; at += 4) std::memcpy(&image.scales[at], &kOne, 4);
-  }
-  for (int64_t at = 0; spec.format == EXPERTD_WEIGHTS_INT4 && at < scale_bytes;
-       at += matrix.record_bytes) {
-    for (int place = 0; place < kPanelRows; ++place) StoreOne(spec.dtype, &image.scales[at], place);
   }
   if (spec.format == EXPERTD_WEIGHTS_NVFP4) {
     const float globals[] = {StoredGlobalScale(sources[0]), StoredGlobalScale(sources[1])};

@@ -26,9 +26,9 @@
 //
 // A panel has a *record* of scales for each group of columns, with an entry for each quad:
 // four f32 for FP8, four u8 for the MX formats, and for integers four of the activations' dtype,
-// followed after all quads by any zero points as four u8. An FP8 or INT4 scale is never zero.
-// MXFP4 also has each row's *top scale*, which is that of its largest group that is not all zeros.
-// No scale in the row is larger.
+// followed after all quads by any zero points as four u8. An FP8 scale is never zero, and an INT4
+// scale only in padding, whose results no GEMM reads. MXFP4 also has each row's *top scale*, the
+// largest of its groups that are not all zeros. No scale in the row is larger.
 //
 // An NVFP4 record serves half a step, which is two groups. An entry has four e5m3 (fp8.h) for each.
 // After all quads come the global scales of the even and of the odd members, which are never zero.
