@@ -122,7 +122,7 @@ class PanelLoader {
 
   // Otherwise it is worked out again for every stage.
   EXPERTD_DEVICE static const char* Pinned(const char* pointer) {
-    return reinterpret_cast<const char*>(
+    return reinterpret_cast<const char*>(  // NOLINT(performance-no-int-to-ptr)
         __shfl_sync(~0u, reinterpret_cast<uintptr_t>(pointer), Wave{}.lane()));
   }
 

@@ -100,7 +100,8 @@ struct Widening : Shape {
       AwaitWgmmas<0>();
       Settle(top);
       Settle(bottom);
-      if ((step += Shape::kSteps) >= matrix.steps) break;
+      step += Shape::kSteps;
+      if (step >= matrix.steps) break;
       Release(ring.empty());
     }
     if constexpr (Shape::kFp8Tokens) {
