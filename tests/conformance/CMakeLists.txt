@@ -66,6 +66,8 @@ else()
       Fp8PagedMqaLogits/fnuz_preshuffled Fp8PagedMqaLogits/h64
       Fp8PagedMqaLogits/few_keys_* IndexerSelect/exact_decode)
   set(but -xpu.*/heavy_*:*.FusedMoe/heavy_*:lanes_*.FusedMoe/*many*:lanes_*.FusedMoe/seed_*)
+  # One thread decodes a run of weights alone, at any width. Each format's merged case stays.
+  string(APPEND but :lanes_*.FusedMoe/quantised_*_t*)
   # These have rows past 2^16, each of which is computed alone. The width cannot change that.
   foreach(op Fp8MqaLogits TopKPerRow PerTokenGroupQuant MoeSum MoeUnpermute)
     string(APPEND but :lanes_*.${op}/heavy_many_rows:lanes_*.${op}/heavy_many_tokens)

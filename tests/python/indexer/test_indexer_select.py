@@ -161,7 +161,7 @@ def test_the_longest_context_of_deepseek(indexer):
 
 def test_the_example_in_the_docs():
     page = (Path(__file__).parents[3] / "docs/indexer.md").read_text()
-    (code,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    code, *_ = re.findall(r"```python\n(.*?)```", page, re.DOTALL)  # The second needs a GPU.
     exec(code, variables := {})
     *inputs, prefill, decode = (
         torch.from_numpy(variables[name]) for name in ("q", "k", "weights", "prefill", "decode")
