@@ -99,7 +99,7 @@ inline bool IsPreferred(MoeKernel kernel, const MoeCallSize& call) {
     // With fewer tokens reading the weights is the bound, and quantising would only cost launches
     // and accuracy.
     case MoeKernel::kFp8Wgmma:
-      return !SuitsMmaTiles(call, 24) || HasFewBlocks(call);
+      return TokensAnExpert(call) > 12 || HasFewBlocks(call);
     case MoeKernel::kFp8Mma:
       return TokensAnExpert(call) >= 32;
     case MoeKernel::kShortW4A8:
@@ -110,7 +110,7 @@ inline bool IsPreferred(MoeKernel kernel, const MoeCallSize& call) {
       return SuitsMmaTiles(call, 16);
     // While they are mostly empty, narrow tiles keep up with the memory for 8-bit weights.
     case MoeKernel::kShortWgmma:
-      return SuitsShortTiles(call) && (call.format.bits == 4 || !SuitsMmaTiles(call, 24));
+      return SuitsShortTiles(call) && (call.format.bits == 4 || TokensAnExpert(call) > 12);
     case MoeKernel::kNarrowMma:
       return SuitsMmaTiles(call, 32);
     case MoeKernel::kTallW4A8:
