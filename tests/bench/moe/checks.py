@@ -10,6 +10,7 @@ from moe.cases import Call, Case
 
 EXACT_BOUND = 1e-2  # Of each token.
 QUANTISED_BOUND = 2e-2  # Of all tokens together, from a reference that quantises by the same rule.
+QUANTISED_TOKEN_BOUND = 0.1  # Of each token, from that reference.
 # A peer quantises by its own rule, or from other roundings, so it is held to the exact reference.
 QUANTISED_PEER_BOUND = 8e-2
 
@@ -71,14 +72,15 @@ class Checker:
         out = self._result(run)
         if ours and not torch.equal(out, self._result(run)):
             raise SystemExit(f"{name} gave different bits in two runs of {self._case}")
-        if not quantises:
-            error, bound = self._error(out, False, dim=1), EXACT_BOUND
-        else:
-            error, bound = self._error(out, ours), QUANTISED_BOUND if ours else QUANTISED_PEER_BOUND
-        if (
-            quantises
-        ):  # One value of h that rounds the other way can move a token by several percent.
+        if quantises:
+            # One value of h that rounds the other way can move a token by several percent.
+            bound = QUANTISED_BOUND if ours else QUANTISED_PEER_BOUND
             bound *= max(1, (4 if ours else 1.5) / len(out) ** 0.5)
+            error = self._error(out, ours)
+            if ours and not (worst := self._error(out, True, dim=1)) < QUANTISED_TOKEN_BOUND:
+                raise SystemExit(f"{name} is off by {worst:.3g} in one token of {self._case}")
+        else:
+            error, bound = self._error(out, False, dim=1), EXACT_BOUND
         if not error < bound:
             raise SystemExit(f"{name} is off by {error:.3g} in {self._case}")
         return self._error(out, False)
